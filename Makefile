@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: install run demo test lint format protos proto-image bench constraints
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpufleet needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+run: install
+	$(BIN)/gpufleet up
+
+demo: install
+	$(BIN)/gpufleet up --demo
+
+test: install
+	$(BIN)/pytest --numprocesses 4 --quiet
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/protos.py --check
+	$(BIN)/buf lint protos
+	$(BIN)/buf format protos --diff --exit-code
+	$(BIN)/buf breaking protos --against protos/image.binpb
+
+format: install
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+protos: install
+	$(BIN)/python scripts/protos.py
+
+# Freezes the protos as they are now: `make lint` refuses any later change that breaks them.
+proto-image: protos
+	$(BIN)/buf build protos --exclude-source-info --output protos/image.binpb
+
+bench: install
+	$(BIN)/python -m benchmarks
+
+# Moves every pin to the newest release.
+constraints:
+	$(PYTHON) -m venv --clear build/pins
+	build/pins/bin/pip install --quiet '.[dev]'
+	build/pins/bin/pip freeze --exclude gpufleet > constraints.txt

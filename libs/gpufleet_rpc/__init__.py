@@ -1,0 +1,1 @@
+"""Servers, channels, credentials, errors, retries and logging. Internal."""

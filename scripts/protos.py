@@ -1,0 +1,89 @@
+"""Generates Python from protos/. With --check, fails if the committed code is stale instead."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+
+PROJECT = Path(__file__).resolve().parent.parent
+PROTOS = PROJECT / "protos"
+LIBS = PROJECT / "libs"
+GOOGLEAPIS = PROJECT / "build" / "googleapis"
+DESCRIPTORS = Path("gpufleet", "descriptors.binpb")
+
+
+def stage_googleapis() -> None:
+    """Puts the imported protos where protoc and buf can find them with no network."""
+    staged = GOOGLEAPIS / "google" / "api"
+    staged.mkdir(parents=True, exist_ok=True)
+    for name in ("annotations.proto", "http.proto"):
+        shutil.copy(Path(sysconfig.get_path("purelib"), "google", "api", name), staged)
+
+
+def protoc(*arguments: str | Path) -> None:
+    command = [sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTOS}", f"-I{GOOGLEAPIS}"]
+    subprocess.run([*command, *arguments], check=True)
+
+
+def generate(out: Path) -> None:
+    scripts = Path(sysconfig.get_path("scripts"))
+    protos = sorted(PROTOS.rglob("*.proto"))
+    services = [proto for proto in protos if "\nservice " in proto.read_text()]
+    (out / DESCRIPTORS).parent.mkdir(exist_ok=True)
+    protoc(
+        f"--plugin={scripts / 'protoc-gen-mypy'}",
+        f"--python_out={out}",
+        f"--mypy_out=quiet:{out}",
+        f"--descriptor_set_out={out / DESCRIPTORS}",
+        "--include_source_info",
+        *protos,
+    )
+    protoc(
+        f"--plugin={scripts / 'protoc-gen-mypy_grpc'}",
+        f"--grpc_python_out={out}",
+        f"--mypy_grpc_out=quiet:{out}",
+        *services,
+    )
+    keep_only_comments(out / DESCRIPTORS)
+    for proto in protos:
+        package = out / proto.parent.relative_to(PROTOS)
+        (package / "__init__.py").touch()
+        (package.parent / "__init__.py").touch()
+
+
+def keep_only_comments(path: Path) -> None:
+    """Python's generated code drops comments, so the OpenAPI document takes them from this file."""
+    descriptors = FileDescriptorSet.FromString(path.read_bytes())
+    for file in descriptors.file:
+        commented = [place for place in file.source_code_info.location if place.leading_comments]
+        file.ClearField("source_code_info")
+        for place in commented:
+            file.source_code_info.location.add(path=place.path, leading_comments=place.leading_comments)
+    path.write_bytes(descriptors.SerializeToString(deterministic=True))
+
+
+def generated_files(folder: Path) -> dict[Path, bytes]:
+    paths = [*folder.glob("gpufleet/*/v*/*.py*"), *folder.glob(str(DESCRIPTORS))]
+    return {path.relative_to(folder): path.read_bytes() for path in paths}
+
+
+def check() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        generate(Path(scratch))
+        differences = generated_files(Path(scratch)).items() ^ generated_files(LIBS).items()
+    if stale := sorted({str(path) for path, _ in differences}):
+        sys.exit(f"Generated code is stale: {', '.join(stale)}. Run `make protos`.")
+
+
+if __name__ == "__main__":
+    stage_googleapis()
+    if "--check" in sys.argv:
+        check()
+    else:
+        for path in generated_files(LIBS):
+            (LIBS / path).unlink()
+        generate(LIBS)

@@ -1,0 +1,1 @@
+"""The gateway: the inventory's API as JSON over HTTP. Internal."""

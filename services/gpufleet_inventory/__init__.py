@@ -1,0 +1,1 @@
+"""The inventory: knows the fleet. Internal."""

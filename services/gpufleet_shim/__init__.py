@@ -1,0 +1,1 @@
+"""The shim: knows one host. Internal."""
