@@ -1,0 +1,1 @@
+"""Finds a host's accelerators, drivers and faults. Internal."""

@@ -1,0 +1,119 @@
+"""Asks every vendor side by side, and joins what they found into one snapshot."""
+
+import copy
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import gpufleet
+from gpufleet.common.v1.health_pb2 import Health
+from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet_accelerators import (
+    amd,
+    containers,
+    health,
+    history,
+    host,
+    intel,
+    limits,
+    neuron,
+    nvidia,
+    problems,
+    tenstorrent,
+    topology,
+    tpu,
+)
+from gpufleet_accelerators.children import Children
+from gpufleet_accelerators.findings import Findings
+from gpufleet_accelerators.machine import Machine
+from gpufleet_accelerators.replay import open_machine
+from gpufleet_accelerators.settings import Settings
+
+Probe = Callable[[Machine, Findings], None]
+
+PROBES: dict[str, Probe] = {
+    "amd": amd.probe,
+    "aws": neuron.probe,
+    "google": tpu.probe,
+    "intel": intel.probe,
+    "nvidia": nvidia.probe,
+    "tenstorrent": tenstorrent.probe,
+}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    info: InstanceInfo
+    health: Health
+    # Accelerators that are listed only because they were seen before.
+    gone_ids: tuple[str, ...] = ()
+
+
+class Detector:
+    """Detects one host, again and again. It starts no probe while the vendor's last one is stuck."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.children = Children()
+        self._threads: dict[str, threading.Thread] = {}
+
+    def detect(self, previous: InstanceInfo | None = None) -> Snapshot:
+        """`previous` supplies the facts that a failed probe cannot, and shows what has gone missing."""
+        return self.inspect(open_machine(self.settings, self.children), previous)
+
+    def inspect(self, machine: Machine, previous: InstanceInfo | None = None) -> Snapshot:
+        info = host.describe(machine)
+        info.shim_version = gpufleet.__version__
+        vendors = self._probe_all(machine)
+        gone_ids: list[str] = []
+        for findings in vendors:
+            limits.cap_findings(findings)
+            topology.add_numa_nodes(machine, findings)
+            if previous is not None:
+                gone_ids += history.recall(findings, previous)
+            health.withdraw_faulty(findings)
+            info.accelerators.extend(findings.accelerators)
+            info.drivers.extend([findings.driver] if findings.driver and findings.accelerators else [])
+            info.problems.extend(findings.problems)
+            info.links.extend(topology.links(machine, findings))
+        verdict = health.judge(vendors)
+        info.problems.extend(containers.problems(machine, info.accelerators))
+        info.problems.sort(key=lambda problem: -problem.severity)
+        limits.cap_text(info)
+        limits.cap_text(verdict)
+        return Snapshot(info, verdict, tuple(gone_ids))
+
+    def stop(self) -> None:
+        """Kills the tools that are running. Any thread may call it."""
+        self.children.stop()
+
+    def _probe_all(self, machine: Machine) -> list[Findings]:
+        vendors = [Findings(vendor) for vendor in PROBES]
+        fresh = [findings for findings in vendors if not self._is_running(findings.vendor)]
+        for findings in fresh:
+            # A daemon, because a read of sysfs can hang for good.
+            thread = threading.Thread(target=_probe, args=(machine, findings), daemon=True)
+            self._threads[findings.vendor] = thread
+            thread.start()
+        for findings in fresh:
+            self._threads[findings.vendor].join(max(0, machine.deadline - time.monotonic()))
+        finished = {findings.vendor for findings in fresh if not self._is_running(findings.vendor)}
+        return [findings if findings.vendor in finished else _abandon(findings) for findings in vendors]
+
+    def _is_running(self, vendor: str) -> bool:
+        return vendor in self._threads and self._threads[vendor].is_alive()
+
+
+def _probe(machine: Machine, findings: Findings) -> None:
+    try:
+        PROBES[findings.vendor](machine, findings)
+    except Exception as error:
+        findings.report(problems.probe_crashed(error))
+
+
+def _abandon(findings: Findings) -> Findings:
+    """What a stuck probe has found so far, out of its reach."""
+    so_far = copy.deepcopy(findings)
+    so_far.report(problems.probe_timeout(f"The kernel does not answer about {findings.vendor} devices."))
+    return so_far

@@ -1,0 +1,58 @@
+"""What one vendor's probe found. A probe fills it in as it goes, so a late failure keeps the early facts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from gpufleet.common.v1 import health_pb2
+from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver, LinkType
+from gpufleet.common.v1.health_pb2 import HealthCheck
+from gpufleet.common.v1.problem_pb2 import SEVERITY_INFO, Problem
+from gpufleet_accelerators import problems
+
+# A type of link, and how many of it there are where that is known.
+Connection = tuple[LinkType.ValueType, int | None]
+
+
+@dataclass
+class Findings:
+    vendor: str
+    # A probe sets `allocatable` as if all were well. Errors clear it later.
+    accelerators: list[Accelerator] = field(default_factory=list)
+    driver: GpuDriver | None = None
+    problems: list[Problem] = field(default_factory=list)
+    checks: list[HealthCheck] = field(default_factory=list)
+    # By pair of ids. For pairs left out, the PCI tree is asked.
+    connections: dict[frozenset[str], Connection] = field(default_factory=dict)
+
+    def report(self, problem: Problem, accelerator: Accelerator | None = None) -> None:
+        """Without an accelerator, the problem concerns all of the vendor's."""
+        problem.vendor = self.vendor
+        if accelerator is not None:
+            problem.accelerator_id = accelerator.id
+        if problem not in self.problems:
+            self.problems.append(problem)
+
+    def connect(self, first: str, second: str, link: LinkType.ValueType, count: int | None = None) -> None:
+        if first != second:
+            self.connections[frozenset((first, second))] = (link, count)
+
+    @contextmanager
+    def check(self, name: str) -> Iterator[None]:
+        """Records a health check, which fails if a warning or an error is reported inside it."""
+        start = len(self.problems)
+        yield
+        failed = any(problem.severity > SEVERITY_INFO for problem in self.problems[start:])
+        result = health_pb2.CHECK_RESULT_FAILED if failed else health_pb2.CHECK_RESULT_PASSED
+        self.checks.append(HealthCheck(name=name, vendor=self.vendor, result=result))
+
+    def skip_checks(self, *names: str, cause: str, fix: str) -> None:
+        """Records health checks that apply to this host and could not run."""
+        result = health_pb2.CHECK_RESULT_SKIPPED
+        self.checks += [HealthCheck(name=name, vendor=self.vendor, result=result) for name in names]
+        self.report(problems.check_skipped(names, cause, fix))
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Whether a tool failed, so that facts which are missing now may still be true."""
+        return any(problem.code in problems.LEAVE_FACTS_UNKNOWN for problem in self.problems)

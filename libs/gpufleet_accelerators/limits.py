@@ -1,0 +1,50 @@
+"""Keeps a host's report small enough to send and store, whatever its tools print."""
+
+from google.protobuf.message import Message
+
+from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
+from gpufleet_accelerators.findings import Findings
+
+MAX_ACCELERATORS = 256
+MAX_PROBLEMS = 256
+MAX_NAME = 200
+MAX_SENTENCE = 1000
+_SENTENCES = ("message", "cause", "fix")
+
+
+def cap_findings(findings: Findings) -> None:
+    """The limits on accelerators and problems hold for each vendor."""
+    findings.accelerators = list({each.id: each for each in findings.accelerators}.values())
+    if len(findings.problems) > MAX_PROBLEMS:
+        findings.problems.sort(key=lambda problem: -problem.severity)
+        del findings.problems[MAX_PROBLEMS:]
+    if len(findings.accelerators) > MAX_ACCELERATORS:
+        findings.report(
+            Problem(
+                code="too_many_accelerators",
+                severity=SEVERITY_WARNING,
+                message=f"Of {len(findings.accelerators)} devices, the first {MAX_ACCELERATORS} are listed.",
+                cause="The vendor's tool reports more devices than a host can hold.",
+                fix="Report a bug with the folder that `gpufleet capture` makes.",
+            )
+        )
+        del findings.accelerators[MAX_ACCELERATORS:]
+
+
+def cap_text(message: Message) -> None:
+    """Shortens every string, and replaces what cannot be printed."""
+    for field, value in message.ListFields():
+        if field.type == field.TYPE_MESSAGE:
+            for each in value if field.is_repeated else [value]:
+                cap_text(each)
+        elif field.type == field.TYPE_STRING:
+            length = MAX_SENTENCE if field.name in _SENTENCES else MAX_NAME
+            if field.is_repeated:
+                value[:] = [_clean(each, length) for each in value]
+            else:
+                setattr(message, field.name, _clean(value, length))
+
+
+def _clean(text: str, length: int) -> str:
+    text = text[:length]
+    return text if text.isprintable() else "".join(c if c.isprintable() else "\ufffd" for c in text)

@@ -1,0 +1,152 @@
+"""The one door between detection and a host, so that a host can be captured and replayed."""
+
+import contextlib
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gpufleet_accelerators.children import Children, Output
+from gpufleet_accelerators.files import MAX_FILE_BYTES, Files
+from gpufleet_accelerators.settings import Settings
+
+WSL_FOLDER = "usr/lib/wsl/lib"
+_SYSTEM_FOLDERS = ("usr/local/bin", "usr/bin", "bin", "usr/local/sbin", "usr/sbin", "sbin")
+_VENDOR_FOLDERS = (
+    "opt/rocm/bin",
+    "opt/aws/neuron/bin",
+    "opt/bin",
+    "usr/local/nvidia/bin",
+    "run/nvidia/driver/usr/bin",
+    "home/kubernetes/bin/nvidia/bin",
+    "run/current-system/sw/bin",
+    "snap/bin",
+)
+_LIBRARY_FOLDERS = (
+    f"usr/lib/{os.uname().machine}-linux-gnu",
+    f"usr/lib/{os.uname().machine}-linux-gnu/nvidia",
+    f"usr/lib/{os.uname().machine}-linux-gnu/nvidia/current",
+    "usr/lib64",
+    "usr/lib",
+    "usr/local/lib",
+    "usr/local/nvidia/lib64",
+    f"run/nvidia/driver/usr/lib/{os.uname().machine}-linux-gnu",
+    "home/kubernetes/bin/nvidia/lib64",
+    "run/opengl-driver/lib",
+)
+
+
+class Machine(Files):
+    """One look at a host: its files, its tools and its kernel log."""
+
+    def __init__(self, settings: Settings, children: Children) -> None:
+        super().__init__(settings.root)
+        self.settings = settings
+        self.deadline = time.monotonic() + settings.total_seconds
+        self._children = children
+
+    @property
+    def is_wsl(self) -> bool:
+        kernel = f"{self.read('proc/sys/kernel/osrelease')} {self.read('proc/version')}".lower()
+        return "microsoft-standard" in kernel or "wsl2" in kernel or self.exists("dev/dxg")
+
+    def architecture(self) -> str | None:
+        # Kernels before 6.1 lack the file. A root that is in use shares this process's kernel.
+        return self.read("proc/sys/kernel/arch") or os.uname().machine
+
+    def disk_mib(self) -> int | None:
+        folder = self.settings.state_dir.absolute()
+        for path in (folder, *folder.parents):
+            with contextlib.suppress(OSError):
+                disk = os.statvfs(path)
+                return disk.f_blocks * disk.f_frsize // 2**20 or None
+        return None
+
+    def has_tool(self, tool: str) -> bool:
+        return self._find_tool(tool) is not None
+
+    def run(self, tool: str, *arguments: str, user: str | None = None) -> Output | None:
+        """Runs a tool under a deadline. None if the host does not have it."""
+        path = self._find_tool(tool)
+        return self._run(tool, [path], arguments, user) if path else None
+
+    def find_library(self, library: str) -> str | None:
+        """A shared library's path beneath the root."""
+        paths = (f"{folder}/{library}" for folder in self._folders(_LIBRARY_FOLDERS, "LD_LIBRARY_PATH"))
+        return next(filter(self.exists, paths), None)
+
+    def run_with_library(self, library: str, script: Path, user: str | None = None) -> Output | None:
+        """Runs a Python script whose one argument is the library's path. None if there is no library."""
+        path = self.find_library(library)
+        if path is None:
+            return None
+        return self._run(library, [sys.executable, "-P", str(script), self.locate(path)], (), user)
+
+    def kernel_log(self, pattern: re.Pattern[str]) -> list[str] | None:
+        """This boot's kernel messages that match, oldest first. None if the log cannot be read."""
+        try:
+            lines = self._read_kmsg().splitlines()
+        except OSError:
+            # Members of `adm` and `systemd-journal` may read the journal, though not /dev/kmsg.
+            journal = self._start("journalctl", "--dmesg", "--quiet", "--output=cat", "--lines=20000")
+            if not journal or journal.status != 0 or not journal.stdout.strip():
+                return None
+            lines = journal.stdout.splitlines()
+        return [re.sub(r"^\d+,\d+,\d+,[^;]*;", "", line) for line in lines if pattern.search(line)]
+
+    def _read_kmsg(self) -> str:
+        data = bytearray()
+        descriptor = os.open(self.locate("dev/kmsg"), os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            while len(data) < 16 * MAX_FILE_BYTES:
+                try:
+                    record = os.read(descriptor, 2**14)
+                except BrokenPipeError:  # The ring buffer overtook the reader.
+                    continue
+                except BlockingIOError:
+                    break
+                if not record:
+                    break
+                data += record
+        finally:
+            os.close(descriptor)
+        return data.decode(errors="replace")
+
+    def _start(self, tool: str, *arguments: str) -> Output | None:
+        """Like `run`, and never part of a capture."""
+        path = self._find_tool(tool)
+        return Machine._run(self, tool, [path], arguments, None) if path else None
+
+    def _run(self, tool: str, program: list[str], arguments: Sequence[str], user: str | None) -> Output:
+        # Leaves time to kill the tool and report it before the whole pass is given up.
+        seconds = min(self.settings.tool_seconds, self.deadline - time.monotonic() - 2)
+        return self._children.run(tool, [*program, *arguments], self._environment(), seconds, user)
+
+    def _find_tool(self, tool: str) -> str | None:
+        for folder in self._folders((*_SYSTEM_FOLDERS, *_VENDOR_FOLDERS, *self._rocm_folders()), "PATH"):
+            # Some tools go by the name that they were called with, so their own link stays if it works.
+            for path in (f"{self.locate(folder)}/{tool}", self.locate(f"{folder}/{tool}")):
+                if os.path.isfile(path):
+                    return path
+        return None
+
+    def _rocm_folders(self) -> list[str]:
+        return [f"opt/{name}/bin" for name in reversed(self.names("opt")) if name.startswith("rocm-")]
+
+    def _folders(self, usual: Sequence[str], variable: str) -> Iterator[str]:
+        # In WSL2 only Windows' own copy works, and a distribution's package may shadow it.
+        yield WSL_FOLDER
+        if self.is_real:
+            yield from (path[1:] for path in os.environ.get(variable, "").split(":") if path.startswith("/"))
+        yield from usual
+
+    def _environment(self) -> dict[str, str]:
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("GPUFLEET_")}
+        path = [environment.get("PATH"), *(f"/{folder}" for folder in _SYSTEM_FOLDERS)]
+        environment |= {"PATH": ":".join(filter(None, path)), "LC_ALL": "C"}
+        if self.exists(WSL_FOLDER):
+            libraries = [self.locate(WSL_FOLDER), environment.get("LD_LIBRARY_PATH")]
+            environment["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
+        return environment

@@ -1,0 +1,95 @@
+"""Replays a captured host. What its tools printed is data in the manifest, and nothing is run."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gpufleet_accelerators.children import Children, Output
+from gpufleet_accelerators.machine import Machine
+from gpufleet_accelerators.settings import Settings
+
+MANIFEST = "gpufleet-capture.json"
+FORMAT = 1
+
+
+class CaptureError(Exception):
+    """A capture cannot be written or read. The text is for the user."""
+
+
+@dataclass
+class Manifest:
+    """What detection learnt from anything but a file's text."""
+
+    format: int = FORMAT
+    gpufleet_version: str = ""
+    architecture: str | None = None
+    disk_mib: int | None = None
+    tools: list[str] = field(default_factory=list)
+    # The fields of an `Output`, by command line.
+    outputs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    denied: list[str] = field(default_factory=list)
+    kernel_log: list[str] | None = None
+
+
+def command_line(tool: str, arguments: Sequence[str]) -> str:
+    return " ".join((tool, *arguments))
+
+
+def open_machine(settings: Settings, children: Children) -> Machine:
+    manifest = read_manifest(settings.root)
+    return ReplayedMachine(settings, children, manifest) if manifest else Machine(settings, children)
+
+
+def read_manifest(root: Path) -> Manifest | None:
+    path = root / MANIFEST
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["format"] > FORMAT:
+            raise CaptureError(f"{root} was captured by a newer gpufleet. Upgrade to replay it.")
+        manifest = Manifest(**fields)
+        if not isinstance(manifest.architecture, str | None) or manifest.disk_mib not in (
+            None,
+            *_sizes(fields),
+        ):
+            raise TypeError("architecture or disk_mib has the wrong type")
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return None
+    except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
+        raise CaptureError(f"{path} is damaged: {error}.") from None
+    return manifest
+
+
+def _sizes(fields: dict[str, Any]) -> list[int]:
+    size = fields.get("disk_mib")
+    return [size] if isinstance(size, int) and 0 <= size < 2**63 else []
+
+
+class ReplayedMachine(Machine):
+    def __init__(self, settings: Settings, children: Children, manifest: Manifest) -> None:
+        super().__init__(settings, children)
+        self._manifest = manifest
+
+    def architecture(self) -> str | None:
+        return self._manifest.architecture
+
+    def disk_mib(self) -> int | None:
+        return self._manifest.disk_mib
+
+    def is_denied(self, path: str, *, write: bool = False) -> bool:
+        return path in self._manifest.denied
+
+    def kernel_log(self, pattern: re.Pattern[str]) -> list[str] | None:
+        lines = self._manifest.kernel_log
+        return None if lines is None else list(filter(pattern.search, lines))
+
+    def _find_tool(self, tool: str) -> str | None:
+        return tool if tool in self._manifest.tools else None
+
+    def _run(self, tool: str, program: list[str], arguments: Sequence[str], user: str | None) -> Output:
+        recorded = self._manifest.outputs.get(command_line(tool, arguments))
+        return (
+            Output(**recorded) if recorded else Output(tool, failure="was not run like this in the capture")
+        )

@@ -1,0 +1,1 @@
+"""Simulated hardware for the demo, tests and benchmarks. Internal."""
