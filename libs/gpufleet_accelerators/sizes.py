@@ -6,7 +6,7 @@ _USUAL_GB = (8, 10, 12, 16, 20, 24, 32, 40, 48, 64, 72, 80, 96, 128, 144, 160, 1
 # Sold as they are, though they lie just below a usual size.
 _UNUSUAL_GB = (11, 94, 141, 180, 186)
 _LEAST_SHARE = 0.91
-_SURPLUS_MIB = 32
+_SURPLUS_MIB = 24
 
 _MODELS_BY_GB = {
     4: "P1000 A400 T400E",
