@@ -1,10 +1,14 @@
 """The PCI bus, as sysfs shows it."""
 
 import re
-from dataclasses import dataclass
+import threading
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from gpufleet_accelerators.machine import Machine
 
+DISPLAY_CLASS = 0x03
+ACCELERATOR_CLASS = 0x12
 _DEVICES = "sys/bus/pci/devices"
 _ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(?:\.([0-9a-f]))?")
 
@@ -24,6 +28,21 @@ class PciDevice:
     def pci_id(self) -> str:
         return f"{self.vendor:04x}:{self.device:04x}"
 
+    @property
+    def base_class(self) -> int | None:
+        return None if self.class_code is None else self.class_code >> 16
+
+
+@dataclass
+class _Bus:
+    """Who made each device. A server has hundreds, so the probes of one pass share one reading."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    vendors: dict[str, int | None] = field(default_factory=dict)
+
+
+_buses: WeakKeyDictionary[Machine, _Bus] = WeakKeyDictionary()
+
 
 def normal_address(text: str) -> str | None:
     """Any tool's spelling of an address, such as `00000000:3B:00.0` or `3b:00`, as sysfs spells it."""
@@ -36,8 +55,30 @@ def normal_address(text: str) -> str | None:
 
 def scan(machine: Machine, vendor: int) -> list[PciDevice]:
     """One vendor's devices in order of address, whatever their class."""
-    devices = (device_at(machine, f"{_DEVICES}/{name}") for name in sorted(machine.names(_DEVICES)))
+    names = (name for name, maker in _vendors(machine).items() if maker in (vendor, None))
+    devices = (device_at(machine, f"{_DEVICES}/{name}") for name in names)
     return [device for device in devices if device and device.vendor == vendor]
+
+
+def scan_with_class(machine: Machine, vendor: int, sysfs_class: str) -> list[PciDevice]:
+    """Like `scan`. In a root without the vendor on its bus, the members of a class such as `drm` tell."""
+    if on_bus := scan(machine, vendor):
+        return on_bus
+    folder = f"sys/class/{sysfs_class}"
+    devices = (device_at(machine, f"{folder}/{name}/device") for name in machine.names(folder))
+    by_address = {device.address: device for device in devices if device and device.vendor == vendor}
+    return [by_address[address] for address in sorted(by_address)]
+
+
+def is_visible(machine: Machine) -> bool:
+    """Whether this root shows a bus, so that a card which is not on it is not there."""
+    return any(_vendors(machine).values())
+
+
+def render_node(machine: Machine, address: str, folder: str | None = None) -> str | None:
+    names = machine.names(f"{folder or folder_of(machine, address)}/drm")
+    names.append(machine.link_name(f"dev/dri/by-path/pci-{address}-render") or "")
+    return next((f"/dev/dri/{name}" for name in names if re.fullmatch(r"renderD[0-9]+", name)), None)
 
 
 def device_at(machine: Machine, path: str) -> PciDevice | None:
@@ -61,3 +102,12 @@ def device_at(machine: Machine, path: str) -> PciDevice | None:
 
 def folder_of(machine: Machine, address: str) -> str:
     return machine.resolve(f"{_DEVICES}/{address}")
+
+
+def _vendors(machine: Machine) -> dict[str, int | None]:
+    bus = _buses.setdefault(machine, _Bus())
+    with bus.lock:
+        if not bus.vendors:
+            names = sorted(machine.names(_DEVICES))
+            bus.vendors = {name: machine.read_int(f"{_DEVICES}/{name}/vendor", 16) for name in names}
+        return bus.vendors

@@ -1,0 +1,210 @@
+"""One driver's devices. The kernel lists them, and the vendor's tool fills in what the kernel left out."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver
+from gpufleet.common.v1.problem_pb2 import SEVERITY_INFO, Problem
+from gpufleet_accelerators import pci, problems, sizes, values
+from gpufleet_accelerators.findings import Findings
+from gpufleet_accelerators.machine import Machine
+from gpufleet_accelerators.pci import PciDevice
+from gpufleet_accelerators.tools import Answer, Tool
+
+
+@dataclass(frozen=True)
+class Driver:
+    # The kernel module behind each name that the driver goes by on the PCI bus. The usual one is first.
+    modules: dict[str, str]
+    # How to get the driver, and how to be let in to its device nodes.
+    install: str
+    admit: str
+    ids_are_render_nodes: bool = False
+
+
+@dataclass
+class Card:
+    accelerator: Accelerator
+    device: PciDevice | None
+    has_driver: bool
+    # Where sysfs has the driver's attributes.
+    folder: str | None
+
+    @property
+    def label(self) -> str:
+        address = self.accelerator.pci_address
+        return f"The {self.accelerator.name or 'accelerator'}{f' at {address}' if address else ''}"
+
+
+class Roster:
+    """Add the kernel's cards, `consult` the tool, `settle`, and only then report problems of a card."""
+
+    def __init__(self, machine: Machine, findings: Findings, driver: Driver) -> None:
+        self.machine = machine
+        self.findings = findings
+        self.cards: list[Card] = []
+        self._driver = driver
+        self._tool_version: str | None = None
+        self._tool_problem: Problem | None = None
+
+    @property
+    def driven(self) -> list[Card]:
+        return [card for card in self.cards if card.has_driver]
+
+    def add(self, accelerator: Accelerator, device: PciDevice | None, folder: str | None = None) -> Card:
+        accelerator.vendor = self.findings.vendor
+        accelerator.allocatable = True
+        if device:
+            accelerator.pci_address, accelerator.pci_id = device.address, device.pci_id
+        accelerator.id = self._id_of(accelerator, len(self.cards))
+        # A root may lack the link to the driver. Only a driver makes device nodes.
+        bound = device.driver if device else None
+        has_driver = bound in self._driver.modules if bound else not device or bool(accelerator.device_nodes)
+        self.cards.append(Card(accelerator, device, has_driver, folder or (device.path if device else None)))
+        self.findings.accelerators.append(accelerator)
+        return self.cards[-1]
+
+    def consult(self, tool: Tool) -> None:
+        self.take(tool, tool.ask(self.machine))
+
+    def take(self, tool: Tool, answer: Answer | None) -> None:
+        expected = len(self.driven)
+        if answer is None:
+            if any(card.accelerator.allocatable for card in self.driven):
+                self._tool_problem = problems.tool_missing(tool.name, tool.unknown, tool.install)
+            return
+        if answer.listing:
+            self._tool_version = answer.listing.driver_version
+            self._merge(answer.listing.accelerators)
+        lacks_driver = self.cards and not self.driven
+        lacks_cards = not self.cards and pci.is_visible(self.machine) and answer.finds_no_devices
+        if lacks_driver or lacks_cards:
+            return
+        if answer.is_denied:
+            message = f"{tool.name} may not open the devices."
+            self._tool_problem = problems.permission_denied(message, self._driver.admit)
+        else:
+            self._tool_problem = answer.failure(expected)
+
+    def settle(self, shared_nodes: Sequence[str] = ()) -> None:
+        """Makes the ids final, and reports the driver and whatever keeps a card from working."""
+        serials = Counter(card.accelerator.hardware_id for card in self.cards)
+        for position, card in enumerate(self.cards):
+            each = card.accelerator
+            if serials[each.hardware_id] > 1:
+                each.ClearField("hardware_id")
+            each.id = self._id_of(each, position)
+            if each.memory_mib and not each.nominal_memory_gb:
+                each.MergeFrom(Accelerator(nominal_memory_gb=sizes.nominal_gb(each.memory_mib)))
+            if not card.has_driver:
+                self.report(self._lack_of_driver(card), card)
+                each.allocatable = False
+        if self.cards:
+            self.findings.driver = self._describe_driver()
+        is_denied = self._report_denials(shared_nodes)
+        if self._tool_problem and not (is_denied and self._tool_problem.code == "permission_denied"):
+            self._report_for_all(self._tool_problem)
+
+    def report(self, problem: Problem, card: Card) -> None:
+        if card.accelerator.integrated and not card.accelerator.allocatable:
+            # It would take no work anyway, so the host is none the worse.
+            problem.severity = SEVERITY_INFO
+        self.findings.report(problem, card.accelerator)
+
+    def _report_for_all(self, problem: Problem) -> None:
+        if not self.cards or len(self.cards) == len(self.findings.accelerators):
+            self.findings.report(problem)
+            return
+        # The vendor has devices of another driver too, and those are not concerned.
+        for card in self.cards:
+            own = Problem()
+            own.CopyFrom(problem)
+            self.findings.report(own, card.accelerator)
+
+    def _merge(self, rows: list[Accelerator]) -> None:
+        unmatched = list(self.cards)
+        strangers = []
+        for row in rows:
+            if card := next((card for card in self.cards if _is_same(card.accelerator, row)), None):
+                _fill_in(card, row)
+                unmatched = [other for other in unmatched if other is not card]
+            elif unmatched:
+                strangers.append(row)
+            else:
+                self.add(row, None)
+        for row in strangers:
+            candidates = [card for card in unmatched if _could_be_same(card.accelerator, row)]
+            if not candidates:
+                self.add(row, None)
+            elif len(candidates) == 1:
+                _fill_in(candidates[0], row)
+
+    def _id_of(self, accelerator: Accelerator, position: int) -> str:
+        address = accelerator.pci_address
+        if address and accelerator.partition:
+            address = f"{address.rpartition('.')[0]}.{accelerator.partition}"
+        usual = accelerator.render_node if self._driver.ids_are_render_nodes else accelerator.hardware_id
+        number = accelerator.index if accelerator.HasField("index") else position
+        return usual or address or accelerator.hardware_id or f"{self.findings.vendor}-{number}"
+
+    def _describe_driver(self) -> GpuDriver | None:
+        bound = (card.device.driver or "" for card in self.driven if card.device)
+        names = [*filter(self._driver.modules.__contains__, bound), *self._driver.modules]
+        module = self._driver.modules[names[0]]
+        version = values.text(self.machine.read(f"sys/module/{module}/version")) or self._tool_version
+        if not (self.driven or version):
+            return None
+        return GpuDriver(vendor=self.findings.vendor, module=module, version=version)
+
+    def _lack_of_driver(self, card: Card) -> Problem:
+        bound = card.device.driver if card.device else None
+        if bound == "vfio-pci":
+            return problems.gpu_passthrough(card.label, card.accelerator.pci_address)
+        if bound:
+            cause = f"{bound} claimed the card first, or no compute driver supports it."
+            fix = f"Keep {bound} from the card: see /etc/modprobe.d and the kernel command line. "
+            return problems.driver_missing(card.label, bound, cause=cause, fix=fix + self._driver.install)
+        cause = "The driver is not installed, was not built for this kernel, or failed to start the card."
+        return problems.driver_missing(card.label, None, cause=cause, fix=self._driver.install)
+
+    def _report_denials(self, shared_nodes: Sequence[str]) -> bool:
+        """Whether any device node is closed to this user."""
+
+        def denial(nodes: Sequence[str]) -> Problem | None:
+            node = next((node for node in nodes if self.machine.is_denied(node[1:], write=True)), None)
+            message = f"This user may not open {node}."
+            return problems.permission_denied(message, self._driver.admit) if node else None
+
+        usable = [card for card in self.cards if card.accelerator.allocatable]
+        if usable and (problem := denial(shared_nodes)):
+            self._report_for_all(problem)
+            return True
+        denials = [(problem, card) for card in usable if (problem := denial(card.accelerator.device_nodes))]
+        for problem, card in denials:
+            self.report(problem, card)
+        return bool(denials)
+
+
+def _is_same(known: Accelerator, row: Accelerator) -> bool:
+    if known.pci_address and row.pci_address:
+        return (known.pci_address, known.partition) == (row.pci_address, row.partition)
+    if known.hardware_id and row.hardware_id:
+        return known.hardware_id == row.hardware_id
+    return known.HasField("index") and row.HasField("index") and known.index == row.index
+
+
+def _could_be_same(known: Accelerator, row: Accelerator) -> bool:
+    models_differ = known.pci_id and row.pci_id and known.pci_id != row.pci_id
+    return not (models_differ or (known.pci_address and row.pci_address))
+
+
+def _fill_in(card: Card, row: Accelerator) -> None:
+    """The kernel's word stands."""
+    if card.device and card.device.driver is None:
+        card.has_driver = True
+    known = card.accelerator
+    if known.device_nodes:
+        row.ClearField("device_nodes")
+    row.MergeFrom(known)
+    known.CopyFrom(row)
