@@ -1,5 +1,6 @@
 """Tenstorrent boards. An accelerator is one device node, which on an n300 has two chips behind it."""
 
+import itertools
 import re
 
 from gpufleet.common.v1.accelerator_pb2 import LINK_TYPE_SAME_BOARD, Accelerator
@@ -60,11 +61,10 @@ def probe(machine: Machine, findings: Findings) -> None:
             Accelerator(name=name, memory_mib=size_gib and size_gib << 10, nominal_memory_gb=size_gib)
         )
     roster.settle()
-    for one in findings.accelerators:
-        for other in findings.accelerators:
-            # A Galaxy's chips share an id too, and are on four boards.
-            if one.board_id and one.board_id == other.board_id and "galaxy" not in one.name:
-                findings.connect(one.id, other.id, LINK_TYPE_SAME_BOARD)
+    for one, other in itertools.combinations(findings.accelerators, 2):
+        # A Galaxy's chips share an id too, and are on four boards.
+        if one.board_id and one.board_id == other.board_id and "galaxy" not in one.name:
+            findings.connect(one.id, other.id, LINK_TYPE_SAME_BOARD)
     checks.run(roster, *_CHECKS)
 
 

@@ -9,10 +9,11 @@ from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.problem_pb2 import Problem
 from gpufleet_accelerators import problems, values
 from gpufleet_accelerators.children import Output
+from gpufleet_accelerators.limits import MAX_ACCELERATORS
 from gpufleet_accelerators.machine import Machine
 
-# Well above what a host may report, so that a flood is still seen to be one.
-MAX_ROWS = 1024
+# One more than a host may report, so that a flood is still seen to be one.
+MAX_ROWS = MAX_ACCELERATORS + 1
 _DENIED = re.compile(r"(?i)permission (?:denied|needed)|required groups")
 _NO_DEVICES = re.compile(
     r"(?i)not (?:loaded|initiali[sz]ed)|\bno\b[\w ]{0,30}\b(?:devices?|chips|driver|AIPs?)\b"

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from gpufleet.common.v1.accelerator_pb2 import LINK_TYPE_SAME_BOARD
+from gpufleet_accelerators.limits import MAX_ACCELERATORS
 from gpufleet_sim.tenstorrent import MODELS, add_tenstorrent
 from tests.accelerators.stand_ins import add_tool, assert_as_expected, expected, faults, results
 from tests.support.hosts import codes, detect, unpack
@@ -113,3 +114,11 @@ def test_a_fault_concerns_one_card_and_clears_by_itself(tree, attribute, text, c
     assert (faults(sick), results(sick)[check]) == ([(code, sick.info.accelerators[1].id)], "failed")
     tree.write(f"{second}/{attribute}", 0)
     assert faults(detect(tree, sick.info)) == []
+
+
+def test_a_flood_of_chips_is_cut_and_reported(tree):
+    chips = [{"board_info": {"board_id": "5", "bus_id": f"{domain:04x}:01:00.0"}} for domain in range(5000)]
+    add_tool(tree, TOOL, json.dumps({"device_info": chips}))
+    snapshot = detect(tree)
+    assert len(snapshot.info.accelerators) == MAX_ACCELERATORS
+    assert "too_many_accelerators" in codes(snapshot)
