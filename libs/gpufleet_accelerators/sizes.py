@@ -48,6 +48,8 @@ def nominal_gb(memory_mib: int | None, name: str | None = None) -> int | None:
 
     if listed and fits(listed):
         return listed
-    if whole in _UNUSUAL_GB or memory_mib % 2048 == 0:
+    # A round figure is the whole memory, unless it is just what ECC leaves: 15 parts of 16.
+    is_round = memory_mib % 2048 == 0 and whole % 15 != 0
+    if is_round or whole in _UNUSUAL_GB:
         return whole
     return next(filter(fits, _USUAL_GB), whole)
