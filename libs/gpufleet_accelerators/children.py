@@ -81,6 +81,9 @@ def _identity(user: str | None, environment: Mapping[str, str]) -> dict[str, Any
     if user is None:
         return {"env": environment}
     account = pwd.getpwnam(user)
+    if account.pw_uid == os.geteuid():
+        # Only root may set its groups, even to what they are.
+        return {"env": environment}
     return {
         "user": account.pw_uid,
         "group": account.pw_gid,

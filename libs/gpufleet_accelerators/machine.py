@@ -36,6 +36,7 @@ _LIBRARY_FOLDERS = (
     "home/kubernetes/bin/nvidia/lib64",
     "run/opengl-driver/lib",
 )
+_KMSG_PREFIX = re.compile(r"^[0-9]+,[0-9]+,([0-9]{1,18}),[^;]*;")
 
 
 class Machine(Files):
@@ -85,16 +86,26 @@ class Machine(Files):
         return self._run(library, [sys.executable, "-P", str(script), self.locate(path)], (), user)
 
     def kernel_log(self, pattern: re.Pattern[str]) -> list[str] | None:
-        """This boot's kernel messages that match, oldest first. None if the log cannot be read."""
+        """This boot's kernel messages that match, oldest first. None if the log cannot be read.
+
+        As in dmesg, a message starts with its seconds since boot in brackets, where those are known.
+        """
         try:
             lines = self._read_kmsg().splitlines()
         except OSError:
-            # Members of `adm` and `systemd-journal` may read the journal, though not /dev/kmsg.
-            journal = self._start("journalctl", "--dmesg", "--quiet", "--output=cat", "--lines=20000")
-            if not journal or journal.status != 0 or not journal.stdout.strip():
+            lines = self._ask_for_kernel_log().splitlines()
+            if not lines:
                 return None
-            lines = journal.stdout.splitlines()
-        return [re.sub(r"^\d+,\d+,\d+,[^;]*;", "", line) for line in lines if pattern.search(line)]
+        return [_KMSG_PREFIX.sub(_as_in_dmesg, line) for line in lines if pattern.search(line)]
+
+    def _ask_for_kernel_log(self) -> str:
+        # Members of `adm` and `systemd-journal` may read the journal, though not /dev/kmsg.
+        options = ("--dmesg", "--quiet", "--output=short-monotonic", "--no-hostname", "--lines=20000")
+        output = self._start("journalctl", *options)
+        if output is None and not self.exists("dev/kmsg"):
+            # A container lacks the device, and may still be allowed the system call.
+            output = self._start("dmesg")
+        return output.stdout.strip() if output and output.status == 0 else ""
 
     def _read_kmsg(self) -> str:
         data = bytearray()
@@ -150,3 +161,7 @@ class Machine(Files):
             libraries = [self.locate(WSL_FOLDER), environment.get("LD_LIBRARY_PATH")]
             environment["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
         return environment
+
+
+def _as_in_dmesg(prefix: re.Match[str]) -> str:
+    return f"[{int(prefix[1]) / 1e6:.6f}] "
