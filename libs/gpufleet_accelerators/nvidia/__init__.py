@@ -1,6 +1,116 @@
+"""NVIDIA: the kernel says which cards there are, and NVML or else nvidia-smi adds the rest."""
+
+from gpufleet.common.v1.accelerator_pb2 import GpuDriver
 from gpufleet_accelerators.findings import Findings
 from gpufleet_accelerators.machine import Machine
+from gpufleet_accelerators.nvidia import (
+    asking,
+    census,
+    checks,
+    diagnosis,
+    fabric,
+    failures,
+    faults,
+    fields,
+    kernel,
+    pci_names,
+    records,
+    tegra,
+    xids,
+)
+from gpufleet_accelerators.nvidia.census import Device, State
+from gpufleet_accelerators.nvidia.failures import Condition
+from gpufleet_accelerators.nvidia.gpu import Answer, Gpu
+from gpufleet_accelerators.nvidia.kernel import Kernel
+from gpufleet_accelerators.nvidia.xid_log import FELL_OFF_THE_BUS, Xid
 
 
 def probe(machine: Machine, findings: Findings) -> None:
-    pass
+    seen = kernel.read(machine)
+    # The tools load the module, which must not race with a card that is being handed to a guest.
+    is_taken = bool(seen.cards) and all(card.driver and not card.is_driven for card in seen.cards)
+    answer = None if is_taken else asking.ask(machine)
+    devices = census.take(machine, seen.cards, answer, lists_all=_lists_all(answer))
+    if jetson := tegra.gpu(machine):
+        _add_jetson(machine, devices, jetson)
+    has_log = (seen.driver or any(each.is_running for each in devices)) and not machine.is_wsl
+    logged = xids.read(machine) if has_log else []
+    _add_fallen(devices, logged or [])
+
+    _list(machine, findings, devices)
+    findings.driver = _driver(machine, seen, answer)
+    if answer:
+        _connect(findings, devices, answer)
+    if problem := diagnosis.of_answer(machine, seen, answer, devices):
+        findings.report(problem)
+    checks.run(findings, devices)
+    fabric.check(machine, findings, devices, has_nvswitch=seen.has_nvswitch)
+    if has_log and devices:
+        xids.check(machine, findings, devices, logged)
+    _report_states(findings, devices)
+
+
+def _lists_all(answer: Answer | None) -> bool:
+    return answer is not None and (
+        answer.is_whole or failures.condition(answer.output) is Condition.NO_DEVICES
+    )
+
+
+def _add_jetson(machine: Machine, devices: list[Device], jetson: Gpu) -> None:
+    if not any(records.has_unified_memory(machine, each.gpu) for each in devices):
+        devices.insert(0, Device(jetson, State.UNASKED))
+
+
+def _add_fallen(devices: list[Device], logged: list[Xid]) -> None:
+    """A card that fell off the bus may be in the log alone, or look as if it only lacked a driver."""
+    places = {each.gpu.address: each for each in devices}
+    for address in sorted({xid.address for xid in logged if xid.number == FELL_OFF_THE_BUS}):
+        device = places.get(address)
+        if device is None and None not in places:
+            devices.append(Device(Gpu({fields.ADDRESS: address}), State.LOST))
+        elif device and device.state in (State.DRIVERLESS, State.HIDDEN) and not device.bound_driver:
+            device.state = State.LOST
+
+
+def _list(machine: Machine, findings: Findings, devices: list[Device]) -> None:
+    wsl = machine.is_wsl
+    nameless = [
+        each.gpu for each in devices if not each.gpu.text(fields.PRODUCT) and records.pci_id(each.gpu)
+    ]
+    products = pci_names.products(machine) if nameless else {}
+    for gpu in nameless:
+        gpu.words[fields.PRODUCT] = products.get(records.pci_id(gpu) or "", "")
+    taken: set[str | None] = {None}
+    for position, device in enumerate(devices):
+        gpu = device.gpu
+        identifier = next((each for each in (gpu.uuid, gpu.address) if each not in taken), None)
+        taken.add(identifier)
+        device.record = records.of_gpu(machine, gpu, identifier or f"nvidia-{position}", wsl=wsl)
+        device.record.allocatable &= device.state is not State.HIDDEN
+        findings.accelerators += [
+            device.record,
+            *(records.of_slice(each, device.record) for each in gpu.slices or ()),
+        ]
+
+
+def _driver(machine: Machine, seen: Kernel, answer: Answer | None) -> GpuDriver | None:
+    said = (
+        GpuDriver(version=answer.driver_version, cuda_version=answer.cuda_version) if answer else GpuDriver()
+    )
+    driver = seen.driver or GpuDriver(vendor="nvidia", version=tegra.release(machine))
+    driver.MergeFrom(said)
+    return driver if driver.version or driver.cuda_version else None
+
+
+def _connect(findings: Findings, devices: list[Device], answer: Answer) -> None:
+    ids = {each.record.index: each.record.id for each in devices if each.record.HasField("index")}
+    for (one, other), link in answer.links.items():
+        if one in ids and other in ids and (connection := records.connection(link)):
+            findings.connect(ids[one], ids[other], *connection)
+
+
+def _report_states(findings: Findings, devices: list[Device]) -> None:
+    reported = {(problem.code, problem.accelerator_id) for problem in findings.problems}
+    for device in devices:
+        if (problem := faults.of_state(device)) and (problem.code, device.record.id) not in reported:
+            findings.report(problem, device.record)

@@ -1,0 +1,69 @@
+"""Chooses who is asked, NVML or nvidia-smi, and as which user."""
+
+import contextlib
+import os
+import pwd
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpufleet_accelerators.machine import Machine
+from gpufleet_accelerators.nvidia import failures, fields, nvml, smi
+from gpufleet_accelerators.nvidia.gpu import Answer
+
+_FIRST_WSL_UID = 1000
+
+
+def ask(machine: Machine) -> Answer | None:
+    """None if the host has neither the library nor the tool."""
+    answer = _ask_as(machine, machine.settings.probe_user)
+    if answer is None or answer.reached_a_gpu or answer.output.timed_out or machine.settings.probe_user:
+        return answer
+    # Some WSL2 set-ups show the GPU only to the user whom Windows knows.
+    if machine.is_wsl and os.geteuid() == 0 and (user := next(_ordinary_users(machine), None)):
+        again = _ask_as(machine, user)
+        if again and (again.reached_a_gpu or again.output.timed_out):
+            return again
+    return answer
+
+
+def _ask_as(machine: Machine, user: str | None) -> Answer | None:
+    library = nvml.ask(machine, user)
+    if library and (library.output.timed_out or _identifies_all(library)):
+        return library
+    answers = filter(None, (smi.ask(machine, user), library))
+    return max(answers, key=_worth, default=None)
+
+
+def _identifies_all(answer: Answer) -> bool:
+    gpus = [gpu for gpu in answer.gpus if gpu.has_handle]
+    return bool(gpus) and all(gpu.words.keys() >= set(fields.IDENTITY) for gpu in gpus)
+
+
+def _worth(answer: Answer) -> tuple[bool, ...]:
+    is_explained = failures.condition(answer.output) is not None
+    return answer.output.timed_out, answer.reached_a_gpu, bool(answer.gpus), is_explained
+
+
+def _ordinary_users(machine: Machine) -> Iterator[str]:
+    """Who may have installed the shim, likeliest first."""
+    default = re.search(r"(?m)^[ \t]*default[ \t]*=[ \t]*\"?([\w.-]+)", machine.read("etc/wsl.conf") or "")
+    candidates = (
+        os.environ.get("SUDO_USER"),
+        _owner(machine.settings.state_dir),
+        _owner(Path(__file__)),
+        default[1] if default else None,
+        _FIRST_WSL_UID,
+    )
+    for candidate in filter(None, candidates):
+        with contextlib.suppress(KeyError):
+            account = pwd.getpwuid(candidate) if isinstance(candidate, int) else pwd.getpwnam(candidate)
+            if account.pw_uid != 0:
+                yield account.pw_name
+
+
+def _owner(path: Path) -> int | None:
+    try:
+        return path.stat().st_uid
+    except OSError:
+        return None

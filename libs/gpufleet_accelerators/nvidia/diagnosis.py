@@ -1,0 +1,45 @@
+"""Decides whether a missing or partial answer from the driver is a problem of its own."""
+
+import dataclasses
+
+from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
+from gpufleet_accelerators import pci, problems
+from gpufleet_accelerators.machine import WSL_FOLDER, Machine
+from gpufleet_accelerators.nvidia import failures, nvml, smi
+from gpufleet_accelerators.nvidia.census import Device, State
+from gpufleet_accelerators.nvidia.failures import Condition
+from gpufleet_accelerators.nvidia.gpu import Answer
+from gpufleet_accelerators.nvidia.kernel import Kernel
+
+
+def of_answer(machine: Machine, seen: Kernel, answer: Answer | None, devices: list[Device]) -> Problem | None:
+    if answer is None:
+        return _tool_missing(devices)
+    output = answer.output
+    if output.timed_out:
+        return problems.probe_failed(output)
+    is_leftover = not devices and pci.is_visible(machine) and not machine.exists(f"{WSL_FOLDER}/{smi.TOOL}")
+    if answer.is_whole or is_leftover:
+        return None
+    condition = failures.condition(output)
+    if condition is Condition.MISMATCH:
+        library = machine.find_library(nvml.LIBRARY)
+        module = seen.driver.version if seen.driver else None
+        return failures.mismatch(output, module, machine.resolve(library) if library else "")
+    if seen.cards and not any(each.is_running for each in devices):
+        # Each card has a problem of its own, and that is why the tool failed.
+        return None
+    if condition is Condition.DENIED:
+        return failures.denied(output, wsl=machine.is_wsl)
+    if answer.reached_a_gpu:
+        # Its rows hold readings, which would change the message from pass to pass.
+        output = dataclasses.replace(output, stdout="")
+    return failures.unexplained(output, wsl=machine.is_wsl)
+
+
+def _tool_missing(devices: list[Device]) -> Problem | None:
+    # Older Jetson releases have no such tool to install.
+    if not any(each.state is State.UNASKED and not each.record.integrated for each in devices):
+        return None
+    fix = "Install the tools of the driver's branch. On Ubuntu: `sudo apt install nvidia-utils-BRANCH`."
+    return problems.tool_missing(smi.TOOL, "the GPUs' memory and health are unknown", fix, SEVERITY_WARNING)

@@ -1,0 +1,114 @@
+"""What a source says about one GPU, and the one place where the driver's words become values."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from gpufleet_accelerators import pci
+from gpufleet_accelerators.children import Output
+from gpufleet_accelerators.nvidia import fields
+
+# A tool that prints more is broken, and the work on each GPU must stay bounded.
+MAX_GPUS = 512
+_NOT_APPLICABLE = re.compile(r"\[?(n/a|not supported|.*deprecated.*|)\]?", re.IGNORECASE)
+_ERROR = re.compile(
+    r"\[.*\]|unknown( error)?|err!|not found|insufficient .*|gpu (is lost|requires reset)|.*\?\?.*",
+    re.IGNORECASE,
+)
+_UUID = re.compile(r"(GPU|MIG)-[\w/-]+|[0-9a-f]{8}-[0-9a-f-]{27}", re.ASCII)
+_VERSION = re.compile(r"[0-9]{1,5}(\.[0-9]{1,5}){1,3}")
+
+
+@dataclass
+class Slice:
+    uuid: str
+    profile: str | None
+    memory_mib: int | None = None
+
+
+@dataclass
+class Gpu:
+    # By the names in `fields`. A field that is absent was not asked, which differs from `[N/A]`.
+    words: dict[str, str] = field(default_factory=dict)
+    # None unless a source has listed them.
+    slices: list[Slice] | None = None
+
+    def text(self, name: str) -> str | None:
+        """None for `[N/A]`, an error and their kin."""
+        word = self.words.get(name, "")
+        return None if _NOT_APPLICABLE.fullmatch(word) or _ERROR.fullmatch(word) else word
+
+    def number(self, name: str) -> int | None:
+        return number(self.text(name))
+
+    def version(self, name: str) -> str | None:
+        return version(self.text(name))
+
+    def is_set(self, name: str) -> bool:
+        return self.words.get(name, "").lower() in ("yes", "enabled", "true", "1")
+
+    def lacks(self, name: str) -> bool:
+        """Whether the driver says that this GPU has no such thing."""
+        return name in self.words and bool(_NOT_APPLICABLE.fullmatch(self.words[name]))
+
+    def says(self, phrase: str) -> bool:
+        """A GPU in trouble says so in place of any value."""
+        return any(phrase.lower() in word.lower() for word in self.words.values())
+
+    @property
+    def uuid(self) -> str | None:
+        word = self.words.get(fields.UUID, "")
+        return word if _UUID.fullmatch(word) else None
+
+    @property
+    def address(self) -> str | None:
+        return pci.normal_address(self.words.get(fields.ADDRESS, ""))
+
+    @property
+    def has_handle(self) -> bool:
+        return fields.HANDLE_ERROR not in self.words
+
+    def complete_from(self, other: "Gpu") -> None:
+        for name, word in other.words.items():
+            if name not in self.words or (self.text(name) is None and other.text(name)):
+                self.words[name] = word
+
+    def find_in(self, others: Iterable["Gpu"]) -> "Gpu | None":
+        """The same GPU as another source saw it."""
+        return next(filter(self._is, others), None)
+
+    def _is(self, other: "Gpu") -> bool:
+        if self.address and other.address:
+            return self.address == other.address
+        return self.uuid is not None and self.uuid == other.uuid
+
+
+@dataclass
+class Answer:
+    """What NVML or nvidia-smi said about a host."""
+
+    # The call that asked which GPUs there are.
+    output: Output
+    gpus: list[Gpu] = field(default_factory=list)
+    # Whether nothing went wrong that could have left a GPU or its identity out.
+    is_whole: bool = False
+    cuda_version: str | None = None
+    # By pair of indexes, in the words of `nvidia-smi topo -m`.
+    links: dict[tuple[int, int], str] = field(default_factory=dict)
+
+    @property
+    def reached_a_gpu(self) -> bool:
+        return any(gpu.has_handle for gpu in self.gpus)
+
+    @property
+    def driver_version(self) -> str | None:
+        return next(filter(None, (gpu.version(fields.DRIVER) for gpu in self.gpus)), None)
+
+
+def number(word: str | None) -> int | None:
+    match = re.fullmatch(r"([0-9]{1,9})( ?MiB)?", word or "")
+    return int(match[1]) if match else None
+
+
+def version(word: str | None) -> str | None:
+    return word if word and _VERSION.fullmatch(word) else None

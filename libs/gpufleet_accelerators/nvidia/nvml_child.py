@@ -1,0 +1,240 @@
+"""Runs as a child, with the path of libnvidia-ml as its argument, and prints one line of JSON.
+
+It answers in nvidia-smi's field names and words, so that one reader serves both. It imports nothing
+of gpufleet, which would cost more than the probe itself.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import json
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pynvml
+
+Handle = Any
+
+_FUNCTION_NOT_FOUND = 13
+_ERRORS = {
+    3: "Not Supported",
+    4: "Insufficient Permissions",
+    9: "Driver Not Loaded",
+    14: "Corrupted infoROM",
+    15: "GPU is lost",
+    16: "GPU requires reset",
+    17: "GPU access blocked by the operating system",
+    18: "Driver/library version mismatch",
+    22: "Not Supported",
+}
+_FABRIC_STATES = {0: "N/A", 1: "Not Started", 2: "In Progress", 3: "Completed"}
+_RECOVERY_FIELD = 230
+_RECOVERY_ACTIONS = {
+    0: "None",
+    1: "Reset",
+    2: "Reboot",
+    3: "Drain P2P",
+    4: "Drain and Reset",
+    5: "Recover IMEX Domain",
+    6: "Bus Reset",
+    7: "Reboot",
+}
+_PCIE_LEVELS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
+_MAX_GPUS = 512
+_MAX_SLICES = 64
+_SWITCH = "switch"
+
+
+def main(library: str) -> int:
+    try:
+        # Set beforehand, this keeps pynvml from searching the system for another copy.
+        pynvml.nvmlLib = ctypes.CDLL(library)
+        _either(pynvml.nvmlInit, _initialize_without_flags)
+        count = pynvml.nvmlDeviceGetCount()
+    except OSError as error:
+        print(f"Failed to load NVML: {error}")
+        return 1
+    except pynvml.NVMLError as error:
+        print(f"Failed to initialize NVML: {_reason(error)}")
+        return 1
+    if not count:
+        print("No devices were found")
+        return 1
+    print(f"\n{json.dumps(_describe_host(min(count, _MAX_GPUS)))}", flush=True)
+    with contextlib.suppress(pynvml.NVMLError):
+        pynvml.nvmlShutdown()
+    return 0
+
+
+def _initialize_without_flags() -> None:
+    initialize = getattr(pynvml.nvmlLib, "nvmlInit_v2", lambda: _FUNCTION_NOT_FOUND)
+    if status := initialize():
+        raise pynvml.NVMLError(status)
+
+
+def _describe_host(count: int) -> dict[str, Any]:
+    handles: dict[int, Handle] = {}
+    gpus = []
+    for index in range(count):
+        try:
+            handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
+        except pynvml.NVMLError as error:
+            gpus.append({"words": {"handle_error": _reason(error)}, "slices": None})
+        else:
+            gpus.append(_describe_gpu(handles[index], index, has_peers=count > 1))
+    cuda = _optional(_either, pynvml.nvmlSystemGetCudaDriverVersion_v2, pynvml.nvmlSystemGetCudaDriverVersion)
+    return {
+        "gpus": gpus,
+        "cuda_version": f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
+        "links": list(_links(handles)),
+    }
+
+
+def _describe_gpu(gpu: Handle, index: int, *, has_peers: bool) -> dict[str, Any]:
+    questions: dict[str, Callable[[], object]] = {
+        "index": lambda: index,
+        "uuid": lambda: pynvml.nvmlDeviceGetUUID(gpu),
+        "pci.bus_id": lambda: _address(pynvml.nvmlDeviceGetPciInfo(gpu)),
+        "pci.device_id": lambda: f"0x{pynvml.nvmlDeviceGetPciInfo(gpu).pciDeviceId:08X}",
+        "name": lambda: pynvml.nvmlDeviceGetName(gpu),
+        "memory.total": lambda: _memory_mib(gpu),
+        "driver_version": pynvml.nvmlSystemGetDriverVersion,
+        "compute_cap": lambda: "{}.{}".format(*pynvml.nvmlDeviceGetCudaComputeCapability(gpu)),
+        "minor_number": lambda: pynvml.nvmlDeviceGetMinorNumber(gpu),
+        "numa_node": lambda: _numa_node(gpu) if has_peers else "N/A",
+        "virtualization_mode": lambda: _virtualization(gpu),
+        "mig.mode.current": lambda: "Enabled" if pynvml.nvmlDeviceGetMigMode(gpu)[0] else "Disabled",
+        "pstate": lambda: f"P{pynvml.nvmlDeviceGetPerformanceState(gpu)}",
+        "ecc.errors.uncorrected.volatile.total": lambda: pynvml.nvmlDeviceGetTotalEccErrors(
+            gpu, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        ),
+        "retired_pages.pending": lambda: pynvml.nvmlDeviceGetRetiredPagesPendingStatus(gpu),
+        "retired_pages.single_bit_ecc.count": lambda: len(pynvml.nvmlDeviceGetRetiredPages(gpu, 0)),
+        "retired_pages.double_bit.count": lambda: len(pynvml.nvmlDeviceGetRetiredPages(gpu, 1)),
+        "remapped_rows.pending": lambda: bool(pynvml.nvmlDeviceGetRemappedRows(gpu)[2]),
+        "remapped_rows.failure": lambda: bool(pynvml.nvmlDeviceGetRemappedRows(gpu)[3]),
+        "fabric.state": lambda: _FABRIC_STATES.get(_fabric(gpu).state, "N/A"),
+        "fabric.status": lambda: _fabric_status(gpu),
+        "gpu_recovery_action": lambda: _recovery_action(gpu),
+    }
+    words = {name: word for name, question in questions.items() if (word := _word(question)) is not None}
+    slices = _optional(_slices, gpu) if words.get("mig.mode.current") == "Enabled" else None
+    return {"words": words, "slices": slices}
+
+
+def _word(question: Callable[[], object]) -> str | None:
+    """None if this library cannot be asked."""
+    try:
+        return str(question())
+    except UnicodeDecodeError as error:
+        return error.object.decode(errors="replace")
+    except pynvml.NVMLError as error:
+        return None if error.value == _FUNCTION_NOT_FOUND else f"[{_reason(error)}]"
+
+
+def _reason(error: Any) -> str:
+    return _ERRORS.get(error.value, f"Error {error.value}")
+
+
+def _optional(call: Callable[..., Any], *arguments: object) -> Any:
+    try:
+        return call(*arguments)
+    except (pynvml.NVMLError, UnicodeDecodeError):
+        return None
+
+
+def _either(first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+    """A library may export only one version of a function."""
+    try:
+        return first()
+    except pynvml.NVMLError as error:
+        if error.value != _FUNCTION_NOT_FOUND:
+            raise
+    return second()
+
+
+def _address(pci: Any) -> str:
+    return str(pci.busId or pci.busIdLegacy).upper()
+
+
+def _memory_mib(gpu: Handle) -> int:
+    memory = _either(
+        lambda: pynvml.nvmlDeviceGetMemoryInfo(gpu),
+        lambda: pynvml.nvmlDeviceGetMemoryInfo(gpu, pynvml.nvmlMemory_v2),
+    )
+    return int(memory.total) // 2**20
+
+
+def _numa_node(gpu: Handle) -> int | str:
+    [nodes] = pynvml.nvmlDeviceGetMemoryAffinity(gpu, 1, pynvml.NVML_AFFINITY_SCOPE_NODE)
+    return int(nodes.bit_length()) - 1 if nodes.bit_count() == 1 else "N/A"
+
+
+def _virtualization(gpu: Handle) -> str:
+    mode = pynvml.nvmlDeviceGetVirtualizationMode(gpu)
+    return "VGPU" if mode == pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU else "None"
+
+
+def _fabric(gpu: Handle) -> Any:
+    info = pynvml.c_nvmlGpuFabricInfo_t()
+    pynvml.nvmlDeviceGetGpuFabricInfo(gpu, ctypes.byref(info))
+    return info
+
+
+def _fabric_status(gpu: Handle) -> str:
+    status = _fabric(gpu).status
+    return _reason(pynvml.NVMLError(status)) if status else "Success"
+
+
+def _recovery_action(gpu: Handle) -> str:
+    [field] = pynvml.nvmlDeviceGetFieldValues(gpu, [_RECOVERY_FIELD])
+    if field.nvmlReturn:
+        raise pynvml.NVMLError(field.nvmlReturn)
+    return _RECOVERY_ACTIONS.get(field.value.uiVal, f"Action {field.value.uiVal}")
+
+
+def _slices(gpu: Handle) -> list[dict[str, Any]]:
+    slices = []
+    for number in range(min(pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu), _MAX_SLICES)):
+        part = _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, number)
+        if part is not None and (uuid := _optional(pynvml.nvmlDeviceGetUUID, part)):
+            profile = re.search(r"MIG (\S+)", _optional(pynvml.nvmlDeviceGetName, part) or "")
+            memory_mib = _optional(_memory_mib, part)
+            slices.append({"uuid": uuid, "profile": profile and profile[1], "memory_mib": memory_mib})
+    return slices
+
+
+def _links(handles: dict[int, Handle]) -> Iterator[tuple[int, int, str]]:
+    if len(handles) < 2:
+        return
+    ends = {index: _nvlink_ends(gpu) for index, gpu in handles.items()}
+    for one, other in itertools.combinations(handles, 2):
+        pci = _optional(pynvml.nvmlDeviceGetPciInfo, handles[other])
+        direct = ends[one][_address(pci)] if pci else 0
+        if count := direct or min(ends[one][_SWITCH], ends[other][_SWITCH]):
+            yield one, other, f"NV{count}"
+            continue
+        level = _optional(pynvml.nvmlDeviceGetTopologyCommonAncestor, handles[one], handles[other])
+        if level in _PCIE_LEVELS:
+            yield one, other, _PCIE_LEVELS[level]
+
+
+def _nvlink_ends(gpu: Handle) -> Counter[str]:
+    """How many active links lead to each GPU's address, and to NVSwitches."""
+    ends: Counter[str] = Counter()
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        if not _optional(pynvml.nvmlDeviceGetNvLinkState, gpu, link):
+            continue
+        kind = _optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, gpu, link)
+        if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+            ends[_SWITCH] += 1
+        elif pci := _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, gpu, link):
+            ends[_address(pci)] += 1
+    return ends
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

@@ -1,0 +1,168 @@
+import pytest
+
+from gpufleet.common.v1 import health_pb2
+from gpufleet.common.v1.health_pb2 import (
+    HEALTH_STATUS_DEGRADED,
+    HEALTH_STATUS_HEALTHY,
+    HEALTH_STATUS_UNHEALTHY,
+    HEALTH_STATUS_UNVERIFIED,
+)
+from gpufleet_sim.nvidia import add_nvidia
+from tests.accelerators.nvidia.stand_ins import usable
+from tests.support.hosts import codes, detect, problem
+
+LOADING = "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  570.172.08"
+
+
+@pytest.fixture(autouse=True)
+def host(tree):
+    tree.add_host("gpu-1")
+    add_nvidia(tree, count=2)
+
+
+def log(tree, *messages):
+    """Each at 100 seconds after boot."""
+    tree.write("dev/kmsg", "\n".join(f"4,{n},100000000,-;{each}" for n, each in enumerate(messages)))
+
+
+def xid(number, text="pid=1, name=python"):
+    return f"NVRM: Xid (PCI:0000:14:00): {number}, {text}"
+
+
+def action(name):
+    return xid(154, f"GPU recovery action changed from 0x0 (None) to 0x1 ({name})")
+
+
+def statuses(snapshot):
+    return [each.status for each in snapshot.health.accelerators]
+
+
+def checks_with(snapshot, result):
+    return [check.name for check in snapshot.health.checks if check.result == result]
+
+
+@pytest.mark.parametrize(
+    ("field", "word", "check", "code", "is_error"),
+    [
+        ("ecc.errors.uncorrected.volatile.total", "3", "ecc", "ecc_uncorrectable", True),
+        ("remapped_rows.failure", "Yes", "row_remapping", "row_remap_failed", True),
+        ("remapped_rows.pending", "Yes", "row_remapping", "row_remap_pending", False),
+        ("retired_pages.pending", "Yes", "retired_pages", "page_retirement_pending", False),
+        ("pstate", "[GPU requires reset]", "driver_state", "gpu_needs_reset", True),
+        ("gpu_recovery_action", "Drain and Reset", "driver_state", "gpu_needs_reset", True),
+        ("gpu_recovery_action", "Reboot", "driver_state", "recovery_requested", False),
+        ("fabric.state", "In Progress", "fabric", "fabric_not_ready", True),
+        ("fabric.status", "Insufficient Resources", "fabric", "fabric_not_ready", True),
+    ],
+)
+def test_a_fault_concerns_one_gpu_and_goes_with_its_cause(tree, field, word, check, code, is_error):
+    add_nvidia(tree, count=2, readings={1: {field: word}})
+    snapshot = detect(tree)
+    assert codes(snapshot) == [code]
+    assert checks_with(snapshot, health_pb2.CHECK_RESULT_FAILED) == [check]
+    assert usable(snapshot) == [True, not is_error]
+    verdict = HEALTH_STATUS_UNHEALTHY if is_error else HEALTH_STATUS_DEGRADED
+    assert statuses(snapshot) == [HEALTH_STATUS_HEALTHY, verdict]
+    add_nvidia(tree, count=2)
+    assert detect(tree, snapshot.info).health.status == HEALTH_STATUS_HEALTHY
+
+
+def test_many_retired_pages(tree):
+    counts = {"retired_pages.single_bit_ecc.count": "50", "retired_pages.double_bit.count": "10"}
+    add_nvidia(tree, model="T4", count=2, readings={0: counts})
+    assert codes(detect(tree)) == ["many_retired_pages"]
+
+
+def test_a_check_for_what_the_card_lacks_is_not_listed(tree):
+    add_nvidia(tree, model="RTX4090", count=2)
+    assert [check.name for check in detect(tree).health.checks] == ["driver_state", "xid"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "expected", "status"),
+    [
+        ([xid(13), xid(31), xid(43)], ["xid_application"], HEALTH_STATUS_HEALTHY),
+        ([xid(63)], [], HEALTH_STATUS_HEALTHY),
+        ([xid(48)], ["xid_hardware"], HEALTH_STATUS_UNHEALTHY),
+        ([xid(145, "RLW_RXPIPE Nonfatal XC0")], ["xid_hardware"], HEALTH_STATUS_DEGRADED),
+        ([xid(999)], ["xid_hardware"], HEALTH_STATUS_DEGRADED),
+        ([xid(79), action("OS Reboot")], ["gpu_lost"], HEALTH_STATUS_UNHEALTHY),
+        ([action("OS Reboot")], ["recovery_requested"], HEALTH_STATUS_DEGRADED),
+        ([action("GPU Reset Required")], ["gpu_needs_reset"], HEALTH_STATUS_UNHEALTHY),
+        ([xid(119), action("GPU Reset Required"), action("None")], [], HEALTH_STATUS_HEALTHY),
+        ([xid(119), xid(79), LOADING], [], HEALTH_STATUS_HEALTHY),
+    ],
+)
+def test_xids(tree, messages, expected, status):
+    log(tree, LOADING, *messages)
+    snapshot = detect(tree)
+    assert codes(snapshot) == expected
+    assert statuses(snapshot) == [HEALTH_STATUS_HEALTHY, status]
+
+
+@pytest.mark.parametrize(
+    ("recovery_action", "counts_at", "is_gone_at"), [("None", 600, 800), ("[N/A]", 80_000, 90_000)]
+)
+def test_an_xid_lapses_once_the_gpu_answers_again(tree, recovery_action, counts_at, is_gone_at):
+    add_nvidia(tree, count=2, readings={1: {"gpu_recovery_action": recovery_action}})
+    log(tree, xid(119))
+    tree.write("proc/uptime", f"{counts_at}.25 1.00")
+    assert usable(detect(tree)) == [True, False]
+    tree.write("proc/uptime", f"{is_gone_at}.25 1.00")
+    assert codes(detect(tree)) == []
+
+
+def test_an_xid_does_not_lapse_while_nobody_can_ask_the_gpu(tree):
+    (tree.root / "usr/bin/nvidia-smi").unlink()
+    log(tree, xid(79))
+    tree.write("proc/uptime", "9000000.00 1.00")
+    assert usable(detect(tree)) == [True, False]
+
+
+def test_a_repeated_xid_changes_no_fact(tree):
+    log(tree, xid(31))
+    before = detect(tree).info
+    log(tree, xid(31), xid(31, "pid=2, name=other"))
+    assert detect(tree).info == before
+
+
+def test_a_card_that_fell_off_as_the_driver_loaded(tree):
+    fell = "NVRM: The NVIDIA GPU 0000:81:00.0\\x0aNVRM: (PCI ID: 10de:2330) has\\x0aNVRM: fallen off the bus"
+    log(tree, fell, LOADING)
+    assert usable(detect(tree)) == [True, True, False]
+    tree.add_pci("0000:81:00.0", "10de:2330")
+    assert codes(detect(tree)) == ["gpu_lost"]
+
+
+def test_a_fatal_sxid_degrades_the_host_and_withdraws_nothing(tree):
+    log(tree, "nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 12028, Non-fatal, Link 3")
+    assert codes(detect(tree)) == []
+    log(tree, "nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 20034, Fatal, Link 3")
+    snapshot = detect(tree)
+    assert (codes(snapshot), usable(snapshot)) == (["nvswitch_fault"], [True, True])
+
+
+def test_an_unreadable_kernel_log_is_a_skipped_check(tree):
+    (tree.root / "dev/kmsg").unlink()
+    snapshot = detect(tree)
+    assert checks_with(snapshot, health_pb2.CHECK_RESULT_SKIPPED) == ["xid"]
+    assert snapshot.health.status == HEALTH_STATUS_UNVERIFIED
+
+
+@pytest.mark.parametrize("tool", ["journalctl", "dmesg"])
+def test_the_kernel_log_through_a_tool(tree, tool):
+    (tree.root / "dev/kmsg").unlink()
+    tree.add_tool(f"usr/bin/{tool}", f"echo '[  100.000000] {xid(48)}'")
+    assert "Xid 48" in problem(detect(tree), "xid_hardware").message
+
+
+@pytest.mark.parametrize(("model", "still_usable"), [("A100", False), ("H100", True)])
+def test_a_stopped_fabric_manager(tree, model, still_usable):
+    add_nvidia(tree, model=model, count=2)
+    tree.add_pci("0000:05:00.0", "10de:1af1", class_code=0x068000, driver="nvidia-nvswitch")
+    assert codes(detect(tree)) == ([] if still_usable else ["check_skipped"])
+    tree.write("proc/1/comm", "systemd")
+    snapshot = detect(tree)
+    assert (codes(snapshot), usable(snapshot)) == (["fabric_manager_stopped"], [still_usable] * 2)
+    tree.write("proc/812/comm", "nv-fabricmanage")
+    assert codes(detect(tree)) == []

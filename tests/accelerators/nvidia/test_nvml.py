@@ -1,0 +1,138 @@
+"""The NVML path, against a stand-in library that is built from the real header."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpufleet.common.v1 import accelerator_pb2
+from gpufleet_sim.nvidia import add_nvidia
+from tests.accelerators.nvidia.stand_ins import record_calls, usable
+from tests.support import needs
+from tests.support.hosts import codes, detect, problem
+
+
+@pytest.fixture(scope="module")
+def libraries(tmp_path_factory):
+    header = next(needs.TOOLS.glob("targets/*/include/nvml.h"), None) or needs.missing("nvml.h in .tools")
+    folder = tmp_path_factory.mktemp("nvml")
+    source = Path(__file__).with_name("nvml_stand_in.c")
+    for kind in ("FULL", "MINIMAL"):
+        options = ["-shared", "-fPIC", f"-D{kind}", f"-I{header.parent}", "-o", folder / kind]
+        subprocess.run([needs.program("gcc"), *options, source], check=True)
+    return folder
+
+
+@pytest.fixture
+def install(tree, libraries, monkeypatch):
+    """Gives the root a library that knows the same UUIDs as its nvidia-smi."""
+    tree.add_host("gpu-1")
+
+    def install(kind="FULL", **settings):
+        gpu, part = -1, 0
+        for each in detect(tree).info.accelerators:
+            gpu, part = (gpu, part + 1) if each.parent_id else (gpu + 1, 0)
+            monkeypatch.setenv(f"NVML_UUID_{gpu}_{part}", each.id)
+        for name, value in {"COUNT": gpu + 1, **settings}.items():
+            monkeypatch.setenv(f"NVML_{name}", str(value))
+        (tree.root / "usr/lib64").mkdir()
+        shutil.copy(libraries / kind, tree.root / "usr/lib64/libnvidia-ml.so.1")
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("host", "settings"),
+    [
+        ({}, {}),
+        ({"mig": True}, {"MIG": 1}),
+        ({"lost": (1,)}, {"LOST": 1}),
+        (
+            {
+                "readings": {
+                    0: {"ecc.errors.uncorrected.volatile.total": "1", "remapped_rows.pending": "Yes"},
+                    1: {"remapped_rows.failure": "Yes", "gpu_recovery_action": "Reset"},
+                    2: {"pstate": "[GPU requires reset]"},
+                    3: {"fabric.state": "In Progress"},
+                }
+            },
+            {"ECC": 0, "REMAP_PENDING": 0, "REMAP_FAILED": 1, "RESET": 1, "STUCK": 2, "NO_FABRIC": 3},
+        ),
+    ],
+    ids=["healthy", "mig", "lost", "faulty"],
+)
+def test_the_library_and_the_tool_give_the_same_records(tree, install, host, settings):
+    add_nvidia(tree, count=4, **host)
+    from_tool = detect(tree)
+    install(**settings)
+    calls = record_calls(tree)
+    from_library = detect(tree)
+    assert calls() == []
+    assert from_library.info == from_tool.info
+    assert from_library.health == from_tool.health
+    assert "pynvml" not in sys.modules
+
+
+def test_the_library_alone(tree, install):
+    add_nvidia(tree, count=3)
+    install(BRIDGED=1, VGPU=2)
+    for folder in ("sys", "proc", "usr/bin"):
+        shutil.rmtree(tree.root / folder)
+    info = detect(tree).info
+    assert [(each.device_nodes, each.numa_node, each.virtual) for each in info.accelerators] == [
+        (["/dev/nvidia0"], 0, False),
+        (["/dev/nvidia1"], 0, False),
+        (["/dev/nvidia2"], 1, True),
+    ]
+    assert [(link.type, link.count, len(link.accelerator_ids)) for link in info.links] == [
+        (accelerator_pb2.LINK_TYPE_NVLINK, 12, 2),
+        (accelerator_pb2.LINK_TYPE_HOST_BRIDGE, 0, 3),
+    ]
+    assert (info.drivers[0].version, info.drivers[0].cuda_version) == ("570.172.08", "12.8")
+
+
+@pytest.mark.parametrize("settings", [{"CRASH": 1}, {"INIT": 18}, {"kind": "MINIMAL"}], ids=str)
+def test_the_tool_steps_in_for_a_library_that_fails(tree, install, settings):
+    add_nvidia(tree, count=2)
+    from_tool = detect(tree).info
+    install(**settings)
+    assert detect(tree).info == from_tool
+
+
+def test_a_library_with_few_symbols_and_no_tool(tree, install):
+    add_nvidia(tree, count=2)
+    install("MINIMAL")
+    (tree.root / "usr/bin/nvidia-smi").unlink()
+    snapshot = detect(tree)
+    assert [(each.memory_mib, each.pci_address) for each in snapshot.info.accelerators] == [
+        (81559, "0000:13:00.0"),
+        (81559, "0000:14:00.0"),
+    ]
+    assert codes(snapshot) == ["check_skipped"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "code"),
+    [
+        ({"INIT": 18}, "driver_library_mismatch"),
+        ({"INIT": 4}, "permission_denied"),
+        ({"INIT": 9}, "probe_failed"),
+        ({"COUNT": 0}, "gpu_lost"),
+    ],
+)
+def test_why_the_library_failed(tree, install, settings, code):
+    add_nvidia(tree, count=1)
+    install(**settings)
+    (tree.root / "usr/bin/nvidia-smi").unlink()
+    assert codes(detect(tree))[0] == code
+
+
+def test_no_tool_runs_after_the_library_has_hung(tree, install):
+    add_nvidia(tree, count=2)
+    install(HANG=1)
+    calls = record_calls(tree)
+    snapshot = detect(tree, tool_seconds=0.5)
+    assert "libnvidia-ml" in problem(snapshot, "probe_timeout").message
+    assert (calls(), usable(snapshot)) == ([], [True, True])
