@@ -1,0 +1,92 @@
+"""Connections to a gpufleet service, and what their failures mean."""
+
+import re
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+import grpc
+
+from gpufleet_rpc import errors
+from gpufleet_rpc.addresses import Address, UnixAddress
+
+MAX_MESSAGE_BYTES = 4 * 2**20
+CONNECT_SECONDS = 8
+PING_EVERY_SECONDS = 20
+PING_TIMEOUT_SECONDS = 8
+
+_TRANSPORT_FAILURES = {
+    r"Connection refused": "nothing listens there",
+    r"No such file": "there is no such socket",
+    r"Permission denied": "this user may not open the socket",
+    r"errors resolving|DNS resolution|address lookup failed": "the host name is unknown",
+    r"No route to host|Network is unreachable": "there is no route to the host",
+    r"http1\.x|SETTINGS frame|parsing HTTP/2": "what listens there does not speak gRPC",
+    r"(?i)failed to connect.*(timed out|timeout)|ping timeout|keepalive": "it does not answer",
+    r"Socket closed|Connection reset|Cancelling all calls|Broken pipe|GOAWAY": "it closed the connection",
+    r"failed to connect": "no connection could be made",
+}
+
+
+def _options(address: Address, max_reply_bytes: int) -> list[tuple[str, Any]]:
+    return [
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.service_config_disable_resolution", 1),
+        ("grpc.max_receive_message_length", max_reply_bytes),
+        # Without a pool of its own, a new channel would inherit the back-off of a closed one.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 2000),
+        # Despite its name, this is the time that one attempt to connect may take.
+        ("grpc.min_reconnect_backoff_ms", CONNECT_SECONDS * 1000),
+        # A frozen peer goes unnoticed unless all four are set.
+        ("grpc.keepalive_time_ms", PING_EVERY_SECONDS * 1000),
+        ("grpc.keepalive_timeout_ms", PING_TIMEOUT_SECONDS * 1000),
+        ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_SECONDS * 1000),
+        ("grpc.http2.max_pings_without_data", 0),
+        *([("grpc.default_authority", "localhost")] if isinstance(address, UnixAddress) else []),
+    ]
+
+
+@asynccontextmanager
+async def connect(
+    address: Address, max_reply_bytes: int = MAX_MESSAGE_BYTES
+) -> AsyncIterator[grpc.aio.Channel]:
+    with address.target() as target:
+        async with grpc.aio.insecure_channel(target, _options(address, max_reply_bytes)) as channel:
+            yield channel
+
+
+@contextmanager
+def connect_blocking(address: Address) -> Iterator[grpc.Channel]:
+    with (
+        address.target() as target,
+        grpc.insecure_channel(target, _options(address, MAX_MESSAGE_BYTES)) as channel,
+    ):
+        yield channel
+
+
+def explain(failure: grpc.RpcError, peer: str) -> errors.GpufleetError:
+    """A failed call in plain words. `peer` is like "the inventory at 127.0.0.1:7411"."""
+    code = failure.code().name
+    details = errors.printable((failure.details() or code)[: errors.MAX_MESSAGE_LENGTH])
+    subject = f"{peer[0].upper()}{peer[1:]}"
+    if code == "UNAVAILABLE":
+        for pattern, reason in _TRANSPORT_FAILURES.items():
+            if re.search(pattern, details):
+                return errors.UnavailableError(f"Cannot reach {peer}: {reason}.")
+    if code == "DEADLINE_EXCEEDED":
+        return errors.DeadlineExceededError(f"{subject} did not answer in time.")
+    if code == "UNIMPLEMENTED":
+        return errors.UnimplementedError(
+            f"{subject} does not know this request. Check the address, or upgrade gpufleet there."
+        )
+    return errors.from_code(code, details)
+
+
+@contextmanager
+def explained(peer: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as failure:
+        raise explain(failure, peer) from None

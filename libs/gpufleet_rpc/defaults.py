@@ -1,0 +1,17 @@
+"""The settings that every part agrees on."""
+
+import os
+from pathlib import Path
+
+GATEWAY = "127.0.0.1:7410"
+INVENTORY = "127.0.0.1:7411"
+SHIM = "127.0.0.1:7412"
+SHIM_SOCKET = "shim.sock"
+ADMIN_TOKEN = "admin.token"
+
+
+def state_dir() -> Path:
+    if chosen := os.environ.get("GPUFLEET_STATE_DIR"):
+        return Path(chosen).absolute()
+    base = Path(os.environ.get("XDG_STATE_HOME", ""))
+    return (base if base.is_absolute() else Path.home() / ".local" / "state") / "gpufleet"

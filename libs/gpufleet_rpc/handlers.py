@@ -1,0 +1,136 @@
+"""What happens around every call: the request id, the guard, and errors as statuses.
+
+A method is a read if its proto says `NO_SIDE_EFFECTS`. Any other is a write, so a new one is closed
+until someone opens it. A method returns a message, or one that is serialized already.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import grpc
+from google.protobuf import descriptor_pb2, message_factory, unknown_fields
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
+
+from gpufleet_rpc import errors, logs, request_ids
+
+Context = grpc.aio.ServicerContext[Any, Any]
+Reply = Message | bytes
+
+
+@dataclass(slots=True)
+class Call:
+    """What a guard decides on."""
+
+    context: Context
+    metadata: dict[str, str | bytes]
+    is_write: bool
+
+
+# Raises if the caller may not make the call.
+Guard = Callable[[Call], None]
+
+
+def is_write(method: MethodDescriptor) -> bool:
+    return method.GetOptions().idempotency_level != descriptor_pb2.MethodOptions.NO_SIDE_EFFECTS
+
+
+class Handlers:
+    """The methods of one server."""
+
+    def __init__(self, name: str, guard: Guard) -> None:
+        self._log = logs.logger(name)
+        self._guard = guard
+        self._writes: set[asyncio.Future[Reply]] = set()
+
+    def of(self, service: ServiceDescriptor, implementation: object) -> grpc.GenericRpcHandler:
+        handlers = {
+            method.name: (self._stream if method.server_streaming else self._unary)(method, function)
+            for method in service.methods
+            if (function := getattr(implementation, method.name, None))
+        }
+        return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+    async def finish_writes(self, seconds: float) -> None:
+        if self._writes:
+            await asyncio.wait(self._writes, timeout=seconds)
+
+    def _unary(
+        self, method: MethodDescriptor, function: Callable[[Any], Awaitable[Reply]]
+    ) -> "grpc.RpcMethodHandler[Any, Any]":
+        admit, writes = self._admission(method), is_write(method)
+
+        async def handle(data: bytes, context: Context) -> Reply:
+            try:
+                request = admit(data, context)
+                return await (self._write(function(request)) if writes else function(request))
+            except Exception as error:
+                await self._abort(method, context, error)
+
+        return grpc.unary_unary_rpc_method_handler(handle, response_serializer=_serialize)
+
+    def _stream(
+        self, method: MethodDescriptor, function: Callable[[Any], AsyncIterator[Reply]]
+    ) -> "grpc.RpcMethodHandler[Any, Any]":
+        admit = self._admission(method)
+
+        async def handle(data: bytes, context: Context) -> AsyncIterator[Reply]:
+            try:
+                async for reply in function(admit(data, context)):
+                    yield reply
+            except Exception as error:
+                await self._abort(method, context, error)
+
+        return grpc.unary_stream_rpc_method_handler(handle, response_serializer=_serialize)
+
+    def _admission(self, method: MethodDescriptor) -> Callable[[bytes, Context], Message]:
+        request_type, writes = message_factory.GetMessageClass(method.input_type), is_write(method)
+
+        def admit(data: bytes, context: Context) -> Message:
+            metadata: dict[str, str | bytes] = dict(context.invocation_metadata() or ())
+            request_ids.adopt(metadata.get(request_ids.HEADER))
+            self._log.debug("request", method=method.name)
+            self._guard(Call(context, metadata, writes))
+            try:
+                request = request_type.FromString(data)
+            except DecodeError:
+                raise errors.InvalidArgumentError(f"The request is no {method.input_type.name}.") from None
+            if writes and _has_unknown_fields(request):
+                raise errors.FailedPreconditionError(
+                    "The request has fields that this server does not know, so nothing was changed. "
+                    "Upgrade gpufleet on the server."
+                )
+            return request
+
+        return admit
+
+    async def _write(self, work: Awaitable[Reply]) -> Reply:
+        """A caller that hangs up cannot stop a write half-way."""
+        task = asyncio.ensure_future(work)
+        self._writes.add(task)
+        task.add_done_callback(self._writes.discard)
+        return await asyncio.shield(task)
+
+    async def _abort(self, method: MethodDescriptor, context: Context, error: Exception) -> NoReturn:
+        if isinstance(error, errors.GpufleetError):
+            self._log.info("request refused", method=method.name, code=error.code, reason=str(error))
+            await context.abort(grpc.StatusCode[error.code], str(error)[: errors.MAX_MESSAGE_LENGTH])
+        self._log.error("request failed", method=method.name, exc_info=error)
+        message = f"The server failed. Its log has the cause, under request id {request_ids.current.get()}."
+        await context.abort(grpc.StatusCode.INTERNAL, message)
+
+
+def _serialize(reply: Reply) -> bytes:
+    return reply if isinstance(reply, bytes) else reply.SerializeToString()
+
+
+def _has_unknown_fields(message: Message) -> bool:
+    def parts(value: Any) -> Any:
+        return [value] if isinstance(value, Message) else getattr(value, "values", lambda: value)()
+
+    nested = (part for field, value in message.ListFields() if field.message_type for part in parts(value))
+    return len(unknown_fields.UnknownFieldSet(message)) > 0 or any(
+        isinstance(part, Message) and _has_unknown_fields(part) for part in nested
+    )

@@ -1,0 +1,101 @@
+"""Running a service's process: its event loop, its background tasks and its signals."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import resource
+import signal
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+from gpufleet_rpc import logs
+
+_Result = TypeVar("_Result")
+
+
+def run(start: Callable[[contextlib.AsyncExitStack], Awaitable[None]], *, fast_loop: bool = True) -> None:
+    """Starts services on a stack, and unwinds it on SIGTERM or SIGINT.
+
+    uvloop pays for itself with thousands of connections. A shim has few, and saves its memory.
+    """
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**20), most_files))
+    if fast_loop:
+        import uvloop
+
+        uvloop.run(_until_signalled(start))
+    else:
+        asyncio.run(_until_signalled(start))
+
+
+async def _until_signalled(start: Callable[[contextlib.AsyncExitStack], Awaitable[None]]) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def serve() -> None:
+            await start(stack)
+            await asyncio.Event().wait()
+
+        # Only this task is cancelled, so that a second signal cannot cut the unwinding short.
+        task = asyncio.create_task(serve())
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+
+def spawn(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    """A task whose failure is logged at once, and not when it is collected."""
+
+    def report(task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and task.exception():
+            logs.logger("runtime").error("background task failed", exc_info=task.exception())
+
+    task = asyncio.create_task(work)
+    task.add_done_callback(report)
+    return task
+
+
+async def cancel(*tasks: asyncio.Task[None]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    task = spawn(work)
+    try:
+        yield
+    finally:
+        await cancel(task)
+
+
+async def in_daemon_thread(work: Callable[[], _Result]) -> _Result:
+    """Like `asyncio.to_thread`, for work that may hang: the process can exit without it."""
+    future: concurrent.futures.Future[_Result] = concurrent.futures.Future()
+
+    def run_work() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run_work, daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+class Signal:
+    """Wakes everyone who waits, each time that something changes."""
+
+    def __init__(self) -> None:
+        self._event = asyncio.Event()
+
+    def notify(self) -> None:
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def wait(self) -> None:
+        await self._event.wait()

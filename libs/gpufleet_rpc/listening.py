@@ -1,0 +1,72 @@
+"""Taking an address to listen on, and saying why when it cannot be had."""
+
+import contextlib
+import errno
+import ipaddress
+import socket
+
+from gpufleet_rpc.addresses import Address, TcpAddress, UnixAddress
+from gpufleet_rpc.errors import FailedPreconditionError
+
+INSECURE_WARNING = "serving without TLS: anyone who can connect can read"
+
+
+def bind(address: TcpAddress) -> list[socket.socket]:
+    """One socket for each IP address that the host name stands for, all on one port."""
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise _refusal(address, "the host name is unknown") from None
+    bound: list[socket.socket] = []
+    for family, ip in dict.fromkeys((family, str(place[0])) for family, _, _, _, place in found):
+        port = bound[0].getsockname()[1] if bound else address.port
+        try:
+            bound.append(socket.create_server((ip, port), family=family, dualstack_ipv6=ip == "::"))
+        except OSError as error:
+            # `localhost` often stands for ::1 too, on hosts without IPv6.
+            if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+                for each in bound:
+                    each.close()
+                raise _refusal(address, _reason(error)) from None
+    if not bound:
+        raise _refusal(address, "it is not an address of this machine")
+    return bound
+
+
+def check(address: Address, *, insecure: bool) -> bool:
+    """Raises unless a service could listen here now. Returns whether other machines could reach it."""
+    if isinstance(address, UnixAddress):
+        _check_socket(address)
+        return False
+    exposed = False
+    for each in bind(address):
+        with each:
+            exposed |= not ipaddress.ip_address(each.getsockname()[0]).is_loopback
+    if exposed and not insecure:
+        raise FailedPreconditionError(
+            f"Will not listen on {address} without TLS, as other machines could reach it. "
+            "Listen on 127.0.0.1, or pass --insecure on a network that you trust."
+        )
+    return exposed
+
+
+def _check_socket(address: UnixAddress) -> None:
+    """gRPC would replace a live socket without a word."""
+    if not address.path.parent.is_dir():
+        raise _refusal(address, "its folder does not exist")
+    if address.path.exists() and not address.path.is_socket():
+        raise _refusal(address, "that is a file, not a socket")
+    with socket.socket(socket.AF_UNIX) as probe, address.short_path() as path, contextlib.suppress(OSError):
+        probe.settimeout(1)
+        probe.connect(path)
+        raise _refusal(address, "the socket is already in use")
+
+
+def _reason(error: OSError) -> str:
+    if error.errno == errno.EADDRINUSE:
+        return "the port is already in use. Stop what uses it, or choose another port"
+    return "only root may use a port below 1024" if error.errno == errno.EACCES else str(error.strerror)
+
+
+def _refusal(address: Address, reason: str) -> FailedPreconditionError:
+    return FailedPreconditionError(f"Cannot listen on {address}: {reason}.")

@@ -1,0 +1,55 @@
+"""Structured logs on stderr: for people on a terminal, and JSON anywhere else."""
+
+import logging
+import sys
+from typing import TYPE_CHECKING
+
+from gpufleet_rpc import request_ids
+
+# structlog imports rich wherever it finds it, which would cost the shim 5 MB and is never used.
+_rich_is_hidden = sys.modules.setdefault("rich", None) is None  # type: ignore[arg-type]
+import structlog  # noqa: E402
+
+if _rich_is_hidden:
+    del sys.modules["rich"]
+
+if TYPE_CHECKING:
+    from structlog.typing import EventDict, FilteringBoundLogger, Processor
+
+
+def logger(service: str) -> "FilteringBoundLogger":
+    log: FilteringBoundLogger = structlog.get_logger(service=service)
+    return log
+
+
+def configure(level: str) -> None:
+    terminal = sys.stderr.isatty()
+    renderers: list[Processor] = (
+        [structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)]
+        if terminal
+        else [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    )
+    structlog.configure(
+        processors=[
+            _add_request_id,
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="%H:%M:%S" if terminal else "iso", utc=not terminal),
+            *renderers,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(level),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        cache_logger_on_first_use=True,
+    )
+    logging.basicConfig(level=logging.WARNING, handlers=[_LibraryLogs()], force=True)
+
+
+def _add_request_id(_logger: object, _method: str, event: "EventDict") -> "EventDict":
+    if request_id := request_ids.current.get():
+        event["request_id"] = request_id
+    return event
+
+
+class _LibraryLogs(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = logging.ERROR if record.levelno >= logging.ERROR else logging.WARNING
+        structlog.get_logger(library=record.name).log(level, record.getMessage(), exc_info=record.exc_info)

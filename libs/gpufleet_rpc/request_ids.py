@@ -1,0 +1,33 @@
+"""The id that follows one request through the logs of every service."""
+
+import os
+import re
+from contextvars import ContextVar
+
+from gpufleet_rpc.errors import InvalidArgumentError
+
+HEADER = "x-request-id"
+_WELL_FORMED = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
+
+current: ContextVar[str | None] = ContextVar("request_id", default=None)
+
+
+def new() -> str:
+    return os.urandom(12).hex()
+
+
+def adopt(offered: object) -> str:
+    """Makes the caller's id the current one, or a new id if the caller gave none that is fit for a log."""
+    request_id = offered if isinstance(offered, str) and _WELL_FORMED.fullmatch(offered) else new()
+    current.set(request_id)
+    return request_id
+
+
+def metadata() -> tuple[tuple[str, str], ...]:
+    return ((HEADER, current.get() or new()),)
+
+
+def check(request_id: str) -> None:
+    """For the `request_id` field of a write, which is stored."""
+    if len(request_id) > 128 or not request_id.isprintable():
+        raise InvalidArgumentError("A request id holds at most 128 printable characters.")
