@@ -1,6 +1,7 @@
 """Asks every vendor side by side, and joins what they found into one snapshot."""
 
 import copy
+import resource
 import threading
 import time
 from collections.abc import Callable
@@ -48,6 +49,8 @@ class Snapshot:
     health: Health
     # Accelerators that are listed only because they were seen before.
     gone_ids: tuple[str, ...] = ()
+    # What it cost to make, the tools included.
+    cpu_seconds: float = 0
 
 
 class Detector:
@@ -63,6 +66,7 @@ class Detector:
         return self.inspect(open_machine(self.settings, self.children), previous)
 
     def inspect(self, machine: Machine, previous: InstanceInfo | None = None) -> Snapshot:
+        cpu_before = _cpu_seconds()
         info = host.describe(machine)
         info.shim_version = gpufleet.__version__
         vendors = self._probe_all(machine)
@@ -82,7 +86,8 @@ class Detector:
         info.problems.sort(key=lambda problem: -problem.severity)
         limits.cap_text(info)
         limits.cap_text(verdict)
-        return Snapshot(info, verdict, tuple(gone_ids))
+        cost = _cpu_seconds() - cpu_before + sum(findings.cpu_seconds for findings in vendors)
+        return Snapshot(info, verdict, tuple(gone_ids), cost)
 
     def stop(self) -> None:
         """Kills the tools that are running. Any thread may call it."""
@@ -110,6 +115,12 @@ def _probe(machine: Machine, findings: Findings) -> None:
         PROBES[findings.vendor](machine, findings)
     except Exception as error:
         findings.report(problems.probe_crashed(error))
+    findings.cpu_seconds = time.thread_time()
+
+
+def _cpu_seconds() -> float:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.thread_time() + children.ru_utime + children.ru_stime
 
 
 def _abandon(findings: Findings) -> Findings:

@@ -24,6 +24,7 @@ class Findings:
     checks: list[HealthCheck] = field(default_factory=list)
     # By pair of ids. For pairs left out, the PCI tree is asked.
     connections: dict[frozenset[str], Connection] = field(default_factory=dict)
+    cpu_seconds: float = 0
 
     def report(self, problem: Problem, accelerator: Accelerator | None = None) -> None:
         """Without an accelerator, the problem concerns all of the vendor's."""

@@ -4,6 +4,7 @@ from google.protobuf.message import Message
 
 from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
 from gpufleet_accelerators.findings import Findings
+from gpufleet_rpc.errors import printable
 
 MAX_ACCELERATORS = 256
 MAX_PROBLEMS = 256
@@ -40,11 +41,6 @@ def cap_text(message: Message) -> None:
         elif field.type == field.TYPE_STRING:
             length = MAX_SENTENCE if field.name in _SENTENCES else MAX_NAME
             if field.is_repeated:
-                value[:] = [_clean(each, length) for each in value]
+                value[:] = [printable(each[:length]) for each in value]
             else:
-                setattr(message, field.name, _clean(value, length))
-
-
-def _clean(text: str, length: int) -> str:
-    text = text[:length]
-    return text if text.isprintable() else "".join(c if c.isprintable() else "\ufffd" for c in text)
+                setattr(message, field.name, printable(value[:length]))

@@ -7,16 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet_accelerators.children import Children, Output
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.settings import Settings
+from gpufleet_rpc.errors import FailedPreconditionError
 
 MANIFEST = "gpufleet-capture.json"
 FORMAT = 1
-
-
-class CaptureError(Exception):
-    """A capture cannot be written or read. The text is for the user."""
 
 
 @dataclass
@@ -28,9 +26,11 @@ class Manifest:
     architecture: str | None = None
     disk_mib: int | None = None
     tools: list[str] = field(default_factory=list)
+    libraries: dict[str, str] = field(default_factory=dict)
     # The fields of an `Output`, by command line.
     outputs: dict[str, dict[str, Any]] = field(default_factory=dict)
     denied: list[str] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
     kernel_log: list[str] | None = None
 
 
@@ -48,23 +48,21 @@ def read_manifest(root: Path) -> Manifest | None:
     try:
         fields = json.loads(path.read_bytes())
         if fields["format"] > FORMAT:
-            raise CaptureError(f"{root} was captured by a newer gpufleet. Upgrade to replay it.")
+            raise FailedPreconditionError(f"{root} was captured by a newer gpufleet. Upgrade to replay it.")
         manifest = Manifest(**fields)
-        if not isinstance(manifest.architecture, str | None) or manifest.disk_mib not in (
-            None,
-            *_sizes(fields),
-        ):
-            raise TypeError("architecture or disk_mib has the wrong type")
+        _check_types(manifest)
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return None
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
-        raise CaptureError(f"{path} is damaged: {error}.") from None
+        raise FailedPreconditionError(f"{path} is damaged: {error}.") from None
     return manifest
 
 
-def _sizes(fields: dict[str, Any]) -> list[int]:
-    size = fields.get("disk_mib")
-    return [size] if isinstance(size, int) and 0 <= size < 2**63 else []
+def _check_types(manifest: Manifest) -> None:
+    """Raises for what would fail outside a vendor's probe, where no problem could be made of it."""
+    InstanceInfo(architecture=manifest.architecture, disk_mib=manifest.disk_mib)
+    if not all(isinstance(each, list) for each in (manifest.tools, manifest.denied, manifest.unreadable)):
+        raise TypeError("tools, denied and unreadable must be lists")
 
 
 class ReplayedMachine(Machine):
@@ -77,6 +75,12 @@ class ReplayedMachine(Machine):
 
     def disk_mib(self) -> int | None:
         return self._manifest.disk_mib
+
+    def read(self, path: str) -> str | None:
+        return None if path in self._manifest.unreadable else super().read(path)
+
+    def find_library(self, library: str) -> str | None:
+        return self._manifest.libraries.get(library)
 
     def is_denied(self, path: str, *, write: bool = False) -> bool:
         return path in self._manifest.denied

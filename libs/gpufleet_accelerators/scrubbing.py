@@ -1,0 +1,123 @@
+"""Replaces what would identify a host or a person in a capture, the same way wherever it occurs."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet_accelerators.replay import Manifest
+
+HOSTNAME = "captured-host"
+USER = "user"
+_ID_NAME = r"(?:serial\w*(?: number)?|unique_id|hive_id|board_id|asic_id\w*|uuid|hardware_id)"
+_LABELLED_ID = re.compile(rf"(?i){_ID_NAME}[\"' \t:=]+((?=[\w-]*[0-9])[\w-]{{6,}})")
+_UUID = re.compile(r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_NUMBER = re.compile(r"(?i)(?<![0-9a-z])(0x)?([0-9a-f]{6,32})(?![0-9a-z])")
+_HOME = re.compile(r"(?<![\w.-])((?:home|Users)/)(?!kubernetes/)[^/\s\"']+")
+_PERSONAL = {
+    _HOME: rf"\g<1>{USER}",
+    re.compile(r"(?<![\w.+-])[\w.+-]{1,64}@[\w.-]+"): f"{USER}@{HOSTNAME}",
+    re.compile(r"(?i)(\"host_?name\"\s*:\s*\")[^\"]*"): rf"\g<1>{HOSTNAME}",
+    re.compile(r"(pid=[^,]*, name=)[^,\n]*"): r"\g<1>program",
+    re.compile(r"(?i)\b[0-9a-f]{2}(?::[0-9a-f]{2}){5}\b"): "00:00:5e:00:53:00",
+}
+# The bits of a Tenstorrent board's id above these name its model.
+_BOARD_SERIAL_BITS = 36
+
+
+class Scrubber:
+    def __init__(
+        self, info: InstanceInfo, texts: Mapping[str, str], manifest: Manifest, users: Iterable[str]
+    ) -> None:
+        self._salt = os.urandom(16)
+        self._addresses = list(info.addresses)
+        boards = {each.board_id for each in info.accelerators}
+        ids = boards | {each.hardware_id for each in info.accelerators}
+        ids |= {text for path, text in texts.items() if re.search(rf"(?i){_ID_NAME}$", path)}
+        for text in (*texts.values(), *(output["stdout"] for output in manifest.outputs.values())):
+            ids.update(_LABELLED_ID.findall(text))
+        ids = {each for each in ids if len(each) >= 6 and not _UUID.search(each)}
+        self._numbers = {number for each in ids for number in _readings(each) if number >= 2**16}
+        self._boards = {number for each in boards for number in _readings(each)}
+        self._words = {each: self._look_alike(each) for each in ids if not _readings(each)}
+        # A host named `nvidia` tells nothing, and replacing that word would spoil the capture.
+        technical = (
+            " ".join(f"{each.vendor} {each.product}" for each in info.accelerators) + f" {info.os} root"
+        )
+        names = dict.fromkeys((*users, os.environ.get("USER"), os.environ.get("SUDO_USER")), USER)
+        names |= dict.fromkeys((info.hostname, info.hostname.partition(".")[0]), HOSTNAME)
+        self._words |= {
+            name: stand_in for name, stand_in in names.items() if name and name not in technical.split()
+        }
+
+    def file(self, path: str, text: str) -> str:
+        match path:
+            case "proc/sys/kernel/hostname" | "etc/hostname":
+                return HOSTNAME
+            case "proc/net/fib_trie":
+                count = sum("." in address for address in self._addresses)
+                return "\n".join(f"|-- 198.51.100.{n + 1}\n   /32 host LOCAL" for n in range(count))
+            case "proc/net/if_inet6":
+                count = sum(":" in address for address in self._addresses)
+                return "\n".join(f"20010db8{n + 1:024x} 02 40 00 80 eth0" for n in range(count))
+            case "proc/net/route" | "etc/passwd" | "etc/wsl.conf":
+                return ""
+        return self.text(text)
+
+    def path(self, path: str) -> str:
+        return self._ids(_HOME.sub(rf"\g<1>{USER}", path))
+
+    def data(self, value: Any) -> Any:
+        """Every string among the values of parsed JSON."""
+        if isinstance(value, dict):
+            return {key: self.data(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self.data, value))
+        return self.text(value) if isinstance(value, str) else value
+
+    def text(self, text: str) -> str:
+        for pattern, stand_in in _PERSONAL.items():
+            text = pattern.sub(stand_in, text)
+        for word in sorted(self._words, key=len, reverse=True):
+            text = re.sub(rf"(?<![\w-]){re.escape(word)}(?![\w-])", self._words[word], text)
+        for address in self._addresses:
+            text = re.sub(rf"(?<![\w.]){re.escape(address)}(?!\w)", "198.51.100.1", text)
+        return self._ids(text)
+
+    def _ids(self, text: str) -> str:
+        return _NUMBER.sub(self._number, _UUID.sub(self._uuid, text))
+
+    def _uuid(self, match: re.Match[str]) -> str:
+        digits = iter(self._digest(match[0].lower()))
+        return "".join("-" if character == "-" else next(digits) for character in match[0])
+
+    def _number(self, match: re.Match[str]) -> str:
+        """The kernel writes one id in decimal here and in hex there, and the two must still agree."""
+        prefix, digits = match[1] or "", match[2]
+        if digits.isdigit() and digits[0] != "0" and not prefix and int(digits) in self._numbers:
+            return str(self._other_number(int(digits)))
+        if int(digits, 16) in self._numbers:
+            other = f"{self._other_number(int(digits, 16)):0{len(digits)}x}"
+            return prefix + (other.upper() if digits.isupper() else other)
+        return match[0]
+
+    def _other_number(self, number: int) -> int:
+        bits = _BOARD_SERIAL_BITS if number in self._boards else number.bit_length() - 1
+        return number >> bits << bits | int(self._digest(str(number)), 16) % (1 << bits)
+
+    def _look_alike(self, word: str) -> str:
+        digits = iter(self._digest(word).upper() * (len(word) // 64 + 1))
+        return "".join(next(digits) if character.isalnum() else "-" for character in word)
+
+    def _digest(self, text: str) -> str:
+        return hashlib.sha256(self._salt + text.encode()).hexdigest()
+
+
+def _readings(text: str) -> list[int]:
+    """The numbers that an id could mean."""
+    match = _NUMBER.fullmatch(text)
+    if not match:
+        return []
+    return [int(match[2], 16), *([int(match[2])] if match[2].isdigit() and not match[1] else [])]
