@@ -1,0 +1,3 @@
+from gpufleet_cli.main import main
+
+main()

@@ -1,0 +1,95 @@
+"""`gpufleet fleet`."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+
+import click
+
+from gpufleet.client import Client
+from gpufleet.errors import UnavailableError, UnimplementedError
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_cli import options
+from gpufleet_cli.output import print_json, print_lines, remark
+from gpufleet_cli.text import fleet as text
+
+_RETRY_SECONDS = 1.0
+_EMPTY = (
+    "The fleet is empty. Run `gpufleet shim` on a host and then `gpufleet host add HOST:7412` here, "
+    "or try `gpufleet simulate --hosts 10`."
+)
+
+
+@click.command()
+@click.option("-v", "--verbose", is_flag=True, help="Add the DRIVER column.")
+@click.option("-w", "--watch", is_flag=True, help="Keep showing changes, until Ctrl-C.")
+@click.option("--fleet", type=options.Text(), default="", help="Only this fleet.")
+@click.option("--vendor", type=options.Text(), default="", help="Only hosts with this vendor's accelerators.")
+@click.option("--gpu", type=options.Text(), default="", help="Only hosts with this model, such as H100.")
+@click.option(
+    "--driver", type=options.Text(), default="", metavar="VERSION", help="Such as 570 or 570.86.15."
+)
+@options.output
+@options.client
+def fleet(client: Client, verbose: bool, watch: bool, output: str, **filters: str) -> None:
+    """List the hosts, with their GPUs and health."""
+
+    def show(instances: list[Instance]) -> None:
+        if output == "json":
+            print_json(instances=instances, one_line=watch)
+        elif instances:
+            print_lines(text.table(instances, verbose=verbose))
+        else:
+            click.echo("No host passes these filters." if any(filters.values()) else _EMPTY)
+
+    if not watch:
+        show(list(client.list_instances(**filters)))
+        return
+    shown = None
+    with contextlib.suppress(KeyboardInterrupt):
+        for instances in _states(client, filters):
+            visible = (
+                instances if output == "json" else [text.row(each, verbose=verbose) for each in instances]
+            )
+            if visible != shown:
+                if output == "text" and sys.stdout.isatty():
+                    click.clear()
+                elif output == "text" and shown is not None:
+                    click.echo()
+                show(instances)
+            shown = visible
+
+
+def _states(client: Client, filters: dict[str, str]) -> Iterator[list[Instance]]:
+    """The fleet after each change. Once it has been seen, it outlasts a restart of the inventory."""
+    has_connected = is_connected = False
+    while True:
+        try:
+            for instances in _watch(client, filters):
+                if has_connected and not is_connected:
+                    remark("Connected again.")
+                has_connected = is_connected = True
+                yield instances
+        except UnavailableError as error:
+            if not has_connected:
+                raise
+            if is_connected:
+                remark(f"{error} What is shown may be out of date. Trying again.")
+            is_connected = False
+        time.sleep(_RETRY_SECONDS)
+
+
+def _watch(client: Client, filters: dict[str, str]) -> Iterator[list[Instance]]:
+    instances: dict[str, Instance] = {}
+    try:
+        for step in client.watch_instances(after_revision=0, **filters):
+            if step.reset:
+                instances.clear()
+            for removed_id in step.removed_ids:
+                instances.pop(removed_id, None)
+            instances |= {instance.id: instance for instance in step.instances}
+            if step.synced:
+                yield sorted(instances.values(), key=lambda instance: instance.name)
+    except UnimplementedError:
+        yield list(client.list_instances(**filters))

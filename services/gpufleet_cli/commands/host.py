@@ -1,0 +1,96 @@
+"""`gpufleet host`."""
+
+from pathlib import Path
+
+import click
+
+from gpufleet.client import Client
+from gpufleet.inventory.v1.inventory_service_pb2 import AcceptInstanceChangesResponse, RemoveInstanceResponse
+from gpufleet.shim.v1.instance_info_service_pb2 import AcceptChangesRequest
+from gpufleet.shim.v1.instance_info_service_pb2_grpc import InstanceInfoServiceStub
+from gpufleet_cli import options, waiting
+from gpufleet_cli.output import print_lines, print_message, remark
+from gpufleet_cli.text import fleet as fleet_text
+from gpufleet_cli.text import host as host_text
+from gpufleet_rpc import channels, defaults, request_ids
+from gpufleet_rpc.addresses import Address, UnixAddress
+from gpufleet_rpc.errors import printable
+
+_FIRST_CONTACT_SECONDS = 3.0
+_ACCEPT_SECONDS = 60.0
+
+
+@click.group()
+def host() -> None:
+    """Add, show and remove hosts."""
+
+
+@host.command()
+@click.argument("address", metavar="ADDR", type=options.AddressType())
+@click.option("--name", type=options.Text(), default="", help="By default the host's own name.")
+@click.option("--fleet", type=options.Text(), default="", help="The group to put it in.")
+@options.output
+@options.client
+def add(client: Client, address: Address, name: str, fleet: str, output: str) -> None:
+    """Add a running shim, at host:port or unix:PATH."""
+    added = client.add_instance(str(address), name=name, fleet=fleet)
+    instance = waiting.until_contacted(client, added, _FIRST_CONTACT_SECONDS)
+    if output == "json":
+        print_message(instance)
+    else:
+        print_lines(fleet_text.table([instance], verbose=True))
+    if instance.status_message:
+        remark(f"{instance.name} was added, and the inventory keeps asking. {instance.status_message}")
+
+
+@host.command()
+@click.argument("name", type=options.Text())
+@options.output
+@options.client
+def show(client: Client, name: str, output: str) -> None:
+    """Show a host's accelerators, topology and problems."""
+    instance = client.get_instance(name)
+    if output == "json":
+        print_message(instance)
+    else:
+        print_lines(host_text.instance(instance))
+
+
+@host.command()
+@click.argument("name", type=options.Text())
+@options.output
+@options.client
+def rm(client: Client, name: str, output: str) -> None:
+    """Forget a host. Its shim keeps running."""
+    client.remove_instance(name)
+    if output == "json":
+        print_message(RemoveInstanceResponse())
+    else:
+        click.echo(f"Removed {name}.")
+
+
+@host.command()
+@click.argument("name", type=options.Text(), required=False)
+@options.output
+@options.server()
+@options.state_dir
+def accept(name: str | None, output: str, server: Address, state_dir: Path) -> None:
+    """Accept that the GPUs which a host has lost are gone.
+
+    Without NAME it asks this machine's shim, and needs no inventory.
+    """
+    if name is None:
+        forgotten = _accept_here(UnixAddress(state_dir / defaults.SHIM_SOCKET))
+    else:
+        with Client(str(server), state_dir=state_dir, timeout=_ACCEPT_SECONDS) as client:
+            forgotten = client.accept_instance_changes(name)
+    if output == "json":
+        print_message(AcceptInstanceChangesResponse(accelerator_ids=forgotten))
+    else:
+        print_lines([f"Forgot {printable(each)}." for each in forgotten] or ["No accelerator is missing."])
+
+
+def _accept_here(socket: UnixAddress) -> list[str]:
+    request = AcceptChangesRequest(request_id=request_ids.new())
+    with channels.connect_blocking(socket) as channel, channels.explained(f"this machine's shim at {socket}"):
+        return list(InstanceInfoServiceStub(channel).AcceptChanges(request, _ACCEPT_SECONDS).accelerator_ids)

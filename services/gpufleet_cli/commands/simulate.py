@@ -1,0 +1,98 @@
+"""`gpufleet simulate`."""
+
+import asyncio
+import os
+import signal
+import sys
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+import click
+
+from gpufleet.client import Client
+from gpufleet_cli import options
+from gpufleet_cli.text import fleet as fleet_text
+from gpufleet_cli.text import words
+from gpufleet_rpc import lifecycle, logs
+from gpufleet_rpc.addresses import Address
+from gpufleet_rpc.errors import FailedPreconditionError
+
+# A shim holds three files open, and one event loop serves them all.
+HOSTS_PER_PROCESS = 2500
+
+
+@click.command()
+@click.option("--hosts", type=click.IntRange(1, 50_000), required=True, metavar="N", help="How many.")
+@click.option("--fleet", type=options.Text(), default=fleet_text.SIMULATED, help="The group to put them in.")
+@click.option("--worker-from", type=int, hidden=True)
+@options.log_level("warning")
+@options.server()
+@options.state_dir
+def simulate(
+    hosts: int, fleet: str, worker_from: int | None, log_level: str, server: Address, state_dir: Path
+) -> None:
+    """Add simulated hosts of 8 GPUs, for as long as this runs."""
+    from gpufleet_cli import simulation
+
+    if not server.is_local:
+        raise FailedPreconditionError(
+            "Simulated hosts listen on sockets. Run this on the inventory's machine."
+        )
+
+    async def start(stack: AsyncExitStack) -> None:
+        client = stack.enter_context(Client(str(server), state_dir=state_dir))
+        if worker_from is None:
+            await asyncio.to_thread(simulation.remove_leftovers, client)
+        else:
+            _stop_with_parent()
+        first = worker_from or await asyncio.to_thread(simulation.next_free_number, client)
+        numbers = range(first, first + hosts)
+        shares = [numbers[start : start + HOSTS_PER_PROCESS] for start in range(0, hosts, HOSTS_PER_PROCESS)]
+        flags = [
+            "--fleet",
+            fleet,
+            "--log-level",
+            log_level,
+            "--server",
+            str(server),
+            "--state-dir",
+            str(state_dir),
+        ]
+        workers: list[asyncio.subprocess.Process] = []
+        stack.push_async_callback(_stop_workers, workers)
+        for share in shares[1:]:
+            workers.append(await _start_worker(share, flags))
+        await stack.enter_async_context(simulation.servers(client, shares[0], fleet))
+        for worker in workers:
+            if not (worker.stdout and await worker.stdout.readline()):
+                raise FailedPreconditionError("A process with some of the simulated hosts failed.")
+        click.echo(f"Simulating {words.plural(hosts, 'host')}. Ctrl-C removes them.")
+
+    logs.configure(log_level)
+    lifecycle.run(start)
+
+
+async def _start_worker(numbers: range, flags: list[str]) -> asyncio.subprocess.Process:
+    share = ["--hosts", str(len(numbers)), "--worker-from", str(numbers.start)]
+    pipe = asyncio.subprocess.PIPE
+    return await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "gpufleet_cli", "simulate", *share, *flags, stdin=pipe, stdout=pipe
+    )
+
+
+async def _stop_workers(workers: list[asyncio.subprocess.Process]) -> None:
+    for worker in workers:
+        with suppress(ProcessLookupError):
+            worker.terminate()
+    await asyncio.gather(*(worker.wait() for worker in workers))
+
+
+def _stop_with_parent() -> None:
+    """A worker's input is a pipe, which ends when its parent does."""
+    loop = asyncio.get_running_loop()
+
+    def stop() -> None:
+        loop.remove_reader(sys.stdin.fileno())
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    loop.add_reader(sys.stdin.fileno(), stop)

@@ -1,0 +1,65 @@
+"""The `gpufleet` command. Each subcommand's module is imported only when it runs."""
+
+import importlib
+import os
+import sys
+from typing import Any
+
+import click
+
+import gpufleet
+from gpufleet_rpc.errors import GpufleetError, InvalidArgumentError, printable
+
+_MODULE_OF_COMMAND = {
+    "up": "up",
+    "fleet": "fleet",
+    "host": "host",
+    "detect": "this_host",
+    "doctor": "this_host",
+    "capture": "this_host",
+    "shim": "serve",
+    "inventory": "serve",
+    "gateway": "serve",
+    "simulate": "simulate",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULE_OF_COMMAND)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULE_OF_COMMAND:
+            raise click.exceptions.NoSuchCommand(cmd_name, possibilities=_MODULE_OF_COMMAND, ctx=ctx)
+        module = importlib.import_module(f"gpufleet_cli.commands.{_MODULE_OF_COMMAND[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except GpufleetError as error:
+            failure = click.ClickException(printable(str(error)))
+            failure.exit_code = 2 if isinstance(error, InvalidArgumentError) else 1  # type: ignore[misc]
+            raise failure from None
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
+@click.version_option(gpufleet.__version__, prog_name="gpufleet", message="%(prog)s %(version)s")
+def cli() -> None:
+    """See every accelerator in your fleet, with its driver and health.
+
+    New here? Run `gpufleet up --demo`, and then `gpufleet fleet -v` in another terminal.
+    """
+
+
+def main() -> None:
+    # gRPC's core writes its own unstructured lines to stderr, about failures that are reported anyway.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # Every child is started with exec, so gRPC need not pause its threads around a fork.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    cli(prog_name="gpufleet")

@@ -1,0 +1,152 @@
+"""The flags that several commands share."""
+
+import functools
+import math
+import pwd
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpufleet_accelerators.settings import Settings
+from gpufleet_rpc import defaults
+from gpufleet_rpc.addresses import Address, TcpAddress, parse_address
+from gpufleet_rpc.errors import InvalidArgumentError
+
+
+_Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+class AddressType(click.ParamType[Address]):
+    name = "addr"
+
+    def __init__(self, *, any_port: bool = False, tcp_only: bool = False) -> None:
+        self._any_port = any_port
+        self._tcp_only = tcp_only
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Address:
+        try:
+            address = parse_address(value, any_port=self._any_port, base=Path.cwd())
+        except InvalidArgumentError as error:
+            self.fail(str(error), param, ctx)
+        if self._tcp_only and not isinstance(address, TcpAddress):
+            self.fail("The gateway listens on host:port only.", param, ctx)
+        return address
+
+
+class Text(click.ParamType[str]):
+    """A string that can be sent. A shell can pass bytes that are not UTF-8."""
+
+    name = "name"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not value.isprintable():
+            self.fail(f"{value!a} holds characters that cannot be printed.", param, ctx)
+        return value
+
+
+def _finite(_context: click.Context, _parameter: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise click.BadParameter("It must be a number of seconds.")
+    return value
+
+
+def _existing_user(_context: click.Context, _parameter: click.Parameter, name: str | None) -> str | None:
+    try:
+        return pwd.getpwnam(name).pw_name if name else None
+    except KeyError:
+        raise click.BadParameter(f"There is no user {name!a} on this host.") from None
+
+
+def listen(default: str, name: str = "--listen", what: str = "Where to listen.", **kind: bool) -> _Decorator:
+    return click.option(
+        name, type=AddressType(any_port=True, **kind), default=default, show_default=True, help=what
+    )
+
+
+def server(*, any_port: bool = False) -> _Decorator:
+    return click.option(
+        "--server",
+        type=AddressType(any_port=any_port),
+        envvar="GPUFLEET_SERVER",
+        show_envvar=True,
+        default=defaults.INVENTORY,
+        show_default=True,
+        help="The inventory's address.",
+    )
+
+
+state_dir = click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, readable=False, resolve_path=True, path_type=Path),
+    metavar="DIR",
+    envvar="GPUFLEET_STATE_DIR",
+    show_envvar=True,
+    default=defaults.state_dir,
+    help="The state folder. By default ~/.local/state/gpufleet.",
+)
+output = click.option(
+    "-o", "--output", type=click.Choice(["text", "json"]), default="text", help="The form of the output."
+)
+database = click.option("--database", metavar="URL", help="By default inventory.db in the state folder.")
+refresh = click.option(
+    "--refresh",
+    type=click.FloatRange(min=0, min_open=True),
+    callback=_finite,
+    metavar="SECONDS",
+    help="The pause between detections. By default 30, or more where detection is costly.",
+)
+insecure = click.option("--insecure", is_flag=True, help="Listen beyond loopback without TLS.")
+allow_host = click.option(
+    "--allow-host", multiple=True, metavar="NAME", help="A further name that the gateway answers to."
+)
+
+
+def log_level(default: str = "info") -> _Decorator:
+    return click.option(
+        "--log-level",
+        type=click.Choice(["debug", "info", "warning", "error"]),
+        envvar="GPUFLEET_LOG_LEVEL",
+        show_envvar=True,
+        default=default,
+        show_default=True,
+        help="The least that is logged.",
+    )
+
+
+def detection(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags that steer detection, and hands them to the command as `settings`."""
+
+    @click.option(
+        "--root",
+        type=click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path),
+        default="/",
+        metavar="DIR",
+        help="The folder that stands for /, such as a mounted or captured host.",
+    )
+    @click.option("--probe-user", callback=_existing_user, metavar="USER", help="Who runs NVIDIA's probe.")
+    @click.option("--allow-integrated", is_flag=True, help="Count integrated GPUs as allocatable.")
+    @click.option("--docker-host", metavar="URL", help="The Docker Engine, if it is not the usual one.")
+    @state_dir
+    @functools.wraps(command)
+    def with_settings(**given: Any) -> None:
+        names = ("root", "state_dir", "probe_user", "allow_integrated", "docker_host")
+        command(settings=Settings(**{name: given.pop(name) for name in names}), **given)
+
+    return with_settings
+
+
+def client(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the flags that find the inventory, and hands the command a `client` of it."""
+
+    @server()
+    @state_dir
+    @functools.wraps(command)
+    def with_client(server: Address, state_dir: Path, **given: Any) -> None:
+        from gpufleet.client import Client
+
+        with Client(str(server), state_dir=state_dir) as connected:
+            command(client=connected, **given)
+
+    return with_client

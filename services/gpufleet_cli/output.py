@@ -1,0 +1,39 @@
+"""Writing to the user: data on stdout, remarks on stderr."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import click
+
+from gpufleet_rpc.errors import printable
+
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    click.echo("\n".join(lines))
+
+
+def remark(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def print_json(*, one_line: bool = False, **fields: "Message | Iterable[Message]") -> None:
+    _dump({name: _plain(value) for name, value in fields.items()}, one_line)
+
+
+def print_message(message: "Message") -> None:
+    _dump(_plain(message), one_line=False)
+
+
+def _plain(value: "Message | Iterable[Message]") -> object:
+    from gpufleet_rpc.json_form import to_dict
+
+    return list(map(to_dict, value)) if isinstance(value, Iterable) else to_dict(value)
+
+
+def _dump(value: object, one_line: bool) -> None:
+    import json
+
+    click.echo(json.dumps(value, indent=None if one_line else 2))

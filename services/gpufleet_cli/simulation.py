@@ -1,0 +1,132 @@
+"""Real shims over simulated hardware, in the inventory for as long as they run."""
+
+import asyncio
+import contextlib
+import re
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from pathlib import Path
+
+from gpufleet.client import Client
+from gpufleet.errors import FailedPreconditionError, GpufleetError, NotFoundError
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
+from gpufleet_accelerators.detection import Snapshot
+from gpufleet_accelerators.settings import Settings
+from gpufleet_cli import waiting
+from gpufleet_cli.text.fleet import SIMULATED
+from gpufleet_rpc import defaults, lifecycle, server, state_files
+from gpufleet_rpc.addresses import Address, UnixAddress
+from gpufleet_shim import app as shim
+from gpufleet_sim import fleet
+
+_FOLDER_PREFIX = "gpufleet-sim-"
+_SIMULATED_ADDRESS = re.compile(rf"unix:(.*/{_FOLDER_PREFIX}\w+)/[^/]+/{re.escape(defaults.SHIM_SOCKET)}")
+_NEVER_SECONDS = 1e9
+_WAIT_SECONDS = 10.0
+
+
+@contextlib.asynccontextmanager
+async def demo(client: Client) -> AsyncIterator[list[Instance]]:
+    async with _simulation(client, SIMULATED) as simulation:
+        added = [
+            await simulation.add_host(model.name, await simulation.detect(model))
+            for model in (fleet.DEMO_UNREACHABLE, *fleet.DEMO)
+        ]
+        added.append(await simulation.add_older_shim(fleet.DEMO_OLDER_SHIM))
+        seen = [
+            await waiting.until_status_is(client, each, INSTANCE_STATUS_ONLINE, _WAIT_SECONDS)
+            for each in added
+        ]
+        await simulation.stop_shim(seen[0].name)
+        seen[0] = await waiting.until_status_is(client, seen[0], INSTANCE_STATUS_UNREACHABLE, _WAIT_SECONDS)
+        yield sorted(seen, key=lambda instance: instance.name)
+
+
+@contextlib.asynccontextmanager
+async def servers(client: Client, numbers: Sequence[int], fleet_name: str) -> AsyncIterator[None]:
+    async with _simulation(client, fleet_name) as simulation:
+        originals = [await simulation.detect(model) for model in fleet.SERVERS]
+        for number in numbers:
+            await simulation.add_host(f"sim-{number:05}", originals[(number - 1) % len(originals)])
+        yield
+
+
+def next_free_number(client: Client) -> int:
+    names = (re.fullmatch(r"sim-([0-9]{1,9})", instance.name) for instance in client.list_instances())
+    return max((int(name[1]) for name in names if name), default=0) + 1
+
+
+def remove_leftovers(client: Client) -> None:
+    """Removes the hosts of a simulation that was killed before it could."""
+    by_folder: dict[Path, list[str]] = {}
+    for instance in client.list_instances():
+        if instance.simulated and (match := _SIMULATED_ADDRESS.fullmatch(instance.address)):
+            by_folder.setdefault(Path(match[1]), []).append(instance.id)
+    for folder, ids in by_folder.items():
+        with contextlib.suppress(FailedPreconditionError), state_files.exclusive(folder / "lock", "running"):
+            _remove(client, ids)
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.asynccontextmanager
+async def _simulation(client: Client, fleet_name: str) -> AsyncIterator["_Simulation"]:
+    with (
+        tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, ignore_cleanup_errors=True) as folder,
+        state_files.exclusive(Path(folder, "lock"), "running"),
+    ):
+        simulation = _Simulation(client, Path(folder), fleet_name)
+        try:
+            yield simulation
+        finally:
+            await simulation.stop()
+
+
+class _Simulation:
+    def __init__(self, client: Client, folder: Path, fleet_name: str) -> None:
+        self._client = client
+        self._folder = folder
+        self._fleet_name = fleet_name
+        self._shims: dict[str, contextlib.AsyncExitStack] = {}
+        self._additions: list[asyncio.Task[Instance]] = []
+
+    async def detect(self, model: fleet.Model) -> Snapshot:
+        return await lifecycle.in_daemon_thread(model.build(self._folder / "roots" / model.name).detect)
+
+    async def add_host(self, name: str, original: Snapshot) -> Instance:
+        config = shim.Config(Settings(state_dir=self._folder / name), refresh_seconds=_NEVER_SECONDS)
+        running = shim.running(config, fleet.copy_of(original, name))
+        return await self._add(name, await self._stack(name).enter_async_context(running))
+
+    async def add_older_shim(self, name: str) -> Instance:
+        """One that serves nothing but `grpc.health.v1`."""
+        state_files.make_folder(self._folder / name)
+        address = UnixAddress(self._folder / name / defaults.SHIM_SOCKET)
+        await self._stack(name).enter_async_context(server.serving("shim", {}, lambda _call: None, [address]))
+        return await self._add(name, address)
+
+    async def stop_shim(self, name: str) -> None:
+        await self._shims.pop(name).aclose()
+
+    async def stop(self) -> None:
+        results = await asyncio.gather(*self._additions, return_exceptions=True)
+        # With the inventory gone they stay listed, until the next simulation clears them away.
+        with contextlib.suppress(GpufleetError):
+            ids = [result.id for result in results if isinstance(result, Instance)]
+            await asyncio.to_thread(_remove, self._client, ids)
+        await asyncio.gather(*map(self.stop_shim, list(self._shims)))
+
+    def _stack(self, name: str) -> contextlib.AsyncExitStack:
+        return self._shims.setdefault(name, contextlib.AsyncExitStack())
+
+    async def _add(self, name: str, address: Address) -> Instance:
+        add = self._client.add_instance
+        adding = asyncio.to_thread(add, str(address), name=name, fleet=self._fleet_name, simulated=True)
+        self._additions.append(asyncio.create_task(adding))
+        return await asyncio.shield(self._additions[-1])
+
+
+def _remove(client: Client, ids: list[str]) -> None:
+    for instance_id in ids:
+        with contextlib.suppress(NotFoundError):
+            client.remove_instance(instance_id)

@@ -1,0 +1,62 @@
+"""How values are spelt in tables."""
+
+from collections import Counter
+from typing import Any
+
+from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver
+from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+
+UNKNOWN = "?"
+NONE = "-"
+
+
+def enum_word(message: Any, field: str) -> str:
+    """`INSTANCE_STATUS_ONLINE` is `online`. A value from a newer release is shown by its number."""
+    number = getattr(message, field)
+    values = message.DESCRIPTOR.fields_by_name[field].enum_type.values_by_number
+    if number not in values:
+        return f"unknown({number})"
+    word: str = values[number].name.removeprefix(values[0].name.removesuffix("UNSPECIFIED")).lower()
+    return word if number else UNKNOWN
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def gigabytes(mib: int) -> str:
+    return f"{mib / 1024:.0f} GiB" if mib >= 10 * 1024 else f"{mib / 1024:.1f} GiB"
+
+
+def model(accelerator: Accelerator) -> str:
+    return accelerator.name or accelerator.product or accelerator.vendor
+
+
+def memory(accelerator: Accelerator) -> str:
+    return f"{accelerator.nominal_memory_gb}GB" if accelerator.nominal_memory_gb else UNKNOWN
+
+
+def headline_accelerators(info: InstanceInfo) -> list[Accelerator]:
+    """Leaves out MIG slices, and a display's integrated GPU where there is anything else."""
+    cards = [each for each in info.accelerators if not each.parent_id]
+    return [each for each in cards if each.allocatable or not each.integrated] or cards
+
+
+def gpus(info: InstanceInfo) -> str:
+    counts = Counter(f"{model(each)}:{memory(each)}" for each in headline_accelerators(info))
+    if counts:
+        return " ".join(f"{kind}:{count}" for kind, count in counts.items())
+    # With a vendor's problem and no device, nobody knows that there is none.
+    return UNKNOWN if any(problem.vendor for problem in info.problems) else NONE
+
+
+def driver_version(driver: GpuDriver) -> str:
+    return (driver.version or driver.module or UNKNOWN) + (" (stale)" if driver.stale else "")
+
+
+def drivers(info: InstanceInfo) -> str:
+    vendors = {each.vendor for each in headline_accelerators(info)}
+    shown = [driver for driver in info.drivers if driver.vendor in vendors or not vendors]
+    if len(vendors) > 1:
+        return " ".join(f"{driver.vendor}:{driver_version(driver)}" for driver in shown) or NONE
+    return " ".join(map(driver_version, shown)) or NONE

@@ -1,0 +1,52 @@
+"""From a reply to JSON. Converting is slow in Python, so each instance's JSON is remembered."""
+
+import json
+from collections import OrderedDict
+from typing import Any
+
+from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
+
+from gpufleet_rpc.json_form import to_dict
+
+MAX_REMEMBERED_BYTES = 256 * 2**20
+
+
+def dump(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+class Encoder:
+    def __init__(self, max_bytes: int = MAX_REMEMBERED_BYTES) -> None:
+        self._remembered: OrderedDict[str, tuple[int, bytes]] = OrderedDict()
+        self._room = max_bytes
+
+    def encode(self, reply: Message) -> bytes:
+        """Empties the reply's lists of resources."""
+        lists: list[bytes] = []
+        names = [field.name for field, _ in reply.ListFields() if _is_list_of_resources(field)]
+        for name in names:
+            lists += (dump(name), b":[", b",".join(map(self._resource, getattr(reply, name))), b"],")
+            reply.ClearField(name)
+        rest = {name: value for name, value in to_dict(reply).items() if name not in names}
+        if lists and not rest:
+            lists[-1] = b"]"
+        return b"".join((b"{", *lists, dump(rest)[1:]))
+
+    def _resource(self, resource: Any) -> bytes:
+        # A revision would do, until a database is restored from a backup and uses its revisions again.
+        fingerprint = hash(resource.SerializeToString())
+        known, text = self._remembered.pop(resource.id, (None, b""))
+        if known != fingerprint:
+            self._room += len(text)
+            text = dump(to_dict(resource))
+            self._room -= len(text)
+        self._remembered[resource.id] = (fingerprint, text)
+        while self._room < 0:
+            self._room += len(self._remembered.popitem(last=False)[1][1])
+        return text
+
+
+def _is_list_of_resources(field: FieldDescriptor) -> bool:
+    members = field.message_type.fields_by_name if field.message_type else {}
+    return field.is_repeated and "id" in members and "revision" in members

@@ -1,0 +1,53 @@
+"""What every request passes: the Host check, the request id and the log."""
+
+import ipaddress
+import re
+from collections.abc import Iterable
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from gpufleet_gateway import failures
+from gpufleet_rpc import logs, request_ids
+from gpufleet_rpc.errors import PermissionDeniedError, quoted
+
+_ALWAYS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+
+log = logs.logger("gateway")
+
+
+class FrontDoor:
+    def __init__(self, app: ASGIApp, allowed_hosts: Iterable[str]) -> None:
+        self._app = app
+        self._allowed_hosts = {"localhost", *(host.lower() for host in allowed_hosts)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        request_id = request_ids.adopt(headers.get(request_ids.HEADER))
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update({**_ALWAYS, request_ids.HEADER: request_id})
+                routine = scope["method"] == "GET" and message["status"] < 400
+                (log.debug if routine else log.info)(
+                    "request", method=scope["method"], path=scope["path"][:300], status=message["status"]
+                )
+            await send(message)
+
+        host = re.sub(r":[0-9]*$", "", headers.get("host", "localhost")).lower()
+        app = self._app if self._is_allowed(host) else failures.response(_wrong_host(host))
+        await app(scope, receive, send_with_headers)
+
+    def _is_allowed(self, host: str) -> bool:
+        """A web page can point its own name at this port, but it cannot claim an IP address."""
+        try:
+            ipaddress.ip_address(host.strip("[]"))
+        except ValueError:
+            return host in self._allowed_hosts
+        return True
+
+
+def _wrong_host(host: str) -> PermissionDeniedError:
+    return PermissionDeniedError(
+        f"This gateway does not answer to the name {quoted(host)}. If it should, start it with --allow-host."
+    )

@@ -1,0 +1,93 @@
+"""Passes one HTTP request to the inventory, and its reply back."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from gpufleet_gateway import decoding, failures
+from gpufleet_gateway.encoding import Encoder
+from gpufleet_gateway.routes import Route
+from gpufleet_rpc import channels, errors, request_ids
+
+CALL_SECONDS = 35.0
+# Keeps proxies from closing a quiet stream.
+HEARTBEAT_SECONDS = 15.0
+
+
+class Proxy:
+    def __init__(self, channel: grpc.aio.Channel, peer: str) -> None:
+        self._channel: Any = channel
+        self._peer = peer
+        self._encoder = Encoder()
+        self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def end_streams(self) -> None:
+        self._stopping.set_result(None)
+
+    async def forward(self, route: Route, request: Request) -> Response:
+        data = (await decoding.request_message(route, request)).SerializeToString()
+        metadata = (*request_ids.metadata(), *_credential(request))
+        if route.method.server_streaming:
+            return await self._stream(
+                route, self._channel.unary_stream(route.grpc_path)(data, metadata=metadata)
+            )
+        with channels.explained(self._peer):
+            reply = await self._channel.unary_unary(route.grpc_path)(
+                data, timeout=CALL_SECONDS, metadata=metadata
+            )
+        return Response(
+            self._encode(route, route.reply_type.FromString(reply)), media_type="application/json"
+        )
+
+    async def _stream(self, route: Route, call: Any) -> Response:
+        reading = asyncio.ensure_future(self._read(route, call))
+        # A refusal comes at once, and should be an HTTP status like any other.
+        await asyncio.wait([reading], timeout=channels.CONNECT_SECONDS + 1)
+        if reading.done():
+            reading.result()
+        events = self._events(route, call, reading)
+        return StreamingResponse(events, headers={"X-Accel-Buffering": "no"}, media_type="text/event-stream")
+
+    async def _events(self, route: Route, call: Any, reading: asyncio.Future[bytes]) -> AsyncIterator[bytes]:
+        try:
+            while not self._stopping.done():
+                either: list[asyncio.Future[Any]] = [reading, self._stopping]
+                await asyncio.wait(either, timeout=HEARTBEAT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                if not reading.done():
+                    yield b":\n\n"
+                elif event := reading.result():
+                    yield event
+                    reading = asyncio.ensure_future(self._read(route, call))
+                else:
+                    return
+        except errors.GpufleetError as error:
+            yield b"event: error\ndata: %b\n\n" % failures.body(error.code, str(error))
+        finally:
+            reading.cancel()
+            call.cancel()
+
+    async def _read(self, route: Route, call: Any) -> bytes:
+        """The next reply as a server-sent event. Empty at the end of the stream."""
+        with channels.explained(self._peer):
+            data = await call.read()
+        if data is grpc.aio.EOF:
+            return b""
+        reply = route.reply_type.FromString(data)
+        resume_at = b"id: %d\n" % revision if (revision := getattr(reply, "revision", 0)) else b""
+        return b"%bdata: %b\n\n" % (resume_at, self._encode(route, reply))
+
+    def _encode(self, route: Route, reply: Any) -> bytes:
+        return self._encoder.encode(getattr(reply, route.reply_field) if route.reply_field else reply)
+
+
+def _credential(request: Request) -> list[tuple[str, str]]:
+    header = request.headers.get("authorization")
+    if header is None:
+        return []
+    if len(header) > 1024 or not (header.isascii() and header.isprintable()):
+        raise errors.UnauthenticatedError("The Authorization header is not `Bearer` and a token.")
+    return [("authorization", header)]

@@ -1,0 +1,62 @@
+"""What was learnt of a shim, and how that changes its instance."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from gpufleet.common.v1.accelerator_pb2 import GpuDriver
+from gpufleet.common.v1.health_pb2 import Health
+from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a shim said. None is what it cannot tell."""
+
+    info: InstanceInfo | None = None
+    health: Health | None = None
+
+
+@dataclass(frozen=True)
+class Observation:
+    # None keeps the last known facts.
+    facts: Facts | None
+    # Why the shim is unreachable. None if it answers.
+    failure: str | None = None
+
+    def followed_by(self, later: "Observation") -> "Observation":
+        return Observation(later.facts or self.facts, later.failure)
+
+
+def observed(instance: Instance, observation: Observation) -> Instance:
+    """A copy of the instance, brought up to date. It is equal to the instance if nothing changed."""
+    result = Instance()
+    result.CopyFrom(instance)
+    if facts := observation.facts:
+        for name in ("info", "health", "gpu_driver"):
+            result.ClearField(name)
+        driver = main_driver(facts.info) if facts.info else None
+        result.MergeFrom(Instance(info=facts.info, health=facts.health, gpu_driver=driver))
+        result.simulated |= result.info.simulated
+    result.status = INSTANCE_STATUS_UNREACHABLE if observation.failure else INSTANCE_STATUS_ONLINE
+    if result.status != instance.status:
+        result.status_time.GetCurrentTime()
+    result.ClearField("status_message")
+    if observation.failure:
+        result.status_message = observation.failure
+    elif not result.HasField("info"):
+        result.status_message = "Its shim is too old to report facts. Upgrade gpufleet on the host."
+    return result
+
+
+def main_driver(info: InstanceInfo) -> GpuDriver | None:
+    """The driver of the vendor with the most accelerators. Integrated ones count only when alone."""
+    devices = [each for each in info.accelerators if not each.parent_id]
+    candidates = (
+        [each for each in devices if not each.integrated]
+        or [each for each in devices if each.allocatable]
+        or devices
+    )
+    counts = Counter(each.vendor for each in candidates) or Counter(each.vendor for each in info.drivers)
+    vendor = min(counts, key=lambda vendor: (-counts[vendor], vendor), default=None)
+    return next((driver for driver in info.drivers if driver.vendor == vendor), None)

@@ -1,0 +1,114 @@
+"""Lists and watches: which instances a reader gets, in replies of what size."""
+
+import base64
+import re
+from collections.abc import AsyncIterator, Iterator
+
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.inventory_service_pb2 import (
+    ListInstancesRequest,
+    ListInstancesResponse,
+    WatchInstancesRequest,
+    WatchInstancesResponse,
+)
+from gpufleet_inventory.view import Entry, View
+from gpufleet_rpc.channels import MAX_MESSAGE_BYTES
+from gpufleet_rpc.errors import InvalidArgumentError
+
+DEFAULT_PAGE_SIZE = 100
+MAX_PAGE_SIZE = 1000
+# Fits the limit that gRPC clients have by default.
+MAX_PAGE_BYTES = MAX_MESSAGE_BYTES - 2**16
+_TOKEN_PREFIX = b"after:"
+
+
+def passes(instance: Instance, filters: ListInstancesRequest | WatchInstancesRequest) -> bool:
+    if filters.fleet and instance.fleet != filters.fleet:
+        return False
+    vendor, gpu, driver = filters.vendor.lower(), filters.gpu.lower(), filters.driver
+    if (vendor or gpu) and not any(
+        vendor in ("", each.vendor.lower()) and gpu in ("", each.name.lower())
+        for each in instance.info.accelerators
+    ):
+        return False
+    return not driver or any(
+        vendor in ("", each.vendor.lower()) and re.match(rf"{re.escape(driver)}(?![0-9A-Za-z])", each.version)
+        for each in instance.info.drivers
+    )
+
+
+def list_page(view: View, request: ListInstancesRequest) -> bytes:
+    if request.page_size < 0:
+        raise InvalidArgumentError(f"page_size must be from 1 to {MAX_PAGE_SIZE}.")
+    matching = (entry for entry in view.after_name(_last_name(request)) if passes(entry.instance, request))
+    page, more = next(_pages(matching, min(request.page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE)))
+    token = base64.urlsafe_b64encode(_TOKEN_PREFIX + page[-1].instance.name.encode()) if more else b""
+    rest = ListInstancesResponse(next_page_token=token.decode().rstrip("="))
+    return _repeated(ListInstancesResponse.INSTANCES_FIELD_NUMBER, page) + rest.SerializeToString()
+
+
+async def watch(view: View, request: WatchInstancesRequest) -> AsyncIterator[bytes]:
+    """A watcher holds a revision and no queue, so a slow one costs nothing and skips to the latest."""
+    if request.after_revision < 0:
+        raise InvalidArgumentError("after_revision cannot be negative.")
+    seen = request.after_revision
+    removed = view.removed_after(seen) if seen else None
+    while True:
+        changed, seen = view.changed_after(0 if removed is None else seen), view.revision
+        for step in _steps(changed, removed, seen, request):
+            yield step
+        if view.revision == seen:
+            await view.changed.wait()
+        removed = view.removed_after(seen)
+
+
+def _steps(
+    changed: list[Entry], removed: list[str] | None, revision: int, filters: WatchInstancesRequest
+) -> Iterator[bytes]:
+    matching = [entry for entry in changed if passes(entry.instance, filters)]
+    kept = {entry.instance.id for entry in matching}
+    gone = [] if removed is None else removed + [e.instance.id for e in changed if e.instance.id not in kept]
+    while len(gone) > MAX_PAGE_SIZE:
+        yield WatchInstancesResponse(removed_ids=gone[:MAX_PAGE_SIZE]).SerializeToString()
+        del gone[:MAX_PAGE_SIZE]
+    rest = WatchInstancesResponse(reset=removed is None, removed_ids=gone)
+    for page, more in _pages(iter(matching), MAX_PAGE_SIZE):
+        if not more:
+            rest.synced, rest.revision = True, revision
+        yield _repeated(WatchInstancesResponse.INSTANCES_FIELD_NUMBER, page) + rest.SerializeToString()
+        rest.Clear()
+
+
+def _pages(entries: Iterator[Entry], size: int) -> Iterator[tuple[list[Entry], bool]]:
+    """At least one page, each with whether more follow."""
+    page: list[Entry] = []
+    page_bytes = 0
+    for entry in entries:
+        if page and (len(page) == size or page_bytes + len(entry.data) > MAX_PAGE_BYTES):
+            yield page, True
+            page, page_bytes = [], 0
+        page.append(entry)
+        page_bytes += len(entry.data)
+    yield page, False
+
+
+def _last_name(request: ListInstancesRequest) -> str:
+    if not request.page_token:
+        return ""
+    try:
+        token = base64.urlsafe_b64decode(f"{request.page_token}==")
+        if token.startswith(_TOKEN_PREFIX):
+            return token.removeprefix(_TOKEN_PREFIX).decode()
+    except ValueError:
+        pass
+    raise InvalidArgumentError("page_token is not the next_page_token of an earlier page.")
+
+
+def _repeated(field_number: int, entries: list[Entry]) -> bytes:
+    """A repeated field in protobuf's wire format, from instances that are serialized already."""
+    tag = _varint(field_number << 3 | 2)
+    return b"".join(part for entry in entries for part in (tag, _varint(len(entry.data)), entry.data))
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)

@@ -1,0 +1,111 @@
+"""Talking to one shim, of any age."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from gpufleet.inventory.v1.inventory_service_pb2 import ListInstancesRequest, ListInstancesResponse
+from gpufleet.shim.v1 import instance_info_service_pb2 as info_api
+from gpufleet.shim.v1.health_service_pb2 import GetHealthRequest, GetHealthResponse
+from gpufleet_inventory.observations import Facts
+from gpufleet_rpc import channels, errors, request_ids
+from gpufleet_rpc.addresses import Address
+
+MAX_REPORT_BYTES = 2 * 2**20
+CALL_SECONDS = 10.0
+# A shim that has just started answers once its first detection is over, which takes up to 25 s.
+FIRST_REPORT_SECONDS = 30.0
+_INFO = "/gpufleet.shim.v1.InstanceInfoService"
+
+_Reply = TypeVar("_Reply", bound=Message)
+
+
+@asynccontextmanager
+async def connect(address: Address) -> AsyncIterator["Shim"]:
+    async with channels.connect(address, MAX_REPORT_BYTES) as channel:
+        yield Shim(channel, f"the shim at {address}")
+
+
+class Shim:
+    """Replies are decoded here, as gRPC would only log one that is garbage."""
+
+    def __init__(self, channel: grpc.aio.Channel, peer: str) -> None:
+        self._channel: Any = channel
+        self._peer = peer
+
+    async def watch(self) -> AsyncIterator[Facts]:
+        call = self._channel.unary_stream(f"{_INFO}/WatchInstanceInfo")(b"", metadata=request_ids.metadata())
+        try:
+            with channels.explained(self._peer):
+                async with asyncio.timeout(FIRST_REPORT_SECONDS) as first_report:
+                    async for data in call:
+                        first_report.reschedule(None)
+                        reply = self._decode(info_api.WatchInstanceInfoResponse, data)
+                        yield Facts(
+                            reply.info if reply.HasField("info") else None,
+                            reply.health if reply.HasField("health") else None,
+                        )
+        except TimeoutError:
+            raise errors.DeadlineExceededError(f"No report came from {self._peer}.") from None
+        finally:
+            call.cancel()
+
+    async def poll(self) -> Facts:
+        info = await self._ask(
+            f"{_INFO}/GetInstanceInfo", info_api.GetInstanceInfoRequest(), info_api.GetInstanceInfoResponse
+        )
+        try:
+            health = await self._ask(
+                "/gpufleet.shim.v1.HealthService/GetHealth", GetHealthRequest(), GetHealthResponse
+            )
+        except errors.GpufleetError:
+            health = None
+        if info is None:
+            await self._check_is_a_live_shim()
+        return Facts(
+            info.info if info and info.HasField("info") else None,
+            health.health if health and health.HasField("health") else None,
+        )
+
+    async def accept_changes(self, request_id: str) -> list[str]:
+        request = info_api.AcceptChangesRequest(request_id=request_id)
+        reply = await self._ask(
+            f"{_INFO}/AcceptChanges", request, info_api.AcceptChangesResponse, FIRST_REPORT_SECONDS
+        )
+        if reply is None:
+            raise errors.FailedPreconditionError(f"Upgrade {self._peer}: it is too old to accept changes.")
+        return list(reply.accelerator_ids)
+
+    async def _check_is_a_live_shim(self) -> None:
+        """UNIMPLEMENTED reads the same from an old shim as from the wrong port."""
+        process = await self._ask("/grpc.health.v1.Health/Check", HealthCheckRequest(), HealthCheckResponse)
+        if process and process.status != HealthCheckResponse.SERVING:
+            raise errors.UnavailableError(f"Cannot reach {self._peer}: it says that it is not serving.")
+        listing = "/gpufleet.inventory.v1.InventoryService/ListInstances"
+        if await self._ask(listing, ListInstancesRequest(page_size=1), ListInstancesResponse) is not None:
+            raise errors.FailedPreconditionError("That address is an inventory. A shim's usual port is 7412.")
+
+    async def _ask(
+        self, method: str, request: Message, reply_type: type[_Reply], seconds: float = CALL_SECONDS
+    ) -> _Reply | None:
+        """None if the shim does not know the method."""
+        call = self._channel.unary_unary(method)
+        try:
+            with channels.explained(self._peer):
+                data = await call(
+                    request.SerializeToString(), timeout=seconds, metadata=request_ids.metadata()
+                )
+        except errors.UnimplementedError:
+            return None
+        return self._decode(reply_type, data)
+
+    def _decode(self, reply_type: type[_Reply], data: bytes) -> _Reply:
+        try:
+            return reply_type.FromString(data)
+        except DecodeError:
+            raise errors.GpufleetError(f"What {self._peer} sent cannot be read.") from None

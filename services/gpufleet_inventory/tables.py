@@ -1,0 +1,28 @@
+"""The database's tables. A change here needs a migration."""
+
+from sqlmodel import BigInteger, Field, SQLModel
+
+
+class InstanceRow(SQLModel, table=True):
+    __tablename__ = "instance"
+
+    id: str = Field(primary_key=True)
+    name: str = Field(unique=True, index=True)
+    revision: int = Field(sa_type=BigInteger)
+    # The whole `Instance` as binary protobuf, so a new fact needs no column and an unknown one is kept.
+    data: bytes
+
+
+class Counter(SQLModel, table=True):
+    name: str = Field(primary_key=True)
+    value: int = Field(sa_type=BigInteger)
+
+
+class Receipt(SQLModel, table=True):
+    """A write that was done, so that its retry gets the same reply."""
+
+    request_id: str = Field(primary_key=True)
+    request_type: str
+    request: bytes
+    reply: bytes
+    unix_time: int = Field(sa_type=BigInteger, index=True)
