@@ -88,7 +88,9 @@ def _state_of(gpu: Gpu) -> State:
     error = gpu.words.get(fields.HANDLE_ERROR, "").lower()
     if "permission" in error or "blocked" in error:
         return State.HIDDEN
-    is_lost = gpu.says("GPU is lost") or (error and "requires reset" not in error)
+    # One unknown error is a bad sensor. These two together are a GPU that does not answer.
+    is_mute = all("Unknown Error" in gpu.words.get(name, "") for name in (fields.MEMORY, fields.POWER_STATE))
+    is_lost = is_mute or gpu.says("GPU is lost") or (error and "requires reset" not in error)
     return State.LOST if is_lost else State.ANSWERS
 
 

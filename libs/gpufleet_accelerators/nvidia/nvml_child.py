@@ -29,6 +29,7 @@ _ERRORS = {
     17: "GPU access blocked by the operating system",
     18: "Driver/library version mismatch",
     22: "Not Supported",
+    999: "Unknown Error",
 }
 _FABRIC_STATES = {0: "N/A", 1: "Not Started", 2: "In Progress", 3: "Completed"}
 _RECOVERY_FIELD = 230

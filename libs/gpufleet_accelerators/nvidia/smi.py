@@ -78,11 +78,12 @@ def _query(tool: _Tool, asked: Sequence[str], *options: str) -> Answer:
     rows, damaged = smi_text.query(output.stdout, asked)
     complaints = smi_text.without_handle(output.text)
     warnings = smi_text.with_bad_inforom(output.text)
-    for warning in warnings:
-        if gpu := warning.find_in(rows):
-            gpu.complete_from(warning)
+    for remark in (*complaints, *warnings):
+        if gpu := remark.find_in(rows):
+            gpu.complete_from(remark)
+    rowless = [gpu for gpu in complaints if not gpu.find_in(rows)]
     ended_well = output.status == 0 or (bool(complaints or warnings) and (output.status or 0) > 0)
-    return Answer(output, rows + complaints, is_whole=bool(rows) and ended_well and not damaged)
+    return Answer(output, rows + rowless, is_whole=bool(rows) and ended_well and not damaged)
 
 
 def _is_final(output: Output) -> bool:

@@ -182,6 +182,16 @@ def test_one_lost_gpu_leaves_the_others_usable(tree):
     assert detect(tree, snapshot.info).info == before
 
 
+@pytest.mark.parametrize("word", ["[GPU is lost]", "[Unknown Error]"])
+@pytest.mark.parametrize("remark", ["", "Unable to determine the device handle for GPU0000:14:00.0: Lost"])
+def test_a_lost_gpu_that_still_has_a_row(tree, word, remark):
+    add_nvidia(tree, count=2, readings={1: dict.fromkeys(["uuid", "name", "memory.total", "pstate"], word)})
+    wrap(tree, f"echo {remark}")
+    snapshot = detect(tree)
+    assert (usable(snapshot), codes(snapshot)) == ([True, False], ["gpu_lost"])
+    assert snapshot.info.accelerators[1].name == "H100"
+
+
 def test_an_old_tool_that_gives_up_at_a_lost_gpu(tree):
     add_nvidia(tree, count=3, lost=(0,))
     wrap(tree, 'case "$*" in *--id=1,2) ;; --query*) real "$@" | grep Unable; exit 15;; esac')
