@@ -1,8 +1,15 @@
+import contextlib
+import os
+
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
 import pytest
 from hypothesis import settings
 
 from gpufleet_sim.tree import Tree
 
+pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -11,3 +18,26 @@ settings.load_profile("seeded")
 def tree(tmp_path):
     """An empty root."""
     return Tree(tmp_path / "root")
+
+
+@pytest.fixture
+def shell(tmp_path):
+    from tests.support.processes import Shell
+
+    with contextlib.closing(Shell(tmp_path)) as opened:
+        yield opened
+
+
+@pytest.fixture
+async def services(tmp_path):
+    from tests.support.services import Services
+
+    async with contextlib.AsyncExitStack() as stack:
+        yield Services(tmp_path, stack)
+
+
+@pytest.fixture
+async def inventory(services, monkeypatch):
+    monkeypatch.setattr("gpufleet_inventory.following.POLL_SECONDS", 0.05)
+    monkeypatch.setattr("gpufleet_inventory.following.LONGEST_RETRY_SECONDS", 0.2)
+    return await services.inventory()

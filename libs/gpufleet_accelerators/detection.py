@@ -75,10 +75,12 @@ class Detector:
             limits.cap_findings(findings)
             topology.add_numa_nodes(machine, findings)
             if previous is not None:
-                gone_ids += history.recall(findings, previous)
+                gone_ids += history.recall(findings, previous, same_boot=previous.boot_id == info.boot_id)
             health.withdraw_faulty(findings)
             info.accelerators.extend(findings.accelerators)
-            info.drivers.extend([findings.driver] if findings.driver and findings.accelerators else [])
+            # A module that is loaded and drives nothing does not make a GPU host.
+            if findings.driver and (findings.accelerators or findings.is_incomplete):
+                info.drivers.append(findings.driver)
             info.problems.extend(findings.problems)
             info.links.extend(topology.links(machine, findings))
         verdict = health.judge(vendors)

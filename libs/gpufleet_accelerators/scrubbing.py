@@ -53,6 +53,8 @@ class Scrubber:
         }
 
     def file(self, path: str, text: str) -> str:
+        if re.fullmatch(r"proc/[0-9]+/comm", path):
+            return text if text.startswith(("nv-", "systemd", "init")) else "program"
         match path:
             case "proc/sys/kernel/hostname" | "etc/hostname":
                 return HOSTNAME

@@ -54,9 +54,11 @@ class Proxy:
 
     async def _events(self, route: Route, call: Any, reading: asyncio.Future[bytes]) -> AsyncIterator[bytes]:
         try:
-            while not self._stopping.done():
+            while True:
                 either: list[asyncio.Future[Any]] = [reading, self._stopping]
                 await asyncio.wait(either, timeout=HEARTBEAT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                if self._stopping.done():
+                    return
                 if not reading.done():
                     yield b":\n\n"
                 elif event := reading.result():

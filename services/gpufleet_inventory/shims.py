@@ -91,14 +91,14 @@ class Shim:
             raise errors.FailedPreconditionError("That address is an inventory. A shim's usual port is 7412.")
 
     async def _ask(
-        self, method: str, request: Message, reply_type: type[_Reply], seconds: float = CALL_SECONDS
+        self, method: str, request: Message, reply_type: type[_Reply], seconds: float | None = None
     ) -> _Reply | None:
         """None if the shim does not know the method."""
         call = self._channel.unary_unary(method)
         try:
             with channels.explained(self._peer):
                 data = await call(
-                    request.SerializeToString(), timeout=seconds, metadata=request_ids.metadata()
+                    request.SerializeToString(), timeout=seconds or CALL_SECONDS, metadata=request_ids.metadata()
                 )
         except errors.UnimplementedError:
             return None

@@ -28,10 +28,7 @@ class Memory:
 
     async def remember(self, info: InstanceInfo) -> None:
         """A full disk does not stop the reporting. It becomes a problem, and the next pass tries again."""
-        hardware = InstanceInfo(
-            accelerators=info.accelerators, drivers=info.drivers, problems=info.problems, links=info.links
-        )
-        self._known = dataclasses.replace(self._known, info=hardware)
+        self._known = dataclasses.replace(self._known, info=info)
         try:
             await self._save(self._known)
             self._save_failure = None

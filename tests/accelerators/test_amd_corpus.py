@@ -35,11 +35,7 @@ def test_the_drm_class_alone_is_enough(tree, name):
 @pytest.mark.parametrize("name", corpus_names("amd/smi/static-*"))
 def test_the_tool_alone_gives_its_expected_values(tree, name):
     add_tool(tree, TOOL, corpus_file(name).read_bytes())
-    wanted = expected(name)
-    if wanted.get("driver_version") == "7.0.0-3-pve":
-        # That is the kernel's release, which is no more a driver's version than /proc/version is.
-        wanted["driver_version"] = None
-    assert_as_expected(detect(tree), wanted)
+    assert_as_expected(detect(tree), expected(name))
     assert len(calls(tree)) == 1
 
 

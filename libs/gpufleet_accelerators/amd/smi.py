@@ -78,4 +78,4 @@ def _driver_version(driver: object, kernel_release: str | None) -> str | None:
     """For the kernel's own driver, which has no version, the tool prints the kernel's."""
     version = values.text(dig(driver, "version") or dig(driver, "driver_version")) or ""
     is_kernel = version in (kernel_release, dig(driver, "os_kernel_version"))
-    return version if re.fullmatch(r"[0-9]+(?:[.-][0-9]+)+", version) and not is_kernel else None
+    return version if re.fullmatch(r"[0-9]+\.[0-9][\w.+-]*", version) and not is_kernel else None

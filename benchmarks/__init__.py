@@ -1,0 +1,1 @@
+"""The speed targets, each beside a baseline from the same run."""
