@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install run demo test lint format protos proto-image bench constraints
+.PHONY: install tools run demo test lint format protos proto-image bench constraints
 
 install: $(INSTALLED)
 
@@ -11,6 +11,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@
+
+# What some tests need beside Python. Without it they skip.
+tools:
+	test -x .tools/bin/grpcurl || micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge grpcurl cuda-nvml-dev
 
 run: install
 	$(BIN)/gpufleet up

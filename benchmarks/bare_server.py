@@ -11,7 +11,9 @@ async def serve(reply: bytes) -> None:
     async def get(_request: bytes, _context: object) -> bytes:
         return reply
 
-    methods = {"GetInstanceInfo": grpc.unary_unary_rpc_method_handler(get)}
+    methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+        "GetInstanceInfo": grpc.unary_unary_rpc_method_handler(get)
+    }
     handler = grpc.method_handlers_generic_handler("gpufleet.shim.v1.InstanceInfoService", methods)
     server = grpc.aio.server(handlers=[handler])
     port = server.add_insecure_port("127.0.0.1:0")

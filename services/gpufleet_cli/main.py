@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 import sys
 from typing import Any
 
@@ -62,4 +63,6 @@ def main() -> None:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
+    # Unwinds as on Ctrl-C, so that no child is left behind.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     cli(prog_name="gpufleet")

@@ -14,7 +14,6 @@ from gpufleet_rpc import defaults
 from gpufleet_rpc.addresses import Address, TcpAddress, parse_address
 from gpufleet_rpc.errors import InvalidArgumentError
 
-
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 

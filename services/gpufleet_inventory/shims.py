@@ -98,7 +98,9 @@ class Shim:
         try:
             with channels.explained(self._peer):
                 data = await call(
-                    request.SerializeToString(), timeout=seconds or CALL_SECONDS, metadata=request_ids.metadata()
+                    request.SerializeToString(),
+                    timeout=seconds or CALL_SECONDS,
+                    metadata=request_ids.metadata(),
                 )
         except errors.UnimplementedError:
             return None

@@ -133,7 +133,7 @@ def test_an_older_tool_is_asked_again_without_the_driver(tree, refusal):
     "version", ["6.8.0", "6.14.0-24-generic", "5.14.0-427.el9.x86_64", "Linuxversion6.8", "N/A"]
 )
 def test_a_kernel_release_is_no_driver_version(tree, version):
-    tree.write("proc/sys/kernel/osrelease", "6.8.0")
+    tree.write("proc/sys/kernel/osrelease", version if version[0].isdigit() else "6.8.0")
     add_tool(tree, TOOL, static(version=version))
     [driver] = detect(tree).info.drivers
     assert not driver.HasField("version")

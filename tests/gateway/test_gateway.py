@@ -66,7 +66,9 @@ async def test_list_and_get_follow_changes(http, inventory, peer):
 async def test_add_page_and_remove(http, inventory, tmp_path):
     admin = dict(inventory.admin)
     for name in "ab":
-        added = await http.post("/v1/instances", json={"name": name, "address": f"unix:{tmp_path}/{name}"}, headers=admin)
+        added = await http.post(
+            "/v1/instances", json={"name": name, "address": f"unix:{tmp_path}/{name}"}, headers=admin
+        )
         assert (added.status_code, added.json()["name"]) == (200, name)
     first = (await http.get("/v1/instances?page_size=1")).json()
     second = (await http.get("/v1/instances", params={"page_token": first["next_page_token"]})).json()
@@ -126,7 +128,9 @@ def test_any_body_is_a_message_or_a_clear_error(body):
     async def receive():
         return {"type": "http.request", "body": json.dumps(body).encode()}
 
-    [route] = [each for each in routes.declared_by(routes.inventory_services()) if each.method.name == "AddInstance"]
+    [route] = [
+        each for each in routes.declared_by(routes.inventory_services()) if each.method.name == "AddInstance"
+    ]
     request = Request({"type": "http", "headers": [], "query_string": b""}, receive)
     try:
         message = asyncio.run(request_message(route, request))
@@ -200,7 +204,9 @@ async def test_openapi_is_valid_and_describes_every_method_and_real_replies(serv
     assert sorted(operation["operationId"] for operation in operations) == sorted(methods)
     assert all(operation["description"] for operation in operations)
     schemas = document["components"]["schemas"]
-    assert all(field["description"] for each in schemas.values() for field in each.get("properties", {}).values())
+    assert all(
+        field["description"] for each in schemas.values() for field in each.get("properties", {}).values()
+    )
     tree.add_host("gpu-1")
     add_nvidia(tree, lost=(1,))
     await inventory.add((await services.shim(tree, refresh=60)).address)
@@ -219,6 +225,8 @@ def test_every_error_has_an_http_status():
 def test_remembered_json_is_never_outdated(room):
     encoder = Encoder(room)
     for fleet in ("a", "a", "b"):
-        reply = api.ListInstancesResponse(instances=[Instance(id=str(n), revision=1, fleet=fleet) for n in range(9)])
+        reply = api.ListInstancesResponse(
+            instances=[Instance(id=str(n), revision=1, fleet=fleet) for n in range(9)]
+        )
         expected = to_dict(reply)
         assert json.loads(encoder.encode(reply)) == expected

@@ -108,7 +108,9 @@ async def test_bad_additions_change_nothing(inventory, nowhere):
 
 
 async def test_of_many_at_once_only_one_gets_a_name(inventory, nowhere):
-    results = await asyncio.gather(*(inventory.add(nowhere(n), "a") for n in range(10)), return_exceptions=True)
+    results = await asyncio.gather(
+        *(inventory.add(nowhere(n), "a") for n in range(10)), return_exceptions=True
+    )
     assert sum(not isinstance(result, Exception) for result in results) == 1
 
 
@@ -151,7 +153,9 @@ async def test_a_newer_client_may_read_with_new_fields_but_not_write(inventory, 
     request.MergeFromString(unknown_field())
     async with refused("FAILED_PRECONDITION", "nothing was changed"):
         await inventory.stub.AddInstance(request, metadata=inventory.admin)
-    assert not (await inventory.stub.ListInstances(api.ListInstancesRequest.FromString(unknown_field()))).instances
+    assert not (
+        await inventory.stub.ListInstances(api.ListInstancesRequest.FromString(unknown_field()))
+    ).instances
 
 
 async def test_a_write_that_an_older_shim_lacks_is_refused(services, inventory):

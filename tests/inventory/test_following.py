@@ -172,7 +172,9 @@ async def test_a_host_that_falls_silent_is_noticed(services, inventory, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("reply", "reason"), [(b"\xff\xff\xff", "cannot be read"), (b"\0" * 3 * 2**20, "larger")], ids=["junk", "huge"]
+    ("reply", "reason"),
+    [(b"\xff\xff\xff", "cannot be read"), (b"\0" * 3 * 2**20, "larger")],
+    ids=["junk", "huge"],
 )
 async def test_a_bad_report_does_not_replace_the_facts(services, inventory, reply, reason):
     peer = await services.peer("watch", "get")

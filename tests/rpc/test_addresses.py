@@ -47,7 +47,11 @@ def test_a_relative_socket_starts_at_the_base():
     assert str(parse_address("unix:state/shim.sock", base=Path("/srv"))) == "unix:/srv/state/shim.sock"
 
 
-@given(st.lists(st.sampled_from(["unix:", "/", ":", "[", "]", "::1", "7", ".", "a", "%", "\0", "é"])).map("".join))
+@given(
+    st.lists(st.sampled_from(["unix:", "/", ":", "[", "]", "::1", "7", ".", "a", "%", "\0", "é"])).map(
+        "".join
+    )
+)
 def test_any_text_is_refused_or_survives_being_stored(text):
     try:
         address = parse_address(text)

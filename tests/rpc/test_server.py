@@ -22,7 +22,9 @@ def serve(address, implementation=None):
 
 async def is_serving(address, service=""):
     async with channels.connect(address) as channel:
-        reply = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service))
+        reply = await health_pb2_grpc.HealthStub(channel).Check(
+            health_pb2.HealthCheckRequest(service=service)
+        )
     return reply.status == reply.SERVING
 
 
@@ -36,10 +38,12 @@ async def test_two_servers_never_share_an_address(tmp_path):
 
 
 async def test_a_port_that_allows_sharing_is_not_shared():
-    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as other:
-        with pytest.raises(FailedPreconditionError, match="already in use"):
-            async with serve(TcpAddress("localhost", other.getsockname()[1])):
-                pass
+    with (
+        socket.create_server(("127.0.0.1", 0), reuse_port=True) as other,
+        pytest.raises(FailedPreconditionError, match="already in use"),
+    ):
+        async with serve(TcpAddress("localhost", other.getsockname()[1])):
+            pass
 
 
 def test_beyond_loopback_needs_insecure():

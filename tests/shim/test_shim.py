@@ -29,7 +29,9 @@ async def get(shim):
 
 
 async def info_when(shim, condition):
-    async for reply in InstanceInfoServiceStub(shim.channel).WatchInstanceInfo(api.WatchInstanceInfoRequest()):
+    async for reply in InstanceInfoServiceStub(shim.channel).WatchInstanceInfo(
+        api.WatchInstanceInfoRequest()
+    ):
         if condition(reply.info):
             return reply.info
     raise AssertionError("the watch ended")
@@ -90,7 +92,8 @@ async def test_a_watch_sends_a_driver_upgrade_and_nothing_before_it(services, ho
 
 
 @pytest.mark.parametrize(
-    ("script", "code"), [("exit 9", "probe_failed"), ("echo nonsense", "probe_failed"), ("sleep 600", "probe_timeout")]
+    ("script", "code"),
+    [("exit 9", "probe_failed"), ("echo nonsense", "probe_failed"), ("sleep 600", "probe_timeout")],
 )
 async def test_a_failed_probe_keeps_the_last_facts_until_it_recovers(services, host, script, code):
     shim = await services.shim(host, tool_seconds=1.5)

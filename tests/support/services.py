@@ -56,7 +56,10 @@ class Inventory(Running):
         return (await self.stub.GetInstance(api.GetInstanceRequest(name=name))).instance
 
     async def names(self, **fields):
-        return [each.name for each in (await self.stub.ListInstances(api.ListInstancesRequest(**fields))).instances]
+        return [
+            each.name
+            for each in (await self.stub.ListInstances(api.ListInstancesRequest(**fields))).instances
+        ]
 
     async def when(self, name, condition):
         async def check():

@@ -1,7 +1,6 @@
 """`gpufleet detect`, `doctor` and `capture`. They need no service, and change no state."""
 
 import contextlib
-import signal
 import sys
 from pathlib import Path
 
@@ -69,7 +68,6 @@ def capture(settings: Settings, folder: Path, output: str) -> None:
 
 
 def _detect(settings: Settings, previous: InstanceInfo | None = None) -> Snapshot:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     detector = Detector(settings)
     try:
         return detector.detect(previous)

@@ -1,0 +1,126 @@
+import json
+import shutil
+
+import pytest
+
+from gpufleet_accelerators.capture import capture
+from gpufleet_accelerators.settings import Settings
+from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_sim import fleet
+from gpufleet_sim.amd import add_amd
+from gpufleet_sim.nvidia import add_nvidia
+from gpufleet_sim.tree import Tree
+from tests.accelerators.stand_ins import add_tool
+from tests.accelerators.test_host import add_network
+from tests.support.hosts import detect, unpack
+from tests.support.needs import corpus_file, corpus_names
+
+
+def anonymous(snapshot):
+    """The snapshot as text, with each personal detail numbered."""
+    info = snapshot.info
+    details = [value for each in info.accelerators for value in (each.hardware_id, each.board_id)]
+    text = f"{info}{snapshot.health}"
+    for number, detail in enumerate(filter(None, [*details, info.boot_id, info.hostname, *info.addresses])):
+        text = text.replace(detail, f"<{number}>")
+    return text
+
+
+def everything_in(folder):
+    paths = list(folder.rglob("*"))
+    return "\n".join(
+        [*(str(p.relative_to(folder)) for p in paths), *(p.read_text() for p in paths if p.is_file())]
+    )
+
+
+def assert_replays(tree, tmp_path):
+    original = detect(tree)
+    capture(Settings(root=tree.root), tmp_path / "made")
+    shutil.rmtree(tree.root)
+    moved = (tmp_path / "made").rename(tmp_path / "moved")
+    assert anonymous(detect(Tree(moved))) == anonymous(original)
+    saved, info = everything_in(moved).lower(), original.info
+    ids = [value for each in info.accelerators for value in (each.hardware_id, each.board_id)]
+    for detail in filter(None, [*ids, info.hostname, info.boot_id, *info.addresses]):
+        assert detail.lower() not in saved
+    assert not [path for path in moved.rglob("*") if path.is_file() and path.stat().st_mode & 0o111]
+    return saved
+
+
+@pytest.mark.parametrize("model", fleet.DEMO, ids=lambda model: model.name)
+def test_a_simulated_host_replays_without_its_details(tree, tmp_path, model):
+    model.build(tree.root)
+    add_network(tree, ("eth0", "10.44.55.66", 24))
+    assert_replays(tree, tmp_path)
+
+
+@pytest.mark.parametrize("name", [*corpus_names("*/hosts/*"), *corpus_names("amd/kfd/*")])
+def test_a_real_tree_replays_without_its_details(tree, tmp_path, name):
+    unpack(tree, name)
+    assert_replays(tree, tmp_path)
+
+
+@pytest.mark.parametrize("name", corpus_names("tenstorrent/smi/*"))
+def test_a_real_tool_replays_without_its_details(tree, tmp_path, name):
+    add_tool(tree, "usr/bin/tt-smi", corpus_file(name).read_bytes())
+    assert_replays(tree, tmp_path)
+
+
+def test_an_id_is_replaced_in_decimal_too(tree, tmp_path):
+    add_amd(tree, count=1)
+    in_decimal = str(int(detect(tree).info.accelerators[0].hardware_id, 16))
+    assert in_decimal in everything_in(tree.root)
+    assert in_decimal not in assert_replays(tree, tmp_path)
+
+
+def test_people_and_their_programs_are_left_out(tree, tmp_path):
+    tree.add_host("ws.secret.example")
+    add_nvidia(tree, count=1)
+    address = detect(tree).info.accelerators[0].pci_address.removesuffix(".0")
+    tree.write("proc/version", "Linux version 6.8.0 (quillon@buildbox) (gcc 13)")
+    tree.write(
+        "dev/kmsg", f"4,1,1,-;usb: webcam\n4,2,2,-;NVRM: Xid (PCI:{address}): 13, pid=7, name=thesis, Fault"
+    )
+    tree.add_tool("usr/bin/tt-smi", "echo 'File \"/home/quillon/x.py\" failed on ws'; exit 1")
+    replayed = capture(Settings(root=tree.root), tmp_path / "made")
+    assert "xid_application" in [problem.code for problem in replayed.info.problems]
+    saved = everything_in(tmp_path / "made")
+    assert not [
+        word for word in ("quillon", "buildbox", "thesis", "webcam", "secret", "on ws") if word in saved
+    ]
+
+
+def test_a_host_named_after_its_vendor_still_replays(tree, tmp_path):
+    tree.add_host("nvidia")
+    add_nvidia(tree, count=1)
+    info = capture(Settings(root=tree.root), tmp_path / "made").info
+    assert (info.hostname, info.accelerators[0].name, list(info.problems)) == ("captured-host", "H100", [])
+
+
+def test_a_replay_runs_nothing(tree, tmp_path):
+    add_nvidia(tree, count=1)
+    capture(Settings(root=tree.root), tmp_path / "made")
+    made = Tree(tmp_path / "made")
+    made.add_tool("usr/bin/nvidia-smi", f"touch {tmp_path}/ran")
+    assert detect(made).info.accelerators[0].memory_mib == 81559
+    assert not (tmp_path / "ran").exists()
+
+
+def test_nothing_is_overwritten(tree, tmp_path):
+    with pytest.raises(FailedPreconditionError, match="in the way"):
+        capture(Settings(root=tree.root), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("manifest", "words"),
+    [
+        ("{", "damaged"),
+        ("[]", "damaged"),
+        (json.dumps({"format": 1, "disk_mib": -1}), "damaged"),
+        ('{"format": 9}', "newer"),
+    ],
+)
+def test_a_bad_capture_is_refused(tree, manifest, words):
+    tree.write("gpufleet-capture.json", manifest)
+    with pytest.raises(FailedPreconditionError, match=words):
+        detect(tree)
