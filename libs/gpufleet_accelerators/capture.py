@@ -57,8 +57,8 @@ class _Recorder(Machine):
         self.paths.add(path)
         return super().link_name(path)
 
-    def names(self, path: str) -> list[str]:
-        names = super().names(path)
+    def names(self, path: str, pattern: str = ".*") -> list[str]:
+        names = super().names(path, pattern)
         self.paths.update(f"{path}/{name}" for name in names)
         return names
 

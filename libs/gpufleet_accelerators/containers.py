@@ -39,10 +39,9 @@ def _has_docker(machine: Machine) -> bool:
 
 
 def _has_nvidia_toolkit(machine: Machine) -> bool:
-    specs = machine.names("etc/cdi") + machine.names("var/run/cdi")
     return (
         any(map(machine.has_tool, _NVIDIA_TOOLS))
-        or any("nvidia" in name for name in specs)
+        or any(machine.names(folder, ".*nvidia.*") for folder in ("etc/cdi", "var/run/cdi"))
         # Docker Desktop brings its own toolkit.
         or machine.exists("mnt/wsl/docker-desktop")
     )

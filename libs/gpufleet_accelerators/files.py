@@ -34,12 +34,16 @@ class Files:
         pairs = (line.split(separator, 1) for line in (self.read(path) or "").splitlines())
         return {pair[0].strip(): pair[1].strip() for pair in pairs if len(pair) == 2}
 
-    def names(self, path: str) -> list[str]:
-        """What a folder holds, with `card2` before `card10`. Empty if it cannot be listed."""
+    def names(self, path: str, pattern: str = ".*") -> list[str]:
+        """What a folder holds, with `card2` before `card10`. Empty if it cannot be listed.
+
+        A capture keeps the names, so give a pattern for any folder where people choose them.
+        """
         try:
-            return sorted(filter(str.isprintable, self._list(self.locate(path))), key=natural_order)
+            names = filter(re.compile(pattern).fullmatch, os.listdir(self.locate(path)))
         except (OSError, ValueError):
             return []
+        return sorted(filter(str.isprintable, names), key=natural_order)
 
     def exists(self, path: str) -> bool:
         return os.path.exists(self.locate(path))
@@ -89,9 +93,6 @@ class Files:
             return os.readlink(located)
         except (OSError, ValueError):
             return None
-
-    def _list(self, located: str) -> list[str]:
-        return os.listdir(located)
 
     def _read_bytes(self, located: str) -> bytes:
         data = bytearray()

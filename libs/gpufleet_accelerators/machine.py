@@ -144,7 +144,7 @@ class Machine(Files):
         return None
 
     def _rocm_folders(self) -> list[str]:
-        return [f"opt/{name}/bin" for name in reversed(self.names("opt")) if name.startswith("rocm-")]
+        return [f"opt/{name}/bin" for name in reversed(self.names("opt", "rocm-.*"))]
 
     def _folders(self, usual: Sequence[str], variable: str) -> Iterator[str]:
         # In WSL2 only Windows' own copy works, and a distribution's package may shadow it.

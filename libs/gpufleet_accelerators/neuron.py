@@ -34,7 +34,7 @@ _MEMORY_GIB = {"Inferentia": 8, "Inferentia2": 32, "Trainium": 32, "Trainium2": 
 
 def probe(machine: Machine, findings: Findings) -> None:
     roster = Roster(machine, findings, _DRIVER)
-    numbers = list(values.numbered(machine.names(_NODES) or machine.names("dev"), "neuron"))
+    numbers = list(values.numbered(machine.names(_NODES) or machine.names("dev", "neuron.*"), "neuron"))
     for device in pci.scan(machine, _VENDOR):
         # Amazon's disks and network cards have the same vendor.
         if device.device in _NAMES or device.driver in _DRIVER.modules:

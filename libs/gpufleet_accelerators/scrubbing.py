@@ -1,6 +1,7 @@
 """Replaces what would identify a host or a person in a capture, the same way wherever it occurs."""
 
 import hashlib
+import itertools
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -11,16 +12,21 @@ from gpufleet_accelerators.replay import Manifest
 
 HOSTNAME = "captured-host"
 USER = "user"
-_ID_NAME = r"(?:serial\w*(?: number)?|unique_id|hive_id|board_id|asic_id\w*|uuid|hardware_id)"
-_LABELLED_ID = re.compile(rf"(?i){_ID_NAME}[\"' \t:=]+((?=[\w-]*[0-9])[\w-]{{6,}})")
+_ADDRESS = "198.51.100.1"
+_ID_NAME = r"(?:serial\w*(?: number)?|unique_id|hive_id|board_id|asic_id\w*|[ug]uid|pdi|hardware_id)"
+_LABELLED_ID = re.compile(rf"(?i){_ID_NAME}[\"' \t:=>]+((?=[\w-]*[0-9])[\w-]{{6,}})")
 _UUID = re.compile(r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NUMBER = re.compile(r"(?i)(?<![0-9a-z])(0x)?([0-9a-f]{6,32})(?![0-9a-z])")
-_HOME = re.compile(r"(?<![\w.-])((?:home|Users)/)(?!kubernetes/)[^/\s\"']+")
+_HOME = re.compile(r"(?<![\w.-])((?:home|Users)/)(?!kubernetes/)([^/\s\"'<]+)")
 _PERSONAL = {
     _HOME: rf"\g<1>{USER}",
     re.compile(r"(?<![\w.+-])[\w.+-]{1,64}@[\w.-]+"): f"{USER}@{HOSTNAME}",
     re.compile(r"(?i)(\"host_?name\"\s*:\s*\")[^\"]*"): rf"\g<1>{HOSTNAME}",
     re.compile(r"(pid=[^,]*, name=)[^,\n]*"): r"\g<1>program",
+    re.compile(r"(<process_name>)[^<]*"): r"\g<1>program",
+    re.compile(r'("command"\s*:\s*")(?:[^"\\]|\\.)*'): r"\g<1>program",
+    re.compile(r"(?s)(\| Processes:).*"): r"\g<1>",
+    re.compile(r"(?<![\w.])(?:10\.[0-9]+|172\.(?:1[6-9]|2[0-9]|3[01])|192\.168)(?:\.[0-9]+){2}\b"): _ADDRESS,
     re.compile(r"(?i)\b[0-9a-f]{2}(?::[0-9a-f]{2}){5}\b"): "00:00:5e:00:53:00",
 }
 # The bits of a Tenstorrent board's id above these name its model.
@@ -36,7 +42,8 @@ class Scrubber:
         boards = {each.board_id for each in info.accelerators}
         ids = boards | {each.hardware_id for each in info.accelerators}
         ids |= {text for path, text in texts.items() if re.search(rf"(?i){_ID_NAME}$", path)}
-        for text in (*texts.values(), *(output["stdout"] for output in manifest.outputs.values())):
+        printed = [output[stream] for output in manifest.outputs.values() for stream in ("stdout", "stderr")]
+        for text in (*texts.values(), *printed):
             ids.update(_LABELLED_ID.findall(text))
         ids = {each for each in ids if len(each) >= 6 and not _UUID.search(each)}
         self._numbers = {number for each in ids for number in _readings(each) if number >= 2**16}
@@ -46,9 +53,11 @@ class Scrubber:
         technical = (
             " ".join(f"{each.vendor} {each.product}" for each in info.accelerators) + f" {info.os} root"
         )
-        names = dict.fromkeys((*users, os.environ.get("USER"), os.environ.get("SUDO_USER")), USER)
+        at_home = (match[2] for text in printed for match in _HOME.finditer(text))
+        logins = (os.environ.get("USER"), os.environ.get("SUDO_USER"))
+        names = dict.fromkeys((*users, *logins, *itertools.islice(at_home, 100)), USER)
         names |= dict.fromkeys((info.hostname, info.hostname.partition(".")[0]), HOSTNAME)
-        self._words |= {
+        self._names = {
             name: stand_in for name, stand_in in names.items() if name and name not in technical.split()
         }
 
@@ -66,7 +75,8 @@ class Scrubber:
                 return "\n".join(f"20010db8{n + 1:024x} 02 40 00 80 eth0" for n in range(count))
             case "proc/net/route" | "etc/passwd" | "etc/wsl.conf":
                 return ""
-        return self.text(text)
+        # The kernel's words name nobody, though a host may be called `amdgpu` too.
+        return self._ids(text) if path.startswith("sys/") else self.text(text)
 
     def path(self, path: str) -> str:
         return self._ids(_HOME.sub(rf"\g<1>{USER}", path))
@@ -82,13 +92,19 @@ class Scrubber:
     def text(self, text: str) -> str:
         for pattern, stand_in in _PERSONAL.items():
             text = pattern.sub(stand_in, text)
-        for word in sorted(self._words, key=len, reverse=True):
-            text = re.sub(rf"(?<![\w-]){re.escape(word)}(?![\w-])", self._words[word], text)
+        for name in sorted(self._names, key=len, reverse=True):
+            # A host may be called `gpu`, and that is also a tag in XML and a key in JSON.
+            alone = rf'(?<![\w<-])(?<!</){re.escape(name)}(?![\w-]|"\s*:)'
+            domain = r"(?:\.[a-z][\w-]*)*" if self._names[name] == HOSTNAME else ""
+            text = re.sub(alone + domain, self._names[name], text)
         for address in self._addresses:
-            text = re.sub(rf"(?<![\w.]){re.escape(address)}(?!\w)", "198.51.100.1", text)
+            text = re.sub(rf"(?<![\w.]){re.escape(address)}(?!\w)", _ADDRESS, text)
         return self._ids(text)
 
     def _ids(self, text: str) -> str:
+        for word in sorted(self._words, key=len, reverse=True):
+            if word in text:
+                text = re.sub(rf"(?<![\w-]){re.escape(word)}(?![\w-])", self._words[word], text)
         return _NUMBER.sub(self._number, _UUID.sub(self._uuid, text))
 
     def _uuid(self, match: re.Match[str]) -> str:
@@ -111,7 +127,8 @@ class Scrubber:
 
     def _look_alike(self, word: str) -> str:
         digits = iter(self._digest(word).upper() * (len(word) // 64 + 1))
-        return "".join(next(digits) if character.isalnum() else "-" for character in word)
+        kind = word[:4] if word.startswith(("GPU-", "MIG-")) else ""
+        return kind + re.sub(r"[^\W_]", lambda _: next(digits), word.removeprefix(kind))
 
     def _digest(self, text: str) -> str:
         return hashlib.sha256(self._salt + text.encode()).hexdigest()

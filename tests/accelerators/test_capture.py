@@ -10,6 +10,7 @@ from gpufleet_sim import fleet
 from gpufleet_sim.amd import add_amd
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
+from tests.accelerators.nvidia.stand_ins import wrap
 from tests.accelerators.stand_ins import add_tool
 from tests.accelerators.test_host import add_network
 from tests.support.hosts import detect, unpack
@@ -124,3 +125,51 @@ def test_a_bad_capture_is_refused(tree, manifest, words):
     tree.write("gpufleet-capture.json", manifest)
     with pytest.raises(FailedPreconditionError, match=words):
         detect(tree)
+
+
+@pytest.mark.parametrize(
+    ("printed", "secrets"),
+    [
+        ("<serial>1653723052734</serial><pdi>0x8c1f2a7b55d0e913</pdi>", ["1653723052734", "8c1f2a7b55d0"]),
+        ("<gpu_fabric_guid>0x3a5b7c9d1e2f4a6b</gpu_fabric_guid>", ["3a5b7c9d1e2f"]),
+        ("<process_name>/srv/thesis/train</process_name>", ["thesis"]),
+        ("| Processes:  |\n|  0  N/A  N/A  77  C  ./thesis  10MiB |", ["thesis"]),
+        ('{"pid": 7, "command": "python \\"my\\" thesis.py"}', ["thesis"]),
+        ("zeus.lab.example cannot reach 192.168.7.44 or 10.9.8.7.", ["lab.example", "168.7.44", "10.9.8.7"]),
+        ("quillon may not write to /home/quillon/.cache", ["quillon"]),
+    ],
+)
+def test_what_a_tool_tells_of_people_is_left_out(tree, tmp_path, printed, secrets):
+    tree.add_host("zeus")
+    add_nvidia(tree, count=1)
+    tree.write("printed", printed)
+    wrap(tree, f'[ "$1" = --version ] && cat {tree.root}/printed >&2')
+    saved = assert_replays(tree, tmp_path)
+    assert [secret for secret in secrets if secret in saved] == []
+
+
+def test_names_that_people_chose_are_left_out(tree, tmp_path):
+    add_nvidia(tree, count=2)
+    wrap(tree, 'real "$@" | grep -v "^1, "; exit')
+    for path in ("dev/quillon-vg/root", "etc/cdi/quillon.yaml", "srv/quillon/report"):
+        tree.write(path)
+    tree.link("dev/stdout", "srv/quillon/report")
+    capture(Settings(root=tree.root), tmp_path / "made")
+    assert "quillon" not in everything_in(tmp_path / "made")
+
+
+@pytest.mark.parametrize("hostname", ["gpu", "amdgpu", "asic"])
+def test_a_host_named_like_a_word_of_its_tools_still_replays(tree, tmp_path, hostname):
+    tree.add_host(hostname)
+    add_amd(tree, count=1)
+    add_nvidia(tree, count=1, mig=True)
+    original, replayed = detect(tree).info, capture(Settings(root=tree.root), tmp_path / "made").info
+    assert [each.memory_mib for each in replayed.accelerators] == [
+        each.memory_mib for each in original.accelerators
+    ]
+    assert (replayed.drivers, replayed.problems) == (original.drivers, original.problems)
+
+
+def test_an_unusual_uuid_is_still_one(tree, tmp_path):
+    add_nvidia(tree, count=1, wsl=True, readings={0: {"uuid": "GPU-rack7-slot2"}})
+    assert "rack7" not in assert_replays(tree, tmp_path)

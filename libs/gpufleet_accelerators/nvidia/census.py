@@ -96,6 +96,6 @@ def _state_of(gpu: Gpu) -> State:
 
 def _is_confined(machine: Machine, answered: int) -> bool:
     """A container or a cgroup shows every card in sysfs, and the device nodes of just its own."""
-    nodes = [name for name in machine.names("dev") if name.startswith("nvidia") and name[6:].isdigit()]
+    nodes = machine.names("dev", "nvidia[0-9]+")
     usable = sum(not machine.is_denied(f"dev/{name}", write=True) for name in nodes)
     return machine.exists("dev/nvidiactl") and usable <= answered and bool(answered or nodes)

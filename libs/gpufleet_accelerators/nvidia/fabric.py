@@ -48,9 +48,7 @@ def _manager_runs(machine: Machine) -> bool | None:
         return True
     if machine.read("proc/1/comm") not in ("systemd", "init"):
         return None
-    return any(
-        machine.read(f"proc/{name}/comm") == _PROCESS for name in machine.names("proc") if name.isdigit()
-    )
+    return any(machine.read(f"proc/{name}/comm") == _PROCESS for name in machine.names("proc", "[0-9]+"))
 
 
 def _manager_stopped(*, has_formed: bool) -> Problem:
