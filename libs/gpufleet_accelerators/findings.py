@@ -24,6 +24,8 @@ class Findings:
     checks: list[HealthCheck] = field(default_factory=list)
     # By pair of ids. For pairs left out, the PCI tree is asked.
     connections: dict[frozenset[str], Connection] = field(default_factory=dict)
+    # Whether every card is listed even if a tool failed, as when the kernel has listed them.
+    lists_all: bool = False
     cpu_seconds: float = 0
 
     def report(self, problem: Problem, accelerator: Accelerator | None = None) -> None:

@@ -15,8 +15,7 @@ def recall(findings: Findings, previous: InstanceInfo, *, same_boot: bool) -> li
     earlier = [copy.deepcopy(each) for each in previous.accelerators if each.vendor == findings.vendor]
     cards = [each for each in earlier if not each.parent_id]
     missing = [card for card in cards if not any(_same_card(card, each) for each in findings.accelerators)]
-    # Where the kernel lists cards, one that it leaves out is gone. Otherwise a failed probe proves nothing.
-    absence_counts = not findings.is_incomplete or any(each.pci_id for each in findings.accelerators)
+    absence_counts = findings.lists_all or not findings.is_incomplete
     lost_before, lost_now = _lost_ids(previous.problems), _lost_ids(findings.problems)
     for now in findings.accelerators:
         if not now.parent_id and (findings.is_incomplete or now.id in lost_now):

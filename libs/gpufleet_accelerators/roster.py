@@ -45,6 +45,7 @@ class Roster:
         self.findings = findings
         self.cards: list[Card] = []
         self._driver = driver
+        self._kernel_lists_cards = True
         self._tool_version: str | None = None
         self._tool_problem: Problem | None = None
 
@@ -70,6 +71,7 @@ class Roster:
 
     def take(self, tool: Tool, answer: Answer | None) -> None:
         expected = len(self.driven)
+        self._kernel_lists_cards = bool(self.cards)
         if answer is None:
             if any(card.accelerator.allocatable for card in self.driven):
                 self._tool_problem = problems.tool_missing(tool.name, tool.unknown, tool.install)
@@ -102,6 +104,7 @@ class Roster:
                 each.allocatable = False
         if self.cards:
             self.findings.driver = self._describe_driver()
+            self.findings.lists_all = self._kernel_lists_cards
         is_denied = self._report_denials(shared_nodes)
         if self._tool_problem and not (is_denied and self._tool_problem.code == "permission_denied"):
             self._report_for_all(self._tool_problem)

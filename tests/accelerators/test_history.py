@@ -1,10 +1,13 @@
+import shutil
+
 import pytest
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
-from gpufleet_accelerators import history, problems
+from gpufleet_accelerators import detection, history, problems
 from gpufleet_accelerators.findings import Findings
 from gpufleet_sim.nvidia import add_nvidia
+from tests.accelerators.nvidia.stand_ins import say, usable, wrap
 from tests.support.hosts import codes, detect
 
 
@@ -15,7 +18,7 @@ def card(node, address, hardware_id=None, **more):
 
 
 def recall(before, now, *, failed=False):
-    findings = Findings("amd", list(now))
+    findings = Findings("amd", list(now), lists_all=any(each.pci_id for each in now))
     if failed:
         findings.report(problems.probe_timeout("It hangs."))
     return history.recall(findings, InstanceInfo(accelerators=before), same_boot=True), findings
@@ -101,3 +104,33 @@ def test_a_card_without_a_handle_keeps_its_id_and_name(tree):
     assert [each.accelerator_id for each in snapshot.info.problems if each.code == "gpu_lost"] == [
         before.accelerators[1].id
     ]
+
+
+@pytest.fixture
+def seen_by_the_tool_alone(tree):
+    add_nvidia(tree, count=2)
+    for folder in ("sys", "proc", "dev"):
+        shutil.rmtree(tree.root / folder)
+    return detect(tree).info
+
+
+def test_cards_are_lost_when_the_tool_says_that_there_are_none(tree, seen_by_the_tool_alone):
+    say(tree, "No devices were found", 6)
+    snapshot = detect(tree, seen_by_the_tool_alone)
+    assert (usable(snapshot), codes(snapshot).count("gpu_lost")) == ([False, False], 2)
+
+
+def test_no_card_is_lost_to_output_that_is_cut_short(tree, seen_by_the_tool_alone):
+    wrap(tree, 'real "$@" | head -c -100; exit')
+    snapshot = detect(tree, seen_by_the_tool_alone)
+    assert (usable(snapshot), snapshot.gone_ids) == ([True, True], ())
+
+
+def test_no_card_is_lost_to_a_probe_that_ends_halfway(tree, monkeypatch):
+    def probe(machine, findings):
+        findings.accelerators.append(card(128, "05", "aa"))
+        raise OSError
+
+    monkeypatch.setitem(detection.PROBES, "amd", probe)
+    snapshot = detect(tree, InstanceInfo(accelerators=[card(128, "05", "aa"), card(129, "06", "bb")]))
+    assert (usable(snapshot), snapshot.gone_ids) == ([True, True], ())

@@ -38,6 +38,7 @@ def probe(machine: Machine, findings: Findings) -> None:
     _add_fallen(devices, logged or [])
 
     _list(machine, findings, devices)
+    findings.lists_all = bool(seen.cards) or _lists_all(answer)
     findings.driver = _driver(machine, seen, answer)
     if answer:
         _connect(findings, devices, answer)
