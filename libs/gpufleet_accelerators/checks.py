@@ -5,12 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
-from gpufleet_accelerators import problems
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.roster import Card, Roster
-
-_UNREADABLE_CAUSE = "The driver does not show its attributes for it, or they cannot be read now."
-_UNREADABLE_FIX = "Upgrade the driver and the firmware. In a container, mount the host's /sys."
 
 
 @dataclass(frozen=True)
@@ -27,29 +23,31 @@ class Check:
 
 
 def run(roster: Roster, *checks: Check) -> None:
-    skipped: list[str] = []
+    # Not only the roster's: the vendor may have devices of another driver, which these checks leave alone.
+    skipped: dict[str, list[str]] = {each.id: [] for each in roster.findings.accelerators if each.allocatable}
     for check in checks:
         readings = _read_all(roster, check)
         faults: list[tuple[Problem, Card]] = []
-        unread: list[Card] = []
+        unread: set[str] = set()
         for card, text in readings:
             try:
                 if text is None:
-                    unread.append(card)
+                    unread.add(card.accelerator.id)
                 elif problem := check.judge(card.label, text):
                     faults.append((problem, card))
             except ValueError:
-                unread.append(card)
-        if unread and not faults:
-            skipped.append(check.name)
-        elif readings:
-            with roster.findings.check(check.name):
+                unread.add(card.accelerator.id)
+        if readings:
+            with roster.findings.check(check.name, is_whole=not unread):
                 for problem, card in faults:
                     roster.report(problem, card)
-            for card in unread:
-                roster.report(problems.check_skipped([check.name], _UNREADABLE_CAUSE, _UNREADABLE_FIX), card)
-    if skipped:
-        roster.findings.skip_checks(*skipped, cause=_UNREADABLE_CAUSE, fix=_UNREADABLE_FIX)
+        for identifier in sorted(unread):
+            skipped.setdefault(identifier, []).append(check.name)
+    roster.findings.report_skipped(
+        skipped,
+        cause="The driver does not show its attributes for it, or they cannot be read now.",
+        fix="Upgrade the driver and the firmware. In a container, mount the host's /sys.",
+    )
 
 
 def uncorrectable_errors(label: str, fix: str) -> Problem:

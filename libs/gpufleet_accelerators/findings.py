@@ -1,6 +1,6 @@
 """What one vendor's probe found. A probe fills it in as it goes, so a late failure keeps the early facts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -41,19 +41,27 @@ class Findings:
             self.connections[frozenset((first, second))] = (link, count)
 
     @contextmanager
-    def check(self, name: str) -> Iterator[None]:
+    def check(self, name: str, *, is_whole: bool = True) -> Iterator[None]:
         """Records a health check, which fails if a warning or an error is reported inside it."""
         start = len(self.problems)
         yield
         failed = any(problem.severity > SEVERITY_INFO for problem in self.problems[start:])
-        result = health_pb2.CHECK_RESULT_FAILED if failed else health_pb2.CHECK_RESULT_PASSED
+        otherwise = health_pb2.CHECK_RESULT_PASSED if is_whole else health_pb2.CHECK_RESULT_SKIPPED
+        result = health_pb2.CHECK_RESULT_FAILED if failed else otherwise
         self.checks.append(HealthCheck(name=name, vendor=self.vendor, result=result))
 
-    def skip_checks(self, *names: str, cause: str, fix: str) -> None:
-        """Records health checks that apply to this host and could not run."""
-        result = health_pb2.CHECK_RESULT_SKIPPED
-        self.checks += [HealthCheck(name=name, vendor=self.vendor, result=result) for name in names]
-        self.report(problems.check_skipped(names, cause, fix))
+    def skip_check(self, name: str, *, cause: str, fix: str) -> None:
+        """Records a health check that applies to this host and could not run."""
+        with self.check(name, is_whole=False):
+            self.report(problems.check_skipped([name], cause, fix))
+
+    def report_skipped(self, checks_by_id: Mapping[str, Sequence[str]], *, cause: str, fix: str) -> None:
+        """Takes every working accelerator. If they all lack the same checks, that is one problem."""
+        is_common = len(set(map(tuple, checks_by_id.values()))) == 1
+        for identifier, names in checks_by_id.items():
+            if names:
+                problem = problems.check_skipped(names, cause, fix)
+                self.report(problem, None if is_common else Accelerator(id=identifier))
 
     @property
     def is_incomplete(self) -> bool:

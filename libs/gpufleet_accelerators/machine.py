@@ -36,6 +36,7 @@ _LIBRARY_FOLDERS = (
     "home/kubernetes/bin/nvidia/lib64",
     "run/opengl-driver/lib",
 )
+_KMSG_DEVICE = os.makedev(1, 11)
 _KMSG_PREFIX = re.compile(r"^[0-9]+,[0-9]+,([0-9]{1,18}),[^;]*;")
 
 
@@ -111,6 +112,9 @@ class Machine(Files):
         data = bytearray()
         descriptor = os.open(self.locate("dev/kmsg"), os.O_RDONLY | os.O_NONBLOCK)
         try:
+            # Some containers put /dev/null or the console there, which would pass for a clean log.
+            if os.fstat(descriptor).st_rdev not in (0, _KMSG_DEVICE):
+                raise OSError("not the kernel's log")
             while len(data) < 16 * MAX_FILE_BYTES:
                 try:
                     record = os.read(descriptor, 2**14)

@@ -157,3 +157,9 @@ def test_a_discrete_card_at_the_integrated_address_of_a_virtual_machine(tree):
     add_gpu(tree, "0000:00:02.0", "56c0", "i915")
     [gpu] = detect(tree).info.accelerators
     assert (gpu.name, gpu.nominal_memory_gb, gpu.integrated) == ("Flex170", 16, False)
+
+
+def test_a_check_that_a_gaudi_skips_does_not_concern_a_gpu(tree):
+    add_gpu(tree, "0000:03:00.0", "e20b")
+    tree.add_pci("0000:33:00.0", "1da3:1020", class_code=0x120000, driver="habanalabs")
+    assert faults(detect(tree)) == [("check_skipped", "0000:33:00.0")]

@@ -13,27 +13,27 @@ _MAX_RETIRED_PAGES = 60
 
 def run(findings: Findings, devices: list[Device]) -> None:
     running = [device for device in devices if device.is_running]
-    skipped = []
+    skipped: dict[str, list[str]] = {device.record.id: [] for device in running}
     for name, (field, find) in _CHECKS.items():
         concerned = [
             device
             for device in running
             if not field or not (device.gpu.lacks(field) or device.record.unified_memory)
         ]
-        readable = [device for device in concerned if _can_read(device, field)]
-        found = [(problem, device) for device in readable for problem in find(device)]
-        if len(readable) < len(concerned) and not found:
-            skipped.append(name)
-        elif concerned:
-            with findings.check(name):
-                for problem, device in found:
-                    findings.report(problem, device.record)
-    if skipped:
-        findings.skip_checks(
-            *skipped,
-            cause="Neither NVML nor nvidia-smi gave the readings.",
-            fix="See that `nvidia-smi -q` works for the user that runs gpufleet.",
-        )
+        if not concerned:
+            continue
+        with findings.check(name, is_whole=all(_can_read(device, field) for device in concerned)):
+            for device in concerned:
+                if _can_read(device, field):
+                    for problem in find(device):
+                        findings.report(problem, device.record)
+                else:
+                    skipped[device.record.id].append(name)
+    findings.report_skipped(
+        skipped,
+        cause="Neither NVML nor nvidia-smi gave the readings.",
+        fix="See that `nvidia-smi -q` works for the user that runs gpufleet.",
+    )
 
 
 def _can_read(device: Device, field: str | None) -> bool:

@@ -22,7 +22,7 @@ def check(machine: Machine, findings: Findings, devices: list[Device], *, has_nv
         return
     is_managed = _manager_runs(machine) if has_nvswitch else None
     if not members and is_managed is None:
-        findings.skip_checks(
+        findings.skip_check(
             "fabric",
             cause="The driver does not report the fabric's state, and the host's processes are not visible.",
             fix="Run gpufleet as root on the host, or in a container with `--pid host`.",

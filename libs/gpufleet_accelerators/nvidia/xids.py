@@ -30,7 +30,7 @@ def read(machine: Machine) -> list[Xid] | None:
 
 def check(machine: Machine, findings: Findings, devices: list[Device], xids: list[Xid] | None) -> None:
     if xids is None:
-        findings.skip_checks(
+        findings.skip_check(
             "xid",
             cause="The kernel log cannot be read.",
             fix="Run gpufleet as root, or let its user read the journal: `sudo usermod -aG adm $USER`.",

@@ -166,3 +166,18 @@ def test_a_stopped_fabric_manager(tree, model, still_usable):
     assert (codes(snapshot), usable(snapshot)) == (["fabric_manager_stopped"], [still_usable] * 2)
     tree.write("proc/812/comm", "nv-fabricmanage")
     assert codes(detect(tree)) == []
+
+
+def test_a_null_device_is_no_kernel_log(tree):
+    (tree.root / "dev/kmsg").unlink()
+    (tree.root / "dev/kmsg").symlink_to("/dev/null")
+    assert checks_with(detect(tree), health_pb2.CHECK_RESULT_SKIPPED) == ["xid"]
+
+
+@pytest.mark.parametrize(("count", "status"), [("0", HEALTH_STATUS_HEALTHY), ("2", HEALTH_STATUS_UNHEALTHY)])
+def test_a_reading_that_one_gpu_lacks_leaves_just_that_one_unverified(tree, count, status):
+    ecc = "ecc.errors.uncorrected.volatile.total"
+    add_nvidia(tree, count=2, readings={0: {ecc: count}, 1: {ecc: "[Unknown Error]"}})
+    snapshot = detect(tree)
+    assert statuses(snapshot) == [status, HEALTH_STATUS_UNVERIFIED]
+    assert "ecc" not in checks_with(snapshot, health_pb2.CHECK_RESULT_PASSED)
