@@ -30,6 +30,8 @@ _LIBRARY_FOLDERS = (
     f"usr/lib/{os.uname().machine}-linux-gnu/nvidia/current",
     "usr/lib64",
     "usr/lib",
+    f"lib/{os.uname().machine}-linux-gnu",
+    "lib64",
     "usr/local/lib",
     "usr/local/nvidia/lib64",
     f"run/nvidia/driver/usr/lib/{os.uname().machine}-linux-gnu",
@@ -78,6 +80,14 @@ class Machine(Files):
         """A shared library's path beneath the root."""
         paths = (f"{folder}/{library}" for folder in self._folders(_LIBRARY_FOLDERS, "LD_LIBRARY_PATH"))
         return next(filter(self.exists, paths), None)
+
+    def library_versions(self, library: str) -> list[str]:
+        """Those in the names of its files. The one that would be loaded is first, then the newest."""
+        versioned = re.escape(library.partition(".so")[0]) + r"\.so\.([0-9]+\.[0-9.]+)"
+        files = [name for folder in _LIBRARY_FOLDERS for name in reversed(self.names(folder, versioned))]
+        if path := self.find_library(library):
+            files.insert(0, self.resolve(path))
+        return [match[1] for file in files if (match := re.search(f"{versioned}$", file))]
 
     def run_with_library(self, library: str, script: Path, user: str | None = None) -> Output | None:
         """Runs a Python script whose one argument is the library's path. None if there is no library."""

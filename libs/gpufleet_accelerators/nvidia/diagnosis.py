@@ -14,7 +14,7 @@ from gpufleet_accelerators.nvidia.kernel import Kernel
 
 def of_answer(machine: Machine, seen: Kernel, answer: Answer | None, devices: list[Device]) -> Problem | None:
     if answer is None:
-        return _tool_missing(devices)
+        return _mismatch_on_disk(machine, seen) or _tool_missing(machine, devices)
     output = answer.output
     if output.timed_out:
         return problems.probe_failed(output)
@@ -23,9 +23,10 @@ def of_answer(machine: Machine, seen: Kernel, answer: Answer | None, devices: li
         return None
     condition = failures.condition(output)
     if condition is Condition.MISMATCH:
-        library = machine.find_library(nvml.LIBRARY)
         module = seen.driver.version if seen.driver else None
-        return failures.mismatch(output, module, machine.resolve(library) if library else "")
+        return failures.mismatch(output.text, module, machine.library_versions(nvml.LIBRARY))
+    if not condition and not answer.gpus and (problem := _mismatch_on_disk(machine, seen)):
+        return problem
     if seen.cards and not any(each.is_running for each in devices):
         # Each card has a problem of its own, and that is why the tool failed.
         return None
@@ -37,7 +38,22 @@ def of_answer(machine: Machine, seen: Kernel, answer: Answer | None, devices: li
     return failures.unexplained(output, wsl=machine.is_wsl)
 
 
-def _tool_missing(devices: list[Device]) -> Problem | None:
+def _mismatch_on_disk(machine: Machine, seen: Kernel) -> Problem | None:
+    """For when nobody says so: no installed library has the version of the module that is loaded."""
+    if seen.driver is None or not seen.cards:
+        return None
+    installed = machine.library_versions(nvml.LIBRARY)
+    if not installed or seen.driver.version in installed:
+        return None
+    return failures.mismatch("", seen.driver.version, installed)
+
+
+def _tool_missing(machine: Machine, devices: list[Device]) -> Problem | None:
+    if machine.exists(f"{WSL_FOLDER}/libcuda.so.1"):
+        fix = "Reinstall NVIDIA's driver in Windows, and run `wsl --shutdown` there."
+        return problems.tool_missing(
+            smi.TOOL, "the GPU that Windows shares is unknown", fix, SEVERITY_WARNING
+        )
     # Older Jetson releases have no such tool to install.
     if not any(each.state is State.UNASKED and not each.record.integrated for each in devices):
         return None

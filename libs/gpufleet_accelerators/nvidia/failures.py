@@ -21,13 +21,11 @@ def condition(output: Output) -> Condition | None:
     return next((each for each in Condition if re.search(each.value, output.text, re.IGNORECASE)), None)
 
 
-def mismatch(output: Output, module: str | None, library_file: str) -> Problem:
-    said = re.search(r"NVML library version: ([0-9.]{1,20})", output.text)
-    named = re.search(r"\.so\.([0-9]+\.[0-9.]+)$", library_file)
-    library = said[1] if said else None
+def mismatch(words: str, module: str | None, installed: list[str]) -> Problem:
+    match = re.search(r"NVML library version: ([0-9.]{1,20})", words)
+    said = match[1] if match else ""
     # The tool leaves the last part out, which may be the only one that differs.
-    if named and named[1].startswith(library or ""):
-        library = named[1]
+    library = next((each for each in installed if each.startswith(said) and each != module), said)
     return Problem(
         code="driver_library_mismatch",
         severity=SEVERITY_ERROR,

@@ -19,6 +19,7 @@ import pynvml
 Handle = Any
 
 _FUNCTION_NOT_FOUND = 13
+_MISMATCH = 18
 _ERRORS = {
     3: "Not Supported",
     4: "Insufficient Permissions",
@@ -27,7 +28,7 @@ _ERRORS = {
     15: "GPU is lost",
     16: "GPU requires reset",
     17: "GPU access blocked by the operating system",
-    18: "Driver/library version mismatch",
+    _MISMATCH: "Driver/library version mismatch",
     22: "Not Supported",
     999: "Unknown Error",
 }
@@ -60,6 +61,9 @@ def main(library: str) -> int:
         return 1
     except pynvml.NVMLError as error:
         print(f"Failed to initialize NVML: {_reason(error)}")
+        if error.value == _MISMATCH and (version := _optional(pynvml.nvmlSystemGetNVMLVersion)):
+            # It starts with CUDA's major version: 12.535.161.07.
+            print(f"NVML library version: {re.sub(r'^[0-9]{1,2}[.]', '', version)}")
         return 1
     if not count:
         print("No devices were found")

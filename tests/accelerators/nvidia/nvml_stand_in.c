@@ -75,6 +75,11 @@ nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned length) {
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlSystemGetNVMLVersion(char *version, unsigned length) {
+    snprintf(version, length, "12.570.195.03");
+    return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlSystemGetCudaDriverVersion(int *version) {
     *version = 12080;
     return NVML_SUCCESS;

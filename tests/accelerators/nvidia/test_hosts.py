@@ -7,7 +7,7 @@ import pytest
 from gpufleet.common.v1 import accelerator_pb2, health_pb2, problem_pb2
 from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver
 from gpufleet_sim.nvidia import MODELS, add_nvidia
-from tests.accelerators.nvidia.stand_ins import NOT_LOADED, UUID, record_calls, say, usable, wrap
+from tests.accelerators.nvidia.stand_ins import MISMATCH, NOT_LOADED, UUID, record_calls, say, usable, wrap
 from tests.support.hosts import codes, detect, problem
 
 
@@ -270,3 +270,16 @@ def test_a_jetson_with_and_without_the_tool(tree):
         assert snapshot.info.drivers[0].version == "36.4.0"
         assert set(codes(snapshot)) <= {"check_skipped"}
     assert gpu.id == UUID[4:]
+
+
+@pytest.mark.parametrize("words", [MISMATCH, "Segmentation fault", None])
+def test_the_librarys_file_tells_of_a_mismatch(tree, words):
+    add_nvidia(tree, count=1)
+    tree.write("usr/lib64/libnvidia-ml.so.580.65.06")
+    (tree.root / "usr/bin/nvidia-smi").unlink()
+    if words:
+        say(tree, words, 18)
+    message = problem(detect(tree), "driver_library_mismatch").message
+    assert "(570.172.08) and its library (580.65.06)" in message
+    tree.write("usr/lib64/libnvidia-ml.so.570.172.08")
+    assert ("driver_library_mismatch" in codes(detect(tree))) == (words == MISMATCH)

@@ -136,3 +136,11 @@ def test_no_tool_runs_after_the_library_has_hung(tree, install):
     snapshot = detect(tree, tool_seconds=0.5)
     assert "libnvidia-ml" in problem(snapshot, "probe_timeout").message
     assert (calls(), usable(snapshot)) == ([], [True, True])
+
+
+def test_the_library_names_its_own_version_in_a_mismatch(tree, install):
+    add_nvidia(tree, count=1)
+    install(INIT=18)
+    (tree.root / "usr/bin/nvidia-smi").unlink()
+    message = problem(detect(tree), "driver_library_mismatch").message
+    assert "(570.172.08) and its library (570.195.03)" in message

@@ -74,3 +74,8 @@ def test_a_refusal_points_at_the_probe_user(wsl):
 def test_a_probe_user_who_does_not_exist(tree):
     add_nvidia(tree, count=1)
     assert "no user no-one" in problem(detect(tree, probe_user="no-one"), "probe_failed").message
+
+
+def test_windows_driver_without_its_tool_is_no_cpu_host(wsl):
+    (wsl.root / TOOL).rename(wsl.root / "usr/lib/wsl/lib/libcuda.so.1")
+    assert "Windows" in problem(detect(wsl), "tool_missing").fix
