@@ -14,7 +14,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 # What some tests need beside Python. Without it they skip.
 tools:
-	test -x .tools/bin/grpcurl || micromamba create --yes --quiet --prefix $(CURDIR)/.tools --channel conda-forge grpcurl cuda-nvml-dev
+	test -x .tools/bin/kube-apiserver || micromamba create --yes --quiet --prefix $(CURDIR)/.tools \
+		--channel conda-forge grpcurl cuda-nvml-dev etcd kubernetes-client kubernetes-server
+	test -x .tools/sshd/usr/sbin/sshd || { mkdir -p .tools/sshd && cd .tools/sshd && \
+		apt-get download -qq openssh-server libwrap0 libnss-wrapper && \
+		for package in *.deb; do dpkg-deb -x $$package . && rm $$package; done; }
 
 run: install
 	$(BIN)/gpufleet up

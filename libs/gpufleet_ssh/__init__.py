@@ -1,0 +1,6 @@
+"""Reaching hosts over SSH, and installing shims on them."""
+
+import warnings
+
+# asyncssh loads ciphers that cryptography warns about, on the stderr of whoever imports it.
+warnings.filterwarnings("ignore", module=r"asyncssh\.")
