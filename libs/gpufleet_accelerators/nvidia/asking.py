@@ -20,19 +20,23 @@ def ask(machine: Machine) -> Answer | None:
     if answer is None or answer.reached_a_gpu or answer.output.timed_out or machine.settings.probe_user:
         return answer
     # Some WSL2 set-ups show the GPU only to the user whom Windows knows.
-    if machine.is_wsl and os.geteuid() == 0 and (user := next(_ordinary_users(machine), None)):
-        again = _ask_as(machine, user)
-        if again and (again.reached_a_gpu or again.output.timed_out):
-            return again
+    if machine.is_wsl and os.geteuid() == 0:
+        for user in dict.fromkeys(_ordinary_users(machine)):
+            again = _ask_as(machine, user)
+            if again and (again.reached_a_gpu or again.output.timed_out):
+                return again
     return answer
 
 
 def _ask_as(machine: Machine, user: str | None) -> Answer | None:
     library = nvml.ask(machine, user)
-    if library and (library.output.timed_out or _identifies_all(library)):
+    if library and _identifies_all(library):
         return library
-    answers = filter(None, (smi.ask(machine, user), library))
-    return max(answers, key=_worth, default=None)
+    best = max(filter(None, (smi.ask(machine, user), library)), key=_worth, default=None)
+    if best and library and library.output.timed_out:
+        # The tool's facts do not undo the hang: the container toolkit calls the same library.
+        best.output = library.output
+    return best
 
 
 def _identifies_all(answer: Answer) -> bool:
@@ -42,7 +46,7 @@ def _identifies_all(answer: Answer) -> bool:
 
 def _worth(answer: Answer) -> tuple[bool, ...]:
     is_explained = failures.condition(answer.output) is not None
-    return answer.output.timed_out, answer.reached_a_gpu, bool(answer.gpus), is_explained
+    return answer.reached_a_gpu, answer.output.timed_out, bool(answer.gpus), is_explained
 
 
 def _ordinary_users(machine: Machine) -> Iterator[str]:

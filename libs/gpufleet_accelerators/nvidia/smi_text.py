@@ -46,6 +46,9 @@ def _row(cells: list[str], columns: list[str]) -> Gpu | None:
     if len(cells) != len(columns):
         return None
     gpu = Gpu({name: cell.strip().strip('"') for name, cell in zip(columns, cells, strict=True)})
+    if gpu.text(fields.ADDRESS) and not gpu.address:
+        # Its cells are not under the columns that were asked for.
+        return None
     if gpu.uuid or gpu.address:
         return gpu
     is_numbered = fields.INDEX not in columns or gpu.number(fields.INDEX) is not None

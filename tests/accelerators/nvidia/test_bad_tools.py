@@ -149,3 +149,10 @@ def test_a_hung_tool_is_run_once(tree, healthy):
 def test_missing_permissions(tree, healthy):
     say(tree, "Failed to initialize NVML: Insufficient Permissions", 4)
     assert "usermod" in problem(detect(tree), "permission_denied").fix
+
+
+def test_cells_in_other_columns_are_no_facts(tree, healthy):
+    say(tree, f"0, {healthy.accelerators[0].id}, NVIDIA H100, 81559, 00000000:13:00.0, 570.1")
+    snapshot = detect(tree)
+    assert [each.name for each in snapshot.info.accelerators] == ["H100", "H100"]
+    assert "probe_failed" in codes(snapshot)

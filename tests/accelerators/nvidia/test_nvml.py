@@ -129,13 +129,13 @@ def test_why_the_library_failed(tree, install, settings, code):
     assert codes(detect(tree))[0] == code
 
 
-def test_no_tool_runs_after_the_library_has_hung(tree, install):
+def test_the_tool_steps_in_for_a_library_that_hangs(tree, install):
     add_nvidia(tree, count=2)
     install(HANG=1)
-    calls = record_calls(tree)
-    snapshot = detect(tree, tool_seconds=0.5)
+    snapshot = detect(tree, tool_seconds=1)
     assert "libnvidia-ml" in problem(snapshot, "probe_timeout").message
-    assert (calls(), usable(snapshot)) == ([], [True, True])
+    assert [each.memory_mib for each in snapshot.info.accelerators] == [81559, 81559]
+    assert usable(snapshot) == [True, True]
 
 
 def test_the_library_names_its_own_version_in_a_mismatch(tree, install):

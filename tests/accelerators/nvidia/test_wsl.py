@@ -49,8 +49,6 @@ def test_wsl_without_an_nvidia_card(wsl):
 @pytest.mark.parametrize("told_by", ["probe_user", "sudo", "state_dir", "wsl.conf"])
 def test_a_probe_that_works_only_for_an_ordinary_user(wsl, monkeypatch, told_by):
     needs.root_user()
-    if told_by == "wsl.conf" and Path(__file__).stat().st_uid != 0:
-        pytest.skip("the owner of the installation comes first")
     wrap(wsl, ONLY_FOR_NOBODY, TOOL)
     settings = {}
     if told_by == "probe_user":
@@ -61,6 +59,7 @@ def test_a_probe_that_works_only_for_an_ordinary_user(wsl, monkeypatch, told_by)
         settings["state_dir"] = wsl.root / "etc"
         os.chown(wsl.root / "etc", pwd.getpwnam("nobody").pw_uid, -1)
     else:
+        monkeypatch.setenv("SUDO_USER", "daemon")
         wsl.write("etc/wsl.conf", "[user]\ndefault = nobody")
     snapshot = detect(wsl, **settings)
     assert ([each.name for each in snapshot.info.accelerators], codes(snapshot)) == (["RTX4090"], [])
