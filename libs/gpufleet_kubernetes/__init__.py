@@ -1,0 +1,1 @@
+"""Kubernetes nodes as instances."""

@@ -1,0 +1,32 @@
+"""Memory as sold, for nodes whose labels often give no figure."""
+
+import re
+
+from gpufleet_accelerators import sizes
+from gpufleet_accelerators.amd import models as amd_models
+
+# These models are sold in two sizes, and GKE has one of each under this name.
+GKE_SIZES_GB = {"nvidia-tesla-a100": 40, "nvidia-tesla-v100": 16, "nvidia-tesla-p100": 16}
+_OTHER_SIZES_GB = {
+    "amd": amd_models.SIZES_GB,
+    "aws": {"Inferentia": 8, "Inferentia2": 32, "Trainium": 32, "Trainium2": 96, "Trainium3": 144},
+    "google": {"v2": 16, "v3": 32, "v4": 32, "v5e": 16, "v5p": 95, "v6e": 32, "v7x": 192},
+    "intel": {"Gaudi": 32, "Gaudi2": 96, "Gaudi3": 128},
+}
+
+
+def model_gb(vendor: str, name: str | None) -> int | None:
+    """None unless the model is sold in one size."""
+    return sizes.nominal_gb(None, name) if vendor == "nvidia" else _OTHER_SIZES_GB[vendor].get(name or "")
+
+
+def gb_in_name(name: str) -> int | None:
+    """As in `nvidia-a100-80gb` or `1g.10gb`. A GH200's name has the memory of its CPU."""
+    size = re.search(r"(?i)(?<![a-z0-9])([1-9][0-9]{0,2})gb(?![a-z0-9])", name)
+    return int(size[1]) if size and "GH200" not in name.upper() else None
+
+
+def vgpu_gb(product: str) -> int | None:
+    """A vGPU's profile ends its name, and tells its size: `NVIDIA-A10-24Q`."""
+    profile = re.search(r"[0-9][A-Za-z]*-([1-9][0-9]{0,2})[ABCQ](?:ME)?$", product)
+    return int(profile[1]) if profile else None
