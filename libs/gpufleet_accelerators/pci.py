@@ -70,6 +70,11 @@ def scan_with_class(machine: Machine, vendor: int, sysfs_class: str) -> list[Pci
     return [by_address[address] for address in sorted(by_address)]
 
 
+def is_for_guests(driver: str) -> bool:
+    """Whether the driver only holds a card for a virtual machine."""
+    return "vfio" in driver or driver in ("pci-stub", "pciback")
+
+
 def is_visible(machine: Machine) -> bool:
     """Whether this root shows a bus, so that a card which is not on it is not there."""
     return any(_vendors(machine).values())

@@ -25,14 +25,14 @@ def driver_missing(card: str, bound_driver: str | None, *, cause: str, fix: str)
     )
 
 
-def gpu_passthrough(card: str, address: str) -> Problem:
+def gpu_passthrough(card: str, address: str, driver: str) -> Problem:
     return Problem(
         code="gpu_passthrough",
         severity=SEVERITY_WARNING,
-        message=f"{card} is bound to vfio-pci, so this host cannot use it.",
+        message=f"{card} is bound to {driver}, so this host cannot use it.",
         cause="It is set aside for a virtual machine.",
         fix=f"If that is not meant, run `sudo driverctl unset-override {address}`, or take its id out of "
-        "the vfio-pci options in /etc/modprobe.d and on the kernel command line, and reboot.",
+        f"the {driver} options in /etc/modprobe.d and on the kernel command line, and reboot.",
     )
 
 

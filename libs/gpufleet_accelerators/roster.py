@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver
 from gpufleet.common.v1.problem_pb2 import SEVERITY_INFO, Problem
-from gpufleet_accelerators import pci, problems, sizes, values
+from gpufleet_accelerators import pci, pci_names, problems, sizes, values
 from gpufleet_accelerators.findings import Findings
 from gpufleet_accelerators.machine import Machine
+from gpufleet_accelerators.names import short_name
 from gpufleet_accelerators.pci import PciDevice
 from gpufleet_accelerators.tools import Answer, Tool
 
@@ -91,6 +92,7 @@ class Roster:
 
     def settle(self, shared_nodes: Sequence[str] = ()) -> None:
         """Makes the ids final, and reports the driver and whatever keeps a card from working."""
+        self._name_from_pci_list()
         serials = Counter(card.accelerator.hardware_id for card in self.cards)
         for position, card in enumerate(self.cards):
             each = card.accelerator
@@ -103,7 +105,7 @@ class Roster:
                 self.report(self._lack_of_driver(card), card)
                 each.allocatable = False
         if self.cards:
-            self.findings.driver = self._describe_driver()
+            self.findings.driver = self._describe_driver() or self.findings.driver
             self.findings.lists_all = self._kernel_lists_cards
         is_denied = self._report_denials(shared_nodes)
         if self._tool_problem and not (is_denied and self._tool_problem.code == "permission_denied"):
@@ -143,6 +145,15 @@ class Roster:
             elif len(candidates) == 1:
                 _fill_in(candidates[0], row)
 
+    def _name_from_pci_list(self) -> None:
+        # The list is large, and a desktop should not read it on every pass just for its display.
+        gpus = (card.accelerator for card in self.cards if not card.accelerator.integrated)
+        nameless = [each for each in gpus if each.pci_id and not each.name and not each.product]
+        products = {key: pci_names.product(self.machine, key) for key in {each.pci_id for each in nameless}}
+        for each in nameless:
+            if product := products[each.pci_id]:
+                each.MergeFrom(Accelerator(product=product, name=short_name(product, each.vendor)))
+
     def _id_of(self, accelerator: Accelerator, position: int) -> str:
         address = accelerator.pci_address
         if address and accelerator.partition:
@@ -162,8 +173,8 @@ class Roster:
 
     def _lack_of_driver(self, card: Card) -> Problem:
         bound = card.device.driver if card.device else None
-        if bound == "vfio-pci":
-            return problems.gpu_passthrough(card.label, card.accelerator.pci_address)
+        if bound and pci.is_for_guests(bound):
+            return problems.gpu_passthrough(card.label, card.accelerator.pci_address, bound)
         if bound:
             cause = f"{bound} claimed the card first, or no compute driver supports it."
             fix = f"Keep {bound} from the card: see /etc/modprobe.d and the kernel command line. "

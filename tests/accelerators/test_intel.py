@@ -163,3 +163,9 @@ def test_a_check_that_a_gaudi_skips_does_not_concern_a_gpu(tree):
     add_gpu(tree, "0000:03:00.0", "e20b")
     tree.add_pci("0000:33:00.0", "1da3:1020", class_code=0x120000, driver="habanalabs")
     assert faults(detect(tree)) == [("check_skipped", "0000:33:00.0")]
+
+
+def test_a_gaudi_without_its_driver_does_not_hide_the_gpus_driver(tree):
+    add_gpu(tree, "0000:03:00.0", "e20b")
+    tree.add_pci("0000:33:00.0", "1da3:1020", class_code=0x120000)
+    assert [each.module for each in detect(tree).info.drivers] == ["xe"]

@@ -216,3 +216,29 @@ def test_json_is_found_after_any_warning_and_never_in_pieces(warning, cut):
     output = json.dumps(document, indent=2)
     assert list(values.json_documents(f"{warning}\nend\n{output}\n{warning}")) == [document]
     assert list(values.json_documents(output[: cut % len(output)])) == []
+
+
+@pytest.mark.parametrize("pci_id", ["10de:3fff", "1002:74a1"])
+@pytest.mark.parametrize("driver", ["vfio-pci", "pci-stub", "pciback", "nvgrace_gpu_vfio_pci"])
+def test_a_card_that_is_held_for_a_guest_names_its_holder(tree, pci_id, driver):
+    tree.add_pci("0000:03:00.0", pci_id, class_code=0x120000, driver=driver)
+    assert f"bound to {driver}," in problem(detect(tree), "gpu_passthrough").message
+
+
+@pytest.mark.parametrize(
+    ("pci_id", "entry", "name"),
+    [
+        ("1002:7fff", "Aldebaran/Next [Instinct MI455X]", "MI455X"),
+        ("8086:e2ff", "Celestial G31 [Arc C770]", "ArcC770"),
+        ("1da3:1080", "Gaudi4 AI Training Accelerator", "Gaudi4"),
+        ("10de:3fff", "GR100 [R200 SXM 288GB]", "R200"),
+        ("10de:3fff", "GR100", "GR100"),
+        ("10de:3fff", "GR106M [GeForce RTX 6060 Mobile / Max-Q]", ""),
+    ],
+)
+def test_a_new_card_is_named_from_the_hosts_pci_list(tree, pci_id, entry, name):
+    vendor, device = pci_id.split(":")
+    tree.add_pci("0000:03:00.0", pci_id, class_code=0x120000 if vendor == "1da3" else 0x030000)
+    lines = ["#", "0001  Other", f"\t{device}  Wrong", f"{vendor}  Maker", f"\t{device}  {entry}"]
+    tree.write("usr/share/hwdata/pci.ids", "\n".join(lines))
+    assert [each.name for each in detect(tree).info.accelerators] == [name]

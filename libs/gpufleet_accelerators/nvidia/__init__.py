@@ -1,6 +1,9 @@
 """NVIDIA: the kernel says which cards there are, and NVML or else nvidia-smi adds the rest."""
 
+import functools
+
 from gpufleet.common.v1.accelerator_pb2 import GpuDriver
+from gpufleet_accelerators import pci_names
 from gpufleet_accelerators.findings import Findings
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.nvidia import (
@@ -13,7 +16,6 @@ from gpufleet_accelerators.nvidia import (
     faults,
     fields,
     kernel,
-    pci_names,
     records,
     tegra,
     xids,
@@ -75,15 +77,13 @@ def _add_fallen(devices: list[Device], logged: list[Xid]) -> None:
 
 def _list(machine: Machine, findings: Findings, devices: list[Device]) -> None:
     wsl = machine.is_wsl
-    nameless = [
-        each.gpu for each in devices if not each.gpu.text(fields.PRODUCT) and records.pci_id(each.gpu)
-    ]
-    products = pci_names.products(machine) if nameless else {}
-    for gpu in nameless:
-        gpu.words[fields.PRODUCT] = products.get(records.pci_id(gpu) or "", "")
+    listed_product = functools.cache(functools.partial(pci_names.product, machine))
     taken: set[str | None] = {None}
     for position, device in enumerate(devices):
         gpu = device.gpu
+        pci_id = None if gpu.text(fields.PRODUCT) else records.pci_id(gpu)
+        if pci_id and (product := listed_product(pci_id)):
+            gpu.words[fields.PRODUCT] = f"NVIDIA {product.replace('Mobile', 'Laptop GPU')}"
         identifier = next((each for each in (gpu.uuid, gpu.address) if each not in taken), None)
         taken.add(identifier)
         device.record = records.of_gpu(machine, gpu, identifier or f"nvidia-{position}", wsl=wsl)

@@ -16,7 +16,9 @@ def reset_fix(device: Device) -> str:
 def of_state(device: Device) -> Problem | None:
     match device.state:
         case State.PASSED_THROUGH:
-            return problems.gpu_passthrough(device.label, device.record.pci_address)
+            return problems.gpu_passthrough(
+                device.label, device.record.pci_address, device.bound_driver or ""
+            )
         case State.DRIVERLESS:
             return _driver_missing(device)
         case State.LOST:

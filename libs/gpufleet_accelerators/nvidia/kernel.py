@@ -26,7 +26,7 @@ class Card:
 
     @property
     def is_passed_through(self) -> bool:
-        return "vfio" in (self.driver or "") or self.driver in ("pci-stub", "pciback")
+        return pci.is_for_guests(self.driver or "")
 
 
 @dataclass
@@ -56,9 +56,12 @@ def read(machine: Machine) -> Kernel:
 
 
 def _is_gpu(machine: Machine, device: pci.PciDevice) -> bool:
-    is_display = device.base_class == pci.DISPLAY_CLASS if device.class_code else device.driver == "nvidia"
+    if device.class_code:
+        computes = device.base_class in (pci.DISPLAY_CLASS, pci.ACCELERATOR_CLASS)
+    else:
+        computes = device.driver in ("nvidia", "nouveau")
     # A vGPU host has dozens of virtual functions for each card, and they are its guests' to use.
-    return is_display and not machine.link_name(f"{device.path}/physfn")
+    return computes and not machine.link_name(f"{device.path}/physfn")
 
 
 def _on_bus(device: pci.PciDevice) -> Card:
