@@ -24,7 +24,7 @@ def cap_findings(findings: Findings) -> None:
             Problem(
                 code="too_many_accelerators",
                 severity=SEVERITY_WARNING,
-                message=f"Of {len(findings.accelerators)} devices, the first {MAX_ACCELERATORS} are listed.",
+                message=f"Only the first {MAX_ACCELERATORS} devices are listed.",
                 cause="The vendor's tool reports more devices than a host can hold.",
                 fix="Report a bug with the folder that `gpufleet capture` makes.",
             )
