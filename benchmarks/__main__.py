@@ -5,10 +5,16 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import listing, shim
+from benchmarks import listing, offers, shim
 from benchmarks.harness import Bench, Result
 
-BENCHMARKS = {"call": shim.call, "rest": shim.at_rest, "cli": listing.cli, "gateway": listing.gateway}
+BENCHMARKS = {
+    "call": shim.call,
+    "rest": shim.at_rest,
+    "cli": listing.cli,
+    "gateway": listing.gateway,
+    "offers": offers.first_page,
+}
 _ROW = "{:38}{:>12}  {:28}{:>7}{:>8}  {}"
 
 

@@ -1,0 +1,1 @@
+"""GPU specs, and the offers that satisfy them."""

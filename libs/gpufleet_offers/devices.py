@@ -1,0 +1,60 @@
+"""The devices of an instance that are there for work, and which of them are idle."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.inventory.v1 import kubernetes_pb2 as kubernetes
+from gpufleet.inventory.v1.instance_pb2 import Instance
+
+_Sharing: TypeAlias = kubernetes.Sharing.ValueType
+IN_SHARES = (kubernetes.SHARING_TIME_SLICING, kubernetes.SHARING_MPS)
+
+
+class Kind(NamedTuple):
+    """What a GPU spec chooses by. Accelerators of different kinds never go together. Empty is unknown."""
+
+    vendor: str
+    name: str
+    nominal_memory_gb: int
+    profile: str
+    sharing: _Sharing
+
+
+class Device(NamedTuple):
+    accelerator: Accelerator
+    kind: Kind
+    # Its free shares. One that is not shared has one while it is idle.
+    free: int
+
+    @property
+    def card(self) -> str:
+        own = self.accelerator
+        return own.parent_id or (own.profile and own.pci_address) or own.id
+
+
+def devices(instance: Instance) -> Iterator[Device]:
+    """Leaves out cards that are split into slices, and a display's integrated GPU."""
+    held = {each.accelerator_id for each in instance.usage.accelerators if each.holders}
+    split = {each.parent_id for each in instance.info.accelerators if each.parent_id}
+    scheduled = dict(_scheduled(instance.kubernetes))
+    for each in instance.info.accelerators:
+        # A node does not always tell which card its slices are of. That card is behind no resource.
+        is_aside = each.integrated or (scheduled and each.id not in scheduled)
+        if each.id in split or (is_aside and not each.allocatable):
+            continue
+        alone = kubernetes.SHARING_VGPU if each.virtual else kubernetes.SHARING_NONE
+        sharing, free = scheduled.get(each.id, (alone, 1))
+        if not each.allocatable or (each.id in held and sharing not in IN_SHARES):
+            free = 0
+        yield Device(each, Kind(each.vendor, each.name, each.nominal_memory_gb, each.profile, sharing), free)
+
+
+def _scheduled(node: kubernetes.KubernetesNode) -> Iterator[tuple[str, tuple[_Sharing, int]]]:
+    """Kubernetes tells how many shares are taken and not which. Filling card after card promises least."""
+    for resource in node.resources:
+        replicas = resource.replicas or 1
+        for number, accelerator_id in enumerate(resource.accelerator_ids):
+            first = max(number * replicas, resource.requested)
+            end = min((number + 1) * replicas, resource.allocatable)
+            yield accelerator_id, (resource.sharing, max(0, end - first))

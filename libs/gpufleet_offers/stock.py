@@ -1,0 +1,82 @@
+"""What an instance has to hand out, kind by kind."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
+from gpufleet_offers.devices import IN_SHARES, Device, Kind, devices
+
+# Like machines differ by a few MiB. Rounding down lets them be judged as one.
+_MEMORY_GRAIN_MIB = 256
+
+
+class Stock(NamedTuple):
+    """One instance's accelerators of one kind. It names no instance, so like instances have equal stock."""
+
+    kind: Kind
+    present: int
+    usable: int
+    idle: int
+    # They are handed out in multiples of this.
+    group: int
+    # Why none can be had, whatever is asked.
+    obstacle: str
+    free_shares: int | None
+    simulated: bool
+    # From here on, 0 is unknown.
+    gpu_memory_mib: int
+    # The part of the host that goes with all that are present.
+    cpus: int
+    memory_mib: int
+
+    def cpus_with(self, count: int) -> int:
+        return self.cpus and max(1, self.cpus * count // self.present)
+
+    def memory_mib_with(self, count: int) -> int:
+        return self.memory_mib * count // self.present
+
+
+def stocks(instance: Instance) -> Iterator[Stock]:
+    every = list(devices(instance))
+    devices_on_card = Counter(each.card for each in every)
+    host_memory_mib = instance.info.memory_mib // _MEMORY_GRAIN_MIB * _MEMORY_GRAIN_MIB
+    by_kind: dict[Kind, list[Device]] = defaultdict(list)
+    for each in every:
+        by_kind[each.kind].append(each)
+    for kind, alike in by_kind.items():
+        records = [each.accelerator for each in alike]
+        # Every card has an equal part of the host, and its slices divide that part.
+        part = sum(1 / devices_on_card[each.card] for each in alike) / len(devices_on_card)
+        is_whole = any(each.whole_host_only for each in records)
+        block = max(1, len(every) // instance.blocks) if instance.blocks else 1
+        yield Stock(
+            kind=kind,
+            present=len(alike),
+            usable=sum(each.allocatable for each in records),
+            idle=sum(each.free > 0 for each in alike),
+            group=len(alike) if is_whole else min(len(alike), block),
+            obstacle=_obstacle(instance) or (_tied_to_another(kind, every) if is_whole else ""),
+            free_shares=sum(each.free for each in alike) if kind.sharing in IN_SHARES else None,
+            simulated=instance.simulated or instance.info.simulated,
+            gpu_memory_mib=min(filter(None, (each.memory_mib for each in records)), default=0),
+            cpus=instance.info.cpu_count and max(1, round(instance.info.cpu_count * part)),
+            memory_mib=round(host_memory_mib * part),
+        )
+
+
+def _obstacle(instance: Instance) -> str:
+    if instance.status != INSTANCE_STATUS_ONLINE:
+        return (
+            "it is unreachable" if instance.status == INSTANCE_STATUS_UNREACHABLE else "it is not online yet"
+        )
+    if instance.HasField("kubernetes") and not instance.kubernetes.schedulable:
+        reason = instance.kubernetes.unschedulable_reason.rstrip(".")
+        return f"it is not schedulable ({reason})" if reason else "it is not schedulable"
+    return ""
+
+
+def _tied_to_another(kind: Kind, every: list[Device]) -> str:
+    if any(each.kind.vendor == kind.vendor and each.kind != kind and not each.free for each in every):
+        return "they go only with its other accelerators, and one of those is not idle"
+    return ""

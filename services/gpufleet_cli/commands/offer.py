@@ -1,0 +1,68 @@
+"""`gpufleet offer`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gpufleet.inventory.v1.offer_service_pb2 import ListOffersResponse
+from gpufleet_cli import options
+from gpufleet_cli.output import print_lines, print_message
+from gpufleet_cli.text import offers as text
+from gpufleet_offers.spec import parse_demand
+
+if TYPE_CHECKING:
+    from gpufleet.client import Client
+
+
+def _not_empty(_context: click.Context, _parameter: click.Parameter, value: str | None) -> str:
+    """An unset shell variable must not pass for a wish for anything."""
+    if value == "":
+        raise click.BadParameter("It is empty. Give it a value, or leave it out.")
+    return value or ""
+
+
+_SPEC: dict[str, Any] = {"type": options.Text(), "callback": _not_empty}
+
+
+@click.command()
+@click.option("--gpu", **_SPEC, metavar="SPEC", help="Vendor, models, memory each and count, in any order.")
+@click.option("--cpu", **_SPEC, metavar="RANGE", help="CPUs that go with the GPUs: at least 16, or 16..64.")
+@click.option("--memory", **_SPEC, metavar="RANGE", help="Host memory that goes with them, such as 64GB.")
+@click.option("--fleet", **_SPEC, help="Only this fleet.")
+@click.option(
+    "--nodes",
+    type=click.Path(readable=False, allow_dash=True, path_type=Path),
+    metavar="FILE",
+    help="Read `kubectl get nodes -o json` or `-o yaml`, and ask no service. - is standard input.",
+)
+@options.output
+@options.client
+def offer(client: "Client", nodes: Path | None, fleet: str, output: str, **specs: str) -> None:
+    """List the GPUs that could be had now.
+
+    \b
+    Specs for --gpu:
+      H100:2               two H100
+      24GB..               one or more, of at least 24 GB each
+      amd:192GB            AMD, of 192 GB each
+      A100,H100:80GB:2..4  two to four of either model
+    """
+    demand = parse_demand(**specs)
+    if nodes is None:
+        reply = client.list_offers(fleet=fleet, **specs)
+    elif fleet:
+        raise click.UsageError("Nodes from a file belong to no fleet. Leave out --fleet or --nodes.")
+    else:
+        from gpufleet_kubernetes import node_files
+        from gpufleet_offers import search
+
+        reply = search.among(node_files.read(nodes), demand)
+    _show(reply, output)
+
+
+def _show(reply: ListOffersResponse, output: str) -> None:
+    if output == "json":
+        print_message(reply)
+    else:
+        print_lines(text.table(reply.offers) if reply.offers else text.no_match(reply))

@@ -1,0 +1,73 @@
+"""The table of offers, and what is said when there are none."""
+
+from collections.abc import Iterator, Sequence
+
+from gpufleet.inventory.v1 import kubernetes_pb2 as kubernetes
+from gpufleet.inventory.v1.offer_service_pb2 import ListOffersResponse, NearMiss, Offer, OfferedGpu
+from gpufleet_cli.text import layout, words
+from gpufleet_cli.text.fleet import SIMULATED
+from gpufleet_rpc.errors import printable
+
+_SHARING = {
+    kubernetes.SHARING_TIME_SLICING: "time-sliced",
+    kubernetes.SHARING_MPS: "MPS",
+    kubernetes.SHARING_VGPU: "vGPU",
+}
+
+
+def table(offers: Sequence[Offer]) -> Iterator[str]:
+    header = ["INSTANCE", "FLEET", "GPU", "AVAILABLE", "CPUS", "MEMORY", "NOTES"]
+    rows = [
+        [
+            each.instance,
+            each.fleet,
+            _gpu(each.gpu),
+            str(each.available),
+            str(each.cpu_count or words.UNKNOWN),
+            words.gigabytes(each.memory_mib) if each.memory_mib else words.UNKNOWN,
+            ", ".join(_notes(each)),
+        ]
+        for each in offers
+    ]
+    return _without_empty_columns(header, rows)
+
+
+def no_match(reply: ListOffersResponse) -> Iterator[str]:
+    yield "No offer matches."
+    yield from map(printable, reply.hints)
+    if reply.near_misses:
+        yield from ("", "These came closest:")
+        rows = [
+            [
+                each.instance
+                + (f" and {each.similar_instance_count} more" if each.similar_instance_count else ""),
+                _gpu(each.gpu),
+                "; ".join(reason.message for reason in each.reasons),
+                ", ".join(_notes(each)),
+            ]
+            for each in reply.near_misses
+        ]
+        yield from _without_empty_columns(["INSTANCE", "HAS", "WHY NOT", "NOTES"], rows)
+
+
+def _gpu(gpu: OfferedGpu) -> str:
+    memory = f"{gpu.nominal_memory_gb}GB" if gpu.nominal_memory_gb else words.UNKNOWN
+    return f"{gpu.name or gpu.vendor}:{memory}:{gpu.count}"
+
+
+def _notes(item: Offer | NearMiss) -> Iterator[str]:
+    gpu = item.gpu
+    if gpu.profile:
+        yield f"MIG slice {gpu.profile}" if gpu.vendor == "nvidia" else f"{gpu.profile} partition"
+    if gpu.sharing in _SHARING:
+        yield _SHARING[gpu.sharing]
+    if isinstance(item, Offer) and item.HasField("free_shares"):
+        yield words.plural(item.free_shares, "free share")
+    if item.simulated:
+        yield SIMULATED
+
+
+def _without_empty_columns(header: list[str], rows: list[list[str]]) -> Iterator[str]:
+    kept = [column for column in range(len(header)) if any(row[column] for row in rows)]
+    shown_header, *shown_rows = ([row[column] for column in kept] for row in (header, *rows))
+    return layout.table(shown_header, shown_rows)
