@@ -27,7 +27,7 @@ demo: install
 	$(BIN)/gpufleet up --demo
 
 test: install
-	$(BIN)/pytest --numprocesses 4 --quiet
+	$(BIN)/pytest --numprocesses 4 --dist loadgroup --quiet
 
 lint: install
 	$(BIN)/ruff check

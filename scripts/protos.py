@@ -71,10 +71,23 @@ def generated_files(folder: Path) -> dict[Path, bytes]:
     return {path.relative_to(folder): path.read_bytes() for path in paths}
 
 
-def check() -> None:
+def fresh_files() -> dict[Path, bytes]:
     with tempfile.TemporaryDirectory() as scratch:
         generate(Path(scratch))
-        differences = generated_files(Path(scratch)).items() ^ generated_files(LIBS).items()
+        return generated_files(Path(scratch))
+
+
+def update() -> None:
+    fresh, present = fresh_files(), generated_files(LIBS)
+    for path in present.keys() - fresh.keys():
+        (LIBS / path).unlink()
+    for path, content in fresh.items() - present.items():
+        (LIBS / path).parent.mkdir(parents=True, exist_ok=True)
+        (LIBS / path).write_bytes(content)
+
+
+def check() -> None:
+    differences = fresh_files().items() ^ generated_files(LIBS).items()
     if stale := sorted({str(path) for path, _ in differences}):
         sys.exit(f"Generated code is stale: {', '.join(stale)}. Run `make protos`.")
 
@@ -84,6 +97,4 @@ if __name__ == "__main__":
     if "--check" in sys.argv:
         check()
     else:
-        for path in generated_files(LIBS):
-            (LIBS / path).unlink()
-        generate(LIBS)
+        update()

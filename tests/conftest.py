@@ -40,4 +40,5 @@ async def services(tmp_path):
 async def inventory(services, monkeypatch):
     monkeypatch.setattr("gpufleet_inventory.following.POLL_SECONDS", 0.05)
     monkeypatch.setattr("gpufleet_inventory.following.LONGEST_RETRY_SECONDS", 0.2)
+    monkeypatch.setattr("gpufleet_inventory.registry.INTRODUCTION_SECONDS", 1.5)
     return await services.inventory()

@@ -1,28 +1,34 @@
 """A blocking, typed client of the inventory."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self
 
-import tenacity
-
-from gpufleet.inventory.v1 import inventory_service_pb2 as _api
+from gpufleet._connection import Connection, Reply
+from gpufleet.inventory.v1 import fleet_service_pb2 as _fleets
+from gpufleet.inventory.v1 import inventory_service_pb2 as _instances
+from gpufleet.inventory.v1 import offer_service_pb2 as _offers
+from gpufleet.inventory.v1 import token_service_pb2 as _tokens
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet.inventory.v1.inventory_service_pb2_grpc import InventoryServiceStub
-from gpufleet_rpc import addresses, channels, defaults, errors, request_ids
+from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
+from gpufleet.inventory.v1.ssh_pb2 import SshHost
+from gpufleet_rpc import addresses, defaults, request_ids, tls, tokens
 
 __all__ = ["Client"]
 
-_Reply = TypeVar("_Reply")
+_PAGE_SIZE = 1000
+# For calls in which the inventory waits for a host or a cluster.
+_SLOW_SECONDS = 60.0
 
 
 class Client:
     """Talks to one inventory. Failures are raised as the classes of `gpufleet.errors`.
 
-    `server` defaults to $GPUFLEET_SERVER, then 127.0.0.1:7411. `token` defaults to $GPUFLEET_TOKEN,
-    then the file admin.token in `state_dir`. `timeout` is in seconds, for each call.
+    `server` defaults to $GPUFLEET_SERVER, then 127.0.0.1:7411. `token` defaults to $GPUFLEET_TOKEN, then
+    the file admin.token in `state_dir`; an empty one means that file. Beyond loopback it uses TLS, unless
+    `insecure` allows a server without. `ca_cert` defaults to $GPUFLEET_CA_CERT, then the authority in
+    `state_dir` and the system's. `timeout` is in seconds, for each call.
     """
 
     def __init__(
@@ -31,16 +37,17 @@ class Client:
         *,
         token: str | None = None,
         state_dir: str | os.PathLike[str] | None = None,
+        ca_cert: str | os.PathLike[str] | None = None,
+        insecure: bool = False,
         timeout: float = 15.0,
     ) -> None:
         server = server or os.environ.get("GPUFLEET_SERVER") or defaults.INVENTORY
-        address = addresses.parse_address(server, base=Path.cwd())
-        self._peer = f"the inventory at {address}"
-        self._token = token or os.environ.get("GPUFLEET_TOKEN")
-        self._token_file = Path(state_dir or defaults.state_dir()) / defaults.ADMIN_TOKEN
-        self._timeout = timeout
-        self._resources = ExitStack()
-        self._stub = InventoryServiceStub(self._resources.enter_context(channels.connect_blocking(address)))
+        ca_cert = ca_cert or os.environ.get("GPUFLEET_CA_CERT")
+        trust = tls.Trust(
+            Path(state_dir or defaults.state_dir()), Path(ca_cert) if ca_cert else None, insecure
+        )
+        token = os.environ.get("GPUFLEET_TOKEN", "") if token is None else token
+        self._connection = Connection(addresses.parse_address(server, base=Path.cwd()), trust, token, timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -49,87 +56,121 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._resources.close()
+        self._connection.close()
 
     def list_instances(
         self, *, fleet: str = "", vendor: str = "", gpu: str = "", driver: str = ""
     ) -> Iterator[Instance]:
         """Every instance that passes the filters, in order of name."""
-        request = _api.ListInstancesRequest(
-            page_size=1000, fleet=fleet, vendor=vendor, gpu=gpu, driver=driver
-        )
-        while True:
-            page = self._call(self._stub.ListInstances, request)
+        request = _instances.ListInstancesRequest(fleet=fleet, vendor=vendor, gpu=gpu, driver=driver)
+        for page in self._pages(request, _instances.ListInstancesResponse):
             yield from page.instances
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
 
     def get_instance(self, name: str) -> Instance:
         """`name` may be an id, here and below."""
-        return self._call(self._stub.GetInstance, _api.GetInstanceRequest(name=name)).instance
+        return self._connection.call(
+            _instances.GetInstanceRequest(name=name), _instances.GetInstanceResponse
+        ).instance
 
     def watch_instances(
-        self, *, fleet: str = "", vendor: str = "", gpu: str = "", driver: str = "", after_revision: int = 0
-    ) -> Iterator[_api.WatchInstancesResponse]:
+        self, *, fleet: str = "", vendor: str = "", gpu: str = "", driver: str = "", resume_token: str = ""
+    ) -> Iterator[_instances.WatchInstancesResponse]:
         """The fleet, and then each change, until the inventory goes away and `UnavailableError` is raised."""
-        request = _api.WatchInstancesRequest(
-            after_revision=after_revision, fleet=fleet, vendor=vendor, gpu=gpu, driver=driver
+        request = _instances.WatchInstancesRequest(
+            resume_token=resume_token, fleet=fleet, vendor=vendor, gpu=gpu, driver=driver
         )
-        stream = self._stub.WatchInstances(request, metadata=self._metadata(write=False))
-        try:
-            with channels.explained(self._peer):
-                yield from stream
-        finally:
-            stream.cancel()
+        return self._connection.stream(request, _instances.WatchInstancesResponse)
 
     def add_instance(
         self, address: str, *, name: str = "", fleet: str = "", simulated: bool = False, request_id: str = ""
     ) -> Instance:
         """Has the inventory follow the shim at `address`, which need not answer yet."""
-        request = _api.AddInstanceRequest(
+        request = _instances.AddInstanceRequest(address=address, name=name, fleet=fleet, simulated=simulated)
+        return self._write(request, _instances.AddInstanceResponse, request_id).instance
+
+    def join_instance(
+        self,
+        address: str,
+        certificate_request: str,
+        *,
+        name: str = "",
+        fleet: str = "",
+        instance_id: str = "",
+        ssh: SshHost | None = None,
+        blocks: int | None = None,
+        request_id: str = "",
+    ) -> _instances.JoinInstanceResponse:
+        """Has the inventory certify a shim's key, and follow that shim over mutual TLS."""
+        request = _instances.JoinInstanceRequest(
             address=address,
+            certificate_request=certificate_request,
             name=name,
             fleet=fleet,
-            simulated=simulated,
-            request_id=request_id or request_ids.new(),
+            instance_id=instance_id,
+            ssh=ssh,
+            blocks=blocks,
         )
-        return self._call(self._stub.AddInstance, request, write=True).instance
+        return self._write(request, _instances.JoinInstanceResponse, request_id)
 
-    def remove_instance(self, name: str, *, request_id: str = "") -> None:
-        request = _api.RemoveInstanceRequest(name=name, request_id=request_id or request_ids.new())
-        self._call(self._stub.RemoveInstance, request, write=True)
+    def get_public_keys(self) -> _instances.GetPublicKeysResponse:
+        return self._connection.call(_instances.GetPublicKeysRequest(), _instances.GetPublicKeysResponse)
+
+    def remove_instance(self, name: str, *, force: bool = False, request_id: str = "") -> None:
+        request = _instances.RemoveInstanceRequest(name=name, force=force)
+        self._write(request, _instances.RemoveInstanceResponse, request_id)
 
     def accept_instance_changes(self, name: str, *, request_id: str = "") -> list[str]:
         """Has an instance forget the accelerators that are gone, and returns their ids."""
-        request = _api.AcceptInstanceChangesRequest(name=name, request_id=request_id or request_ids.new())
-        return list(self._call(self._stub.AcceptInstanceChanges, request, write=True).accelerator_ids)
+        request = _instances.AcceptInstanceChangesRequest(name=name)
+        reply = self._write(request, _instances.AcceptInstanceChangesResponse, request_id, _SLOW_SECONDS)
+        return list(reply.accelerator_ids)
 
-    def _call(self, method: Callable[..., _Reply], request: object, *, write: bool = False) -> _Reply:
-        metadata = self._metadata(write=write)
+    def list_fleets(self) -> Iterator[_fleets.Fleet]:
+        for page in self._pages(_fleets.ListFleetsRequest(), _fleets.ListFleetsResponse):
+            yield from page.fleets
 
-        def attempt() -> _Reply:
-            with channels.explained(self._peer):
-                return method(request, timeout=self._timeout, metadata=metadata)
+    def apply_fleet(
+        self, name: str, *, kubernetes: KubernetesCluster | None = None, request_id: str = ""
+    ) -> _fleets.Fleet:
+        request = _fleets.ApplyFleetRequest(name=name, kubernetes=kubernetes)
+        return self._write(request, _fleets.ApplyFleetResponse, request_id, _SLOW_SECONDS).fleet
 
-        # Every write carries a request id, so every call is safe to repeat.
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(errors.UnavailableError),
-            wait=tenacity.wait_random(0.15, 0.3),
-            stop=tenacity.stop_after_attempt(3) | tenacity.stop_after_delay(2),
-            reraise=True,
-        )
-        return retrying(attempt)
+    def remove_fleet(self, name: str, *, request_id: str = "") -> None:
+        self._write(_fleets.RemoveFleetRequest(name=name), _fleets.RemoveFleetResponse, request_id)
 
-    def _metadata(self, *, write: bool) -> tuple[tuple[str, str], ...]:
-        # The admin token leaves its file only when it is needed.
-        token = (self._token or (self._stored_token() if write else "")).strip()
-        if not (token.isascii() and token.isprintable()):
-            raise errors.UnauthenticatedError("The token holds characters that no token has.")
-        return (*request_ids.metadata(), *([("authorization", f"Bearer {token}")] if token else []))
+    def list_offers(
+        self, *, gpu: str = "", cpu: str = "", memory: str = "", fleet: str = ""
+    ) -> _offers.ListOffersResponse:
+        """Every page, as one reply."""
+        request = _offers.ListOffersRequest(gpu=gpu, cpu=cpu, memory=memory, fleet=fleet)
+        whole = _offers.ListOffersResponse()
+        for page in self._pages(request, _offers.ListOffersResponse):
+            whole.MergeFrom(page)
+        whole.ClearField("next_page_token")
+        return whole
 
-    def _stored_token(self) -> str:
-        try:
-            return self._token_file.read_text(errors="replace")
-        except OSError:
-            return ""
+    def list_tokens(self) -> Iterator[_tokens.Token]:
+        for page in self._pages(_tokens.ListTokensRequest(), _tokens.ListTokensResponse):
+            yield from page.tokens
+
+    def create_token(self, name: str, *, admin: bool = False) -> tuple[_tokens.Token, str]:
+        """Returns the token and its secret, which is made here and never sent."""
+        secret, role = tokens.new_secret(), _tokens.ROLE_ADMIN if admin else _tokens.ROLE_READ
+        request = _tokens.CreateTokenRequest(name=name, role=role, secret_sha256=tokens.sha256(secret))
+        return self._write(request, _tokens.CreateTokenResponse, "").token, secret
+
+    def revoke_token(self, name: str, *, request_id: str = "") -> None:
+        self._write(_tokens.RevokeTokenRequest(name=name), _tokens.RevokeTokenResponse, request_id)
+
+    def _write(self, request: Any, reply_type: type[Reply], request_id: str, seconds: float = 0) -> Reply:
+        request.request_id = request_id or request_ids.new()
+        return self._connection.call(request, reply_type, seconds)
+
+    def _pages(self, request: Any, reply_type: type[Reply]) -> Iterator[Reply]:
+        request.page_size = _PAGE_SIZE
+        while True:
+            page: Any = self._connection.call(request, reply_type)
+            yield page
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token

@@ -9,6 +9,7 @@ import grpc
 
 from gpufleet_rpc import errors
 from gpufleet_rpc.addresses import Address, UnixAddress
+from gpufleet_rpc.tls import ClientTls
 
 MAX_MESSAGE_BYTES = 4 * 2**20
 CONNECT_SECONDS = 8
@@ -21,14 +22,19 @@ _TRANSPORT_FAILURES = {
     r"Permission denied": "this user may not open the socket",
     r"errors resolving|DNS resolution|address lookup failed": "the host name is unknown",
     r"No route to host|Network is unreachable": "there is no route to the host",
-    r"http1\.x|SETTINGS frame|parsing HTTP/2": "what listens there does not speak gRPC",
+    r"certificate has expired": "its certificate has expired",
+    r"CERTIFICATE_VERIFY_FAILED": "its certificate is not from an authority that is trusted here",
+    r"(?i)not in peer certificate|hostname verification": "its certificate is for another name or key",
+    r"WRONG_VERSION_NUMBER": "it does not speak TLS",
     r"(?i)failed to connect.*(timed out|timeout)|ping timeout|keepalive": "it does not answer",
+    r"http1\.x|SETTINGS frame|parsing HTTP/2": "what listens there does not speak gRPC",
     r"Socket closed|Connection reset|Cancelling all calls|Broken pipe|GOAWAY": "it closed the connection",
     r"failed to connect": "no connection could be made",
 }
 
 
-def _options(address: Address, max_reply_bytes: int) -> list[tuple[str, Any]]:
+def _options(address: Address, tls: ClientTls | None, max_reply_bytes: int) -> list[tuple[str, Any]]:
+    authority = (tls and tls.server_name) or (isinstance(address, UnixAddress) and "localhost")
     return [
         ("grpc.enable_http_proxy", 0),
         ("grpc.service_config_disable_resolution", 1),
@@ -44,24 +50,33 @@ def _options(address: Address, max_reply_bytes: int) -> list[tuple[str, Any]]:
         ("grpc.keepalive_timeout_ms", PING_TIMEOUT_SECONDS * 1000),
         ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_SECONDS * 1000),
         ("grpc.http2.max_pings_without_data", 0),
-        *([("grpc.default_authority", "localhost")] if isinstance(address, UnixAddress) else []),
+        *([("grpc.default_authority", authority)] if authority else []),
+        *([("grpc.ssl_target_name_override", authority)] if authority and tls else []),
     ]
 
 
 @asynccontextmanager
 async def connect(
-    address: Address, max_reply_bytes: int = MAX_MESSAGE_BYTES
+    address: Address, tls: ClientTls | None = None, max_reply_bytes: int = MAX_MESSAGE_BYTES
 ) -> AsyncIterator[grpc.aio.Channel]:
+    options = _options(address, tls, max_reply_bytes)
     with address.target() as target:
-        async with grpc.aio.insecure_channel(target, _options(address, max_reply_bytes)) as channel:
+        async with (
+            grpc.aio.secure_channel(target, tls.credentials(), options)
+            if tls
+            else grpc.aio.insecure_channel(target, options)
+        ) as channel:
             yield channel
 
 
 @contextmanager
-def connect_blocking(address: Address) -> Iterator[grpc.Channel]:
+def connect_blocking(address: Address, tls: ClientTls | None = None) -> Iterator[grpc.Channel]:
+    options = _options(address, tls, MAX_MESSAGE_BYTES)
     with (
         address.target() as target,
-        grpc.insecure_channel(target, _options(address, MAX_MESSAGE_BYTES)) as channel,
+        grpc.secure_channel(target, tls.credentials(), options)
+        if tls
+        else grpc.insecure_channel(target, options) as channel,
     ):
         yield channel
 

@@ -8,6 +8,8 @@ INVENTORY = "127.0.0.1:7411"
 SHIM = "127.0.0.1:7412"
 SHIM_SOCKET = "shim.sock"
 ADMIN_TOKEN = "admin.token"
+AUTHORITY = "keys/ca.crt"
+SERVER_IDENTITY = "keys/server.pem"
 
 
 def state_dir() -> Path:

@@ -1,7 +1,5 @@
 """One error vocabulary for servers, clients, the gateway and the CLI."""
 
-from typing import ClassVar
-
 # gRPC hides the status of an error whose text is too long for a header.
 MAX_MESSAGE_LENGTH = 600
 
@@ -9,7 +7,7 @@ MAX_MESSAGE_LENGTH = 600
 class GpufleetError(Exception):
     """Something failed. The text is for people, and `code` is the name of the gRPC status."""
 
-    code: ClassVar[str] = "INTERNAL"
+    code = "INTERNAL"
 
 
 class InvalidArgumentError(GpufleetError):
@@ -76,7 +74,9 @@ _BY_CODE = {error.code: error for error in GpufleetError.__subclasses__()}
 
 
 def from_code(code: str, message: str) -> GpufleetError:
-    return _BY_CODE.get(code, GpufleetError)(message)
+    error = _BY_CODE.get(code, GpufleetError)(message)
+    error.code = code
+    return error
 
 
 def printable(text: str) -> str:

@@ -1,7 +1,7 @@
 """What happens around every call: the request id, the guard, and errors as statuses.
 
-A method is a read if its proto says `NO_SIDE_EFFECTS`. Any other is a write, so a new one is closed
-until someone opens it. A method returns a message, or one that is serialized already.
+A method is a read if its proto says `NO_SIDE_EFFECTS`. Any other is guarded as a write, so a new one is
+closed until someone opens it. A method returns a message, or one that is serialized already.
 """
 
 import asyncio
@@ -28,6 +28,10 @@ class Call:
     metadata: dict[str, str | bytes]
     is_write: bool
 
+    @property
+    def is_over_tls(self) -> bool:
+        return b"ssl" in self.context.auth_context().get("transport_security_type", ())
+
 
 # Raises if the caller may not make the call.
 Guard = Callable[[Call], None]
@@ -52,6 +56,13 @@ class Handlers:
             if (function := getattr(implementation, method.name, None))
         }
         return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+    async def admit_read(self, context: Context) -> None:
+        """For the services that come from gRPC's own packages."""
+        try:
+            self._guard(_call(context, is_write=False))
+        except errors.GpufleetError as error:
+            await context.abort(grpc.StatusCode[error.code], str(error))
 
     async def finish_writes(self, seconds: float) -> None:
         if self._writes:
@@ -79,6 +90,8 @@ class Handlers:
         async def handle(data: bytes, context: Context) -> AsyncIterator[Reply]:
             try:
                 async for reply in function(admit(data, context)):
+                    # A credential may be revoked while a stream is open.
+                    self._guard(_call(context, is_write(method)))
                     yield reply
             except Exception as error:
                 await self._abort(method, context, error)
@@ -89,10 +102,10 @@ class Handlers:
         request_type, writes = message_factory.GetMessageClass(method.input_type), is_write(method)
 
         def admit(data: bytes, context: Context) -> Message:
-            metadata: dict[str, str | bytes] = dict(context.invocation_metadata() or ())
-            request_ids.adopt(metadata.get(request_ids.HEADER))
+            call = _call(context, writes)
+            request_ids.adopt(call.metadata.get(request_ids.HEADER))
             self._log.debug("request", method=method.name)
-            self._guard(Call(context, metadata, writes))
+            self._guard(call)
             try:
                 request = request_type.FromString(data)
             except DecodeError:
@@ -120,6 +133,10 @@ class Handlers:
         self._log.error("request failed", method=method.name, exc_info=error)
         message = f"The server failed. Its log has the cause, under request id {request_ids.current.get()}."
         await context.abort(grpc.StatusCode.INTERNAL, message)
+
+
+def _call(context: Context, is_write: bool) -> Call:
+    return Call(context, dict(context.invocation_metadata() or ()), is_write)
 
 
 def _serialize(reply: Reply) -> bytes:

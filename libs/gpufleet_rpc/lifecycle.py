@@ -15,7 +15,7 @@ _Result = TypeVar("_Result")
 
 
 def run(start: Callable[[contextlib.AsyncExitStack], Awaitable[None]], *, fast_loop: bool = True) -> None:
-    """Starts services on a stack, and unwinds it on SIGTERM or SIGINT.
+    """Starts services on a stack, and unwinds it on SIGTERM, SIGINT or SIGHUP.
 
     uvloop pays for itself with thousands of connections. A shim has few, and saves its memory.
     """
@@ -37,10 +37,15 @@ async def _until_signalled(start: Callable[[contextlib.AsyncExitStack], Awaitabl
             await start(stack)
             await asyncio.Event().wait()
 
-        # Only this task is cancelled, so that a second signal cannot cut the unwinding short.
+        def stop() -> None:
+            # Only this task, and only once, so that a second signal cannot cut the unwinding short.
+            if not task.cancelling():
+                task.cancel()
+
         task = asyncio.create_task(serve())
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+        for number in (signal.SIGTERM, signal.SIGINT, *hangup):
+            asyncio.get_running_loop().add_signal_handler(number, stop)
         with contextlib.suppress(asyncio.CancelledError):
             await task
 

@@ -4,11 +4,11 @@ import contextlib
 import errno
 import ipaddress
 import socket
+from dataclasses import dataclass
 
+from gpufleet_rpc import logs
 from gpufleet_rpc.addresses import Address, TcpAddress, UnixAddress
 from gpufleet_rpc.errors import FailedPreconditionError
-
-INSECURE_WARNING = "serving without TLS: anyone who can connect can read"
 
 
 def bind(address: TcpAddress) -> list[socket.socket]:
@@ -33,8 +33,34 @@ def bind(address: TcpAddress) -> list[socket.socket]:
     return bound
 
 
-def check(address: Address, *, insecure: bool) -> bool:
-    """Raises unless a service could listen here now. Returns whether other machines could reach it."""
+@dataclass(frozen=True)
+class Listen:
+    """Where a service listens, and what the operator said about TLS."""
+
+    address: Address
+    tls: bool = False
+    insecure: bool = False
+
+    def needs_tls(self) -> bool:
+        """Raises unless a service could listen here now."""
+        exposed = _check(self.address)
+        return isinstance(self.address, TcpAddress) and (self.tls or (exposed and not self.insecure))
+
+    def refusal(self, remedy: str) -> FailedPreconditionError:
+        """For a service that needs TLS and has no certificate."""
+        choice = "" if self.tls else " Or pass --insecure, on a network that you trust."
+        return FailedPreconditionError(f"Will not listen on {self.address} without TLS. {remedy}{choice}")
+
+
+def check_plain(service: str, address: Address) -> None:
+    if _check(address):
+        logs.logger(service).warning(
+            "serving without TLS: anyone who can connect can read", address=str(address)
+        )
+
+
+def _check(address: Address) -> bool:
+    """Returns whether other machines could reach the address."""
     if isinstance(address, UnixAddress):
         _check_socket(address)
         return False
@@ -42,11 +68,6 @@ def check(address: Address, *, insecure: bool) -> bool:
     for each in bind(address):
         with each:
             exposed |= not ipaddress.ip_address(each.getsockname()[0]).is_loopback
-    if exposed and not insecure:
-        raise FailedPreconditionError(
-            f"Will not listen on {address} without TLS, as other machines could reach it. "
-            "Listen on 127.0.0.1, or pass --insecure on a network that you trust."
-        )
     return exposed
 
 

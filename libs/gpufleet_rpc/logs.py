@@ -1,6 +1,8 @@
 """Structured logs on stderr: for people on a terminal, and JSON anywhere else."""
 
+import contextlib
 import logging
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -23,7 +25,7 @@ def logger(service: str) -> "FilteringBoundLogger":
 
 
 def configure(level: str) -> None:
-    terminal = sys.stderr.isatty()
+    terminal = os.isatty(2)
     renderers: list[Processor] = (
         [structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)]
         if terminal
@@ -37,7 +39,7 @@ def configure(level: str) -> None:
             *renderers,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda *_: _Stderr(),
         cache_logger_on_first_use=True,
     )
     logging.basicConfig(level=logging.WARNING, handlers=[_LibraryLogs()], force=True)
@@ -47,6 +49,16 @@ def _add_request_id(_logger: object, _method: str, event: "EventDict") -> "Event
     if request_id := request_ids.current.get():
         event["request_id"] = request_id
     return event
+
+
+class _Stderr:
+    """A log that cannot be written, to a full disk or a closed pipe, must not stop the service."""
+
+    def write(self, line: str) -> None:
+        with contextlib.suppress(OSError):
+            os.write(2, f"{line}\n".encode(errors="replace"))
+
+    debug = info = warning = error = write
 
 
 class _LibraryLogs(logging.Handler):

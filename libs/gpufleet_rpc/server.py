@@ -1,19 +1,22 @@
 """A gRPC server with health and reflection, from its start to a clean stop."""
 
+import inspect
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack, asynccontextmanager
+from typing import Any
 from urllib.parse import quote
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
+from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
-from gpufleet_rpc import listening, logs
+from gpufleet_rpc import listening
 from gpufleet_rpc.addresses import Address, TcpAddress
 from gpufleet_rpc.errors import FailedPreconditionError
-from gpufleet_rpc.handlers import Guard, Handlers
+from gpufleet_rpc.handlers import Context, Guard, Handlers
+from gpufleet_rpc.tls import ServerTls
 
 MAX_REQUEST_BYTES = 2**20
 _WRITE_GRACE_SECONDS = 5.0
@@ -33,9 +36,7 @@ async def serving(
     name: str,
     services: Mapping[ServiceDescriptor, object],
     guard: Guard,
-    addresses: Sequence[Address],
-    *,
-    insecure: bool = False,
+    endpoints: Mapping[Address, ServerTls | None],
 ) -> AsyncIterator[list[Address]]:
     """Yields the addresses, with the real port in place of a port 0."""
     handlers = Handlers(name, guard)
@@ -44,10 +45,15 @@ async def serving(
     process_health = health.aio.HealthServicer()
     for each in names:
         await process_health.set(each, health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(process_health, server)
-    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    described = reflection.aio.ReflectionServicer([*names, health.SERVICE_NAME, reflection.SERVICE_NAME])
+    standard: dict[Any, object] = {
+        health_pb2_grpc.add_HealthServicer_to_server: process_health,
+        reflection_pb2_grpc.add_ServerReflectionServicer_to_server: described,
+    }
+    for add_to_server, servicer in standard.items():
+        add_to_server(_Guarded(servicer, handlers), server)
     with ExitStack() as held:
-        bound = [_listen(server, name, address, insecure, held) for address in addresses]
+        bound = [_listen(server, name, address, tls, held) for address, tls in endpoints.items()]
         await server.start()
         try:
             yield bound
@@ -58,12 +64,37 @@ async def serving(
             await server.stop(_REPLY_GRACE_SECONDS)
 
 
-def _listen(server: grpc.aio.Server, name: str, address: Address, insecure: bool, held: ExitStack) -> Address:
-    if listening.check(address, insecure=insecure):
-        logs.logger(name).warning(listening.INSECURE_WARNING, address=str(address))
+class _Guarded:
+    """Puts the server's guard in front of one of gRPC's own servicers."""
+
+    def __init__(self, servicer: Any, handlers: Handlers) -> None:
+        self._servicer = servicer
+        self._handlers = handlers
+
+    def __getattr__(self, name: str) -> Any:
+        method = getattr(self._servicer, name)
+
+        async def guarded(request: Any, context: Context) -> Any:
+            await self._handlers.admit_read(context)
+            if not inspect.isasyncgenfunction(method):
+                return await method(request, context)
+            async for reply in method(request, context):
+                await context.write(reply)
+            return None
+
+        return guarded
+
+
+def _listen(
+    server: grpc.aio.Server, name: str, address: Address, tls: ServerTls | None, held: ExitStack
+) -> Address:
+    if tls is None:
+        listening.check_plain(name, address)
     try:
         if isinstance(address, TcpAddress):
-            return TcpAddress(address.host, server.add_insecure_port(str(address)))
+            target = str(address)
+            port = server.add_secure_port(target, tls.for_grpc()) if tls else server.add_insecure_port(target)
+            return TcpAddress(address.host, port)
         path = held.enter_context(address.short_path())
         umask = os.umask(0o077)
         try:

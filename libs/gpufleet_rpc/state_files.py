@@ -2,8 +2,8 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gpufleet_rpc.errors import FailedPreconditionError
@@ -17,11 +17,31 @@ def write_durably(path: Path, data: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
+    _sync_folder(path.parent)
+
+
+def _sync_folder(path: Path) -> None:
+    folder = os.open(path, os.O_RDONLY)
     try:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def read_or_make(path: Path, make: Callable[[], bytes]) -> bytes:
+    """Of several processes that find no file, one makes it and all read the same."""
+    make_folder(path.parent)
+    try:
+        if not path.exists():
+            draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
+            write_durably(draft, make())
+            with suppress(FileExistsError):
+                path.hardlink_to(draft)
+            draft.unlink()
+            _sync_folder(path.parent)
+        return path.read_bytes()
+    except OSError as error:
+        raise FailedPreconditionError(f"Cannot use {path}: {error.strerror}.") from None
 
 
 def make_folder(folder: Path) -> None:

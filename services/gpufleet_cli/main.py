@@ -15,6 +15,11 @@ _MODULE_OF_COMMAND = {
     "up": "up",
     "fleet": "fleet",
     "host": "host",
+    "offer": "offer",
+    "apply": "apply",
+    "delete": "apply",
+    "token": "token",
+    "join": "join",
     "detect": "this_host",
     "doctor": "this_host",
     "capture": "this_host",
@@ -61,8 +66,15 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # Every child is started with exec, so gRPC need not pause its threads around a fork.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    if sys.stdout is None:
+        sys.exit("Error: Standard output is closed.")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="replace")
     # Unwinds as on Ctrl-C, so that no child is left behind.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    cli(prog_name="gpufleet")
+    try:
+        cli(prog_name="gpufleet")
+    except OSError as error:
+        # Python would try to write the rest again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}.")

@@ -5,7 +5,7 @@ import math
 import pwd
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import click
 
@@ -15,6 +15,9 @@ from gpufleet_rpc.addresses import Address, TcpAddress, parse_address
 from gpufleet_rpc.errors import InvalidArgumentError
 
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+# Links stay as they are, since a renewal may point them elsewhere.
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_MAX_PEM_BYTES = 2**16
 
 
 class AddressType(click.ParamType[Address]):
@@ -45,9 +48,15 @@ class Text(click.ParamType[str]):
         return value
 
 
-def _finite(_context: click.Context, _parameter: click.Parameter, value: float | None) -> float | None:
+def read_pem(file: BinaryIO) -> str:
+    """PowerShell's `>` writes UTF-16."""
+    data = file.read(_MAX_PEM_BYTES)
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+
+
+def finite(_context: click.Context, _parameter: click.Parameter, value: float | None) -> float | None:
     if value is not None and not math.isfinite(value):
-        raise click.BadParameter("It must be a number of seconds.")
+        raise click.BadParameter("It must be a number.")
     return value
 
 
@@ -92,11 +101,22 @@ database = click.option("--database", metavar="URL", help="By default inventory.
 refresh = click.option(
     "--refresh",
     type=click.FloatRange(min=0, min_open=True),
-    callback=_finite,
+    callback=finite,
     metavar="SECONDS",
     help="The pause between detections. By default 30, or more where detection is costly.",
 )
 insecure = click.option("--insecure", is_flag=True, help="Listen beyond loopback without TLS.")
+ca_cert = click.option(
+    "--ca-cert",
+    type=_FILE,
+    envvar="GPUFLEET_CA_CERT",
+    show_envvar=True,
+    help="The authority of the inventory's certificate. By default the state folder's and the system's.",
+)
+tls = click.option("--tls", is_flag=True, help="Use TLS on loopback too. Beyond it, it is the default.")
+tls_name = click.option(
+    "--tls-name", multiple=True, metavar="NAME", help="A further name or address for the server certificate."
+)
 allow_host = click.option(
     "--allow-host", multiple=True, metavar="NAME", help="A further name that the gateway answers to."
 )
@@ -136,16 +156,38 @@ def detection(command: Callable[..., None]) -> Callable[..., None]:
     return with_settings
 
 
+def own_certificate(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds a server's flags for TLS, and hands the command `tls` and the user's files as `own_tls`."""
+
+    @tls
+    @click.option("--tls-cert", type=_FILE, help="Your own certificate chain, in PEM.")
+    @click.option("--tls-key", type=_FILE, help="Its key, if that is in a file of its own.")
+    @functools.wraps(command)
+    def with_files(tls: bool, tls_cert: Path | None, tls_key: Path | None, **given: Any) -> None:
+        from gpufleet_rpc.tls import ServerTls
+
+        if tls_key and not tls_cert:
+            raise click.UsageError("--tls-key needs --tls-cert.")
+        own_tls = ServerTls(tls_cert, tls_key or tls_cert) if tls_cert else None
+        command(tls=tls or bool(own_tls), own_tls=own_tls, **given)
+
+    return with_files
+
+
 def client(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the flags that find the inventory, and hands the command a `client` of it."""
 
     @server()
+    @ca_cert
+    @click.option("--insecure", is_flag=True, help="Allow an inventory beyond loopback that has no TLS.")
     @state_dir
     @functools.wraps(command)
-    def with_client(server: Address, state_dir: Path, **given: Any) -> None:
+    def with_client(
+        server: Address, ca_cert: Path | None, insecure: bool, state_dir: Path, **given: Any
+    ) -> None:
         from gpufleet.client import Client
 
-        with Client(str(server), state_dir=state_dir) as connected:
+        with Client(str(server), state_dir=state_dir, ca_cert=ca_cert, insecure=insecure) as connected:
             command(client=connected, **given)
 
     return with_client

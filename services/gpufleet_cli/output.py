@@ -19,7 +19,7 @@ def remark(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
-def print_json(*, one_line: bool = False, **fields: "Message | Iterable[Message]") -> None:
+def print_json(*, one_line: bool = False, **fields: "str | Message | Iterable[Message]") -> None:
     _dump({name: _plain(value) for name, value in fields.items()}, one_line)
 
 
@@ -27,7 +27,9 @@ def print_message(message: "Message") -> None:
     _dump(_plain(message), one_line=False)
 
 
-def _plain(value: "Message | Iterable[Message]") -> object:
+def _plain(value: "str | Message | Iterable[Message]") -> object:
+    if isinstance(value, str):
+        return value
     from gpufleet_rpc.json_form import to_dict
 
     return list(map(to_dict, value)) if isinstance(value, Iterable) else to_dict(value)

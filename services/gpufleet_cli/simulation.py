@@ -14,6 +14,7 @@ from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_
 from gpufleet_accelerators.detection import Snapshot
 from gpufleet_accelerators.settings import Settings
 from gpufleet_cli import waiting
+from gpufleet_cli.output import remark
 from gpufleet_cli.text.fleet import SIMULATED
 from gpufleet_rpc import defaults, lifecycle, server, state_files
 from gpufleet_rpc.addresses import Address, UnixAddress
@@ -24,6 +25,8 @@ _FOLDER_PREFIX = "gpufleet-sim-"
 _SIMULATED_ADDRESS = re.compile(rf"unix:(.*/{_FOLDER_PREFIX}\w+)/[^/]+/{re.escape(defaults.SHIM_SOCKET)}")
 _NEVER_SECONDS = 1e9
 _WAIT_SECONDS = 10.0
+# Adding or removing more takes long enough to deserve a word.
+_MANY_HOSTS = 100
 
 
 @contextlib.asynccontextmanager
@@ -47,6 +50,8 @@ async def demo(client: Client) -> AsyncIterator[list[Instance]]:
 async def servers(client: Client, numbers: Sequence[int], fleet_name: str) -> AsyncIterator[None]:
     async with _simulation(client, fleet_name) as simulation:
         originals = [await simulation.detect(model) for model in fleet.SERVERS]
+        if len(numbers) > _MANY_HOSTS:
+            remark(f"Adding {len(numbers)} simulated hosts.")
         for number in numbers:
             await simulation.add_host(f"sim-{number:05}", originals[(number - 1) % len(originals)])
         yield
@@ -102,7 +107,9 @@ class _Simulation:
         """One that serves nothing but `grpc.health.v1`."""
         state_files.make_folder(self._folder / name)
         address = UnixAddress(self._folder / name / defaults.SHIM_SOCKET)
-        await self._stack(name).enter_async_context(server.serving("shim", {}, lambda _call: None, [address]))
+        await self._stack(name).enter_async_context(
+            server.serving("shim", {}, lambda _call: None, {address: None})
+        )
         return await self._add(name, address)
 
     async def stop_shim(self, name: str) -> None:
@@ -127,6 +134,8 @@ class _Simulation:
 
 
 def _remove(client: Client, ids: list[str]) -> None:
+    if len(ids) > _MANY_HOSTS:
+        remark(f"Removing {len(ids)} simulated hosts.")
     for instance_id in ids:
         with contextlib.suppress(NotFoundError):
-            client.remove_instance(instance_id)
+            client.remove_instance(instance_id, force=True)

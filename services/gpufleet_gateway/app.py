@@ -18,29 +18,34 @@ from gpufleet_gateway import failures, openapi, routes
 from gpufleet_gateway.encoding import dump
 from gpufleet_gateway.front_door import FrontDoor
 from gpufleet_gateway.proxy import Proxy
-from gpufleet_rpc import channels, listening, logs
+from gpufleet_gateway.upstream import Upstream
+from gpufleet_rpc import defaults, listening
 from gpufleet_rpc.addresses import Address, TcpAddress
 from gpufleet_rpc.errors import GpufleetError
+from gpufleet_rpc.listening import Listen
+from gpufleet_rpc.tls import ServerTls, Trust
 
 _GRACE_SECONDS = 3
 
 
 @dataclass(frozen=True)
 class Config:
-    listen: TcpAddress
+    listen: Listen
     inventory: Address
+    trust: Trust
     # Beside IP addresses, localhost, this machine's name and the host in `listen`.
     allowed_hosts: tuple[str, ...] = ()
-    insecure: bool = False
+    # The user's own certificate. Otherwise the one that the inventory keeps in the state folder.
+    own_tls: ServerTls | None = None
 
 
 @contextlib.asynccontextmanager
 async def running(config: Config) -> AsyncIterator[TcpAddress]:
-    if listening.check(config.listen, insecure=config.insecure):
-        logs.logger("gateway").warning(listening.INSECURE_WARNING, address=str(config.listen))
-    async with channels.connect(config.inventory) as channel:
-        proxy = Proxy(channel, f"the inventory at {config.inventory}")
-        hosts = (config.listen.host, socket.gethostname(), *config.allowed_hosts)
+    address, tls = config.listen.address, _tls(config)
+    assert isinstance(address, TcpAddress)
+    async with contextlib.AsyncExitStack() as channels:
+        proxy = Proxy(Upstream(config.inventory, config.trust, channels), needs_token=tls is not None)
+        hosts = (address.host, socket.gethostname(), *config.allowed_hosts)
         server = _Server(
             uvicorn.Config(
                 FrontDoor(_application(proxy), hosts),
@@ -53,14 +58,26 @@ async def running(config: Config) -> AsyncIterator[TcpAddress]:
                 timeout_graceful_shutdown=_GRACE_SECONDS,
             )
         )
-        sockets = listening.bind(config.listen)
+        server.config.load()
+        server.config.ssl = tls.for_http() if tls else None
+        sockets = listening.bind(address)
         serving = asyncio.create_task(server.serve(sockets))
         try:
-            yield TcpAddress(config.listen.host, sockets[0].getsockname()[1])
+            yield TcpAddress(address.host, sockets[0].getsockname()[1])
         finally:
             proxy.end_streams()
             server.should_exit = True
             await serving
+
+
+def _tls(config: Config) -> ServerTls | None:
+    if not config.listen.needs_tls():
+        listening.check_plain("gateway", config.listen.address)
+        return None
+    identity = config.trust.state_dir / defaults.SERVER_IDENTITY
+    if not config.own_tls and not identity.exists():
+        raise config.listen.refusal("Pass --tls-cert and --tls-key, or the inventory's --state-dir.")
+    return config.own_tls or ServerTls(identity, identity)
 
 
 class _Server(uvicorn.Server):

@@ -17,11 +17,13 @@ MAX_NESTING = 32
 
 
 async def request_message(route: Route, request: Request) -> Message:
-    fields = await _body(request) if route.has_body else {}
+    fields = await _body(request)
+    if fields and not route.has_body:
+        raise InvalidArgumentError("This route takes no body. Put its fields in the query string.")
     fields |= _query(route, request) | request.path_params
     # A browser that reconnects says where it was in a header.
-    if "last-event-id" in request.headers and "after_revision" in route.method.input_type.fields_by_name:
-        fields["after_revision"] = request.headers["last-event-id"]
+    if "last-event-id" in request.headers and "resume_token" in route.method.input_type.fields_by_name:
+        fields["resume_token"] = request.headers["last-event-id"]
     try:
         return json_format.ParseDict(fields, route.request_type(), max_recursion_depth=MAX_NESTING)
     except (json_format.ParseError, ValueError, TypeError, OverflowError, SystemError) as error:

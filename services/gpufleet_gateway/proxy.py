@@ -11,7 +11,8 @@ from starlette.responses import Response, StreamingResponse
 from gpufleet_gateway import decoding, failures
 from gpufleet_gateway.encoding import Encoder
 from gpufleet_gateway.routes import Route
-from gpufleet_rpc import channels, errors, request_ids
+from gpufleet_gateway.upstream import Upstream
+from gpufleet_rpc import errors, request_ids
 
 CALL_SECONDS = 35.0
 # Keeps proxies from closing a quiet stream.
@@ -19,34 +20,40 @@ HEARTBEAT_SECONDS = 15.0
 
 
 class Proxy:
-    def __init__(self, channel: grpc.aio.Channel, peer: str) -> None:
-        self._channel: Any = channel
-        self._peer = peer
+    def __init__(self, upstream: Upstream, *, needs_token: bool) -> None:
+        self._upstream = upstream
+        self._needs_token = needs_token
         self._encoder = Encoder()
-        self._stopping: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._stopping: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
     def end_streams(self) -> None:
-        self._stopping.set_result(None)
+        self._stopping.set_result(b"")
 
     async def forward(self, route: Route, request: Request) -> Response:
+        # The inventory judges the token, but it may take the gateway for a neighbour who needs none.
+        if self._needs_token and "authorization" not in request.headers:
+            raise errors.UnauthenticatedError(
+                "This needs a token, in the header `Authorization: Bearer TOKEN`."
+            )
         data = (await decoding.request_message(route, request)).SerializeToString()
         metadata = (*request_ids.metadata(), *_credential(request))
+        channel: Any = await self._upstream.channel()
+        if route.method.server_streaming and request.method == "HEAD":
+            return Response(media_type="text/event-stream")
         if route.method.server_streaming:
-            return await self._stream(
-                route, self._channel.unary_stream(route.grpc_path)(data, metadata=metadata)
-            )
-        with channels.explained(self._peer):
-            reply = await self._channel.unary_unary(route.grpc_path)(
-                data, timeout=CALL_SECONDS, metadata=metadata
-            )
+            return await self._stream(route, channel.unary_stream(route.grpc_path)(data, metadata=metadata))
+        with self._upstream.explained():
+            reply = await channel.unary_unary(route.grpc_path)(data, timeout=CALL_SECONDS, metadata=metadata)
         return Response(
             self._encode(route, route.reply_type.FromString(reply)), media_type="application/json"
         )
 
     async def _stream(self, route: Route, call: Any) -> Response:
         reading = asyncio.ensure_future(self._read(route, call))
-        # A refusal comes at once, and should be an HTTP status like any other.
-        await asyncio.wait([reading], timeout=channels.CONNECT_SECONDS + 1)
+        # A refusal or a dead inventory should be an HTTP status like any other.
+        await asyncio.wait(
+            [reading, self._stopping], timeout=CALL_SECONDS, return_when=asyncio.FIRST_COMPLETED
+        )
         if reading.done():
             reading.result()
         events = self._events(route, call, reading)
@@ -74,12 +81,12 @@ class Proxy:
 
     async def _read(self, route: Route, call: Any) -> bytes:
         """The next reply as a server-sent event. Empty at the end of the stream."""
-        with channels.explained(self._peer):
+        with self._upstream.explained():
             data = await call.read()
         if data is grpc.aio.EOF:
             return b""
         reply = route.reply_type.FromString(data)
-        resume_at = b"id: %d\n" % revision if (revision := getattr(reply, "revision", 0)) else b""
+        resume_at = b"id: %b\n" % token.encode() if (token := getattr(reply, "resume_token", "")) else b""
         return b"%bdata: %b\n\n" % (resume_at, self._encode(route, reply))
 
     def _encode(self, route: Route, reply: Any) -> bytes:

@@ -1,40 +1,126 @@
-"""Who may do what in the inventory."""
+"""Who may do what in the inventory: the guard, and the TokenService behind it."""
 
-import hmac
-import secrets
+import asyncio
+import copy
+import re
 from pathlib import Path
 
-from gpufleet_rpc import defaults, state_files
-from gpufleet_rpc.errors import FailedPreconditionError, UnauthenticatedError
-from gpufleet_rpc.handlers import Call
+from gpufleet.inventory.v1 import token_service_pb2 as api
+from gpufleet.inventory.v1.token_service_pb2 import Token
+from gpufleet_inventory import naming, paging
+from gpufleet_inventory.ledger import Ledger
+from gpufleet_inventory.store import Change, Exchange
+from gpufleet_rpc import defaults, errors, logs, state_files, tokens
+from gpufleet_rpc.handlers import Call, Reply
+
+# The token in the state folder's file.
+ADMIN = "admin"
+
+log = logs.logger("inventory")
 
 
 class Access:
-    def __init__(self, state_dir: Path) -> None:
-        self._admin_token = _admin_token(state_dir / defaults.ADMIN_TOKEN)
+    def __init__(self, state_dir: Path, ledger: Ledger, *, has_tls: bool) -> None:
+        self._file = state_dir / defaults.ADMIN_TOKEN
+        self._ledger = ledger
+        self._has_tls = has_tls
+        stored = [*ledger.records(Token).values(), self._read_admin_token()]
+        self._by_hash = {token.secret_sha256: token for token in stored}
 
     def guard(self, call: Call) -> None:
         offered = call.metadata.get("authorization")
         if offered is None:
-            if call.is_write:
-                raise UnauthenticatedError(
-                    "This needs the admin token, from the file admin.token in the inventory's state folder. "
-                    "Set GPUFLEET_TOKEN, or send the header `Authorization: Bearer TOKEN`."
-                )
+            if call.is_write or (self._has_tls and call.is_over_tls):
+                raise _missing("the admin token" if call.is_write else "a token, such as the admin token")
             return
-        scheme, _, token = str(offered).partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode(), self._admin_token):
-            raise UnauthenticatedError("The token is not valid for this inventory.")
+        scheme, _, secret = str(offered).partition(" ")
+        token = self._by_hash.get(tokens.sha256(secret)) if scheme.lower() == "bearer" else None
+        if token is None:
+            raise errors.UnauthenticatedError("The token is not valid for this inventory, or was revoked.")
+        if call.is_write and token.role != api.ROLE_ADMIN:
+            raise errors.PermissionDeniedError(
+                f"The token {token.name} may only read. This needs an admin token."
+            )
+
+    async def ListTokens(self, request: api.ListTokensRequest) -> Reply:
+        listed, next_page_token = paging.page(self._by_name(), request)
+        return api.ListTokensResponse(tokens=map(_public, listed), next_page_token=next_page_token)
+
+    async def CreateToken(self, request: api.CreateTokenRequest) -> Reply:
+        token = Token(name=request.name, role=request.role, secret_sha256=request.secret_sha256.lower())
+        token.create_time.GetCurrentTime()
+        naming.check(token.name or " ", "token")
+        if token.role not in (api.ROLE_READ, api.ROLE_ADMIN):
+            raise errors.InvalidArgumentError("A token's role is ROLE_READ or ROLE_ADMIN.")
+        if not re.fullmatch(r"[0-9a-f]{64}", token.secret_sha256) or token.secret_sha256 == tokens.sha256(""):
+            raise errors.InvalidArgumentError(
+                "secret_sha256 must be the SHA-256 of a secret, as 64 hex digits."
+            )
+
+        async def create() -> api.CreateTokenResponse:
+            if token.name in self._by_name() or token.secret_sha256 in self._by_hash:
+                raise errors.AlreadyExistsError(
+                    f"A token named {token.name}, or with that secret, already exists."
+                )
+            reply = api.CreateTokenResponse(token=_public(token))
+            await self._ledger.commit(Change(saved_records=[token], exchange=Exchange(request, reply)))
+            self._by_hash[token.secret_sha256] = token
+            log.info("token created", name=token.name, role=api.Role.Name(token.role))
+            return reply
+
+        return await self._ledger.once(request, create)
+
+    async def RevokeToken(self, request: api.RevokeTokenRequest) -> Reply:
+        async def revoke() -> api.RevokeTokenResponse:
+            token = self._by_name().get(request.name)
+            if token is None:
+                raise errors.NotFoundError(f"There is no token named {errors.quoted(request.name)}.")
+            reply = api.RevokeTokenResponse()
+            if token.name == ADMIN:
+                await self._replace_admin_token(token)
+            stored = [] if token.name == ADMIN else [token]
+            await self._ledger.commit(Change(deleted_records=stored, exchange=Exchange(request, reply)))
+            self._by_hash.pop(token.secret_sha256, None)
+            log.info("token revoked", name=token.name)
+            return reply
+
+        return await self._ledger.once(request, revoke)
+
+    def _by_name(self) -> dict[str, Token]:
+        return {token.name: token for token in self._by_hash.values()}
+
+    def _read_admin_token(self) -> Token:
+        secret = state_files.read_or_make(self._file, _new_file).decode(errors="replace")
+        if not secret.strip():
+            raise errors.FailedPreconditionError(
+                f"{self._file} is empty. Delete it, and a new token is made."
+            )
+        token = Token(name=ADMIN, role=api.ROLE_ADMIN, secret_sha256=tokens.sha256(secret))
+        token.create_time.FromNanoseconds(self._file.stat().st_mtime_ns)
+        return token
+
+    async def _replace_admin_token(self, old: Token) -> None:
+        try:
+            await asyncio.to_thread(state_files.write_durably, self._file, _new_file())
+        except OSError as error:
+            raise errors.FailedPreconditionError(f"Cannot write {self._file}: {error.strerror}.") from None
+        new = self._read_admin_token()
+        del self._by_hash[old.secret_sha256]
+        self._by_hash[new.secret_sha256] = new
 
 
-def _admin_token(path: Path) -> bytes:
-    state_files.make_folder(path.parent)
-    try:
-        if not path.exists():
-            state_files.write_durably(path, f"gpufleet_{secrets.token_hex(24)}\n".encode())
-        token = path.read_bytes().strip()
-    except OSError as error:
-        raise FailedPreconditionError(f"Cannot use the admin token {path}: {error.strerror}.") from None
-    if not token:
-        raise FailedPreconditionError(f"{path} is empty. Delete it, and a new admin token will be made.")
-    return token
+def _new_file() -> bytes:
+    return f"{tokens.new_secret()}\n".encode()
+
+
+def _public(token: Token) -> Token:
+    shown = copy.deepcopy(token)
+    shown.ClearField("secret_sha256")
+    return shown
+
+
+def _missing(what: str) -> errors.UnauthenticatedError:
+    return errors.UnauthenticatedError(
+        f"This needs {what}, from the file admin.token in the inventory's state folder. "
+        "Set GPUFLEET_TOKEN, or send the header `Authorization: Bearer TOKEN`."
+    )

@@ -1,24 +1,23 @@
-"""The inventory's gRPC service."""
+"""The inventory's InventoryService."""
 
+import asyncio
 from collections.abc import AsyncIterator
 
-from google.protobuf.descriptor import ServiceDescriptor
-
 from gpufleet.inventory.v1 import inventory_service_pb2 as api
-from gpufleet_inventory import queries, shims
+from gpufleet_inventory import queries
+from gpufleet_inventory.authority import Authority
+from gpufleet_inventory.dialing import Dialer, Route
 from gpufleet_inventory.registry import Registry
-from gpufleet_rpc.addresses import parse_address
+from gpufleet_inventory.view import View
 from gpufleet_rpc.handlers import Reply
 
 
-def services(registry: Registry) -> dict[ServiceDescriptor, object]:
-    return {api.DESCRIPTOR.services_by_name["InventoryService"]: Inventory(registry)}
-
-
 class Inventory:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, view: View, registry: Registry, authority: Authority, dialer: Dialer) -> None:
+        self._view = view
         self._registry = registry
-        self._view = registry.view
+        self._authority = authority
+        self._dialer = dialer
 
     async def ListInstances(self, request: api.ListInstancesRequest) -> Reply:
         return queries.list_page(self._view, request)
@@ -32,10 +31,19 @@ class Inventory:
     async def AddInstance(self, request: api.AddInstanceRequest) -> Reply:
         return await self._registry.add(request)
 
+    async def JoinInstance(self, request: api.JoinInstanceRequest) -> Reply:
+        return await self._registry.join(request)
+
+    async def GetPublicKeys(self, _request: object) -> Reply:
+        tunnel_key = await asyncio.to_thread(self._dialer.tunnel_public_key)
+        return api.GetPublicKeysResponse(
+            authority_certificate=self._authority.pem.decode(), tunnel_key=tunnel_key
+        )
+
     async def RemoveInstance(self, request: api.RemoveInstanceRequest) -> Reply:
         return await self._registry.remove(request)
 
     async def AcceptInstanceChanges(self, request: api.AcceptInstanceChangesRequest) -> Reply:
-        async with shims.connect(parse_address(self._view.find(request.name).address)) as shim:
+        async with self._dialer.connect(Route.to(self._view.find(request.name))) as shim:
             forgotten = await shim.accept_changes(request.request_id)
         return api.AcceptInstanceChangesResponse(accelerator_ids=forgotten)

@@ -3,34 +3,82 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 
-from gpufleet_inventory import api, database
+from gpufleet.inventory.v1 import (
+    fleet_service_pb2,
+    inventory_service_pb2,
+    offer_service_pb2,
+    token_service_pb2,
+)
+from gpufleet_accelerators.addresses import own_addresses
+from gpufleet_accelerators.children import Children
+from gpufleet_accelerators.machine import Machine
+from gpufleet_accelerators.settings import Settings
+from gpufleet_inventory import database
 from gpufleet_inventory.access import Access
+from gpufleet_inventory.api import Inventory
+from gpufleet_inventory.authority import DEFAULT_LIFETIME, Authority
+from gpufleet_inventory.dialing import Dialer
+from gpufleet_inventory.fleets import Fleets
+from gpufleet_inventory.ledger import Ledger
+from gpufleet_inventory.offers import Offers
 from gpufleet_inventory.registry import Registry
+from gpufleet_inventory.renewals import Renewals
 from gpufleet_inventory.store import Store
-from gpufleet_rpc import lifecycle, listening, server
-from gpufleet_rpc.addresses import Address
+from gpufleet_rpc import lifecycle, server
+from gpufleet_rpc.addresses import Address, TcpAddress, UnixAddress
+from gpufleet_rpc.listening import Listen
+from gpufleet_rpc.tls import ServerTls
 
 
 @dataclass(frozen=True)
 class Config:
     state_dir: Path
-    listen: Address
+    listen: Listen
     database_url: str | None = None
-    insecure: bool = False
+    # The user's own certificate. Otherwise the inventory's authority makes one.
+    own_tls: ServerTls | None = None
+    # Names for that one, beside this machine's own.
+    tls_names: tuple[str, ...] = ()
+    certificate_lifetime: timedelta = DEFAULT_LIFETIME
+    # A second way in, without TLS, for services in the same process.
+    socket: UnixAddress | None = None
 
 
 @asynccontextmanager
 async def running(config: Config) -> AsyncIterator[Address]:
     path = database.locate(config.database_url, config.state_dir)
-    listening.check(config.listen, insecure=config.insecure)
+    has_tls = config.listen.needs_tls()
     with database.opened(path) as engine:
-        guard = Access(config.state_dir).guard
-        registry = Registry(Store(engine))
-        services = api.services(registry)
+        ledger = Ledger(Store(engine))
+        access = Access(config.state_dir, ledger, has_tls=has_tls)
+        authority = Authority(config.state_dir, config.certificate_lifetime, _server_names(config))
+        dialer = Dialer(authority)
+        registry, fleets = Registry(ledger, authority, dialer), Fleets(ledger)
+        implementations = {
+            inventory_service_pb2: Inventory(ledger.view, registry, authority, dialer),
+            fleet_service_pb2: fleets,
+            offer_service_pb2: Offers(ledger.view),
+            token_service_pb2: access,
+        }
+        services = {
+            service: implementation
+            for proto, implementation in implementations.items()
+            for service in proto.DESCRIPTOR.services_by_name.values()
+        }
+        endpoints = {config.listen.address: (config.own_tls or authority.server_tls) if has_tls else None}
+        endpoints |= {config.socket: None} if config.socket else {}
         async with (
             lifecycle.in_background(registry.follow()),
-            server.serving("inventory", services, guard, [config.listen], insecure=config.insecure) as bound,
+            lifecycle.in_background(fleets.follow()),
+            lifecycle.in_background(Renewals(ledger, authority, dialer).keep_up()),
+            server.serving("inventory", services, access.guard, endpoints) as bound,
         ):
             yield bound[0]
+
+
+def _server_names(config: Config) -> list[str]:
+    listening_on = [config.listen.address.host] if isinstance(config.listen.address, TcpAddress) else []
+    return [*own_addresses(Machine(Settings(), Children())), *listening_on, *config.tls_names]

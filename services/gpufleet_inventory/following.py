@@ -2,31 +2,51 @@
 
 import asyncio
 import contextvars
+import functools
 import random
+import time
 from collections.abc import Callable
 
 import tenacity
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_inventory import shims
+from gpufleet_inventory.dialing import Dialer, Route
 from gpufleet_inventory.observations import Facts, Observation
-from gpufleet_rpc import errors, lifecycle
-from gpufleet_rpc.addresses import Address, parse_address
+from gpufleet_rpc import errors, lifecycle, logs
 
 POLL_SECONDS = 10.0
 LONGEST_RETRY_SECONDS = 10.0
+# An attempt costs about a millisecond, so these bound what a restart and an outage take from a core.
+CONNECTS_PER_SECOND = 1000
+RETRIES_PER_SECOND = 150
+# A connection that ends sooner does not reset the back-off.
+_LASTING_SECONDS = 5.0
+
+
+class _Pace:
+    def __init__(self, per_second: float) -> None:
+        self._interval = 1 / per_second
+        self._next = 0.0
+
+    async def wait_for_turn(self) -> None:
+        now = time.monotonic()
+        self._next = max(self._next + self._interval, now)
+        await asyncio.sleep(self._next - now)
 
 
 class Followers:
-    def __init__(self, observe: Callable[[str, Observation], None]) -> None:
+    def __init__(self, dialer: Dialer, observe: Callable[[str, Observation], None]) -> None:
+        self._dialer = dialer
         self._observe = observe
+        self._connects = _Pace(CONNECTS_PER_SECOND)
+        self._retries = _Pace(RETRIES_PER_SECOND)
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
-    def start(self, instance: Instance, delay: float = 0) -> None:
-        instance_id = instance.id
-        follower = _Follower(parse_address(instance.address), lambda seen: self._observe(instance_id, seen))
+    def start(self, instance: Instance) -> None:
+        follower = _Follower(self._dialer, Route.to(instance), functools.partial(self._observe, instance.id))
         # An empty context, as the follower outlives the request that added it.
-        self._tasks[instance_id] = contextvars.Context().run(lifecycle.spawn, follower.run(delay))
+        self._tasks[instance.id] = contextvars.Context().run(lifecycle.spawn, self._keep_connected(follower))
 
     async def stop(self, instance_id: str) -> None:
         await lifecycle.cancel(self._tasks.pop(instance_id))
@@ -34,33 +54,41 @@ class Followers:
     async def stop_all(self) -> None:
         await lifecycle.cancel(*self._tasks.values())
 
+    async def _keep_connected(self, follower: "_Follower") -> None:
+        async def back_off(seconds: float) -> None:
+            await asyncio.sleep(seconds)
+            await self._retries.wait_for_turn()
 
-class _Follower:
-    def __init__(self, address: Address, observe: Callable[[Observation], None]) -> None:
-        self._address = address
-        self._observe = observe
-        self._has_answered = False
-
-    async def run(self, delay: float) -> None:
-        await asyncio.sleep(delay)
         while True:
-            retrying = tenacity.AsyncRetrying(
-                retry=tenacity.retry_if_exception_type(errors.GpufleetError),
+            await self._connects.wait_for_turn()
+            await tenacity.AsyncRetrying(
+                sleep=back_off,
+                retry=tenacity.retry_if_result(lambda has_lasted: not has_lasted),
                 wait=tenacity.wait_random_exponential(0.5, min=0.2, max=LONGEST_RETRY_SECONDS),
-            )
-            await retrying(self._connect)
+            )(follower.connect)
             await asyncio.sleep(random.uniform(0.1, 0.5))
 
-    async def _connect(self) -> None:
-        """Returns when a connection that worked has ended. Only a fresh attempt can show a shim is gone."""
-        self._has_answered = False
+
+class _Follower:
+    def __init__(self, dialer: Dialer, route: Route, observe: Callable[[Observation], None]) -> None:
+        self._dialer = dialer
+        self._route = route
+        self._observe = observe
+        self._answered_at: float | None = None
+        self._failure: str | None = None
+
+    async def connect(self) -> bool:
+        """Follows the shim until the connection ends, and returns whether it had lasted."""
+        self._answered_at = None
         try:
-            async with shims.connect(self._address) as shim:
+            async with self._dialer.connect(self._route) as shim:
                 await self._follow(shim)
         except errors.GpufleetError as error:
-            if not self._has_answered:
-                self._observe(Observation(None, failure=str(error)))
-                raise
+            self._fail(str(error))
+        except Exception:
+            logs.logger("inventory").exception("following failed", address=str(self._route.address))
+            self._fail("The inventory failed to follow it. Its log has the cause.")
+        return self._answered_at is not None and time.monotonic() - self._answered_at > _LASTING_SECONDS
 
     async def _follow(self, shim: shims.Shim) -> None:
         """Every round asks for the watch first, so that an upgrade in place is noticed."""
@@ -76,5 +104,11 @@ class _Follower:
             await asyncio.sleep(POLL_SECONDS * random.uniform(0.5, 1))
 
     def _report(self, facts: Facts) -> None:
-        self._has_answered = True
+        self._answered_at, self._failure = self._answered_at or time.monotonic(), None
         self._observe(Observation(facts))
+
+    def _fail(self, failure: str) -> None:
+        """Only a fresh attempt can show that a shim is gone. A connection may break by itself."""
+        if self._answered_at is None and failure != self._failure:
+            self._failure = failure
+            self._observe(Observation(None, failure))

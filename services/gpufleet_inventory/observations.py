@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from gpufleet.common.v1.accelerator_pb2 import GpuDriver
 from gpufleet.common.v1.health_pb2 import Health
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet.common.v1.usage_pb2 import Usage
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
 
 
@@ -15,6 +16,7 @@ class Facts:
 
     info: InstanceInfo | None = None
     health: Health | None = None
+    usage: Usage | None = None
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,14 @@ def observed(instance: Instance, observation: Observation) -> Instance:
     result = Instance()
     result.CopyFrom(instance)
     if facts := observation.facts:
-        for name in ("info", "health", "gpu_driver"):
+        for name in ("info", "health", "usage", "gpu_driver"):
             result.ClearField(name)
         driver = main_driver(facts.info) if facts.info else None
-        result.MergeFrom(Instance(info=facts.info, health=facts.health, gpu_driver=driver))
-        result.simulated |= result.info.simulated
+        result.MergeFrom(Instance(info=facts.info, health=facts.health, usage=facts.usage, gpu_driver=driver))
+        if result.info.shim_id:
+            result.shim_id = result.info.shim_id
+        if facts.info:
+            result.simulated = facts.info.simulated
     result.status = INSTANCE_STATUS_UNREACHABLE if observation.failure else INSTANCE_STATUS_ONLINE
     if result.status != instance.status:
         result.status_time.GetCurrentTime()

@@ -1,6 +1,5 @@
 """Lists and watches: which instances a reader gets, in replies of what size."""
 
-import base64
 import re
 from collections.abc import AsyncIterator, Iterator
 
@@ -11,15 +10,13 @@ from gpufleet.inventory.v1.inventory_service_pb2 import (
     WatchInstancesRequest,
     WatchInstancesResponse,
 )
+from gpufleet_inventory import paging
+from gpufleet_inventory.paging import MAX_PAGE_SIZE
 from gpufleet_inventory.view import Entry, View
 from gpufleet_rpc.channels import MAX_MESSAGE_BYTES
-from gpufleet_rpc.errors import InvalidArgumentError
 
-DEFAULT_PAGE_SIZE = 100
-MAX_PAGE_SIZE = 1000
 # Fits the limit that gRPC clients have by default.
 MAX_PAGE_BYTES = MAX_MESSAGE_BYTES - 2**16
-_TOKEN_PREFIX = b"after:"
 
 
 def passes(instance: Instance, filters: ListInstancesRequest | WatchInstancesRequest) -> bool:
@@ -27,35 +24,35 @@ def passes(instance: Instance, filters: ListInstancesRequest | WatchInstancesReq
         return False
     vendor, gpu, driver = filters.vendor.lower(), filters.gpu.lower(), filters.driver
     if (vendor or gpu) and not any(
-        vendor in ("", each.vendor.lower()) and gpu in ("", each.name.lower())
+        vendor in ("", each.vendor.lower())
+        and gpu in ("", each.name.lower(), f"{each.name}:{each.nominal_memory_gb}GB".lower())
         for each in instance.info.accelerators
     ):
         return False
     return not driver or any(
-        vendor in ("", each.vendor.lower()) and re.match(rf"{re.escape(driver)}(?![0-9A-Za-z])", each.version)
+        vendor in ("", each.vendor.lower())
+        and (driver == each.module or re.match(rf"{re.escape(driver)}(?![0-9A-Za-z])", each.version))
         for each in instance.info.drivers
     )
 
 
 def list_page(view: View, request: ListInstancesRequest) -> bytes:
-    if request.page_size < 0:
-        raise InvalidArgumentError(f"page_size must be from 1 to {MAX_PAGE_SIZE}.")
-    matching = (entry for entry in view.after_name(_last_name(request)) if passes(entry.instance, request))
-    page, more = next(_pages(matching, min(request.page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE)))
-    token = base64.urlsafe_b64encode(_TOKEN_PREFIX + page[-1].instance.name.encode()) if more else b""
-    rest = ListInstancesResponse(next_page_token=token.decode().rstrip("="))
+    matching = (
+        entry for entry in view.after_name(paging.position(request)) if passes(entry.instance, request)
+    )
+    page, more = next(_pages(matching, paging.size(request)))
+    rest = ListInstancesResponse(next_page_token=paging.token(page[-1].instance.name) if more else "")
     return _repeated(ListInstancesResponse.INSTANCES_FIELD_NUMBER, page) + rest.SerializeToString()
 
 
 async def watch(view: View, request: WatchInstancesRequest) -> AsyncIterator[bytes]:
     """A watcher holds a revision and no queue, so a slow one costs nothing and skips to the latest."""
-    if request.after_revision < 0:
-        raise InvalidArgumentError("after_revision cannot be negative.")
-    seen = request.after_revision
-    removed = view.removed_after(seen) if seen else None
+    place = re.fullmatch(rf"{view.epoch}\.([0-9]{{1,18}})", request.resume_token)
+    seen = int(place[1]) if place else 0
+    removed = view.removed_after(seen) if place else None
     while True:
         changed, seen = view.changed_after(0 if removed is None else seen), view.revision
-        for step in _steps(changed, removed, seen, request):
+        for step in _steps(changed, removed, f"{view.epoch}.{seen}", request):
             yield step
         if view.revision == seen:
             await view.changed.wait()
@@ -63,7 +60,7 @@ async def watch(view: View, request: WatchInstancesRequest) -> AsyncIterator[byt
 
 
 def _steps(
-    changed: list[Entry], removed: list[str] | None, revision: int, filters: WatchInstancesRequest
+    changed: list[Entry], removed: list[str] | None, resume_token: str, filters: WatchInstancesRequest
 ) -> Iterator[bytes]:
     matching = [entry for entry in changed if passes(entry.instance, filters)]
     kept = {entry.instance.id for entry in matching}
@@ -74,7 +71,7 @@ def _steps(
     rest = WatchInstancesResponse(reset=removed is None, removed_ids=gone)
     for page, more in _pages(iter(matching), MAX_PAGE_SIZE):
         if not more:
-            rest.synced, rest.revision = True, revision
+            rest.synced, rest.resume_token = True, resume_token
         yield _repeated(WatchInstancesResponse.INSTANCES_FIELD_NUMBER, page) + rest.SerializeToString()
         rest.Clear()
 
@@ -90,18 +87,6 @@ def _pages(entries: Iterator[Entry], size: int) -> Iterator[tuple[list[Entry], b
         page.append(entry)
         page_bytes += len(entry.data)
     yield page, False
-
-
-def _last_name(request: ListInstancesRequest) -> str:
-    if not request.page_token:
-        return ""
-    try:
-        token = base64.urlsafe_b64decode(f"{request.page_token}==")
-        if token.startswith(_TOKEN_PREFIX):
-            return token.removeprefix(_TOKEN_PREFIX).decode()
-    except ValueError:
-        pass
-    raise InvalidArgumentError("page_token is not the next_page_token of an earlier page.")
 
 
 def _repeated(field_number: int, entries: list[Entry]) -> bytes:

@@ -1,155 +1,188 @@
-"""Every change to the fleet: stored first, and then shown."""
+"""Which shims are instances: adding, joining and removing them."""
 
 import asyncio
 import contextlib
+import copy
 import uuid
 
-import tenacity
-from google.protobuf.message import Message
-
+from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.inventory.v1 import instance_pb2
+from gpufleet.inventory.v1 import inventory_service_pb2 as api
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet.inventory.v1.inventory_service_pb2 import (
-    AddInstanceRequest,
-    AddInstanceResponse,
-    RemoveInstanceRequest,
-    RemoveInstanceResponse,
-)
-from gpufleet_inventory import naming, shims
+from gpufleet.inventory.v1.ssh_pb2 import SshHost
+from gpufleet_inventory import naming
+from gpufleet_inventory.authority import Authority, read_request
+from gpufleet_inventory.dialing import Dialer, Route
 from gpufleet_inventory.following import Followers
-from gpufleet_inventory.observations import Observation, observed
-from gpufleet_inventory.store import Change, Exchange, Store
-from gpufleet_inventory.view import View
-from gpufleet_rpc import errors, logs, request_ids
-from gpufleet_rpc.addresses import Address, parse_address
+from gpufleet_inventory.ledger import Ledger
+from gpufleet_inventory.reports import Reports
+from gpufleet_inventory.store import Change, Exchange
+from gpufleet_rpc import errors, logs
+from gpufleet_rpc.addresses import Address, TcpAddress, parse_address
+from gpufleet_rpc.handlers import Reply
 
-CONNECTS_PER_SECOND = 1000
-# Bounds the writes that a shim can cause by flooding.
-_BATCH_PAUSE_SECONDS = 0.05
-_HOSTNAME_SECONDS = 3.0
+INTRODUCTION_SECONDS = 3.0
+MAX_HOPS = 8
+MAX_SSH_BYTES = 2**15
 
 log = logs.logger("inventory")
 
 
 class Registry:
-    def __init__(self, store: Store) -> None:
-        self.view = View(*store.load())
-        self._store = store
-        self._writing = asyncio.Lock()
-        self._followers = Followers(self._observe)
-        self._unstored: dict[str, Observation] = {}
-        self._has_unstored = asyncio.Event()
+    def __init__(self, ledger: Ledger, authority: Authority, dialer: Dialer) -> None:
+        self._ledger = ledger
+        self._view = ledger.view
+        self._authority = authority
+        self._dialer = dialer
+        self._reports = Reports(ledger)
+        self._followers = Followers(dialer, self._reports.observe)
 
     async def follow(self) -> None:
         """Follows every shim and stores what changes, until cancelled."""
-        for position, instance in enumerate(self.view):
-            self._followers.start(instance, delay=position / CONNECTS_PER_SECOND)
-        retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(errors.UnavailableError),
-            wait=tenacity.wait_random_exponential(0.5, min=0.5, max=10),
-        )
+        for instance in self._view:
+            if instance.address:
+                self._followers.start(instance)
         try:
-            while await self._has_unstored.wait():
-                await retrying(self._store_observations)
-                await asyncio.sleep(_BATCH_PAUSE_SECONDS)
+            await self._reports.keep_storing()
         finally:
             await self._followers.stop_all()
 
-    async def add(self, request: AddInstanceRequest) -> Message | bytes:
-        address = parse_address(request.address)
-        naming.check(request.name, "instance")
-        naming.check(request.fleet, "fleet")
-        hostname = "" if request.name else await _hostname(address)
-        async with self._writing:
-            if (earlier := await self._earlier_reply(request)) is not None:
-                return earlier
-            if self.view.is_taken(request.name):
-                raise errors.AlreadyExistsError(
-                    f"An instance named {request.name} already exists. Choose another name, or remove it."
-                )
-            if twin := self.view.at_address(str(address)):
-                raise errors.AlreadyExistsError(f"The shim at {address} is already added, as {twin.name}.")
-            instance = Instance(
-                id=str(uuid.uuid4()),
-                name=request.name or naming.choose(hostname, address, self.view.is_taken),
-                revision=self.view.revision + 1,
-                fleet=request.fleet or naming.DEFAULT_FLEET,
-                status=instance_pb2.INSTANCE_STATUS_PENDING,
-                address=str(address),
-                simulated=request.simulated,
-            )
-            instance.create_time.GetCurrentTime()
-            instance.status_time.CopyFrom(instance.create_time)
-            reply = AddInstanceResponse(instance=instance)
-            exchange = Exchange(request.request_id, request, reply)
-            await self._commit(Change(instance.revision, added=[instance], exchange=exchange))
-            self._followers.start(instance)
-            log.info("instance added", instance=instance.name, address=instance.address)
+    async def add(self, request: api.AddInstanceRequest) -> Reply:
+        address = _check(request)
+        info = InstanceInfo() if request.simulated and request.name else await self._introduction(address)
+
+        async def add() -> api.AddInstanceResponse:
+            instance = self._new(request, info.hostname, address)
+            instance.simulated = request.simulated
+            if info.shim_id:
+                instance.shim_id = info.shim_id
+            reply = api.AddInstanceResponse(instance=instance)
+            await self._enter(reply.instance, Exchange(request, reply))
             return reply
 
-    async def remove(self, request: RemoveInstanceRequest) -> Message | bytes:
-        async with self._writing:
-            if (earlier := await self._earlier_reply(request)) is not None:
-                return earlier
-            instance = self.view.find(request.name)
-            exchange = Exchange(request.request_id, request, RemoveInstanceResponse())
-            await self._commit(Change(self.view.revision + 1, removed_id=instance.id, exchange=exchange))
-            await self._followers.stop(instance.id)
+        return await self._ledger.once(request, add)
+
+    async def join(self, request: api.JoinInstanceRequest) -> Reply:
+        address = _check(request)
+        if not isinstance(address, TcpAddress):
+            raise errors.InvalidArgumentError(
+                "A host joins at host:port. Add a socket with `gpufleet host add`."
+            )
+        if request.HasField("blocks") and not request.blocks:
+            raise errors.InvalidArgumentError("blocks must be at least 1.")
+        _check_ssh(request.ssh)
+        shim_id, public_key = read_request(request.certificate_request)
+
+        async def join() -> api.JoinInstanceResponse:
+            instance = (
+                self._again(request, address) if request.instance_id else self._new(request, "", address)
+            )
+            issued = self._authority.certify_shim(public_key)
+            instance.MergeFrom(Instance(shim_id=shim_id, certificate=issued.record))
+            if request.HasField("ssh"):
+                instance.ssh.CopyFrom(request.ssh)
+            if request.HasField("blocks"):
+                instance.blocks = request.blocks
+            reply = api.JoinInstanceResponse(
+                instance=instance, certificates=issued.pem + self._authority.pem.decode()
+            )
+            await self._enter(reply.instance, Exchange(request, reply))
+            return reply
+
+        return await self._ledger.once(request, join)
+
+    async def remove(self, request: api.RemoveInstanceRequest) -> Reply:
+        async def remove() -> api.RemoveInstanceResponse:
+            instance = self._view.find(request.name)
+            _check_removable(instance, force=request.force)
+            reply = api.RemoveInstanceResponse()
+            await self._ledger.commit(Change(removed_ids=[instance.id], exchange=Exchange(request, reply)))
+            await self._stop_following(instance)
             log.info("instance removed", instance=instance.name)
-            return exchange.reply
+            return reply
 
-    async def _earlier_reply(self, request: AddInstanceRequest | RemoveInstanceRequest) -> bytes | None:
-        request_ids.check(request.request_id)
-        if not request.request_id:
-            return None
-        return await asyncio.to_thread(self._store.earlier_reply, request.request_id, request)
+        return await self._ledger.once(request, remove)
 
-    def _observe(self, instance_id: str, observation: Observation) -> None:
-        earlier = self._unstored.get(instance_id)
-        self._unstored[instance_id] = earlier.followed_by(observation) if earlier else observation
-        self._has_unstored.set()
+    async def _introduction(self, address: Address) -> InstanceInfo:
+        """What the shim says of itself, if it is quick."""
+        with contextlib.suppress(errors.GpufleetError, TimeoutError):
+            async with asyncio.timeout(INTRODUCTION_SECONDS), self._dialer.connect(Route(address)) as shim:
+                return (await shim.poll()).info or InstanceInfo()
+        return InstanceInfo()
 
-    async def _store_observations(self) -> None:
-        """All that is waiting goes in one transaction, and what changes nothing in none."""
-        async with self._writing:
-            self._has_unstored.clear()
-            batch = dict(self._unstored)
-            changes: list[tuple[Instance, Instance]] = []
-            for instance_id, observation in batch.items():
-                if (before := self.view.by_id(instance_id)) and (
-                    after := observed(before, observation)
-                ) != before:
-                    after.revision = self.view.revision + len(changes) + 1
-                    changes.append((before, after))
-            if changes:
-                await self._commit(Change(changes[-1][1].revision, updated=[after for _, after in changes]))
-            for instance_id, observation in batch.items():
-                if self._unstored[instance_id] is observation:
-                    del self._unstored[instance_id]
-        for before, after in changes:
-            _log_change(before, after)
+    def _new(
+        self, request: api.AddInstanceRequest | api.JoinInstanceRequest, hostname: str, address: Address
+    ) -> Instance:
+        instance = Instance(
+            id=str(uuid.uuid4()),
+            name=request.name or naming.choose(hostname, address, self._view.is_taken),
+            fleet=request.fleet or naming.DEFAULT_FLEET,
+            address=str(address),
+        )
+        instance.create_time.GetCurrentTime()
+        return instance
 
-    async def _commit(self, change: Change) -> None:
-        try:
-            await asyncio.to_thread(self._store.apply, change)
-        except errors.UnavailableError as error:
-            log.error("a change could not be stored", reason=str(error))
-            raise
-        self.view.advance(change.revision, [*change.added, *change.updated], change.removed_id)
+    def _again(self, request: api.JoinInstanceRequest, address: Address) -> Instance:
+        instance = copy.deepcopy(self._view.find(request.instance_id))
+        Route.to(instance)  # Refuses a Kubernetes node.
+        for name in ("certificate", "ssh", "blocks", "status_message"):
+            instance.ClearField(name)
+        instance.MergeFrom(Instance(name=request.name, fleet=request.fleet, address=str(address)))
+        return instance
+
+    async def _enter(self, instance: Instance, exchange: Exchange) -> None:
+        """Stores an instance that is new or has joined again, and follows it afresh."""
+        self._check_unique(instance)
+        instance.status = instance_pb2.INSTANCE_STATUS_PENDING
+        instance.status_time.GetCurrentTime()
+        is_new = self._view.by_id(instance.id) is None
+        added, updated = ([instance], []) if is_new else ([], [instance])
+        await self._ledger.commit(Change(added, updated, exchange=exchange))
+        if not is_new:
+            await self._stop_following(instance)
+        self._followers.start(instance)
+        log.info(
+            "instance added" if is_new else "instance joined again",
+            instance=instance.name,
+            address=instance.address,
+        )
+
+    async def _stop_following(self, instance: Instance) -> None:
+        await self._followers.stop(instance.id)
+        self._reports.discard(instance.id)
+
+    def _check_unique(self, instance: Instance) -> None:
+        if self._view.is_taken(instance.name) and self._view.find(instance.name).id != instance.id:
+            raise errors.AlreadyExistsError(
+                f"An instance named {instance.name} already exists. Choose another name, or remove it."
+            )
+        at_address = None if instance.HasField("ssh") else self._view.at_address(instance.address)
+        for twin in (at_address, self._view.with_shim(instance.shim_id)):
+            if twin and twin.id != instance.id:
+                raise errors.AlreadyExistsError(
+                    f"The shim at {instance.address} is already added, as {twin.name}."
+                )
 
 
-async def _hostname(address: Address) -> str:
-    with contextlib.suppress(errors.GpufleetError, TimeoutError):
-        async with asyncio.timeout(_HOSTNAME_SECONDS), shims.connect(address) as shim:
-            facts = await shim.poll()
-            return facts.info.hostname if facts.info else ""
-    return ""
+def _check(request: api.AddInstanceRequest | api.JoinInstanceRequest) -> Address:
+    naming.check(request.name, "instance")
+    naming.check(request.fleet, "fleet")
+    return parse_address(request.address)
 
 
-def _log_change(before: Instance, after: Instance) -> None:
-    if after.status == instance_pb2.INSTANCE_STATUS_UNREACHABLE:
-        if before.status != after.status:
-            log.warning("instance unreachable", instance=after.name, reason=after.status_message)
-    elif not after.simulated:
-        event = "instance changed" if before.status == after.status else "instance online"
-        log.info(event, instance=after.name, driver=after.gpu_driver.version or None)
+def _check_ssh(ssh: SshHost) -> None:
+    if len(ssh.hops) > MAX_HOPS or ssh.ByteSize() > MAX_SSH_BYTES:
+        raise errors.InvalidArgumentError(f"ssh holds at most {MAX_HOPS} hops and {MAX_SSH_BYTES >> 10} KiB.")
+    if not all(hop.hostname and 0 < hop.port < 2**16 and hop.user and hop.host_key for hop in ssh.hops):
+        raise errors.InvalidArgumentError("Every SSH hop needs a hostname, a port, a user and a host_key.")
+
+
+def _check_removable(instance: Instance, *, force: bool) -> None:
+    if instance.HasField("kubernetes"):
+        raise errors.FailedPreconditionError(
+            f"{instance.name} is a Kubernetes node. Change the selector in the file of {instance.fleet}."
+        )
+    if not force and (busy := sum(bool(each.holders) for each in instance.usage.accelerators)):
+        raise errors.FailedPreconditionError(
+            f"{instance.name} is running work on {busy} of its accelerators. Stop it first, or pass --force."
+        )

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import grpc
@@ -11,24 +10,18 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from gpufleet.inventory.v1.inventory_service_pb2 import ListInstancesRequest, ListInstancesResponse
 from gpufleet.shim.v1 import instance_info_service_pb2 as info_api
+from gpufleet.shim.v1.certificate_service_pb2 import RenewCertificateRequest, RenewCertificateResponse
 from gpufleet.shim.v1.health_service_pb2 import GetHealthRequest, GetHealthResponse
 from gpufleet_inventory.observations import Facts
 from gpufleet_rpc import channels, errors, request_ids
-from gpufleet_rpc.addresses import Address
 
-MAX_REPORT_BYTES = 2 * 2**20
 CALL_SECONDS = 10.0
 # A shim that has just started answers once its first detection is over, which takes up to 25 s.
 FIRST_REPORT_SECONDS = 30.0
+_HEALTH = "/grpc.health.v1.Health/Check"
 _INFO = "/gpufleet.shim.v1.InstanceInfoService"
 
 _Reply = TypeVar("_Reply", bound=Message)
-
-
-@asynccontextmanager
-async def connect(address: Address) -> AsyncIterator["Shim"]:
-    async with channels.connect(address, MAX_REPORT_BYTES) as channel:
-        yield Shim(channel, f"the shim at {address}")
 
 
 class Shim:
@@ -46,10 +39,7 @@ class Shim:
                     async for data in call:
                         first_report.reschedule(None)
                         reply = self._decode(info_api.WatchInstanceInfoResponse, data)
-                        yield Facts(
-                            reply.info if reply.HasField("info") else None,
-                            reply.health if reply.HasField("health") else None,
-                        )
+                        yield Facts(_part(reply, "info"), _part(reply, "health"), _part(reply, "usage"))
         except TimeoutError:
             raise errors.DeadlineExceededError(f"No report came from {self._peer}.") from None
         finally:
@@ -67,10 +57,20 @@ class Shim:
             health = None
         if info is None:
             await self._check_is_a_live_shim()
-        return Facts(
-            info.info if info and info.HasField("info") else None,
-            health.health if health and health.HasField("health") else None,
-        )
+        return Facts(_part(info, "info"), _part(health, "health"), _part(info, "usage"))
+
+    async def ping(self, seconds: float) -> None:
+        await self._ask(_HEALTH, HealthCheckRequest(), HealthCheckResponse, seconds)
+
+    async def renew_certificate(self, certificate: str) -> None:
+        method = "/gpufleet.shim.v1.CertificateService/RenewCertificate"
+        if (
+            await self._ask(
+                method, RenewCertificateRequest(certificate=certificate), RenewCertificateResponse
+            )
+            is None
+        ):
+            raise errors.FailedPreconditionError(f"Upgrade {self._peer}: it cannot renew its certificate.")
 
     async def accept_changes(self, request_id: str) -> list[str]:
         request = info_api.AcceptChangesRequest(request_id=request_id)
@@ -83,7 +83,7 @@ class Shim:
 
     async def _check_is_a_live_shim(self) -> None:
         """UNIMPLEMENTED reads the same from an old shim as from the wrong port."""
-        process = await self._ask("/grpc.health.v1.Health/Check", HealthCheckRequest(), HealthCheckResponse)
+        process = await self._ask(_HEALTH, HealthCheckRequest(), HealthCheckResponse)
         if process and process.status != HealthCheckResponse.SERVING:
             raise errors.UnavailableError(f"Cannot reach {self._peer}: it says that it is not serving.")
         listing = "/gpufleet.inventory.v1.InventoryService/ListInstances"
@@ -104,6 +104,11 @@ class Shim:
                 )
         except errors.UnimplementedError:
             return None
+        except (errors.UnavailableError, errors.DeadlineExceededError):
+            raise
+        except errors.GpufleetError as error:
+            # To the inventory's caller, a shim's refusal says nothing about its own request or token.
+            raise errors.FailedPreconditionError(f"The answer of {self._peer} is an error: {error}") from None
         return self._decode(reply_type, data)
 
     def _decode(self, reply_type: type[_Reply], data: bytes) -> _Reply:
@@ -111,3 +116,7 @@ class Shim:
             return reply_type.FromString(data)
         except DecodeError:
             raise errors.GpufleetError(f"What {self._peer} sent cannot be read.") from None
+
+
+def _part(reply: Any, name: str) -> Any:
+    return getattr(reply, name) if reply is not None and reply.HasField(name) else None

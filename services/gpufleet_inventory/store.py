@@ -4,33 +4,39 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from google.protobuf.message import DecodeError, Message
 from sqlmodel import Session, col, delete, insert, select, update
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory.tables import Counter, InstanceRow, Receipt
+from gpufleet_inventory.tables import Counter, InstanceRow, Receipt, Record
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError, quoted
 
 RECEIPT_SECONDS = 7 * 24 * 3600
 
+_Resource = TypeVar("_Resource", bound=Message)
+
 
 @dataclass(frozen=True)
 class Exchange:
-    """A write's request and reply."""
+    """A write's request, which has a `request_id`, and its reply. The reply is read as it is stored."""
 
-    request_id: str
-    request: Message
+    request: Any
     reply: Message
 
 
 @dataclass(frozen=True)
 class Change:
-    revision: int
+    """What one transaction does."""
+
     added: Sequence[Instance] = ()
     updated: Sequence[Instance] = ()
-    removed_id: str | None = None
+    removed_ids: Sequence[str] = ()
+    # Resources other than instances, which are known by their type and `name`.
+    saved_records: Sequence[Any] = ()
+    deleted_records: Sequence[Any] = ()
     exchange: Exchange | None = None
 
 
@@ -44,19 +50,33 @@ class Store:
             rows = session.exec(
                 select(InstanceRow.name, InstanceRow.data).order_by(col(InstanceRow.revision))
             )
-            return [_decode(*row) for row in rows], session.get_one(Counter, "revision").value
+            return [_decode(Instance, *row) for row in rows], session.get_one(Counter, "revision").value
 
-    def apply(self, change: Change) -> None:
+    def records(self, kind: type[_Resource]) -> list[_Resource]:
         with self._transaction() as session:
+            rows = session.exec(
+                select(Record.name, Record.data).where(Record.type == kind.DESCRIPTOR.full_name)
+            )
+            return [_decode(kind, *row) for row in rows]
+
+    def apply(self, change: Change, revision: int) -> None:
+        with self._transaction() as session:
+            # First, so that an instance may take the name of one that leaves.
+            for removed_id in change.removed_ids:
+                session.exec(delete(InstanceRow).where(col(InstanceRow.id) == removed_id))
             if change.added:
                 session.exec(insert(InstanceRow), params=list(map(_row, change.added)))
             if change.updated:
                 session.exec(update(InstanceRow), params=list(map(_row, change.updated)))
-            if change.removed_id:
-                session.exec(delete(InstanceRow).where(col(InstanceRow.id) == change.removed_id))
-            if change.exchange and change.exchange.request_id:
+            for each in change.saved_records:
+                session.merge(
+                    Record(type=each.DESCRIPTOR.full_name, name=each.name, data=each.SerializeToString())
+                )
+            for each in change.deleted_records:
+                session.delete(session.get_one(Record, (each.DESCRIPTOR.full_name, each.name)))
+            if change.exchange and change.exchange.request.request_id:
                 _keep_receipt(session, change.exchange)
-            session.exec(update(Counter).where(col(Counter.name) == "revision").values(value=change.revision))
+            session.exec(update(Counter).where(col(Counter.name) == "revision").values(value=revision))
 
     def earlier_reply(self, request_id: str, request: Message) -> bytes | None:
         with self._transaction() as session:
@@ -84,9 +104,9 @@ def _row(instance: Instance) -> dict[str, object]:
     return {"id": instance.id, "name": instance.name, "revision": instance.revision, "data": data}
 
 
-def _decode(name: str, data: bytes) -> Instance:
+def _decode(kind: type[_Resource], name: str, data: bytes) -> _Resource:
     try:
-        return Instance.FromString(data)
+        return kind.FromString(data)
     except (DecodeError, TypeError):
         raise FailedPreconditionError(f"The database's record of {quoted(name)} is damaged.") from None
 
@@ -96,7 +116,7 @@ def _keep_receipt(session: Session, exchange: Exchange) -> None:
     session.exec(delete(Receipt).where(col(Receipt.unix_time) < now - RECEIPT_SECONDS))
     session.add(
         Receipt(
-            request_id=exchange.request_id,
+            request_id=exchange.request.request_id,
             request_type=exchange.request.DESCRIPTOR.full_name,
             request=exchange.request.SerializeToString(),
             reply=exchange.reply.SerializeToString(),

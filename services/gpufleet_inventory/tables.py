@@ -13,6 +13,15 @@ class InstanceRow(SQLModel, table=True):
     data: bytes
 
 
+class Record(SQLModel, table=True):
+    """Any other resource with a name, such as a fleet or a token."""
+
+    # The message's full name.
+    type: str = Field(primary_key=True)
+    name: str = Field(primary_key=True)
+    data: bytes
+
+
 class Counter(SQLModel, table=True):
     name: str = Field(primary_key=True)
     value: int = Field(sa_type=BigInteger)

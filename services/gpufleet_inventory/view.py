@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -26,10 +27,13 @@ class View:
         """The instances come in order of revision."""
         self.changed = Signal()
         self.revision = revision
+        # After a restart the database may be another, whose revisions mean something else.
+        self.epoch = os.urandom(6).hex()
         # In order of revision, so that the latest changes are at the end.
         self._by_id: dict[str, Entry] = {}
         self._id_by_name: dict[str, str] = {}
         self._id_by_address: dict[str, str] = {}
+        self._id_by_shim: dict[str, str] = {}
         self._names: list[str] = []
         self._removals: deque[tuple[int, str]] = deque()
         self._removals_known_after = revision
@@ -46,6 +50,9 @@ class View:
     def at_address(self, address: str) -> Instance | None:
         return self.by_id(self._id_by_address.get(address))
 
+    def with_shim(self, shim_id: str) -> Instance | None:
+        return self.by_id(self._id_by_shim.get(shim_id))
+
     def is_taken(self, name: str) -> bool:
         return name in self._id_by_name or name in self._by_id
 
@@ -55,8 +62,9 @@ class View:
         raise NotFoundError(f"There is no instance named {quoted(name_or_id)}. `gpufleet fleet` lists them.")
 
     def after_name(self, name: str) -> Iterator[Entry]:
-        names = itertools.islice(self._names, bisect.bisect_right(self._names, name), None)
-        return (self._by_id[self._id_by_name[each]] for each in names)
+        """In order of name. Use it up before the next `await`."""
+        positions = range(bisect.bisect_right(self._names, name), len(self._names))
+        return (self._by_id[self._id_by_name[self._names[position]]] for position in positions)
 
     def changed_after(self, revision: int) -> list[Entry]:
         latest_first = reversed(self._by_id.values())
@@ -69,26 +77,34 @@ class View:
         removals = itertools.takewhile(lambda removal: removal[0] > revision, reversed(self._removals))
         return [instance_id for _, instance_id in removals]
 
-    def advance(self, revision: int, instances: Iterable[Instance], removed_id: str | None) -> None:
+    def advance(self, revision: int, instances: Iterable[Instance], removed_ids: Iterable[str]) -> None:
+        for removed_id in removed_ids:
+            self._unindex(self._by_id.pop(removed_id).instance)
+            self._removals.append((revision, removed_id))
+            if len(self._removals) > REMEMBERED_REMOVALS:
+                self._removals_known_after, _ = self._removals.popleft()
         for instance in instances:
             self._put(instance)
-        if removed_id:
-            self._remove(removed_id, revision)
         self.revision = revision
         self.changed.notify()
 
     def _put(self, instance: Instance) -> None:
         if earlier := self._by_id.pop(instance.id, None):
-            self._id_by_address.pop(earlier.instance.address, None)
-        else:
-            bisect.insort(self._names, instance.name)
+            self._unindex(earlier.instance)
         self._by_id[instance.id] = Entry(instance, instance.SerializeToString())
-        self._id_by_name[instance.name] = self._id_by_address[instance.address] = instance.id
+        bisect.insort(self._names, instance.name)
+        for index, key in self._keys(instance):
+            index[key] = instance.id
 
-    def _remove(self, instance_id: str, revision: int) -> None:
-        instance = self._by_id.pop(instance_id).instance
-        del self._id_by_name[instance.name], self._id_by_address[instance.address]
+    def _unindex(self, instance: Instance) -> None:
         del self._names[bisect.bisect_left(self._names, instance.name)]
-        self._removals.append((revision, instance_id))
-        if len(self._removals) > REMEMBERED_REMOVALS:
-            self._removals_known_after, _ = self._removals.popleft()
+        for index, key in self._keys(instance):
+            index.pop(key, None)
+
+    def _keys(self, instance: Instance) -> Iterator[tuple[dict[str, str], str]]:
+        yield self._id_by_name, instance.name
+        if instance.shim_id:
+            yield self._id_by_shim, instance.shim_id
+        # Hosts behind different NATs or jump hosts may well share an address.
+        if instance.address and not instance.HasField("ssh"):
+            yield self._id_by_address, instance.address

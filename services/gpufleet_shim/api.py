@@ -1,31 +1,43 @@
-"""The shim's gRPC services. They only read what the monitor has cached."""
+"""The shim's gRPC services. Their reads come from what the monitor has cached."""
 
+import asyncio
 from collections.abc import AsyncIterator
 
 from google.protobuf.descriptor import ServiceDescriptor
 
-from gpufleet.shim.v1 import health_service_pb2, instance_info_service_pb2
+from gpufleet.shim.v1 import certificate_service_pb2, health_service_pb2, instance_info_service_pb2
+from gpufleet.shim.v1.certificate_service_pb2 import RenewCertificateRequest, RenewCertificateResponse
 from gpufleet.shim.v1.instance_info_service_pb2 import AcceptChangesRequest, AcceptChangesResponse
-from gpufleet_rpc import request_ids
+from gpufleet_rpc import logs, request_ids, tls
 from gpufleet_rpc.errors import PermissionDeniedError
 from gpufleet_rpc.handlers import Call
+from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_shim.monitor import Monitor
 
-CAPABILITIES = ("accept_changes", "get_health", "watch_instance_info")
+CAPABILITIES = ("accept_changes", "get_health", "renew_certificate", "watch_instance_info")
 
 
-def services(monitor: Monitor) -> dict[ServiceDescriptor, object]:
+def services(monitor: Monitor, identity: ShimIdentity) -> dict[ServiceDescriptor, object]:
     return {
         instance_info_service_pb2.DESCRIPTOR.services_by_name["InstanceInfoService"]: InstanceInfo(monitor),
         health_service_pb2.DESCRIPTOR.services_by_name["HealthService"]: Health(monitor),
+        certificate_service_pb2.DESCRIPTOR.services_by_name["CertificateService"]: Certificate(identity),
     }
 
 
 def guard(call: Call) -> None:
     if call.is_write and not call.context.peer().startswith("unix:"):
         raise PermissionDeniedError(
-            "Over plain TCP a shim only reports facts. Run the command on that host, without a host's name."
+            "Over plain TCP a shim only reports facts. Run the command on that host, or have the host join."
         )
+
+
+def guard_with_tls(call: Call) -> None:
+    """Other hosts have certificates from the same authority, so the name counts too."""
+    if not call.is_over_tls:
+        guard(call)
+    elif tls.INVENTORY_NAME.encode() not in (call.context.peer_identities() or ()):
+        raise PermissionDeniedError("This shim answers only to its inventory's certificate.")
 
 
 class InstanceInfo:
@@ -55,3 +67,15 @@ class Health:
 
     async def GetHealth(self, _request: object) -> bytes:
         return (await self._monitor.replies()).health
+
+
+class Certificate:
+    def __init__(self, identity: ShimIdentity) -> None:
+        self._identity = identity
+        self._renewing = asyncio.Lock()
+
+    async def RenewCertificate(self, request: RenewCertificateRequest) -> RenewCertificateResponse:
+        async with self._renewing:
+            await asyncio.to_thread(self._identity.renew, request.certificate)
+        logs.logger("shim").info("certificate renewed")
+        return RenewCertificateResponse()

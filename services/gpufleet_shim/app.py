@@ -4,10 +4,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet_accelerators.detection import Detector
 from gpufleet_accelerators.settings import Settings
-from gpufleet_rpc import defaults, lifecycle, listening, server, state_files
+from gpufleet_rpc import defaults, lifecycle, server, state_files
 from gpufleet_rpc.addresses import Address, UnixAddress
+from gpufleet_rpc.listening import Listen
+from gpufleet_rpc.shim_identity import ShimIdentity
+from gpufleet_rpc.tls import ServerTls
 from gpufleet_shim import api
 from gpufleet_shim.monitor import Monitor, Source
 
@@ -16,27 +20,34 @@ from gpufleet_shim.monitor import Monitor, Source
 class Config:
     settings: Settings
     # Beside the shim's own socket.
-    listen: Address | None = None
+    listen: Listen | None = None
     # None picks the interval by what a detection costs.
     refresh_seconds: float | None = None
-    insecure: bool = False
 
 
 @asynccontextmanager
 async def running(config: Config, source: Source | None = None) -> AsyncIterator[Address]:
     """Yields where the shim listens: `config.listen`, or else its own socket."""
     state_dir = config.settings.state_dir
-    addresses: list[Address] = [UnixAddress(state_dir / defaults.SHIM_SOCKET)]
-    if config.listen and config.listen not in addresses:
-        listening.check(config.listen, insecure=config.insecure)
-        addresses.append(config.listen)
+    identity = ShimIdentity(state_dir)
+    endpoints: dict[Address, ServerTls | None] = {UnixAddress(state_dir / defaults.SHIM_SOCKET): None}
+    if config.listen and config.listen.address not in endpoints:
+        endpoints[config.listen.address] = _tls(config.listen, identity)
     refusal = f"Another shim is using {state_dir}. Stop it, or give this one its own --state-dir."
     with state_files.exclusive(state_dir / "shim.lock", refusal):
-        monitor = Monitor(source or Detector(config.settings), config.settings, api.CAPABILITIES)
+        about = InstanceInfo(shim_id=identity.shim_id(), capabilities=api.CAPABILITIES)
+        monitor = Monitor(source or Detector(config.settings), config.settings, about)
+        guard = api.guard_with_tls if any(endpoints.values()) else api.guard
         async with (
-            server.serving(
-                "shim", api.services(monitor), api.guard, addresses, insecure=config.insecure
-            ) as bound,
+            server.serving("shim", api.services(monitor, identity), guard, endpoints) as bound,
             lifecycle.in_background(monitor.keep_fresh(config.refresh_seconds)),
         ):
             yield bound[-1]
+
+
+def _tls(listen: Listen, identity: ShimIdentity) -> ServerTls | None:
+    if not listen.needs_tls():
+        return None
+    if not identity.has_joined:
+        raise listen.refusal("Get a certificate with `gpufleet join request`.")
+    return identity.tls

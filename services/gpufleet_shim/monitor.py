@@ -1,7 +1,6 @@
 """Keeps the host's snapshot fresh, as replies that are ready to send."""
 
 import asyncio
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -40,10 +39,11 @@ def refresh_interval(cpu_seconds: float) -> float:
 
 
 class Monitor:
-    def __init__(self, source: Source, settings: Settings, capabilities: Sequence[str]) -> None:
+    def __init__(self, source: Source, settings: Settings, about: InstanceInfo) -> None:
+        """`about` is what the shim says of itself."""
         self.changed = lifecycle.Signal()
         self._source = source
-        self._capabilities = capabilities
+        self._about = about
         self._memory = Memory(settings)
         self._detecting = asyncio.Lock()
         self._replies: Replies | None = None
@@ -88,7 +88,7 @@ class Monitor:
 
     def _publish(self, snapshot: Snapshot) -> None:
         state = WatchInstanceInfoResponse(info=snapshot.info, health=snapshot.health)
-        state.info.capabilities[:] = self._capabilities
+        state.info.MergeFrom(self._about)
         state.info.problems.extend(self._memory.problems())
         state.info.problems.sort(key=lambda problem: -problem.severity)
         info = GetInstanceInfoResponse(info=state.info)

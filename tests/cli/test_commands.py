@@ -91,8 +91,8 @@ async def test_mistakes_get_one_line_and_the_right_status(run, inventory, tmp_pa
         (2, "cannot be printed", ("host", "show", "\udcff"), {}),
         (2, "does not exist", ("detect", "--root", tmp_path / "absent"), {}),
         (2, "no user", ("detect", "--probe-user", "no such one"), {}),
-        (2, "seconds", ("shim", "--refresh", "nan"), {}),
-        (2, "Did you mean 'fleet'", ("flet",), {}),
+        (2, "must be a number", ("shim", "--refresh", "nan"), {}),
+        (2, "Did you mean 'doctor'", ("doktor",), {}),
     ]:
         result = await run(*arguments, status=status, **variables)
         assert (result.stdout, words in result.stderr.splitlines()[-1]) == ("", True), result.stderr

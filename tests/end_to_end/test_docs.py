@@ -50,6 +50,7 @@ def test_every_problem_code_is_documented():
         path.read_text() for folder in ("libs", "services") for path in (PROJECT / folder).rglob("*.py")
     )
     documented = re.findall(
-        r"(?m)^\| `(\w+)` \| (?:error|warning|info)", (PROJECT / "docs/problems.md").read_text()
+        r"(?m)^\| `(\w+)` \| (?:error|warning|info)",
+        "".join(page.read_text() for page in (PROJECT / "docs").glob("*.md")),
     )
     assert set(re.findall(r'\bcode="([a-z_]+)"', sources)) == set(documented)

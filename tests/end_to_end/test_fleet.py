@@ -9,6 +9,8 @@ import signal
 import struct
 import subprocess
 import termios
+import time
+from pathlib import Path
 
 import click
 import httpx
@@ -64,7 +66,7 @@ def test_real_output_of_each_vendor_reaches_the_table_and_the_gateway(shell, tmp
         instances = http.get("/v1/instances").json()["instances"]
         token = (shell.state_dir / "admin.token").read_text().strip()
         headers = {"authorization": f"Bearer {token}", "x-request-id": "trace-1"}
-        assert http.post("/v1/instances/cpu:acceptChanges", headers=headers).status_code == 403
+        assert http.post("/v1/instances/cpu:acceptChanges", headers=headers).status_code == 400
     assert instances == shell.json("fleet")["instances"]
     assert [each.get("gpu_driver", {}).get("version") for each in instances] == [
         "6.10.5",
@@ -93,6 +95,45 @@ def test_what_was_acknowledged_survives_a_kill_and_a_watch_outlasts_it(shell, tr
     watch.wait_for("580.82.07")
     assert shell.json("host", "show", "a")["id"] == added["id"]
     assert watch.stop(signal.SIGINT) == 0
+
+
+def test_a_log_that_cannot_be_written_stops_nothing(shell, tmp_path):
+    address = shell.environment["GPUFLEET_SERVER"]
+    with (
+        Path("/dev/full").open("w") as full,
+        subprocess.Popen(
+            [shell.program, "inventory", "--listen", address], env=shell.environment, stderr=full
+        ) as inventory,
+    ):
+        try:
+            until(
+                lambda: (
+                    subprocess.run(
+                        [shell.program, "fleet"], env=shell.environment, capture_output=True
+                    ).returncode
+                    == 0
+                )
+            )
+            shell.run("host", "add", f"unix:{tmp_path}/a", "--name", "a")
+            listing = subprocess.run(
+                [shell.program, "fleet"], env=shell.environment, stdout=full, stderr=subprocess.PIPE
+            )
+            assert (listing.returncode, listing.stderr) == (1, b"Error: No space left on device.\n")
+        finally:
+            inventory.terminate()
+    assert inventory.returncode == 0
+
+
+def test_up_finds_its_host_again_after_the_state_folder_has_moved(shell, tree):
+    tree.add_host("this-host")
+    up = shell.up("--root", tree.root)
+    assert "already added, as this-host" in shell.run("host", "add", up.places["Shim"], status=1).stderr
+    assert up.stop(signal.SIGHUP) == 0
+    shell.environment["GPUFLEET_STATE_DIR"] = str(shell.state_dir.rename(shell.folder / "moved"))
+    shell.up("--root", tree.root)
+    assert [(each["name"], each["status"]) for each in shell.json("fleet")["instances"]] == [
+        ("this-host", "INSTANCE_STATUS_ONLINE")
+    ]
 
 
 def test_a_port_in_use_is_named(shell):
@@ -149,7 +190,10 @@ def test_simulated_hosts_are_distinct_and_leave_with_their_simulation(shell):
         until(lambda: sum(each.info.simulated for each in client.list_instances()) == 9)
         ids = {gpu.hardware_id for each in client.list_instances() for gpu in each.info.accelerators}
         assert len(ids) == 9 * 8
-        assert simulations[0].stop() == 0
+        for _impatient in range(20):
+            simulations[0].popen.send_signal(signal.SIGINT)
+            time.sleep(0.005)
+        simulations[0].popen.wait()
         assert [each.name for each in client.list_instances()] == ["sim-00008", "sim-00009"]
 
 

@@ -93,7 +93,8 @@ async def test_bad_requests_get_a_status_and_a_reason(http, inventory, peer):
         (400, "page_size", "GET", "/v1/instances?page_size=99999999999", None, {}),
         (400, "twice", "GET", "/v1/instances?gpu=a&gpu=b", None, {}),
         (400, "takes page_size", "GET", "/v1/instances?vendr=amd", None, {}),
-        (400, "negative", "GET", "/v1/instances:watch?after_revision=-1", None, {}),
+        (401, "not valid", "GET", "/v1/instances:watch", None, {"authorization": "Bearer no"}),
+        (400, "no body", "DELETE", "/v1/instances/a", '{"request_id": "r"}', admin),
         (401, "admin token", "DELETE", "/v1/instances/a", None, {}),
         (401, "not valid", "DELETE", "/v1/instances/a", None, {"authorization": "Bearer no"}),
         (401, "Authorization", "DELETE", "/v1/instances/a", None, {"authorization": b"Bearer \xe9"}),
@@ -186,6 +187,10 @@ async def test_a_watch_is_events_that_a_browser_can_resume(http, inventory, peer
         assert (last["event"], last["data"]["code"]) == ("error", "UNAVAILABLE")
 
 
+async def test_head_of_a_watch_ends(http):
+    assert [(await http.head("/v1/instances:watch")).status_code for _ in range(2)] == [200, 200]
+
+
 async def test_stopping_ends_a_watch_cleanly(gateway):
     async with gateway.http.stream("GET", "/v1/instances:watch") as response:
         stream = events(response)
@@ -218,7 +223,7 @@ async def test_openapi_is_valid_and_describes_every_method_and_real_replies(serv
 
 
 def test_every_error_has_an_http_status():
-    assert {error.code for error in errors.GpufleetError.__subclasses__()} <= set(HTTP_STATUS)
+    assert {errors.from_code(code.name, "").code for code in grpc.StatusCode} - {"OK"} == set(HTTP_STATUS)
 
 
 @pytest.mark.parametrize("room", [0, 400, 2**20])

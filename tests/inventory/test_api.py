@@ -26,7 +26,9 @@ async def add_settled(inventory, address, name):
 
 
 async def test_filters(services, inventory):
-    await add_peer(services, inventory, "a", info_of("nvidia", "H100", "570.86.15"), fleet="lab")
+    sized = info_of("nvidia", "H100", "570.86.15")
+    sized.accelerators[0].nominal_memory_gb = 80
+    await add_peer(services, inventory, "a", sized, fleet="lab")
     await add_peer(services, inventory, "b", info_of("nvidia", "H100NVL", "57.1"))
     await add_peer(services, inventory, "c", info_of("amd", "MI300X", "6.10.5"), fleet="lab")
     for filters, names in [
@@ -34,6 +36,8 @@ async def test_filters(services, inventory):
         ({"fleet": "default"}, "b"),
         ({"vendor": "NVIDIA"}, "ab"),
         ({"gpu": "h100"}, "a"),
+        ({"gpu": "h100:80gb"}, "a"),
+        ({"gpu": "h100:94gb"}, ""),
         ({"driver": "570"}, "a"),
         ({"driver": "57"}, "b"),
         ({"driver": "6.10.5"}, "c"),
@@ -182,17 +186,22 @@ async def test_a_watch_sends_the_fleet_and_then_each_change(services, inventory)
 async def test_a_watch_resumes_or_says_that_it_starts_afresh(services, inventory, nowhere, monkeypatch):
     monkeypatch.setattr("gpufleet_inventory.view.REMEMBERED_REMOVALS", 1)
 
-    async def resume(revision):
-        step = await inventory.stub.WatchInstances(api.WatchInstancesRequest(after_revision=revision)).read()
+    async def first_step(token=""):
+        return await inventory.stub.WatchInstances(api.WatchInstancesRequest(resume_token=token)).read()
+
+    async def resume(token):
+        step = await first_step(token)
         return step.reset, [each.name for each in step.instances], list(step.removed_ids)
 
-    a, _b, c = [await add_settled(inventory, nowhere(name), name) for name in "abc"]
+    a, _b, _c = [await add_settled(inventory, nowhere(name), name) for name in "abc"]
+    token = (await first_step()).resume_token
     await inventory.remove("a")
     await add_settled(inventory, nowhere("d"), "d")
-    assert await resume(c.revision) == (False, ["d"], [a.id])
+    assert await resume(token) == (False, ["d"], [a.id])
     await inventory.remove("b")
-    assert await resume(c.revision) == (True, ["c", "d"], [])
-    assert await resume(10**9) == (True, ["c", "d"], [])
+    assert await resume(token) == (True, ["c", "d"], [])
+    assert await resume("junk") == (True, ["c", "d"], [])
+    token = (await first_step()).resume_token
     await inventory.stop()
     inventory = await services.inventory()
-    assert await resume(c.revision) == (True, ["c", "d"], [])
+    assert await resume(token) == (True, ["c", "d"], [])

@@ -62,7 +62,8 @@ def test_a_bad_url_is_refused_and_not_repeated(tmp_path, url):
 
 
 async def test_state_is_private_and_the_token_lasts(services, inventory):
-    assert {stat.S_IMODE(path.stat().st_mode) for path in inventory.state_dir.iterdir()} == {0o600}
+    modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in inventory.state_dir.rglob("*")}
+    assert modes == {(True, 0o700), (False, 0o600)}
     await inventory.stop()
     assert (await services.inventory()).token == inventory.token
 

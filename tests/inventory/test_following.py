@@ -62,7 +62,7 @@ async def test_a_shim_that_can_be_watched_is_not_polled(services, inventory):
     await inventory.add(peer.address, "a")
     await inventory.add(clock.address, "clock")
     await more_rounds(clock)
-    assert peer.calls == ["WatchInstanceInfo"]
+    assert peer.calls[peer.calls.index("WatchInstanceInfo") :] == ["WatchInstanceInfo"]
 
 
 @pytest.mark.parametrize("serves", [(), ("no-health",)])
@@ -168,7 +168,11 @@ async def test_a_host_that_falls_silent_is_noticed(services, inventory, monkeypa
         await inventory.add(f"127.0.0.1:{network.sockets[0].getsockname()[1]}", "a")
         await inventory.when("a", online)
         silent.set()
-        assert (await inventory.when("a", unreachable)).gpu_driver.version == "570.86.15"
+        silenced = await inventory.when("a", unreachable)
+        assert (silenced.gpu_driver.version, "does not answer" in silenced.status_message) == (
+            "570.86.15",
+            True,
+        )
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,10 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from gpufleet.shim.v1 import instance_info_service_pb2 as api
 from gpufleet.shim.v1.instance_info_service_pb2_grpc import InstanceInfoServiceStub
-from gpufleet_rpc import channels, listening
+from gpufleet_rpc import channels
 from gpufleet_rpc.addresses import TcpAddress, UnixAddress
 from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_rpc.listening import Listen
 from gpufleet_rpc.server import serving
 from tests.support.services import ANY_PORT, refused
 
@@ -17,7 +18,7 @@ SERVICE = api.DESCRIPTOR.services_by_name["InstanceInfoService"]
 
 
 def serve(address, implementation=None):
-    return serving("test", {SERVICE: implementation}, lambda _call: None, [address])
+    return serving("test", {SERVICE: implementation}, lambda _call: None, {address: None})
 
 
 async def is_serving(address, service=""):
@@ -46,12 +47,12 @@ async def test_a_port_that_allows_sharing_is_not_shared():
             pass
 
 
-def test_beyond_loopback_needs_insecure():
+def test_beyond_loopback_needs_tls_or_insecure():
     everywhere = TcpAddress("0.0.0.0", 0)
-    with pytest.raises(FailedPreconditionError, match="--insecure"):
-        listening.check(everywhere, insecure=False)
-    assert listening.check(everywhere, insecure=True)
-    assert not listening.check(ANY_PORT, insecure=False)
+    assert Listen(everywhere).needs_tls()
+    assert Listen(everywhere, tls=True, insecure=True).needs_tls()
+    assert not Listen(everywhere, insecure=True).needs_tls()
+    assert not Listen(ANY_PORT).needs_tls()
 
 
 async def test_a_socket_is_private_and_may_lie_deep_in_odd_folders(tmp_path):

@@ -17,6 +17,8 @@ from gpufleet_gateway import app as gateway
 from gpufleet_inventory import app as inventory
 from gpufleet_rpc import channels, lifecycle
 from gpufleet_rpc.addresses import TcpAddress
+from gpufleet_rpc.listening import Listen
+from gpufleet_rpc.tls import ClientTls, Trust
 from gpufleet_shim import app as shim
 from tests.support.waiting import eventually
 
@@ -110,27 +112,31 @@ class Services:
     async def _own_stack(self):
         return await self._stack.enter_async_context(contextlib.AsyncExitStack())
 
-    async def shim(self, tree, listen=ANY_PORT, refresh=0.05, **settings):
+    async def shim(self, tree, listen=ANY_PORT, refresh=0.05, tls=False, **settings):
         stack, state_dir = await self._own_stack(), self.folder / f"shim-{tree.root.name}"
-        config = shim.Config(Settings(tree.root, state_dir, **settings), listen, refresh)
+        config = shim.Config(Settings(tree.root, state_dir, **settings), Listen(listen, tls), refresh)
         running = Running(stack, await stack.enter_async_context(shim.running(config)))
         running.state_dir = state_dir
         running.channel = await stack.enter_async_context(channels.connect(running.address))
         return running
 
-    async def inventory(self, listen=ANY_PORT):
+    async def inventory(self, listen=ANY_PORT, tls=False, **options):
         stack, state_dir = await self._own_stack(), self.folder / "state"
-        address = await stack.enter_async_context(inventory.running(inventory.Config(state_dir, listen)))
+        config = inventory.Config(state_dir, Listen(listen, tls), **options)
+        address = await stack.enter_async_context(inventory.running(config))
         running = Inventory(stack, address)
         running.state_dir, running.token = state_dir, (state_dir / "admin.token").read_text().strip()
         running.admin = (("authorization", f"Bearer {running.token}"),)
-        running.channel = await self._stack.enter_async_context(channels.connect(address))
+        running.tls = ClientTls((state_dir / "keys/ca.crt").read_bytes()) if tls else None
+        running.channel = await self._stack.enter_async_context(channels.connect(address, running.tls))
         running.stub = InventoryServiceStub(running.channel)
         return running
 
-    async def gateway(self, inventory_address, **config):
+    async def gateway(self, inventory_address, tls=False, **config):
         stack = await self._own_stack()
-        serving = gateway.running(gateway.Config(ANY_PORT, inventory_address, **config))
+        serving = gateway.running(
+            gateway.Config(Listen(ANY_PORT, tls), inventory_address, Trust(self.folder / "state"), **config)
+        )
         running = Running(stack, await stack.enter_async_context(serving))
         client = httpx.AsyncClient(base_url=f"http://{running.address}", trust_env=False, timeout=60)
         running.http = await self._stack.enter_async_context(client)

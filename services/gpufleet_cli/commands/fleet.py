@@ -83,7 +83,7 @@ def _states(client: Client, filters: dict[str, str]) -> Iterator[list[Instance]]
 def _watch(client: Client, filters: dict[str, str]) -> Iterator[list[Instance]]:
     instances: dict[str, Instance] = {}
     try:
-        for step in client.watch_instances(after_revision=0, **filters):
+        for step in client.watch_instances(**filters):
             if step.reset:
                 instances.clear()
             for removed_id in step.removed_ids:

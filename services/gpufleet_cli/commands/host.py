@@ -1,6 +1,6 @@
 """`gpufleet host`."""
 
-from pathlib import Path
+from typing import BinaryIO
 
 import click
 
@@ -44,6 +44,34 @@ def add(client: Client, address: Address, name: str, fleet: str, output: str) ->
 
 
 @host.command()
+@click.argument("address", metavar="ADDR", type=options.AddressType())
+@click.argument("request", type=click.File("rb"))
+@click.option("--name", type=options.Text(), default="", help="By default one made from ADDR.")
+@click.option("--fleet", type=options.Text(), default="", help="The group to put it in.")
+@click.option("--again", type=options.Text(), default="", help="The instance that this host already is.")
+@options.output
+@options.client
+def join(
+    client: Client, address: Address, request: BinaryIO, name: str, fleet: str, again: str, output: str
+) -> None:
+    """Add a host over mutual TLS, by hand.
+
+    REQUEST is what `gpufleet join request` printed there, or `-`. This prints what
+    `gpufleet join complete` takes there.
+    """
+    instance_id = client.get_instance(again).id if again else ""
+    pem = options.read_pem(request)
+    joined = client.join_instance(str(address), pem, name=name, fleet=fleet, instance_id=instance_id)
+    if output == "json":
+        print_message(joined)
+    else:
+        click.echo(joined.certificates, nl=False)
+        remark(
+            f"Added {joined.instance.name}. Give these certificates to `gpufleet join complete` on the host."
+        )
+
+
+@host.command()
 @click.argument("name", type=options.Text())
 @options.output
 @options.client
@@ -58,11 +86,12 @@ def show(client: Client, name: str, output: str) -> None:
 
 @host.command()
 @click.argument("name", type=options.Text())
+@click.option("--force", is_flag=True, help="Even if its accelerators are in use.")
 @options.output
 @options.client
-def rm(client: Client, name: str, output: str) -> None:
-    """Forget a host. Its shim keeps running."""
-    client.remove_instance(name)
+def rm(client: Client, name: str, force: bool, output: str) -> None:
+    """Forget a host, and trust it no longer. Its shim keeps running."""
+    client.remove_instance(name, force=force)
     if output == "json":
         print_message(RemoveInstanceResponse())
     else:
@@ -72,18 +101,14 @@ def rm(client: Client, name: str, output: str) -> None:
 @host.command()
 @click.argument("name", type=options.Text(), required=False)
 @options.output
-@options.server()
-@options.state_dir
-def accept(name: str | None, output: str, server: Address, state_dir: Path) -> None:
+@options.client
+def accept(client: Client, name: str | None, output: str) -> None:
     """Accept that the GPUs which a host has lost are gone.
 
     Without NAME it asks this machine's shim, and needs no inventory.
     """
-    if name is None:
-        forgotten = _accept_here(UnixAddress(state_dir / defaults.SHIM_SOCKET))
-    else:
-        with Client(str(server), state_dir=state_dir, timeout=_ACCEPT_SECONDS) as client:
-            forgotten = client.accept_instance_changes(name)
+    own_socket = UnixAddress(click.get_current_context().params["state_dir"] / defaults.SHIM_SOCKET)
+    forgotten = _accept_here(own_socket) if name is None else client.accept_instance_changes(name)
     if output == "json":
         print_message(AcceptInstanceChangesResponse(accelerator_ids=forgotten))
     else:

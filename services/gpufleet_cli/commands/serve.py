@@ -1,6 +1,7 @@
 """`gpufleet shim`, `inventory` and `gateway`. Each imports only its own service."""
 
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from datetime import timedelta
 from pathlib import Path
 
 import click
@@ -9,46 +10,78 @@ import gpufleet
 from gpufleet_accelerators.settings import Settings
 from gpufleet_cli import options
 from gpufleet_rpc import defaults, lifecycle, logs
-from gpufleet_rpc.addresses import Address, TcpAddress
+from gpufleet_rpc.addresses import Address
+from gpufleet_rpc.listening import Listen
+from gpufleet_rpc.tls import ServerTls, Trust
 
 
 @click.command()
 @options.listen(defaults.SHIM)
 @options.refresh
+@options.tls
 @options.insecure
 @options.log_level()
 @options.detection
-def shim(settings: Settings, listen: Address, refresh: float | None, insecure: bool, log_level: str) -> None:
+def shim(
+    settings: Settings, listen: Address, refresh: float | None, tls: bool, insecure: bool, log_level: str
+) -> None:
     """Serve this host's facts."""
     from gpufleet_shim import app
 
-    _serve("shim", app.running(app.Config(settings, listen, refresh, insecure)), log_level)
+    _serve("shim", app.running(app.Config(settings, Listen(listen, tls, insecure), refresh)), log_level)
 
 
 @click.command()
 @options.listen(defaults.INVENTORY)
 @options.database
+@options.own_certificate
+@options.tls_name
+@click.option(
+    "--certificate-days",
+    type=click.FloatRange(0, 3650, min_open=True),
+    callback=options.finite,
+    default=365,
+    show_default=True,
+    help="The life of the certificates that it issues.",
+)
 @options.insecure
 @options.log_level()
 @options.state_dir
-def inventory(listen: Address, database: str | None, insecure: bool, log_level: str, state_dir: Path) -> None:
-    """Follow the shims, and store what they report."""
+def inventory(
+    listen: Address,
+    database: str | None,
+    tls: bool,
+    own_tls: ServerTls | None,
+    tls_name: tuple[str, ...],
+    certificate_days: float,
+    insecure: bool,
+    log_level: str,
+    state_dir: Path,
+) -> None:
+    """Follow the shims and clusters, and store what they report."""
     from gpufleet_inventory import app
 
-    _serve("inventory", app.running(app.Config(state_dir, listen, database, insecure)), log_level)
+    lifetime = timedelta(days=certificate_days)
+    config = app.Config(state_dir, Listen(listen, tls, insecure), database, own_tls, tls_name, lifetime)
+    _serve("inventory", app.running(config), log_level)
 
 
 @click.command()
 @options.listen(defaults.GATEWAY, tcp_only=True)
 @options.server()
+@options.ca_cert
 @options.allow_host
+@options.own_certificate
 @options.insecure
 @options.log_level()
 @options.state_dir
 def gateway(
-    listen: TcpAddress,
+    listen: Address,
     server: Address,
+    ca_cert: Path | None,
     allow_host: tuple[str, ...],
+    tls: bool,
+    own_tls: ServerTls | None,
     insecure: bool,
     log_level: str,
     state_dir: Path,
@@ -56,7 +89,12 @@ def gateway(
     """Serve the inventory's API as JSON over HTTP."""
     from gpufleet_gateway import app
 
-    _serve("gateway", app.running(app.Config(listen, server, allow_host, insecure)), log_level)
+    trust = Trust(state_dir, ca_cert, insecure)
+    _serve(
+        "gateway",
+        app.running(app.Config(Listen(listen, tls, insecure), server, trust, allow_host, own_tls)),
+        log_level,
+    )
 
 
 def _serve(name: str, service: AbstractAsyncContextManager[Address], log_level: str) -> None:

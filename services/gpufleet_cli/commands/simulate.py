@@ -22,7 +22,7 @@ HOSTS_PER_PROCESS = 2500
 
 
 @click.command()
-@click.option("--hosts", type=click.IntRange(1, 50_000), required=True, metavar="N", help="How many.")
+@click.option("--hosts", type=click.IntRange(1, 20_000), required=True, metavar="N", help="How many.")
 @click.option("--fleet", type=options.Text(), default=fleet_text.SIMULATED, help="The group to put them in.")
 @click.option("--worker-from", type=int, hidden=True)
 @options.log_level("warning")

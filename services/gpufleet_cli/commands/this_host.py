@@ -38,7 +38,7 @@ def doctor(settings: Settings, output: str) -> None:
 
     Exits with 1 if one of them is an error.
     """
-    snapshot = _detect(settings, _seen_by_the_shim(settings))
+    snapshot = _detect(settings)
     problems = snapshot.info.problems
     errors = sum(problem.severity == SEVERITY_ERROR for problem in problems)
     if output == "json":
@@ -67,10 +67,10 @@ def capture(settings: Settings, folder: Path, output: str) -> None:
         click.echo(f"Look it over before you share it. `gpufleet doctor --root {folder}` replays it.")
 
 
-def _detect(settings: Settings, previous: InstanceInfo | None = None) -> Snapshot:
+def _detect(settings: Settings) -> Snapshot:
     detector = Detector(settings)
     try:
-        return detector.detect(previous)
+        return detector.detect(_seen_by_the_shim(settings))
     finally:
         detector.stop()
 
@@ -88,4 +88,6 @@ def _summary(info: InstanceInfo) -> str:
     if not info.accelerators:
         return "This host has no accelerators." if gpus == words.NONE else "Its accelerators are unknown."
     driver = words.drivers(info)
-    return printable(f"Found {gpus}, with {'no driver' if driver == words.NONE else f'driver {driver}'}.")
+    return printable(
+        f"This host lists {gpus}, with {'no driver' if driver == words.NONE else f'driver {driver}'}."
+    )

@@ -13,6 +13,9 @@ from gpufleet_cli.output import print_lines
 from gpufleet_cli.text import fleet, layout
 from gpufleet_rpc import defaults, lifecycle, logs
 from gpufleet_rpc.addresses import Address, TcpAddress, UnixAddress
+from gpufleet_rpc.listening import Listen
+from gpufleet_rpc.shim_identity import ShimIdentity
+from gpufleet_rpc.tls import ServerTls, Trust
 
 _FIRST_DETECTION_SECONDS = 35.0
 
@@ -25,6 +28,8 @@ _FIRST_DETECTION_SECONDS = 35.0
 @options.database
 @options.refresh
 @options.allow_host
+@options.own_certificate
+@options.tls_name
 @options.insecure
 @options.log_level("warning")
 @options.detection
@@ -37,6 +42,9 @@ def up(
     database: str | None,
     refresh: float | None,
     allow_host: tuple[str, ...],
+    tls: bool,
+    own_tls: ServerTls | None,
+    tls_name: tuple[str, ...],
     insecure: bool,
     log_level: str,
 ) -> None:
@@ -48,11 +56,20 @@ def up(
 
     async def start(stack: AsyncExitStack) -> None:
         enter, state_dir = stack.enter_async_context, settings.state_dir
-        shim_address = await enter(shim.running(shim.Config(settings, shim_listen, refresh, insecure)))
-        address = await enter(inventory.running(inventory.Config(state_dir, server, database, insecure)))
-        web = await enter(gateway.running(gateway.Config(listen, address, allow_host, insecure)))
-        token = (state_dir / defaults.ADMIN_TOKEN).read_text()
-        client = stack.enter_context(Client(str(address), token=token))
+        socket = UnixAddress(state_dir / "inventory.sock")
+        api, web = Listen(server, tls, insecure), Listen(listen, tls, insecure)
+        scheme = "https" if web.needs_tls() else "http"
+        shim_address = await enter(
+            shim.running(shim.Config(settings, Listen(shim_listen, insecure=insecure), refresh))
+        )
+        address = await enter(
+            inventory.running(inventory.Config(state_dir, api, database, own_tls, tls_name, socket=socket))
+        )
+        names = (*allow_host, *tls_name)
+        web_address = await enter(
+            gateway.running(gateway.Config(web, socket, Trust(state_dir), names, own_tls))
+        )
+        client = stack.enter_context(Client(str(socket), token="", state_dir=state_dir))
         await asyncio.to_thread(simulation.remove_leftovers, client)
         own_socket = UnixAddress(state_dir / defaults.SHIM_SOCKET)
         this_host = await asyncio.to_thread(_add_once, client, own_socket)
@@ -62,7 +79,7 @@ def up(
         if demo:
             shown += await enter(simulation.demo(client))
         where = [
-            ("JSON", f"http://{web}/v1/instances"),
+            ("JSON", f"{scheme}://{web_address}/v1/instances"),
             ("Inventory", str(address)),
             ("Shim", str(shim_address)),
         ]
@@ -73,6 +90,16 @@ def up(
     lifecycle.run(start)
 
 
-def _add_once(client: Client, address: Address) -> Instance:
-    known = (instance for instance in client.list_instances() if instance.address == str(address))
-    return next(known, None) or client.add_instance(str(address))
+def _add_once(client: Client, socket: UnixAddress) -> Instance:
+    shim_id = ShimIdentity(socket.path.parent).shim_id()
+    matches = (
+        each for each in client.list_instances() if each.address == str(socket) or each.shim_id == shim_id
+    )
+    known = next(matches, None)
+    if known is None:
+        return client.add_instance(str(socket))
+    if known.address == str(socket):
+        return known
+    # The state folder has moved, or its shim was reached in another way before.
+    client.remove_instance(known.id, force=True)
+    return client.add_instance(str(socket), name=known.name, fleet=known.fleet)

@@ -46,6 +46,7 @@ class InstanceInfo(_message.Message):
     PROBLEMS_FIELD_NUMBER: _builtins.int
     LINKS_FIELD_NUMBER: _builtins.int
     SIMULATED_FIELD_NUMBER: _builtins.int
+    SHIM_ID_FIELD_NUMBER: _builtins.int
     hostname: _builtins.str
     """The kernel's host name."""
     shim_version: _builtins.str
@@ -70,6 +71,8 @@ class InstanceInfo(_message.Message):
     """The host is a WSL2 distribution."""
     simulated: _builtins.bool
     """The hardware is simulated."""
+    shim_id: _builtins.str
+    """Tells one shim from another, whatever their host names and addresses. Made on its first start."""
     @_builtins.property
     def capabilities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What the shim can do, by name, such as `watch_instance_info`. The set is open."""
@@ -117,10 +120,11 @@ class InstanceInfo(_message.Message):
         problems: _abc.Iterable[_problem_pb2.Problem] | None = ...,
         links: _abc.Iterable[_accelerator_pb2.Link] | None = ...,
         simulated: _builtins.bool = ...,
+        shim_id: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_architecture", b"_architecture", "_boot_id", b"_boot_id", "_cpu_count", b"_cpu_count", "_cpu_model", b"_cpu_model", "_disk_mib", b"_disk_mib", "_hostname", b"_hostname", "_kernel", b"_kernel", "_memory_mib", b"_memory_mib", "_os", b"_os", "_shim_version", b"_shim_version", "architecture", b"architecture", "boot_id", b"boot_id", "cpu_count", b"cpu_count", "cpu_model", b"cpu_model", "disk_mib", b"disk_mib", "hostname", b"hostname", "kernel", b"kernel", "memory_mib", b"memory_mib", "os", b"os", "shim_version", b"shim_version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_architecture", b"_architecture", "_boot_id", b"_boot_id", "_cpu_count", b"_cpu_count", "_cpu_model", b"_cpu_model", "_disk_mib", b"_disk_mib", "_hostname", b"_hostname", "_kernel", b"_kernel", "_memory_mib", b"_memory_mib", "_os", b"_os", "_shim_id", b"_shim_id", "_shim_version", b"_shim_version", "architecture", b"architecture", "boot_id", b"boot_id", "cpu_count", b"cpu_count", "cpu_model", b"cpu_model", "disk_mib", b"disk_mib", "hostname", b"hostname", "kernel", b"kernel", "memory_mib", b"memory_mib", "os", b"os", "shim_id", b"shim_id", "shim_version", b"shim_version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_architecture", b"_architecture", "_boot_id", b"_boot_id", "_cpu_count", b"_cpu_count", "_cpu_model", b"_cpu_model", "_disk_mib", b"_disk_mib", "_hostname", b"_hostname", "_kernel", b"_kernel", "_memory_mib", b"_memory_mib", "_os", b"_os", "_shim_version", b"_shim_version", "accelerators", b"accelerators", "addresses", b"addresses", "architecture", b"architecture", "boot_id", b"boot_id", "capabilities", b"capabilities", "cpu_count", b"cpu_count", "cpu_model", b"cpu_model", "disk_mib", b"disk_mib", "drivers", b"drivers", "hostname", b"hostname", "kernel", b"kernel", "links", b"links", "memory_mib", b"memory_mib", "os", b"os", "problems", b"problems", "shim_version", b"shim_version", "simulated", b"simulated", "wsl", b"wsl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_architecture", b"_architecture", "_boot_id", b"_boot_id", "_cpu_count", b"_cpu_count", "_cpu_model", b"_cpu_model", "_disk_mib", b"_disk_mib", "_hostname", b"_hostname", "_kernel", b"_kernel", "_memory_mib", b"_memory_mib", "_os", b"_os", "_shim_id", b"_shim_id", "_shim_version", b"_shim_version", "accelerators", b"accelerators", "addresses", b"addresses", "architecture", b"architecture", "boot_id", b"boot_id", "capabilities", b"capabilities", "cpu_count", b"cpu_count", "cpu_model", b"cpu_model", "disk_mib", b"disk_mib", "drivers", b"drivers", "hostname", b"hostname", "kernel", b"kernel", "links", b"links", "memory_mib", b"memory_mib", "os", b"os", "problems", b"problems", "shim_id", b"shim_id", "shim_version", b"shim_version", "simulated", b"simulated", "wsl", b"wsl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__architecture: _TypeAlias = _typing.Literal["architecture"]  # noqa: Y015
     _WhichOneofArgType__architecture: _TypeAlias = _typing.Literal["_architecture", b"_architecture"]  # noqa: Y015
@@ -140,6 +144,8 @@ class InstanceInfo(_message.Message):
     _WhichOneofArgType__memory_mib: _TypeAlias = _typing.Literal["_memory_mib", b"_memory_mib"]  # noqa: Y015
     _WhichOneofReturnType__os: _TypeAlias = _typing.Literal["os"]  # noqa: Y015
     _WhichOneofArgType__os: _TypeAlias = _typing.Literal["_os", b"_os"]  # noqa: Y015
+    _WhichOneofReturnType__shim_id: _TypeAlias = _typing.Literal["shim_id"]  # noqa: Y015
+    _WhichOneofArgType__shim_id: _TypeAlias = _typing.Literal["_shim_id", b"_shim_id"]  # noqa: Y015
     _WhichOneofReturnType__shim_version: _TypeAlias = _typing.Literal["shim_version"]  # noqa: Y015
     _WhichOneofArgType__shim_version: _TypeAlias = _typing.Literal["_shim_version", b"_shim_version"]  # noqa: Y015
     @_typing.overload
@@ -160,6 +166,8 @@ class InstanceInfo(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_mib) -> _WhichOneofReturnType__memory_mib | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__os) -> _WhichOneofReturnType__os | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__shim_id) -> _WhichOneofReturnType__shim_id | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__shim_version) -> _WhichOneofReturnType__shim_version | None: ...
 

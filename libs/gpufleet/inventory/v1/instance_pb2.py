@@ -26,17 +26,22 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from gpufleet.common.v1 import accelerator_pb2 as gpufleet_dot_common_dot_v1_dot_accelerator__pb2
 from gpufleet.common.v1 import health_pb2 as gpufleet_dot_common_dot_v1_dot_health__pb2
 from gpufleet.common.v1 import instance_info_pb2 as gpufleet_dot_common_dot_v1_dot_instance__info__pb2
+from gpufleet.common.v1 import usage_pb2 as gpufleet_dot_common_dot_v1_dot_usage__pb2
+from gpufleet.inventory.v1 import kubernetes_pb2 as gpufleet_dot_inventory_dot_v1_dot_kubernetes__pb2
+from gpufleet.inventory.v1 import ssh_pb2 as gpufleet_dot_inventory_dot_v1_dot_ssh__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$gpufleet/inventory/v1/instance.proto\x12\x15gpufleet.inventory.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a$gpufleet/common/v1/accelerator.proto\x1a\x1fgpufleet/common/v1/health.proto\x1a&gpufleet/common/v1/instance_info.proto\"\xc1\x03\n\x08Instance\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x03\x12\r\n\x05\x66leet\x18\x04 \x01(\t\x12\x35\n\x06status\x18\x05 \x01(\x0e\x32%.gpufleet.inventory.v1.InstanceStatus\x12*\n\x06health\x18\x06 \x01(\x0b\x32\x1a.gpufleet.common.v1.Health\x12\x31\n\ngpu_driver\x18\x07 \x01(\x0b\x32\x1d.gpufleet.common.v1.GpuDriver\x12.\n\x04info\x18\x08 \x01(\x0b\x32 .gpufleet.common.v1.InstanceInfo\x12\x0f\n\x07\x61\x64\x64ress\x18\t \x01(\t\x12\x1b\n\x0estatus_message\x18\n \x01(\tH\x00\x88\x01\x01\x12/\n\x0b\x63reate_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0bstatus_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tsimulated\x18\r \x01(\x08\x42\x11\n\x0f_status_message*\x8b\x01\n\x0eInstanceStatus\x12\x1f\n\x1bINSTANCE_STATUS_UNSPECIFIED\x10\x00\x12\x1b\n\x17INSTANCE_STATUS_PENDING\x10\x01\x12\x1a\n\x16INSTANCE_STATUS_ONLINE\x10\x02\x12\x1f\n\x1bINSTANCE_STATUS_UNREACHABLE\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$gpufleet/inventory/v1/instance.proto\x12\x15gpufleet.inventory.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a$gpufleet/common/v1/accelerator.proto\x1a\x1fgpufleet/common/v1/health.proto\x1a&gpufleet/common/v1/instance_info.proto\x1a\x1egpufleet/common/v1/usage.proto\x1a&gpufleet/inventory/v1/kubernetes.proto\x1a\x1fgpufleet/inventory/v1/ssh.proto\"\xce\x05\n\x08Instance\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08revision\x18\x03 \x01(\x03\x12\r\n\x05\x66leet\x18\x04 \x01(\t\x12\x35\n\x06status\x18\x05 \x01(\x0e\x32%.gpufleet.inventory.v1.InstanceStatus\x12*\n\x06health\x18\x06 \x01(\x0b\x32\x1a.gpufleet.common.v1.Health\x12\x31\n\ngpu_driver\x18\x07 \x01(\x0b\x32\x1d.gpufleet.common.v1.GpuDriver\x12.\n\x04info\x18\x08 \x01(\x0b\x32 .gpufleet.common.v1.InstanceInfo\x12\x0f\n\x07\x61\x64\x64ress\x18\t \x01(\t\x12\x1b\n\x0estatus_message\x18\n \x01(\tH\x00\x88\x01\x01\x12/\n\x0b\x63reate_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0bstatus_time\x18\x0c \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x11\n\tsimulated\x18\r \x01(\x08\x12(\n\x05usage\x18\x0e \x01(\x0b\x32\x19.gpufleet.common.v1.Usage\x12\x14\n\x07shim_id\x18\x0f \x01(\tH\x01\x88\x01\x01\x12\x37\n\x0b\x63\x65rtificate\x18\x10 \x01(\x0b\x32\".gpufleet.inventory.v1.Certificate\x12+\n\x03ssh\x18\x11 \x01(\x0b\x32\x1e.gpufleet.inventory.v1.SshHost\x12\x39\n\nkubernetes\x18\x12 \x01(\x0b\x32%.gpufleet.inventory.v1.KubernetesNode\x12\x13\n\x06\x62locks\x18\x13 \x01(\rH\x02\x88\x01\x01\x42\x11\n\x0f_status_messageB\n\n\x08_shim_idB\t\n\x07_blocks\"\x90\x01\n\x0b\x43\x65rtificate\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\npublic_key\x18\x02 \x01(\t\x12.\n\nrenew_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp*\x8b\x01\n\x0eInstanceStatus\x12\x1f\n\x1bINSTANCE_STATUS_UNSPECIFIED\x10\x00\x12\x1b\n\x17INSTANCE_STATUS_PENDING\x10\x01\x12\x1a\n\x16INSTANCE_STATUS_ONLINE\x10\x02\x12\x1f\n\x1bINSTANCE_STATUS_UNREACHABLE\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpufleet.inventory.v1.instance_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_INSTANCESTATUS']._serialized_start=660
-  _globals['_INSTANCESTATUS']._serialized_end=799
-  _globals['_INSTANCE']._serialized_start=208
-  _globals['_INSTANCE']._serialized_end=657
+  _globals['_INSTANCESTATUS']._serialized_start=1181
+  _globals['_INSTANCESTATUS']._serialized_end=1320
+  _globals['_INSTANCE']._serialized_start=313
+  _globals['_INSTANCE']._serialized_end=1031
+  _globals['_CERTIFICATE']._serialized_start=1034
+  _globals['_CERTIFICATE']._serialized_end=1178
 # @@protoc_insertion_point(module_scope)

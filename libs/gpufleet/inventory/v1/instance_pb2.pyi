@@ -10,14 +10,17 @@ from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from gpufleet.common.v1 import accelerator_pb2 as _accelerator_pb2
 from gpufleet.common.v1 import health_pb2 as _health_pb2
 from gpufleet.common.v1 import instance_info_pb2 as _instance_info_pb2
+from gpufleet.common.v1 import usage_pb2 as _usage_pb2
+from gpufleet.inventory.v1 import kubernetes_pb2 as _kubernetes_pb2
+from gpufleet.inventory.v1 import ssh_pb2 as _ssh_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
 
-if sys.version_info >= (3, 10):
-    from typing import TypeAlias as _TypeAlias
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
 else:
-    from typing_extensions import TypeAlias as _TypeAlias
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -68,6 +71,12 @@ class Instance(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     STATUS_TIME_FIELD_NUMBER: _builtins.int
     SIMULATED_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    SHIM_ID_FIELD_NUMBER: _builtins.int
+    CERTIFICATE_FIELD_NUMBER: _builtins.int
+    SSH_FIELD_NUMBER: _builtins.int
+    KUBERNETES_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Made by the inventory. It never changes, and is never used again."""
     name: _builtins.str
@@ -79,11 +88,15 @@ class Instance(_message.Message):
     status: Global___InstanceStatus.ValueType
     """Whether the inventory can reach it."""
     address: _builtins.str
-    """Where its shim listens: `host:port` or `unix:PATH`."""
+    """Where its shim listens: `host:port` or `unix:PATH`. Empty for a Kubernetes node."""
     status_message: _builtins.str
     """Why it is unreachable, or why its facts are unknown. For people."""
     simulated: _builtins.bool
     """Its hardware is simulated."""
+    shim_id: _builtins.str
+    """The last known `InstanceInfo.shim_id`. No two instances have the same."""
+    blocks: _builtins.int
+    """Its accelerators are handed out in this many equal groups. Unset is one accelerator a group."""
     @_builtins.property
     def health(self) -> _health_pb2.Health:
         """The last known health. Unset when its shim cannot tell."""
@@ -106,6 +119,22 @@ class Instance(_message.Message):
     def status_time(self) -> _timestamp_pb2.Timestamp:
         """When `status` took its present value."""
 
+    @_builtins.property
+    def usage(self) -> _usage_pb2.Usage:
+        """Who was last known to use its accelerators. Unset when its shim cannot tell."""
+
+    @_builtins.property
+    def certificate(self) -> Global___Certificate:
+        """Set if it has joined. Its shim is then reached over mutual TLS and in no other way."""
+
+    @_builtins.property
+    def ssh(self) -> _ssh_pb2.SshHost:
+        """Set if `gpufleet apply` installed its shim."""
+
+    @_builtins.property
+    def kubernetes(self) -> _kubernetes_pb2.KubernetesNode:
+        """Set if it is a Kubernetes node, which has no shim."""
+
     def __init__(
         self,
         *,
@@ -122,13 +151,66 @@ class Instance(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         status_time: _timestamp_pb2.Timestamp | None = ...,
         simulated: _builtins.bool = ...,
+        usage: _usage_pb2.Usage | None = ...,
+        shim_id: _builtins.str | None = ...,
+        certificate: Global___Certificate | None = ...,
+        ssh: _ssh_pb2.SshHost | None = ...,
+        kubernetes: _kubernetes_pb2.KubernetesNode | None = ...,
+        blocks: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_status_message", b"_status_message", "create_time", b"create_time", "gpu_driver", b"gpu_driver", "health", b"health", "info", b"info", "status_message", b"status_message", "status_time", b"status_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "_shim_id", b"_shim_id", "_status_message", b"_status_message", "blocks", b"blocks", "certificate", b"certificate", "create_time", b"create_time", "gpu_driver", b"gpu_driver", "health", b"health", "info", b"info", "kubernetes", b"kubernetes", "shim_id", b"shim_id", "ssh", b"ssh", "status_message", b"status_message", "status_time", b"status_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_status_message", b"_status_message", "address", b"address", "create_time", b"create_time", "fleet", b"fleet", "gpu_driver", b"gpu_driver", "health", b"health", "id", b"id", "info", b"info", "name", b"name", "revision", b"revision", "simulated", b"simulated", "status", b"status", "status_message", b"status_message", "status_time", b"status_time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "_shim_id", b"_shim_id", "_status_message", b"_status_message", "address", b"address", "blocks", b"blocks", "certificate", b"certificate", "create_time", b"create_time", "fleet", b"fleet", "gpu_driver", b"gpu_driver", "health", b"health", "id", b"id", "info", b"info", "kubernetes", b"kubernetes", "name", b"name", "revision", b"revision", "shim_id", b"shim_id", "simulated", b"simulated", "ssh", b"ssh", "status", b"status", "status_message", b"status_message", "status_time", b"status_time", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__blocks: _TypeAlias = _typing.Literal["blocks"]  # noqa: Y015
+    _WhichOneofArgType__blocks: _TypeAlias = _typing.Literal["_blocks", b"_blocks"]  # noqa: Y015
+    _WhichOneofReturnType__shim_id: _TypeAlias = _typing.Literal["shim_id"]  # noqa: Y015
+    _WhichOneofArgType__shim_id: _TypeAlias = _typing.Literal["_shim_id", b"_shim_id"]  # noqa: Y015
     _WhichOneofReturnType__status_message: _TypeAlias = _typing.Literal["status_message"]  # noqa: Y015
     _WhichOneofArgType__status_message: _TypeAlias = _typing.Literal["_status_message", b"_status_message"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__blocks) -> _WhichOneofReturnType__blocks | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__shim_id) -> _WhichOneofReturnType__shim_id | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__status_message) -> _WhichOneofReturnType__status_message | None: ...
 
 Global___Instance: _TypeAlias = Instance  # noqa: Y015
+
+@_typing.final
+class Certificate(_message.Message):
+    """What the inventory knows of a shim's certificate."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PUBLIC_KEY_FIELD_NUMBER: _builtins.int
+    RENEW_TIME_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The name that the shim must prove. It is made from the public key."""
+    public_key: _builtins.str
+    """The shim's public key, in PEM."""
+    @_builtins.property
+    def renew_time(self) -> _timestamp_pb2.Timestamp:
+        """From then on it is due for renewal."""
+
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When it expires."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        public_key: _builtins.str = ...,
+        renew_time: _timestamp_pb2.Timestamp | None = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "renew_time", b"renew_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "name", b"name", "public_key", b"public_key", "renew_time", b"renew_time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Certificate: _TypeAlias = Certificate  # noqa: Y015

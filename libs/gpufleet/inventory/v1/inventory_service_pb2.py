@@ -24,9 +24,10 @@ _sym_db = _symbol_database.Default()
 
 from google.api import annotations_pb2 as google_dot_api_dot_annotations__pb2
 from gpufleet.inventory.v1 import instance_pb2 as gpufleet_dot_inventory_dot_v1_dot_instance__pb2
+from gpufleet.inventory.v1 import ssh_pb2 as gpufleet_dot_inventory_dot_v1_dot_ssh__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n-gpufleet/inventory/v1/inventory_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a$gpufleet/inventory/v1/instance.proto\"y\n\x14ListInstancesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05\x66leet\x18\x03 \x01(\t\x12\x0e\n\x06vendor\x18\x04 \x01(\t\x12\x0b\n\x03gpu\x18\x05 \x01(\t\x12\x0e\n\x06\x64river\x18\x06 \x01(\t\"d\n\x15ListInstancesResponse\x12\x32\n\tinstances\x18\x01 \x03(\x0b\x32\x1f.gpufleet.inventory.v1.Instance\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\"\n\x12GetInstanceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"H\n\x13GetInstanceResponse\x12\x31\n\x08instance\x18\x01 \x01(\x0b\x32\x1f.gpufleet.inventory.v1.Instance\"k\n\x15WatchInstancesRequest\x12\x16\n\x0e\x61\x66ter_revision\x18\x01 \x01(\x03\x12\r\n\x05\x66leet\x18\x02 \x01(\t\x12\x0e\n\x06vendor\x18\x03 \x01(\t\x12\x0b\n\x03gpu\x18\x04 \x01(\t\x12\x0e\n\x06\x64river\x18\x05 \x01(\t\"\x92\x01\n\x16WatchInstancesResponse\x12\r\n\x05reset\x18\x01 \x01(\x08\x12\x32\n\tinstances\x18\x02 \x03(\x0b\x32\x1f.gpufleet.inventory.v1.Instance\x12\x13\n\x0bremoved_ids\x18\x03 \x03(\t\x12\x0e\n\x06synced\x18\x04 \x01(\x08\x12\x10\n\x08revision\x18\x05 \x01(\x03\"i\n\x12\x41\x64\x64InstanceRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x66leet\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x11\n\tsimulated\x18\x05 \x01(\x08\"H\n\x13\x41\x64\x64InstanceResponse\x12\x31\n\x08instance\x18\x01 \x01(\x0b\x32\x1f.gpufleet.inventory.v1.Instance\"9\n\x15RemoveInstanceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x18\n\x16RemoveInstanceResponse\"@\n\x1c\x41\x63\x63\x65ptInstanceChangesRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"8\n\x1d\x41\x63\x63\x65ptInstanceChangesResponse\x12\x17\n\x0f\x61\x63\x63\x65lerator_ids\x18\x01 \x03(\t2\x93\x07\n\x10InventoryService\x12\x84\x01\n\rListInstances\x12+.gpufleet.inventory.v1.ListInstancesRequest\x1a,.gpufleet.inventory.v1.ListInstancesResponse\"\x18\x90\x02\x01\x82\xd3\xe4\x93\x02\x0f\x12\r/v1/instances\x12\x8f\x01\n\x0bGetInstance\x12).gpufleet.inventory.v1.GetInstanceRequest\x1a*.gpufleet.inventory.v1.GetInstanceResponse\")\x90\x02\x01\x82\xd3\xe4\x93\x02 \x12\x14/v1/instances/{name}b\x08instance\x12\x8f\x01\n\x0eWatchInstances\x12,.gpufleet.inventory.v1.WatchInstancesRequest\x1a-.gpufleet.inventory.v1.WatchInstancesResponse\"\x1e\x90\x02\x01\x82\xd3\xe4\x93\x02\x15\x12\x13/v1/instances:watch0\x01\x12\x8b\x01\n\x0b\x41\x64\x64Instance\x12).gpufleet.inventory.v1.AddInstanceRequest\x1a*.gpufleet.inventory.v1.AddInstanceResponse\"%\x90\x02\x02\x82\xd3\xe4\x93\x02\x1c\"\r/v1/instances:\x01*b\x08instance\x12\x8e\x01\n\x0eRemoveInstance\x12,.gpufleet.inventory.v1.RemoveInstanceRequest\x1a-.gpufleet.inventory.v1.RemoveInstanceResponse\"\x1f\x90\x02\x02\x82\xd3\xe4\x93\x02\x16*\x14/v1/instances/{name}\x12\xb4\x01\n\x15\x41\x63\x63\x65ptInstanceChanges\x12\x33.gpufleet.inventory.v1.AcceptInstanceChangesRequest\x1a\x34.gpufleet.inventory.v1.AcceptInstanceChangesResponse\"0\x90\x02\x02\x82\xd3\xe4\x93\x02\'\"\"/v1/instances/{name}:acceptChanges:\x01*b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n-gpufleet/inventory/v1/inventory_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a$gpufleet/inventory/v1/instance.proto\x1a\x1fgpufleet/inventory/v1/ssh.proto\"y\n\x14ListInstancesRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05\x66leet\x18\x03 \x01(\t\x12\x0e\n\x06vendor\x18\x04 \x01(\t\x12\x0b\n\x03gpu\x18\x05 \x01(\t\x12\x0e\n\x06\x64river\x18\x06 \x01(\t\"d\n\x15ListInstancesResponse\x12\x32\n\tinstances\x18\x01 \x03(\x0b\x32\x1f.gpufleet.inventory.v1.Instance\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\"\n\x12GetInstanceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"H\n\x13GetInstanceResponse\x12\x31\n\x08instance\x18\x01 \x01(\x0b\x32\x1f.gpufleet.inventory.v1.Instance\"i\n\x15WatchInstancesRequest\x12\x14\n\x0cresume_token\x18\x01 \x01(\t\x12\r\n\x05\x66leet\x18\x02 \x01(\t\x12\x0e\n\x06vendor\x18\x03 \x01(\t\x12\x0b\n\x03gpu\x18\x04 \x01(\t\x12\x0e\n\x06\x64river\x18\x05 \x01(\t\"\x96\x01\n\x16WatchInstancesResponse\x12\r\n\x05reset\x18\x01 \x01(\x08\x12\x32\n\tinstances\x18\x02 \x03(\x0b\x32\x1f.gpufleet.inventory.v1.Instance\x12\x13\n\x0bremoved_ids\x18\x03 \x03(\t\x12\x0e\n\x06synced\x18\x04 \x01(\x08\x12\x14\n\x0cresume_token\x18\x05 \x01(\t\"i\n\x12\x41\x64\x64InstanceRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x66leet\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x11\n\tsimulated\x18\x05 \x01(\x08\"H\n\x13\x41\x64\x64InstanceResponse\x12\x31\n\x08instance\x18\x01 \x01(\x0b\x32\x1f.gpufleet.inventory.v1.Instance\"\xd6\x01\n\x13JoinInstanceRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x66leet\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x1b\n\x13\x63\x65rtificate_request\x18\x05 \x01(\t\x12\x13\n\x0binstance_id\x18\x06 \x01(\t\x12+\n\x03ssh\x18\x07 \x01(\x0b\x32\x1e.gpufleet.inventory.v1.SshHost\x12\x13\n\x06\x62locks\x18\x08 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_blocks\"_\n\x14JoinInstanceResponse\x12\x31\n\x08instance\x18\x01 \x01(\x0b\x32\x1f.gpufleet.inventory.v1.Instance\x12\x14\n\x0c\x63\x65rtificates\x18\x02 \x01(\t\"\x16\n\x14GetPublicKeysRequest\"J\n\x15GetPublicKeysResponse\x12\x1d\n\x15\x61uthority_certificate\x18\x01 \x01(\t\x12\x12\n\ntunnel_key\x18\x02 \x01(\t\"H\n\x15RemoveInstanceRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\r\n\x05\x66orce\x18\x03 \x01(\x08\"\x18\n\x16RemoveInstanceResponse\"@\n\x1c\x41\x63\x63\x65ptInstanceChangesRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"8\n\x1d\x41\x63\x63\x65ptInstanceChangesResponse\x12\x17\n\x0f\x61\x63\x63\x65lerator_ids\x18\x01 \x03(\t2\xa7\t\n\x10InventoryService\x12\x84\x01\n\rListInstances\x12+.gpufleet.inventory.v1.ListInstancesRequest\x1a,.gpufleet.inventory.v1.ListInstancesResponse\"\x18\x90\x02\x01\x82\xd3\xe4\x93\x02\x0f\x12\r/v1/instances\x12\x8f\x01\n\x0bGetInstance\x12).gpufleet.inventory.v1.GetInstanceRequest\x1a*.gpufleet.inventory.v1.GetInstanceResponse\")\x90\x02\x01\x82\xd3\xe4\x93\x02 \x12\x14/v1/instances/{name}b\x08instance\x12\x8f\x01\n\x0eWatchInstances\x12,.gpufleet.inventory.v1.WatchInstancesRequest\x1a-.gpufleet.inventory.v1.WatchInstancesResponse\"\x1e\x90\x02\x01\x82\xd3\xe4\x93\x02\x15\x12\x13/v1/instances:watch0\x01\x12\x8b\x01\n\x0b\x41\x64\x64Instance\x12).gpufleet.inventory.v1.AddInstanceRequest\x1a*.gpufleet.inventory.v1.AddInstanceResponse\"%\x90\x02\x02\x82\xd3\xe4\x93\x02\x1c\"\r/v1/instances:\x01*b\x08instance\x12\x89\x01\n\x0cJoinInstance\x12*.gpufleet.inventory.v1.JoinInstanceRequest\x1a+.gpufleet.inventory.v1.JoinInstanceResponse\" \x90\x02\x02\x82\xd3\xe4\x93\x02\x17\"\x12/v1/instances:join:\x01*\x12\x85\x01\n\rGetPublicKeys\x12+.gpufleet.inventory.v1.GetPublicKeysRequest\x1a,.gpufleet.inventory.v1.GetPublicKeysResponse\"\x19\x90\x02\x01\x82\xd3\xe4\x93\x02\x10\x12\x0e/v1/publicKeys\x12\x8e\x01\n\x0eRemoveInstance\x12,.gpufleet.inventory.v1.RemoveInstanceRequest\x1a-.gpufleet.inventory.v1.RemoveInstanceResponse\"\x1f\x90\x02\x02\x82\xd3\xe4\x93\x02\x16*\x14/v1/instances/{name}\x12\xb4\x01\n\x15\x41\x63\x63\x65ptInstanceChanges\x12\x33.gpufleet.inventory.v1.AcceptInstanceChangesRequest\x1a\x34.gpufleet.inventory.v1.AcceptInstanceChangesResponse\"0\x90\x02\x02\x82\xd3\xe4\x93\x02\'\"\"/v1/instances/{name}:acceptChanges:\x01*b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,34 +42,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_INVENTORYSERVICE'].methods_by_name['WatchInstances']._serialized_options = b'\220\002\001\202\323\344\223\002\025\022\023/v1/instances:watch'
   _globals['_INVENTORYSERVICE'].methods_by_name['AddInstance']._loaded_options = None
   _globals['_INVENTORYSERVICE'].methods_by_name['AddInstance']._serialized_options = b'\220\002\002\202\323\344\223\002\034\"\r/v1/instances:\001*b\010instance'
+  _globals['_INVENTORYSERVICE'].methods_by_name['JoinInstance']._loaded_options = None
+  _globals['_INVENTORYSERVICE'].methods_by_name['JoinInstance']._serialized_options = b'\220\002\002\202\323\344\223\002\027\"\022/v1/instances:join:\001*'
+  _globals['_INVENTORYSERVICE'].methods_by_name['GetPublicKeys']._loaded_options = None
+  _globals['_INVENTORYSERVICE'].methods_by_name['GetPublicKeys']._serialized_options = b'\220\002\001\202\323\344\223\002\020\022\016/v1/publicKeys'
   _globals['_INVENTORYSERVICE'].methods_by_name['RemoveInstance']._loaded_options = None
   _globals['_INVENTORYSERVICE'].methods_by_name['RemoveInstance']._serialized_options = b'\220\002\002\202\323\344\223\002\026*\024/v1/instances/{name}'
   _globals['_INVENTORYSERVICE'].methods_by_name['AcceptInstanceChanges']._loaded_options = None
   _globals['_INVENTORYSERVICE'].methods_by_name['AcceptInstanceChanges']._serialized_options = b'\220\002\002\202\323\344\223\002\'\"\"/v1/instances/{name}:acceptChanges:\001*'
-  _globals['_LISTINSTANCESREQUEST']._serialized_start=140
-  _globals['_LISTINSTANCESREQUEST']._serialized_end=261
-  _globals['_LISTINSTANCESRESPONSE']._serialized_start=263
-  _globals['_LISTINSTANCESRESPONSE']._serialized_end=363
-  _globals['_GETINSTANCEREQUEST']._serialized_start=365
-  _globals['_GETINSTANCEREQUEST']._serialized_end=399
-  _globals['_GETINSTANCERESPONSE']._serialized_start=401
-  _globals['_GETINSTANCERESPONSE']._serialized_end=473
-  _globals['_WATCHINSTANCESREQUEST']._serialized_start=475
-  _globals['_WATCHINSTANCESREQUEST']._serialized_end=582
-  _globals['_WATCHINSTANCESRESPONSE']._serialized_start=585
-  _globals['_WATCHINSTANCESRESPONSE']._serialized_end=731
-  _globals['_ADDINSTANCEREQUEST']._serialized_start=733
-  _globals['_ADDINSTANCEREQUEST']._serialized_end=838
-  _globals['_ADDINSTANCERESPONSE']._serialized_start=840
-  _globals['_ADDINSTANCERESPONSE']._serialized_end=912
-  _globals['_REMOVEINSTANCEREQUEST']._serialized_start=914
-  _globals['_REMOVEINSTANCEREQUEST']._serialized_end=971
-  _globals['_REMOVEINSTANCERESPONSE']._serialized_start=973
-  _globals['_REMOVEINSTANCERESPONSE']._serialized_end=997
-  _globals['_ACCEPTINSTANCECHANGESREQUEST']._serialized_start=999
-  _globals['_ACCEPTINSTANCECHANGESREQUEST']._serialized_end=1063
-  _globals['_ACCEPTINSTANCECHANGESRESPONSE']._serialized_start=1065
-  _globals['_ACCEPTINSTANCECHANGESRESPONSE']._serialized_end=1121
-  _globals['_INVENTORYSERVICE']._serialized_start=1124
-  _globals['_INVENTORYSERVICE']._serialized_end=2039
+  _globals['_LISTINSTANCESREQUEST']._serialized_start=173
+  _globals['_LISTINSTANCESREQUEST']._serialized_end=294
+  _globals['_LISTINSTANCESRESPONSE']._serialized_start=296
+  _globals['_LISTINSTANCESRESPONSE']._serialized_end=396
+  _globals['_GETINSTANCEREQUEST']._serialized_start=398
+  _globals['_GETINSTANCEREQUEST']._serialized_end=432
+  _globals['_GETINSTANCERESPONSE']._serialized_start=434
+  _globals['_GETINSTANCERESPONSE']._serialized_end=506
+  _globals['_WATCHINSTANCESREQUEST']._serialized_start=508
+  _globals['_WATCHINSTANCESREQUEST']._serialized_end=613
+  _globals['_WATCHINSTANCESRESPONSE']._serialized_start=616
+  _globals['_WATCHINSTANCESRESPONSE']._serialized_end=766
+  _globals['_ADDINSTANCEREQUEST']._serialized_start=768
+  _globals['_ADDINSTANCEREQUEST']._serialized_end=873
+  _globals['_ADDINSTANCERESPONSE']._serialized_start=875
+  _globals['_ADDINSTANCERESPONSE']._serialized_end=947
+  _globals['_JOININSTANCEREQUEST']._serialized_start=950
+  _globals['_JOININSTANCEREQUEST']._serialized_end=1164
+  _globals['_JOININSTANCERESPONSE']._serialized_start=1166
+  _globals['_JOININSTANCERESPONSE']._serialized_end=1261
+  _globals['_GETPUBLICKEYSREQUEST']._serialized_start=1263
+  _globals['_GETPUBLICKEYSREQUEST']._serialized_end=1285
+  _globals['_GETPUBLICKEYSRESPONSE']._serialized_start=1287
+  _globals['_GETPUBLICKEYSRESPONSE']._serialized_end=1361
+  _globals['_REMOVEINSTANCEREQUEST']._serialized_start=1363
+  _globals['_REMOVEINSTANCEREQUEST']._serialized_end=1435
+  _globals['_REMOVEINSTANCERESPONSE']._serialized_start=1437
+  _globals['_REMOVEINSTANCERESPONSE']._serialized_end=1461
+  _globals['_ACCEPTINSTANCECHANGESREQUEST']._serialized_start=1463
+  _globals['_ACCEPTINSTANCECHANGESREQUEST']._serialized_end=1527
+  _globals['_ACCEPTINSTANCECHANGESRESPONSE']._serialized_start=1529
+  _globals['_ACCEPTINSTANCECHANGESRESPONSE']._serialized_end=1585
+  _globals['_INVENTORYSERVICE']._serialized_start=1588
+  _globals['_INVENTORYSERVICE']._serialized_end=2779
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from gpufleet.inventory.v1 import instance_pb2 as _instance_pb2
+from gpufleet.inventory.v1 import ssh_pb2 as _ssh_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -40,9 +41,11 @@ class ListInstancesRequest(_message.Message):
     vendor: _builtins.str
     """Only hosts with an accelerator of this vendor, in any letter case."""
     gpu: _builtins.str
-    """Only hosts with an accelerator of this short name, in any letter case."""
+    """Only hosts with an accelerator of this short name, as `H100` or `H100:80GB`, in any letter case."""
     driver: _builtins.str
-    """Only hosts with this driver version, or one that begins with these parts: `570` finds `570.86.15`."""
+    """Only hosts with this driver version, or one that begins with these parts: `570` finds `570.86.15`.
+    A module's name, such as `amdgpu`, finds every version.
+    """
     def __init__(
         self,
         *,
@@ -141,13 +144,13 @@ class WatchInstancesRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    AFTER_REVISION_FIELD_NUMBER: _builtins.int
+    RESUME_TOKEN_FIELD_NUMBER: _builtins.int
     FLEET_FIELD_NUMBER: _builtins.int
     VENDOR_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
     DRIVER_FIELD_NUMBER: _builtins.int
-    after_revision: _builtins.int
-    """Resumes a watch: the last `revision` received with `synced` set. 0 starts afresh."""
+    resume_token: _builtins.str
+    """Resumes a watch: the last `resume_token` received. Empty starts afresh."""
     fleet: _builtins.str
     """Only this fleet."""
     vendor: _builtins.str
@@ -159,7 +162,7 @@ class WatchInstancesRequest(_message.Message):
     def __init__(
         self,
         *,
-        after_revision: _builtins.int = ...,
+        resume_token: _builtins.str = ...,
         fleet: _builtins.str = ...,
         vendor: _builtins.str = ...,
         gpu: _builtins.str = ...,
@@ -167,7 +170,7 @@ class WatchInstancesRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after_revision", b"after_revision", "driver", b"driver", "fleet", b"fleet", "gpu", b"gpu", "vendor", b"vendor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["driver", b"driver", "fleet", b"fleet", "gpu", b"gpu", "resume_token", b"resume_token", "vendor", b"vendor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -183,15 +186,15 @@ class WatchInstancesResponse(_message.Message):
     INSTANCES_FIELD_NUMBER: _builtins.int
     REMOVED_IDS_FIELD_NUMBER: _builtins.int
     SYNCED_FIELD_NUMBER: _builtins.int
-    REVISION_FIELD_NUMBER: _builtins.int
+    RESUME_TOKEN_FIELD_NUMBER: _builtins.int
     reset: _builtins.bool
     """Drop every instance received so far, before applying this step. Set at a fresh start, and when the
-    inventory no longer knows all that was removed since `after_revision`.
+    inventory no longer knows all that has happened since `resume_token`.
     """
     synced: _builtins.bool
-    """After this step the watcher has the whole fleet as of `revision`. False while more steps follow."""
-    revision: _builtins.int
-    """The inventory's revision, when `synced` is set."""
+    """After this step the watcher has the whole fleet. False while more steps follow."""
+    resume_token: _builtins.str
+    """Names the watcher's place, when `synced` is set."""
     @_builtins.property
     def instances(self) -> _containers.RepeatedCompositeFieldContainer[_instance_pb2.Instance]:
         """Instances that are new or changed, each whole."""
@@ -207,11 +210,11 @@ class WatchInstancesResponse(_message.Message):
         instances: _abc.Iterable[_instance_pb2.Instance] | None = ...,
         removed_ids: _abc.Iterable[_builtins.str] | None = ...,
         synced: _builtins.bool = ...,
-        revision: _builtins.int = ...,
+        resume_token: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instances", b"instances", "removed_ids", b"removed_ids", "reset", b"reset", "revision", b"revision", "synced", b"synced"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instances", b"instances", "removed_ids", b"removed_ids", "reset", b"reset", "resume_token", b"resume_token", "synced", b"synced"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -241,7 +244,7 @@ class AddInstanceRequest(_message.Message):
     Up to 128 characters.
     """
     simulated: _builtins.bool
-    """Marks the instance as simulated, even if its shim cannot say so."""
+    """Marks the instance as simulated, until its shim says whether it is."""
     def __init__(
         self,
         *,
@@ -284,6 +287,135 @@ class AddInstanceResponse(_message.Message):
 Global___AddInstanceResponse: _TypeAlias = AddInstanceResponse  # noqa: Y015
 
 @_typing.final
+class JoinInstanceRequest(_message.Message):
+    """The request of JoinInstance."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    FLEET_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    CERTIFICATE_REQUEST_FIELD_NUMBER: _builtins.int
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    SSH_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """Where the shim will listen: `host:port`. With `ssh`, the tunnel leads to that port on the host's loopback."""
+    name: _builtins.str
+    """As in AddInstanceRequest, but made from the address if empty."""
+    fleet: _builtins.str
+    """As in AddInstanceRequest."""
+    request_id: _builtins.str
+    """Makes a retry safe, as in AddInstanceRequest."""
+    certificate_request: _builtins.str
+    """What `gpufleet join request` printed on the host: a PKCS #10 request in PEM, whose common name is
+    the shim's id.
+    """
+    instance_id: _builtins.str
+    """The id of an instance that joins again. It keeps its id and its facts, and its name and fleet unless
+    others are given. Its earlier key is trusted no longer.
+    """
+    blocks: _builtins.int
+    """As in `Instance`."""
+    @_builtins.property
+    def ssh(self) -> _ssh_pb2.SshHost:
+        """How to tunnel to the shim when its address cannot be reached."""
+
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        name: _builtins.str = ...,
+        fleet: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+        certificate_request: _builtins.str = ...,
+        instance_id: _builtins.str = ...,
+        ssh: _ssh_pb2.SshHost | None = ...,
+        blocks: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "blocks", b"blocks", "ssh", b"ssh"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "address", b"address", "blocks", b"blocks", "certificate_request", b"certificate_request", "fleet", b"fleet", "instance_id", b"instance_id", "name", b"name", "request_id", b"request_id", "ssh", b"ssh"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__blocks: _TypeAlias = _typing.Literal["blocks"]  # noqa: Y015
+    _WhichOneofArgType__blocks: _TypeAlias = _typing.Literal["_blocks", b"_blocks"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__blocks) -> _WhichOneofReturnType__blocks | None: ...
+
+Global___JoinInstanceRequest: _TypeAlias = JoinInstanceRequest  # noqa: Y015
+
+@_typing.final
+class JoinInstanceResponse(_message.Message):
+    """The reply of JoinInstance."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INSTANCE_FIELD_NUMBER: _builtins.int
+    CERTIFICATES_FIELD_NUMBER: _builtins.int
+    certificates: _builtins.str
+    """What `gpufleet join complete` takes on the host: the shim's certificate and then the authority's, in PEM."""
+    @_builtins.property
+    def instance(self) -> _instance_pb2.Instance:
+        """The instance."""
+
+    def __init__(
+        self,
+        *,
+        instance: _instance_pb2.Instance | None = ...,
+        certificates: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["instance", b"instance"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificates", b"certificates", "instance", b"instance"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JoinInstanceResponse: _TypeAlias = JoinInstanceResponse  # noqa: Y015
+
+@_typing.final
+class GetPublicKeysRequest(_message.Message):
+    """The request of GetPublicKeys."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetPublicKeysRequest: _TypeAlias = GetPublicKeysRequest  # noqa: Y015
+
+@_typing.final
+class GetPublicKeysResponse(_message.Message):
+    """The reply of GetPublicKeys."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AUTHORITY_CERTIFICATE_FIELD_NUMBER: _builtins.int
+    TUNNEL_KEY_FIELD_NUMBER: _builtins.int
+    authority_certificate: _builtins.str
+    """The certificate of the inventory's own authority, in PEM."""
+    tunnel_key: _builtins.str
+    """The key with which the inventory opens SSH tunnels, as `type base64`."""
+    def __init__(
+        self,
+        *,
+        authority_certificate: _builtins.str = ...,
+        tunnel_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["authority_certificate", b"authority_certificate", "tunnel_key", b"tunnel_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetPublicKeysResponse: _TypeAlias = GetPublicKeysResponse  # noqa: Y015
+
+@_typing.final
 class RemoveInstanceRequest(_message.Message):
     """The request of RemoveInstance."""
 
@@ -291,19 +423,23 @@ class RemoveInstanceRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    FORCE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The instance's name or id."""
     request_id: _builtins.str
     """Makes a retry safe, as in AddInstanceRequest."""
+    force: _builtins.bool
+    """Removes it even if its accelerators are in use."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        force: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["force", b"force", "name", b"name", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -57,6 +57,16 @@ class InventoryServiceStub:
                 request_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AddInstanceRequest.SerializeToString,
                 response_deserializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AddInstanceResponse.FromString,
                 _registered_method=True)
+        self.JoinInstance = channel.unary_unary(
+                '/gpufleet.inventory.v1.InventoryService/JoinInstance',
+                request_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.JoinInstanceRequest.SerializeToString,
+                response_deserializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.JoinInstanceResponse.FromString,
+                _registered_method=True)
+        self.GetPublicKeys = channel.unary_unary(
+                '/gpufleet.inventory.v1.InventoryService/GetPublicKeys',
+                request_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.GetPublicKeysRequest.SerializeToString,
+                response_deserializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.GetPublicKeysResponse.FromString,
+                _registered_method=True)
         self.RemoveInstance = channel.unary_unary(
                 '/gpufleet.inventory.v1.InventoryService/RemoveInstance',
                 request_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.RemoveInstanceRequest.SerializeToString,
@@ -103,8 +113,22 @@ class InventoryServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def JoinInstance(self, request, context):
+        """Certifies a shim's key, and follows that shim over mutual TLS from now on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetPublicKeys(self, request, context):
+        """Returns the public halves of the inventory's keys.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def RemoveInstance(self, request, context):
-        """Forgets an instance. Its shim keeps running.
+        """Forgets an instance, and trusts its certificate no longer. Its shim keeps running.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -139,6 +163,16 @@ def add_InventoryServiceServicer_to_server(servicer, server):
                     servicer.AddInstance,
                     request_deserializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AddInstanceRequest.FromString,
                     response_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AddInstanceResponse.SerializeToString,
+            ),
+            'JoinInstance': grpc.unary_unary_rpc_method_handler(
+                    servicer.JoinInstance,
+                    request_deserializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.JoinInstanceRequest.FromString,
+                    response_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.JoinInstanceResponse.SerializeToString,
+            ),
+            'GetPublicKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetPublicKeys,
+                    request_deserializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.GetPublicKeysRequest.FromString,
+                    response_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.GetPublicKeysResponse.SerializeToString,
             ),
             'RemoveInstance': grpc.unary_unary_rpc_method_handler(
                     servicer.RemoveInstance,
@@ -262,6 +296,60 @@ class InventoryService:
             '/gpufleet.inventory.v1.InventoryService/AddInstance',
             gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AddInstanceRequest.SerializeToString,
             gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AddInstanceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def JoinInstance(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpufleet.inventory.v1.InventoryService/JoinInstance',
+            gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.JoinInstanceRequest.SerializeToString,
+            gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.JoinInstanceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetPublicKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpufleet.inventory.v1.InventoryService/GetPublicKeys',
+            gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.GetPublicKeysRequest.SerializeToString,
+            gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.GetPublicKeysResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -44,8 +44,12 @@ class InventoryServiceStub:
     """Sends every instance, and then each change. A slow reader skips to the latest state."""
     AddInstance: _grpc.UnaryUnaryMultiCallable[_inventory_service_pb2.AddInstanceRequest, _inventory_service_pb2.AddInstanceResponse]
     """Starts to follow a shim. The shim need not answer yet."""
+    JoinInstance: _grpc.UnaryUnaryMultiCallable[_inventory_service_pb2.JoinInstanceRequest, _inventory_service_pb2.JoinInstanceResponse]
+    """Certifies a shim's key, and follows that shim over mutual TLS from now on."""
+    GetPublicKeys: _grpc.UnaryUnaryMultiCallable[_inventory_service_pb2.GetPublicKeysRequest, _inventory_service_pb2.GetPublicKeysResponse]
+    """Returns the public halves of the inventory's keys."""
     RemoveInstance: _grpc.UnaryUnaryMultiCallable[_inventory_service_pb2.RemoveInstanceRequest, _inventory_service_pb2.RemoveInstanceResponse]
-    """Forgets an instance. Its shim keeps running."""
+    """Forgets an instance, and trusts its certificate no longer. Its shim keeps running."""
     AcceptInstanceChanges: _grpc.UnaryUnaryMultiCallable[_inventory_service_pb2.AcceptInstanceChangesRequest, _inventory_service_pb2.AcceptInstanceChangesResponse]
     """Has an instance's shim forget the accelerators that are gone."""
 
@@ -65,8 +69,12 @@ class InventoryServiceAsyncStub(InventoryServiceStub):
     """Sends every instance, and then each change. A slow reader skips to the latest state."""
     AddInstance: _aio.UnaryUnaryMultiCallable[_inventory_service_pb2.AddInstanceRequest, _inventory_service_pb2.AddInstanceResponse]  # type: ignore[assignment]
     """Starts to follow a shim. The shim need not answer yet."""
+    JoinInstance: _aio.UnaryUnaryMultiCallable[_inventory_service_pb2.JoinInstanceRequest, _inventory_service_pb2.JoinInstanceResponse]  # type: ignore[assignment]
+    """Certifies a shim's key, and follows that shim over mutual TLS from now on."""
+    GetPublicKeys: _aio.UnaryUnaryMultiCallable[_inventory_service_pb2.GetPublicKeysRequest, _inventory_service_pb2.GetPublicKeysResponse]  # type: ignore[assignment]
+    """Returns the public halves of the inventory's keys."""
     RemoveInstance: _aio.UnaryUnaryMultiCallable[_inventory_service_pb2.RemoveInstanceRequest, _inventory_service_pb2.RemoveInstanceResponse]  # type: ignore[assignment]
-    """Forgets an instance. Its shim keeps running."""
+    """Forgets an instance, and trusts its certificate no longer. Its shim keeps running."""
     AcceptInstanceChanges: _aio.UnaryUnaryMultiCallable[_inventory_service_pb2.AcceptInstanceChangesRequest, _inventory_service_pb2.AcceptInstanceChangesResponse]  # type: ignore[assignment]
     """Has an instance's shim forget the accelerators that are gone."""
 
@@ -109,12 +117,28 @@ class InventoryServiceServicer(metaclass=_abc_1.ABCMeta):
         """Starts to follow a shim. The shim need not answer yet."""
 
     @_abc_1.abstractmethod
+    def JoinInstance(
+        self,
+        request: _inventory_service_pb2.JoinInstanceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inventory_service_pb2.JoinInstanceResponse, _abc.Awaitable[_inventory_service_pb2.JoinInstanceResponse]]:
+        """Certifies a shim's key, and follows that shim over mutual TLS from now on."""
+
+    @_abc_1.abstractmethod
+    def GetPublicKeys(
+        self,
+        request: _inventory_service_pb2.GetPublicKeysRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inventory_service_pb2.GetPublicKeysResponse, _abc.Awaitable[_inventory_service_pb2.GetPublicKeysResponse]]:
+        """Returns the public halves of the inventory's keys."""
+
+    @_abc_1.abstractmethod
     def RemoveInstance(
         self,
         request: _inventory_service_pb2.RemoveInstanceRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inventory_service_pb2.RemoveInstanceResponse, _abc.Awaitable[_inventory_service_pb2.RemoveInstanceResponse]]:
-        """Forgets an instance. Its shim keeps running."""
+        """Forgets an instance, and trusts its certificate no longer. Its shim keeps running."""
 
     @_abc_1.abstractmethod
     def AcceptInstanceChanges(

@@ -10,6 +10,7 @@ from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from gpufleet.common.v1 import health_pb2 as _health_pb2
 from gpufleet.common.v1 import instance_info_pb2 as _instance_info_pb2
+from gpufleet.common.v1 import usage_pb2 as _usage_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -46,6 +47,7 @@ class GetInstanceInfoResponse(_message.Message):
 
     INFO_FIELD_NUMBER: _builtins.int
     DETECT_TIME_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> _instance_info_pb2.InstanceInfo:
         """The facts."""
@@ -54,15 +56,20 @@ class GetInstanceInfoResponse(_message.Message):
     def detect_time(self) -> _timestamp_pb2.Timestamp:
         """When the shim last looked."""
 
+    @_builtins.property
+    def usage(self) -> _usage_pb2.Usage:
+        """Who was using the accelerators then."""
+
     def __init__(
         self,
         *,
         info: _instance_info_pb2.InstanceInfo | None = ...,
         detect_time: _timestamp_pb2.Timestamp | None = ...,
+        usage: _usage_pb2.Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["detect_time", b"detect_time", "info", b"info"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["detect_time", b"detect_time", "info", b"info", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detect_time", b"detect_time", "info", b"info"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detect_time", b"detect_time", "info", b"info", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -93,6 +100,7 @@ class WatchInstanceInfoResponse(_message.Message):
 
     INFO_FIELD_NUMBER: _builtins.int
     HEALTH_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> _instance_info_pb2.InstanceInfo:
         """The facts."""
@@ -101,15 +109,20 @@ class WatchInstanceInfoResponse(_message.Message):
     def health(self) -> _health_pb2.Health:
         """What GetHealth would return, so that one stream a host is enough."""
 
+    @_builtins.property
+    def usage(self) -> _usage_pb2.Usage:
+        """Who is using the accelerators."""
+
     def __init__(
         self,
         *,
         info: _instance_info_pb2.InstanceInfo | None = ...,
         health: _health_pb2.Health | None = ...,
+        usage: _usage_pb2.Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["health", b"health", "info", b"info"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["health", b"health", "info", b"info", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["health", b"health", "info", b"info"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["health", b"health", "info", b"info", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

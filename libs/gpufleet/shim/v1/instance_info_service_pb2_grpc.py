@@ -75,7 +75,7 @@ class InstanceInfoServiceServicer:
 
     def AcceptChanges(self, request, context):
         """Forgets the accelerators that were seen before and are gone, so that they are no longer reported
-        as lost. Served on the shim's own socket alone. Capability: `accept_changes`.
+        as lost. Not served over plain TCP. Capability: `accept_changes`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

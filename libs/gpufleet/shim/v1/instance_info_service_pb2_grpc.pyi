@@ -43,7 +43,7 @@ class InstanceInfoServiceStub:
     """
     AcceptChanges: _grpc.UnaryUnaryMultiCallable[_instance_info_service_pb2.AcceptChangesRequest, _instance_info_service_pb2.AcceptChangesResponse]
     """Forgets the accelerators that were seen before and are gone, so that they are no longer reported
-    as lost. Served on the shim's own socket alone. Capability: `accept_changes`.
+    as lost. Not served over plain TCP. Capability: `accept_changes`.
     """
 
 @_typing.type_check_only
@@ -61,7 +61,7 @@ class InstanceInfoServiceAsyncStub(InstanceInfoServiceStub):
     """
     AcceptChanges: _aio.UnaryUnaryMultiCallable[_instance_info_service_pb2.AcceptChangesRequest, _instance_info_service_pb2.AcceptChangesResponse]  # type: ignore[assignment]
     """Forgets the accelerators that were seen before and are gone, so that they are no longer reported
-    as lost. Served on the shim's own socket alone. Capability: `accept_changes`.
+    as lost. Not served over plain TCP. Capability: `accept_changes`.
     """
 
 class InstanceInfoServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -94,7 +94,7 @@ class InstanceInfoServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_instance_info_service_pb2.AcceptChangesResponse, _abc.Awaitable[_instance_info_service_pb2.AcceptChangesResponse]]:
         """Forgets the accelerators that were seen before and are gone, so that they are no longer reported
-        as lost. Served on the shim's own socket alone. Capability: `accept_changes`.
+        as lost. Not served over plain TCP. Capability: `accept_changes`.
         """
 
 def add_InstanceInfoServiceServicer_to_server(servicer: InstanceInfoServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,4 +1,4 @@
-"""Instances, the revision counter and receipts."""
+"""Instances, other resources, the revision counter and receipts."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -16,6 +16,12 @@ def upgrade() -> None:
         sa.Column("data", sa.LargeBinary, nullable=False),
     )
     op.create_index("ix_instance_name", "instance", ["name"], unique=True)
+    op.create_table(
+        "record",
+        sa.Column("type", sa.String, primary_key=True),
+        sa.Column("name", sa.String, primary_key=True),
+        sa.Column("data", sa.LargeBinary, nullable=False),
+    )
     counter = op.create_table(
         "counter",
         sa.Column("name", sa.String, primary_key=True),

@@ -1,0 +1,91 @@
+"""How the client's calls travel: the channel, the token and the retries."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import tenacity
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.descriptor_pb2 import MethodOptions
+from google.protobuf.message import Message
+
+from gpufleet_rpc import channels, defaults, errors, request_ids
+from gpufleet_rpc.addresses import Address
+from gpufleet_rpc.tls import ClientTls, Trust
+
+Reply = TypeVar("Reply", bound=Message)
+
+
+class Connection:
+    def __init__(self, address: Address, trust: Trust, token: str, timeout: float) -> None:
+        self._address = address
+        self._trust = trust
+        self._token = token
+        self._timeout = timeout
+        self._resources = ExitStack()
+        self._channels: dict[ClientTls | None, Any] = {}
+        self._working: tuple[Any, bool] | None = None
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def call(self, request: Message, reply_type: type[Reply], least_seconds: float = 0) -> Reply:
+        method = _method_that_takes(request)
+
+        def attempt() -> Reply:
+            with self._prepared(method) as (channel, path, metadata):
+                timeout = max(self._timeout, least_seconds)
+                reply = channel.unary_unary(path)(request.SerializeToString(), timeout, metadata)
+                return reply_type.FromString(reply)
+
+        # Every write carries a request id, so every call is safe to repeat.
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(errors.UnavailableError),
+            wait=tenacity.wait_random(0.15, 0.3),
+            stop=tenacity.stop_after_attempt(3) | tenacity.stop_after_delay(2),
+            reraise=True,
+        )
+        return retrying(attempt)
+
+    def stream(self, request: Message, reply_type: type[Reply]) -> Iterator[Reply]:
+        with self._prepared(_method_that_takes(request)) as (channel, path, metadata):
+            replies = channel.unary_stream(path)(request.SerializeToString(), metadata=metadata)
+            try:
+                yield from map(reply_type.FromString, replies)
+            finally:
+                replies.cancel()
+
+    @contextmanager
+    def _prepared(self, method: MethodDescriptor) -> Iterator[tuple[Any, str, list[tuple[str, str]]]]:
+        channel, has_tls = self._working = self._working or self._open()
+        is_read = method.GetOptions().idempotency_level == MethodOptions.NO_SIDE_EFFECTS
+        # The admin token leaves its file only when it is needed.
+        token = (self._token or ("" if is_read and not has_tls else self._stored_token())).strip()
+        if not (token.isascii() and token.isprintable()):
+            raise errors.UnauthenticatedError("The token holds characters that no token has.")
+        metadata = [*request_ids.metadata(), *([("authorization", f"Bearer {token}")] if token else [])]
+        try:
+            with channels.explained(f"the inventory at {self._address}"):
+                yield channel, f"/{method.containing_service.full_name}/{method.name}", metadata
+        except errors.UnavailableError:
+            # It may come back with TLS, or without.
+            self._working = None
+            raise
+
+    def _open(self) -> tuple[Any, bool]:
+        tls = self._trust.choose(self._address)
+        if tls not in self._channels:
+            self._channels[tls] = self._resources.enter_context(channels.connect_blocking(self._address, tls))
+        return self._channels[tls], tls is not None
+
+    def _stored_token(self) -> str:
+        try:
+            return (self._trust.state_dir / defaults.ADMIN_TOKEN).read_text(errors="replace")
+        except OSError:
+            return ""
+
+
+def _method_that_takes(request: Message) -> Any:
+    services = request.DESCRIPTOR.file.services_by_name.values()
+    methods = (method for service in services for method in service.methods)
+    return next(method for method in methods if method.input_type is request.DESCRIPTOR)

@@ -1,0 +1,58 @@
+"""`gpufleet token`."""
+
+import click
+
+from gpufleet.client import Client
+from gpufleet.inventory.v1.token_service_pb2 import RevokeTokenResponse
+from gpufleet_cli import options
+from gpufleet_cli.output import print_json, print_lines, print_message, remark
+from gpufleet_cli.text import layout, words
+
+
+@click.group()
+def token() -> None:
+    """Make, list and revoke tokens."""
+
+
+@token.command()
+@click.argument("name", type=options.Text())
+@click.option("--role", type=click.Choice(["read", "admin"]), default="read", show_default=True)
+@options.output
+@options.client
+def create(client: Client, name: str, role: str, output: str) -> None:
+    """Make a token and print it. It cannot be shown again."""
+    made, secret = client.create_token(name, admin=role == "admin")
+    if output == "json":
+        print_json(token=made, secret=secret)
+    else:
+        click.echo(secret)
+        remark(f"Made the {role} token {name}. Keep it now: the inventory stores only its hash.")
+
+
+@token.command("list")
+@options.output
+@options.client
+def list_(client: Client, output: str) -> None:
+    """List the tokens, without their secrets."""
+    tokens = list(client.list_tokens())
+    if output == "json":
+        print_json(tokens=tokens)
+    else:
+        rows = (
+            [each.name, words.enum_word(each, "role"), f"{each.create_time.ToDatetime():%F}"]
+            for each in tokens
+        )
+        print_lines(layout.table(["NAME", "ROLE", "MADE"], rows))
+
+
+@token.command()
+@click.argument("name", type=options.Text())
+@options.output
+@options.client
+def revoke(client: Client, name: str, output: str) -> None:
+    """Stop accepting a token. Revoking `admin` writes a new admin.token."""
+    client.revoke_token(name)
+    if output == "json":
+        print_message(RevokeTokenResponse())
+    else:
+        click.echo(f"Revoked {name}." + (" Its successor is in admin.token." if name == "admin" else ""))
