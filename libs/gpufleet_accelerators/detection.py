@@ -5,11 +5,12 @@ import resource
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import gpufleet
 from gpufleet.common.v1.health_pb2 import Health
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet.common.v1.usage_pb2 import Usage
 from gpufleet_accelerators import (
     amd,
     containers,
@@ -51,6 +52,8 @@ class Snapshot:
     gone_ids: tuple[str, ...] = ()
     # What it cost to make, the tools included.
     cpu_seconds: float = 0
+    # The compute processes of each accelerator for which they are known.
+    usage: Usage = field(default_factory=Usage)
 
 
 class Detector:

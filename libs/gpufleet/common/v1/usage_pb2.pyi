@@ -8,16 +8,54 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from gpufleet.common.v1 import allocation_pb2 as _allocation_pb2
+from gpufleet.common.v1 import container_pb2 as _container_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
 
-if sys.version_info >= (3, 11):
-    from typing import TypeAlias as _TypeAlias, Never as _Never
+if sys.version_info >= (3, 10):
+    from typing import TypeAlias as _TypeAlias
 else:
-    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
+    from typing_extensions import TypeAlias as _TypeAlias
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _AcceleratorState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _AcceleratorStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_AcceleratorState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ACCELERATOR_STATE_UNSPECIFIED: _AcceleratorState.ValueType  # 0
+    """Unknown."""
+    ACCELERATOR_STATE_IDLE: _AcceleratorState.ValueType  # 1
+    """It can be had."""
+    ACCELERATOR_STATE_BUSY: _AcceleratorState.ValueType  # 2
+    """An allocation or one of gpufleet's containers holds it."""
+    ACCELERATOR_STATE_UNHEALTHY: _AcceleratorState.ValueType  # 3
+    """It is not allocatable."""
+    ACCELERATOR_STATE_CORDONED: _AcceleratorState.ValueType  # 4
+    """It or its host was taken out of use."""
+    ACCELERATOR_STATE_FOREIGN: _AcceleratorState.ValueType  # 5
+    """A process or a container that gpufleet did not start is using it."""
+
+class AcceleratorState(_AcceleratorState, metaclass=_AcceleratorStateEnumTypeWrapper):
+    """Whether an accelerator can be had. Only idle ones are handed out."""
+
+ACCELERATOR_STATE_UNSPECIFIED: AcceleratorState.ValueType  # 0
+"""Unknown."""
+ACCELERATOR_STATE_IDLE: AcceleratorState.ValueType  # 1
+"""It can be had."""
+ACCELERATOR_STATE_BUSY: AcceleratorState.ValueType  # 2
+"""An allocation or one of gpufleet's containers holds it."""
+ACCELERATOR_STATE_UNHEALTHY: AcceleratorState.ValueType  # 3
+"""It is not allocatable."""
+ACCELERATOR_STATE_CORDONED: AcceleratorState.ValueType  # 4
+"""It or its host was taken out of use."""
+ACCELERATOR_STATE_FOREIGN: AcceleratorState.ValueType  # 5
+"""A process or a container that gpufleet did not start is using it."""
+Global___AcceleratorState: _TypeAlias = AcceleratorState  # noqa: Y015
 
 class _HolderKind:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -28,9 +66,15 @@ class _HolderKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_HolderKind
     HOLDER_KIND_UNSPECIFIED: _HolderKind.ValueType  # 0
     """Unknown."""
     HOLDER_KIND_PROCESS: _HolderKind.ValueType  # 1
-    """A compute process that gpufleet did not start."""
+    """A compute process."""
     HOLDER_KIND_POD: _HolderKind.ValueType  # 2
     """A Kubernetes pod."""
+    HOLDER_KIND_ALLOCATION: _HolderKind.ValueType  # 3
+    """An allocation."""
+    HOLDER_KIND_PROJECT: _HolderKind.ValueType  # 4
+    """A project of gpufleet's containers."""
+    HOLDER_KIND_CONTAINER: _HolderKind.ValueType  # 5
+    """A container that gpufleet did not make."""
 
 class HolderKind(_HolderKind, metaclass=_HolderKindEnumTypeWrapper):
     """What holds an accelerator."""
@@ -38,9 +82,15 @@ class HolderKind(_HolderKind, metaclass=_HolderKindEnumTypeWrapper):
 HOLDER_KIND_UNSPECIFIED: HolderKind.ValueType  # 0
 """Unknown."""
 HOLDER_KIND_PROCESS: HolderKind.ValueType  # 1
-"""A compute process that gpufleet did not start."""
+"""A compute process."""
 HOLDER_KIND_POD: HolderKind.ValueType  # 2
 """A Kubernetes pod."""
+HOLDER_KIND_ALLOCATION: HolderKind.ValueType  # 3
+"""An allocation."""
+HOLDER_KIND_PROJECT: HolderKind.ValueType  # 4
+"""A project of gpufleet's containers."""
+HOLDER_KIND_CONTAINER: HolderKind.ValueType  # 5
+"""A container that gpufleet did not make."""
 Global___HolderKind: _TypeAlias = HolderKind  # noqa: Y015
 
 @_typing.final
@@ -50,20 +100,38 @@ class Usage(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ACCELERATORS_FIELD_NUMBER: _builtins.int
+    CORDON_REASON_FIELD_NUMBER: _builtins.int
+    ALLOCATIONS_FIELD_NUMBER: _builtins.int
+    CONTAINERS_FIELD_NUMBER: _builtins.int
+    cordon_reason: _builtins.str
+    """Set if the whole host is out of use: why."""
     @_builtins.property
     def accelerators(self) -> _containers.RepeatedCompositeFieldContainer[Global___AcceleratorUsage]:
-        """One entry for each accelerator whose use is known."""
+        """One entry for each accelerator, or on a Kubernetes node for each whose use is known."""
+
+    @_builtins.property
+    def allocations(self) -> _containers.RepeatedCompositeFieldContainer[_allocation_pb2.Allocation]:
+        """The allocations that are held, oldest first."""
+
+    @_builtins.property
+    def containers(self) -> _containers.RepeatedCompositeFieldContainer[_container_pb2.Container]:
+        """The containers that gpufleet made, as last seen."""
 
     def __init__(
         self,
         *,
         accelerators: _abc.Iterable[Global___AcceleratorUsage] | None = ...,
+        cordon_reason: _builtins.str | None = ...,
+        allocations: _abc.Iterable[_allocation_pb2.Allocation] | None = ...,
+        containers: _abc.Iterable[_container_pb2.Container] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "cordon_reason", b"cordon_reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerators", b"accelerators"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "accelerators", b"accelerators", "allocations", b"allocations", "containers", b"containers", "cordon_reason", b"cordon_reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__cordon_reason: _TypeAlias = _typing.Literal["cordon_reason"]  # noqa: Y015
+    _WhichOneofArgType__cordon_reason: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cordon_reason) -> _WhichOneofReturnType__cordon_reason | None: ...
 
 Global___Usage: _TypeAlias = Usage  # noqa: Y015
 
@@ -75,23 +143,37 @@ class AcceleratorUsage(_message.Message):
 
     ACCELERATOR_ID_FIELD_NUMBER: _builtins.int
     HOLDERS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    CORDON_REASON_FIELD_NUMBER: _builtins.int
+    PROCESSES_UNKNOWN_FIELD_NUMBER: _builtins.int
     accelerator_id: _builtins.str
     """The `Accelerator.id`."""
+    state: Global___AcceleratorState.ValueType
+    """The first that applies of unhealthy, busy, foreign, cordoned and idle. Unset on a Kubernetes node."""
+    cordon_reason: _builtins.str
+    """Set if it is out of use by itself: why."""
+    processes_unknown: _builtins.bool
+    """The shim cannot see which processes use it. That does not keep it from being handed out."""
     @_builtins.property
     def holders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Holder]:
-        """Empty if it is idle."""
+        """Everything that is known to hold it."""
 
     def __init__(
         self,
         *,
         accelerator_id: _builtins.str = ...,
         holders: _abc.Iterable[Global___Holder] | None = ...,
+        state: Global___AcceleratorState.ValueType = ...,
+        cordon_reason: _builtins.str | None = ...,
+        processes_unknown: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "cordon_reason", b"cordon_reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_id", b"accelerator_id", "holders", b"holders"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "accelerator_id", b"accelerator_id", "cordon_reason", b"cordon_reason", "holders", b"holders", "processes_unknown", b"processes_unknown", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__cordon_reason: _TypeAlias = _typing.Literal["cordon_reason"]  # noqa: Y015
+    _WhichOneofArgType__cordon_reason: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cordon_reason) -> _WhichOneofReturnType__cordon_reason | None: ...
 
 Global___AcceleratorUsage: _TypeAlias = AcceleratorUsage  # noqa: Y015
 
@@ -108,9 +190,11 @@ class Holder(_message.Message):
     kind: Global___HolderKind.ValueType
     """What it is."""
     name: _builtins.str
-    """A process's name, or a pod's `namespace/name`. Empty if unknown."""
+    """An allocation's id, a project's or container's or process's name, or a pod's `namespace/name`.
+    Empty if unknown.
+    """
     user: _builtins.str
-    """The user that it runs as."""
+    """Its owner, or the user that it runs as."""
     pid: _builtins.int
     """A process's id on its host."""
     def __init__(

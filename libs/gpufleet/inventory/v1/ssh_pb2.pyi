@@ -27,6 +27,8 @@ class SshHost(_message.Message):
     DESTINATION_FIELD_NUMBER: _builtins.int
     HOPS_FIELD_NUMBER: _builtins.int
     BUILD_FIELD_NUMBER: _builtins.int
+    LOGINS_FIELD_NUMBER: _builtins.int
+    SHIM_FLAGS_FIELD_NUMBER: _builtins.int
     destination: _builtins.str
     """The host as its fleet file names it, which is how the next apply knows it."""
     build: _builtins.str
@@ -37,20 +39,64 @@ class SshHost(_message.Message):
         cannot, as behind a ProxyCommand.
         """
 
+    @_builtins.property
+    def logins(self) -> _containers.RepeatedCompositeFieldContainer[Global___SshLogin]:
+        """How the user logged in, jump hosts first, so that the shim can be removed once the file no longer says."""
+
+    @_builtins.property
+    def shim_flags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The flags that the fleet file gives the shim."""
+
     def __init__(
         self,
         *,
         destination: _builtins.str = ...,
         hops: _abc.Iterable[Global___SshHop] | None = ...,
         build: _builtins.str = ...,
+        logins: _abc.Iterable[Global___SshLogin] | None = ...,
+        shim_flags: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "destination", b"destination", "hops", b"hops"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "destination", b"destination", "hops", b"hops", "logins", b"logins", "shim_flags", b"shim_flags"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SshHost: _TypeAlias = SshHost  # noqa: Y015
+
+@_typing.final
+class SshLogin(_message.Message):
+    """One login of the user who ran `gpufleet apply`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALIAS_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    IDENTITY_FILE_FIELD_NUMBER: _builtins.int
+    alias: _builtins.str
+    """The name by which their SSH config knows the server."""
+    port: _builtins.int
+    """Its port."""
+    user: _builtins.str
+    """The user there."""
+    identity_file: _builtins.str
+    """The path of their key on their own machine. Empty if the fleet file named none."""
+    def __init__(
+        self,
+        *,
+        alias: _builtins.str = ...,
+        port: _builtins.int = ...,
+        user: _builtins.str = ...,
+        identity_file: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "identity_file", b"identity_file", "port", b"port", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SshLogin: _TypeAlias = SshLogin  # noqa: Y015
 
 @_typing.final
 class SshHop(_message.Message):
