@@ -10,7 +10,15 @@ SIMULATED = "simulated"
 
 def table(instances: Iterable[Instance], *, verbose: bool) -> Iterator[str]:
     header = ["NAME", "FLEET", "GPU", *(["DRIVER"] if verbose else []), "STATUS", "HEALTH"]
-    return layout.table(header, (row(instance, verbose=verbose) for instance in instances))
+    rows = [row(instance, verbose=verbose) for instance in instances]
+    if not any(cells[-1] for cells in rows):
+        return layout.table(header, (cells[:-1] for cells in rows))
+    header.append("NOTES")
+    width = sum(max(map(len, column)) + 2 for column in zip(header, *rows, strict=True)) - 2
+    if width > (layout.terminal_width() or width):
+        # The notes give way first, so that no GPU's name is broken.
+        rows = [line for cells in rows for line in _one_note_a_line(cells)]
+    return layout.table(header, rows)
 
 
 def row(instance: Instance, *, verbose: bool) -> list[str]:
@@ -22,7 +30,49 @@ def row(instance: Instance, *, verbose: bool) -> list[str]:
         instance.name,
         f"{instance.fleet} ({SIMULATED})" if needs_mark else instance.fleet,
         words.gpus(instance.info) if known else words.UNKNOWN,
-        *([words.drivers(instance.info) if known else words.UNKNOWN] if verbose else []),
+        *([_drivers(instance) if known else words.UNKNOWN] if verbose else []),
         words.enum_word(instance, "status"),
         words.UNKNOWN if is_gone else words.enum_word(instance.health, "status"),
+        ", ".join(filter(None, (*_node_notes(instance), "" if is_gone else _busy(instance)))),
     ]
+
+
+def _one_note_a_line(cells: list[str]) -> Iterator[list[str]]:
+    *facts, notes = cells
+    for note in notes.split(", "):
+        yield [*facts, note]
+        facts = [""] * len(facts)
+
+
+def _drivers(instance: Instance) -> str:
+    """A node's GPUs have a driver, whether or not a label names it."""
+    is_untold = instance.kubernetes.resources and not instance.info.drivers
+    return words.UNKNOWN if is_untold else words.drivers(instance.info)
+
+
+def _node_notes(instance: Instance) -> Iterator[str]:
+    node = instance.kubernetes
+    if node.not_ready:
+        yield "not ready"
+    if node.cordoned:
+        yield "cordoned"
+    if instance.HasField("kubernetes") and not (node.schedulable or node.not_ready or node.cordoned):
+        yield "tainted"
+    yield from dict.fromkeys(map(words.sharing, node.resources))
+
+
+def _busy(instance: Instance) -> str:
+    if resources := instance.kubernetes.resources:
+        # In what pods ask for, since a shared card with one pod on it is not full.
+        busy = sum(min(each.requested, each.capacity) for each in resources)
+        total = sum(each.capacity for each in resources)
+    else:
+        held = {each.accelerator_id for each in instance.usage.accelerators if each.holders}
+        split = {each.parent_id for each in instance.info.accelerators}
+        devices = [
+            each
+            for each in instance.info.accelerators
+            if each.id not in split and (each.allocatable or not each.integrated)
+        ]
+        busy, total = sum(not held.isdisjoint((each.id, each.parent_id)) for each in devices), len(devices)
+    return f"{busy}/{total} busy" if busy else ""

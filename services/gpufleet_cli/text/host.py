@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver
 from gpufleet.common.v1.health_pb2 import Health
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.problem_pb2 import Problem
-from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE, Instance
+from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesNode
 from gpufleet_cli.text import layout, topology, words
 from gpufleet_rpc.errors import printable
 
@@ -14,26 +17,35 @@ _MARKS = ("integrated", "virtual", "unified_memory", "whole_host_only", "stale")
 
 
 def instance(shown: Instance) -> Iterator[str]:
-    since = shown.status_time.ToDatetime().strftime("%Y-%m-%d %H:%M:%S UTC")
+    node, expiry = shown.kubernetes, shown.certificate.expire_time
+    scheduling = "schedulable" if node.schedulable else node.unschedulable_reason
     about = [
         ("Name", shown.name + (" (simulated)" if shown.simulated else "")),
         ("Id", shown.id),
         ("Fleet", shown.fleet),
         ("Shim", shown.address),
+        ("SSH", shown.ssh.destination),
+        ("Certificate", f"expires {_time(expiry)}" if shown.certificate.HasField("expire_time") else ""),
+        ("Kubernetes", f"node {node.name}, {scheduling}" if shown.HasField("kubernetes") else ""),
         ("Status", words.enum_word(shown, "status")),
-        ("Since", since),
+        ("Since", _time(shown.status_time)),
         ("Why", shown.status_message),
     ]
-    return report(shown.info, shown.health, about) if shown.HasField("info") else layout.labelled(about)
+    if not shown.HasField("info"):
+        return layout.labelled(about)
+    return report(shown.info, shown.health, about, [*_resources(node), *_holders(shown)])
 
 
-def report(info: InstanceInfo, health: Health, about: Iterable[tuple[str, str]] = ()) -> Iterator[str]:
+def report(
+    info: InstanceInfo, health: Health, about: Iterable[tuple[str, str]] = (), use: Iterable[str] = ()
+) -> Iterator[str]:
     yield from layout.labelled([*about, *_facts(info), ("Health", words.enum_word(health, "status"))])
     yield ""
     if info.accelerators:
         yield from _accelerators(info, health)
     else:
         yield "No accelerators." if words.gpus(info) == words.NONE else "Its accelerators are unknown."
+    yield from use
     if drawing := list(topology.draw(info)):
         yield from ("", *drawing)
     for problem in info.problems:
@@ -47,6 +59,37 @@ def explained(problem: Problem) -> Iterator[str]:
     yield from layout.labelled(
         [("Seen", problem.message), ("Cause", problem.cause), ("Fix", problem.fix)], "  "
     )
+
+
+def _time(time: Timestamp) -> str:
+    return time.ToDatetime().strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def _resources(node: KubernetesNode) -> Iterator[str]:
+    rows = [
+        [
+            each.name,
+            (words.sharing(each) or words.NONE) + (f" x{each.replicas}" if each.replicas > 1 else ""),
+            str(each.capacity),
+            str(each.allocatable),
+            str(each.requested) if each.HasField("requested") else words.UNKNOWN,
+        ]
+        for each in node.resources
+    ]
+    if rows:
+        yield from ("", *layout.table(["RESOURCE", "SHARING", "CAPACITY", "ALLOCATABLE", "REQUESTED"], rows))
+
+
+def _holders(shown: Instance) -> Iterator[str]:
+    holders = {each.accelerator_id: each.holders for each in shown.usage.accelerators}
+    rows = [
+        [str(number), words.holder(holder)]
+        for number, each in enumerate(shown.info.accelerators)
+        for holder in holders.get(each.id, ())
+    ]
+    if rows:
+        title = "LAST HELD BY" if shown.status == INSTANCE_STATUS_UNREACHABLE else "HELD BY"
+        yield from ("", *layout.table(["#", title], rows))
 
 
 def _facts(info: InstanceInfo) -> list[tuple[str, str]]:
@@ -94,6 +137,9 @@ def _accelerators(info: InstanceInfo, health: Health) -> Iterator[str]:
     yield ""
     numbers = {each.id: number for number, each in numbered}
     parents = {each.parent_id for each in info.accelerators}
+    if any(words.is_slice(each) and not each.parent_id for each in info.accelerators):
+        # The slices' cards are then those that take no work though nothing is wrong with them.
+        parents |= numbers.keys() - {problem.accelerator_id for problem in info.problems}
     yield from layout.table(
         ["#", "PCI", "NUMA", "PRODUCT"],
         (
@@ -115,6 +161,8 @@ def _description(accelerator: Accelerator, parent_number: int | None, is_split: 
         yield accelerator.product or accelerator.pci_id
     if accelerator.HasField("partition"):
         yield f"{accelerator.profile} partition {accelerator.partition}".strip()
+    elif accelerator.profile and parent_number is None:
+        yield f"{accelerator.profile} {'slice' if words.is_slice(accelerator) else 'partition'}"
     yield from (mark.replace("_", " ") for mark in _MARKS if getattr(accelerator, mark))
     if not accelerator.allocatable:
         yield "split" if is_split else "not allocatable"

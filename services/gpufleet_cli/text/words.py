@@ -5,9 +5,19 @@ from typing import Any
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_POD, Holder
+from gpufleet.inventory.v1 import kubernetes_pb2
 
 UNKNOWN = "?"
 NONE = "-"
+_SHARING = {
+    kubernetes_pb2.SHARING_TIME_SLICING: "time-sliced",
+    kubernetes_pb2.SHARING_MPS: "MPS",
+    kubernetes_pb2.SHARING_MIG_SINGLE: "MIG",
+    kubernetes_pb2.SHARING_MIG_MIXED: "MIG",
+    kubernetes_pb2.SHARING_VGPU: "vGPU",
+    kubernetes_pb2.SHARING_PARTITIONS: "partitioned",
+}
 
 
 def enum_word(message: Any, field: str) -> str:
@@ -37,9 +47,26 @@ def memory(accelerator: Accelerator) -> str:
 
 
 def headline_accelerators(info: InstanceInfo) -> list[Accelerator]:
-    """Leaves out MIG slices, and a display's integrated GPU where there is anything else."""
-    cards = [each for each in info.accelerators if not each.parent_id]
+    """Leaves out MIG slices and a display's integrated GPU, where there is anything else."""
+    cards = [each for each in info.accelerators if not is_slice(each)] or list(info.accelerators)
     return [each for each in cards if each.allocatable or not each.integrated] or cards
+
+
+def is_slice(accelerator: Accelerator) -> bool:
+    """A Kubernetes node may not tell which card a MIG slice is part of."""
+    return bool(accelerator.parent_id or (accelerator.profile and accelerator.vendor == "nvidia"))
+
+
+def sharing(resource: kubernetes_pb2.NodeResource) -> str:
+    """Empty for whole cards."""
+    return _SHARING.get(resource.sharing, "")
+
+
+def holder(shown: Holder) -> str:
+    if shown.kind == HOLDER_KIND_POD:
+        return f"pod {shown.name}"
+    details = ", ".join(filter(None, (shown.user, f"pid {shown.pid}" if shown.pid else "")))
+    return (shown.name or "a process") + (f" ({details})" if details else "")
 
 
 def gpus(info: InstanceInfo) -> str:
