@@ -53,8 +53,12 @@ def _objects(value: object, place: str, implied_kind: str = "") -> Iterator[tupl
             raise FailedPreconditionError(f"{place}: `items` must be a list. {_ADVICE}")
         yield from _objects(items, place, kind.removesuffix("List"))
     elif kind or "metadata" in item:
-        by_shape = "Pod" if "containers" in fields.section(item, "spec") else "Node"
-        yield place, kind or implied_kind or by_shape, item
+        # By its shape first, so that a slip in a kind hides no node and frees no GPU.
+        if "allocatable" in fields.section(item, "status"):
+            kind = "Node"
+        elif "containers" in fields.section(item, "spec"):
+            kind = "Pod"
+        yield place, kind or implied_kind or "Node", item
     else:
         raise FailedPreconditionError(f"{place}: This is not a Kubernetes object. {_ADVICE}")
 

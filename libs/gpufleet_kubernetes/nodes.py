@@ -53,6 +53,22 @@ def to_instance(node: Object, claims: Collection[Claim] | None = None, *, why_un
     return instance
 
 
+def essentials(node: Object) -> Object:
+    """What `to_instance` reads. It stays equal from one heartbeat to the next."""
+
+    def part(source: Object, *keys: str) -> dict[str, object]:
+        return {key: source[key] for key in keys if key in source}
+
+    status = fields.section(node, "status")
+    ready = [each for each in fields.entries(status, "conditions") if each.get("type") == "Ready"]
+    return {
+        "metadata": part(fields.section(node, "metadata"), "name", "labels"),
+        "spec": part(fields.section(node, "spec"), "unschedulable", "taints"),
+        "status": part(status, "capacity", "allocatable", "addresses", "nodeInfo")
+        | {"conditions": [part(each, "type", "status", "reason") for each in ready]},
+    }
+
+
 def _amounts(capacity: Mapping[str, str], allocatable: Mapping[str, str]) -> dict[str, Amount]:
     """A resource that a plugin no longer serves stays on the node as zero, and is left out."""
     amounts = {}

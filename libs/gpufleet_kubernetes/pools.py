@@ -42,7 +42,10 @@ class Hardware:
 def find(vendor: str, amounts: Mapping[str, Amount], labels: Labels, *, is_main: bool) -> Hardware | None:
     """`amounts` has the vendor's resources with any capacity. None if nothing speaks of the vendor."""
     models = dialects.describe(labels, vendor, is_main=is_main)
-    if not amounts and not any(each.product or each.name or each.count for each in models):
+    is_labelled = any(each.product or each.name or each.count for each in models)
+    if not (
+        amounts or is_labelled or (vendor == "nvidia" and labels.get("nvidia.com/gpu.present") == "true")
+    ):
         return None
     # Neuron's resources are names for the same chips.
     names = sorted(amounts, key=lambda name: (name == resources.NEURON_CORES, name))

@@ -1,0 +1,124 @@
+"""The fleets that were applied, and the clusters behind them."""
+
+import asyncio
+import contextvars
+from dataclasses import replace
+from pathlib import PurePath
+
+from google.protobuf.message import Message
+
+from gpufleet.inventory.v1 import fleet_service_pb2 as api
+from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
+from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
+from gpufleet_inventory import naming, paging
+from gpufleet_inventory.cluster_nodes import ClusterNodes
+from gpufleet_inventory.ledger import Ledger
+from gpufleet_inventory.store import Exchange
+from gpufleet_kubernetes.mirror import Mirror, Report
+from gpufleet_rpc import errors, lifecycle, logs
+from gpufleet_rpc.handlers import Reply
+
+_MAX_SETTING = 4096
+_NO_NODES = Report(is_complete=True)
+
+log = logs.logger("inventory")
+
+
+class Fleets:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._fleets = ledger.records(Fleet)
+        self._followed: dict[str, tuple[Mirror, asyncio.Task[None]]] = {}
+
+    async def follow(self) -> None:
+        """Follows every cluster, until cancelled."""
+        for fleet in self._fleets.values():
+            if fleet.HasField("kubernetes") and fleet.name not in self._followed:
+                self._start(fleet.name, Mirror(fleet.kubernetes))
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await lifecycle.cancel(*(task for _, task in self._followed.values()))
+
+    async def ListFleets(self, request: api.ListFleetsRequest) -> Reply:
+        fleets, token = paging.page(self._fleets, request)
+        reply = api.ListFleetsResponse(fleets=fleets, next_page_token=token)
+        for fleet in reply.fleets:
+            if fleet.name in self._followed and (failure := self._followed[fleet.name][0].failure):
+                fleet.status_message = failure
+        return reply
+
+    async def ApplyFleet(self, request: api.ApplyFleetRequest) -> Reply:
+        if not request.name:
+            raise errors.InvalidArgumentError("A fleet needs a name.")
+        naming.check(request.name, "fleet")
+        cluster = request.kubernetes if request.HasField("kubernetes") else None
+        fleet = Fleet(name=request.name, kubernetes=cluster)
+        mirror = None if cluster is None else Mirror(_checked(cluster))
+        # Outside the lock, so that a slow cluster holds up no other write.
+        report = await _first_report(mirror) if mirror else _NO_NODES
+
+        async def write() -> Message:
+            # Only here, as the retry of a request that succeeded gets its reply whatever came since.
+            if report.failure:
+                raise errors.FailedPreconditionError(report.failure)
+            reply = api.ApplyFleetResponse(fleet=fleet)
+            change = ClusterNodes(self._ledger, fleet.name).change_for(report)
+            await self._ledger.commit(
+                replace(change, saved_records=[fleet], exchange=Exchange(request, reply))
+            )
+            self._fleets[fleet.name] = fleet
+            await self._stop(fleet.name)
+            if mirror:
+                self._start(fleet.name, mirror)
+            log.info("fleet applied", fleet=fleet.name, nodes=len(report.nodes))
+            return reply
+
+        return await self._ledger.once(request, write)
+
+    async def RemoveFleet(self, request: api.RemoveFleetRequest) -> Reply:
+        async def write() -> Message:
+            if (fleet := self._fleets.get(request.name)) is None:
+                raise errors.NotFoundError(f"No fleet named {errors.quoted(request.name)} was applied.")
+            reply = api.RemoveFleetResponse()
+            change = ClusterNodes(self._ledger, fleet.name).change_for(_NO_NODES)
+            await self._ledger.commit(
+                replace(change, deleted_records=[fleet], exchange=Exchange(request, reply))
+            )
+            del self._fleets[fleet.name]
+            await self._stop(fleet.name)
+            log.info("fleet removed", fleet=fleet.name)
+            return reply
+
+        return await self._ledger.once(request, write)
+
+    def _start(self, name: str, mirror: Mirror) -> None:
+        following = ClusterNodes(self._ledger, name).follow(mirror)
+        # An empty context, as the task outlives the request that started it.
+        self._followed[name] = mirror, contextvars.Context().run(lifecycle.spawn, following)
+
+    async def _stop(self, name: str) -> None:
+        if followed := self._followed.pop(name, None):
+            await lifecycle.cancel(followed[1])
+
+
+def _checked(cluster: KubernetesCluster) -> KubernetesCluster:
+    for field, value in cluster.ListFields():
+        if len(value) > _MAX_SETTING or not value.isprintable():
+            raise errors.InvalidArgumentError(
+                f"{field.name} must be one line of up to {_MAX_SETTING} characters."
+            )
+    if cluster.kubeconfig and not PurePath(cluster.kubeconfig).is_absolute():
+        raise errors.InvalidArgumentError("kubeconfig must be an absolute path on the inventory's machine.")
+    return cluster
+
+
+async def _first_report(mirror: Mirror) -> Report:
+    try:
+        await mirror.load()
+    except errors.InvalidArgumentError:
+        raise
+    except errors.GpufleetError as error:
+        # Under its own code, the cluster's refusal would pass for the inventory's.
+        return Report(failure=str(error))
+    return await mirror.next_report()

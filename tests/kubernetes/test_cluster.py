@@ -1,0 +1,225 @@
+"""Against a real API server."""
+
+import asyncio
+import base64
+import contextlib
+import json
+
+import pytest
+
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE
+from tests.support.kubernetes import GPU, Cluster, container, gpu_node, node, pod
+from tests.support.services import refused
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.xdist_group("kubernetes")
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with contextlib.closing(Cluster(tmp_path_factory.mktemp("cluster"))) as started:
+        started.start()
+        yield started
+
+
+@pytest.fixture
+def cluster(server):
+    server.delete("Pod")
+    server.delete("Node")
+    return server
+
+
+@pytest.fixture
+def kubeconfig(cluster, tmp_path):
+    return cluster.kubeconfig(tmp_path / "kubeconfig")
+
+
+def is_online(instance):
+    return instance.status == INSTANCE_STATUS_ONLINE
+
+
+def is_unreachable(instance):
+    return instance.status == INSTANCE_STATUS_UNREACHABLE
+
+
+def holders(instance):
+    return [[holder.name for holder in each.holders] for each in instance.usage.accelerators]
+
+
+async def names_become(inventory, expected):
+    async def check():
+        return await inventory.names() == expected
+
+    await eventually(check)
+
+
+def test_the_manifest_allows_nothing_but_to_list_and_watch_nodes_and_pods(cluster):
+    def rules(account):
+        listing = cluster.kubectl("auth", "can-i", "--list", f"--as=system:serviceaccount:gpufleet:{account}")
+        return {" ".join(line.split()) for line in listing.splitlines()}
+
+    assert rules("gpufleet") - rules("anyone") == {"nodes [] [] [list watch]", "pods [] [] [list watch]"}
+
+
+def test_a_fleet_file_leads_to_offers(cluster, kubeconfig, shell):
+    labels = {f"{GPU}.memory": "97887", "nvidia.com/cuda.driver-version.full": "580.126.20"}
+    cluster.create(gpu_node("bare"), gpu_node("full", labels=labels), gpu_node("shut", unschedulable=True))
+    inventory = shell.inventory()
+    file = shell.folder / "fleet.yml"
+    file.write_text(f"type: fleet\nname: lab\nkubernetes:\n  kubeconfig: {kubeconfig}\n")
+    shell.run("apply", "-f", file, "-y")
+    offers = shell.run("offer", "--gpu", "1..").stdout
+    assert offers.count("RTXPRO6000:96GB:1") == 2
+    assert "shut" not in offers
+    table = shell.run("fleet", "-v").stdout
+    assert "580.126.20" in table
+    assert "cordoned" in table
+    assert json.loads(kubeconfig.read_text())["users"][0]["user"]["token"] not in inventory.stderr
+
+
+async def test_nodes_are_listed_in_pages_and_then_followed(
+    cluster, kubeconfig, inventory, fleets, monkeypatch
+):
+    monkeypatch.setattr("gpufleet_kubernetes.api.PAGE_SIZE", 2)
+    cluster.create(*(gpu_node(name, labels={"pool": "gpu"}) for name in "abcde"), node("other"))
+    await fleets.apply(kubeconfig, selector="pool in (gpu)")
+    assert await inventory.names(fleet="cluster") == list("abcde")
+    cluster.delete("Node", "a")
+    cluster.patch("Node", "b", metadata={"labels": {"pool": None}})
+    cluster.patch("Node", "other", metadata={"labels": {"pool": "gpu"}})
+    cluster.patch("Node", "c", spec={"unschedulable": True})
+    cordoned = await inventory.when("c", lambda seen: not seen.kubernetes.schedulable)
+    assert (cordoned.kubernetes.unschedulable_reason, cordoned.address) == ("cordoned", "")
+    assert await inventory.names() == ["c", "d", "e", "other"]
+
+
+async def test_pods_hold_gpus_until_they_finish(cluster, kubeconfig, inventory, fleets):
+    cluster.create(gpu_node("a", 3), pod("first", "a", container(2)), pod("unbound", "", container(1)))
+    await fleets.apply(kubeconfig)
+    assert holders(await inventory.get("a")) == [["default/first"], ["default/first"], []]
+    cluster.create(pod("second", "a", container(1)))
+    await inventory.when("a", lambda seen: seen.kubernetes.resources[0].requested == 3)
+    cluster.patch("Pod", "first", status={"phase": "Succeeded"})
+    await inventory.when("a", lambda seen: holders(seen) == [["default/second"], [], []])
+    cluster.delete("Pod", "second")
+    await inventory.when("a", lambda seen: holders(seen) == [[], [], []])
+
+
+async def test_heartbeats_and_applying_again_write_nothing(cluster, kubeconfig, inventory, fleets):
+    cluster.create(gpu_node("a"), node("b"))
+    await fleets.apply(kubeconfig)
+    before, last = await inventory.get("a"), await inventory.get("b")
+    await fleets.apply(kubeconfig)
+    beat = {"type": "Ready", "status": "True", "lastHeartbeatTime": "2030-01-01T00:00:00Z"}
+    cluster.patch("Node", "a", status={"conditions": [beat]})
+    cluster.patch("Node", "a", metadata={"labels": {"nvidia.com/gfd.timestamp": "1"}})
+    cluster.patch("Node", "b", spec={"unschedulable": True})
+    after = await inventory.when("b", lambda seen: seen.kubernetes.cordoned)
+    assert (await inventory.get("a"), after.revision) == (before, last.revision + 1)
+
+
+async def test_ids_outlast_the_inventory_and_what_it_missed_is_caught_up(
+    cluster, kubeconfig, inventory, fleets, services
+):
+    cluster.create(gpu_node("a"), node("b"))
+    await fleets.apply(kubeconfig)
+    before = await inventory.get("a")
+    await inventory.stop()
+    cluster.delete("Node", "b")
+    cluster.create(node("c"))
+    again = await services.inventory()
+    await names_become(again, ["a", "c"])
+    assert await again.get("a") == before
+
+
+async def test_a_taken_name_is_qualified_and_removal_spares_other_instances(
+    cluster, kubeconfig, inventory, fleets, services
+):
+    await inventory.add((await services.peer("get")).address, "a", fleet="cluster")
+    cluster.create(gpu_node("a"))
+    await fleets.apply(kubeconfig)
+    assert (await inventory.get("a.cluster")).kubernetes.name == "a"
+    await fleets.apply(None)
+    assert await inventory.names() == ["a"]
+    await fleets.apply(kubeconfig)
+    await fleets.remove()
+    assert (await inventory.names(), await fleets.list()) == (["a"], [])
+    async with refused("NOT_FOUND"):
+        await fleets.remove()
+
+
+async def test_a_cluster_that_cannot_be_listed_changes_nothing(
+    cluster, kubeconfig, inventory, fleets, tmp_path
+):
+    cluster.create(node("a"))
+    applied = await fleets.apply(kubeconfig, request_id="first")
+    async with refused("INVALID_ARGUMENT", "refuses the selector"):
+        await fleets.apply(kubeconfig, selector="a in in")
+    cluster.kubeconfig(tmp_path / "wrong", token="wrong")
+    async with refused("FAILED_PRECONDITION", "refuses the credential"):
+        await fleets.apply(tmp_path / "wrong")
+    (tmp_path / "wrong").write_text(kubeconfig.read_text().replace("certificate-authority", "unused"))
+    async with refused("FAILED_PRECONDITION", "does not trust"):
+        await fleets.apply(tmp_path / "wrong")
+    assert (await fleets.list(), await inventory.names()) == ([applied], ["a"])
+    kubeconfig.unlink()
+    assert await fleets.apply(kubeconfig, request_id="first") == applied
+
+
+@pytest.mark.parametrize("source", ["kubeconfig", "plugin"])
+async def test_a_client_certificate_is_a_credential(cluster, inventory, fleets, tmp_path, source):
+    certificate, key = cluster.client_certificate, cluster.client_key
+    if source == "plugin":
+        status = {"clientCertificateData": certificate.decode(), "clientKeyData": key.decode()}
+        (tmp_path / "reply").write_text(json.dumps({"status": status}))
+        user = {"exec": {"apiVersion": "v1", "command": "cat", "args": [str(tmp_path / "reply")]}}
+    else:
+        parts = {"client-certificate-data": certificate, "client-key-data": key}
+        user = {name: base64.b64encode(part).decode() for name, part in parts.items()}
+    cluster.create(node("a"))
+    await fleets.apply(cluster.kubeconfig(tmp_path / "kubeconfig", **user))
+    assert await inventory.names() == ["a"]
+
+
+async def test_without_the_right_to_read_pods_use_is_unknown(cluster, inventory, fleets, tmp_path):
+    def rules(*resources):
+        return [{"apiGroups": [""], "resources": resources, "verbs": ["list", "watch"]}]
+
+    metadata = {"name": "narrow"}
+    cluster.create(
+        {"kind": "ServiceAccount", "metadata": metadata},
+        {"kind": "ClusterRole", "metadata": metadata, "rules": rules("nodes")},
+        {
+            "kind": "ClusterRoleBinding",
+            "metadata": metadata,
+            "roleRef": {"kind": "ClusterRole", "name": "narrow"},
+            "subjects": [{"kind": "ServiceAccount", "name": "narrow", "namespace": "gpufleet"}],
+        },
+        gpu_node("a"),
+        pod("job", "a", container(1)),
+    )
+    narrow = {"authorization": f"Bearer {(token := cluster.token('narrow'))}"}
+    await eventually(lambda: cluster.admin.get("/api/v1/nodes", headers=narrow).is_success)
+    await fleets.apply(cluster.kubeconfig(tmp_path / "kubeconfig", token=token))
+    blind = await inventory.get("a")
+    assert (blind.HasField("usage"), blind.kubernetes.resources[0].HasField("requested")) == (False, False)
+    assert "pods_unreadable" in [problem.code for problem in blind.info.problems]
+    cluster.patch("ClusterRole", "narrow", rules=rules("nodes", "pods"))
+    await inventory.when("a", lambda seen: holders(seen) == [["default/job"], []])
+
+
+async def test_nodes_keep_their_facts_while_the_server_restarts(cluster, kubeconfig, inventory, fleets):
+    cluster.create(gpu_node("a"), node("b"))
+    await fleets.apply(kubeconfig)
+    before = await inventory.get("a")
+    cluster.kill_server()
+    try:
+        gone = await inventory.when("a", is_unreachable)
+        assert (gone.info, cluster.address in gone.status_message) == (before.info, True)
+        assert cluster.address in (await fleets.list())[0].status_message
+    finally:
+        await asyncio.to_thread(cluster.start_server)
+    cluster.delete("Node", "b")
+    await names_become(inventory, ["a"])
+    back = await inventory.when("a", is_online)
+    assert (back.id, back.HasField("status_message")) == (before.id, False)

@@ -1,0 +1,192 @@
+"""Faults that a real API server does not show on demand, from a scripted one."""
+
+import asyncio
+import contextlib
+import json
+import sys
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE
+from gpufleet_rpc.lifecycle import Signal
+from tests.support.kubernetes import gpu_node, node, write_kubeconfig
+from tests.support.services import refused
+from tests.support.waiting import eventually
+
+SECRET = "s3cret"
+GONE = {"kind": "Status", "code": 410}
+
+
+class ScriptedServer:
+    """Its nodes come one to a page. A watch sends nothing until `end_watches`."""
+
+    def __init__(self):
+        self.nodes, self.token, self.is_silent = [gpu_node("a")], f"{SECRET}-1", False
+        self.requests, self.gone_once, self.watching = [], set(), 0
+        self._ending, self._last_events = Signal(), []
+
+    async def end_watches(self, *events):
+        await eventually(lambda: self.watching >= 2)
+        self._last_events = events
+        self._ending.notify()
+
+    def close(self):
+        self._ending.notify()
+
+    async def serve(self, reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.IncompleteReadError):
+            head = (await reader.readuntil(b"\r\n\r\n")).decode()
+            url = urlsplit(head.split()[1])
+            query, is_nodes = dict(parse_qsl(url.query)), url.path.endswith("nodes")
+            self.requests += [query] if is_nodes else []
+            if self.is_silent:
+                await reader.read()
+            elif f"Bearer {self.token}\r\n" not in head:
+                self._send(writer, 401, {"message": head})
+            elif is_nodes and (gone := self.gone_once & query.keys()):
+                self.gone_once -= gone
+                self._send(writer, 410, GONE)
+            elif "watch" in query:
+                self._send(writer, 200)
+                self.watching += 1
+                await self._ending.wait()
+                self.watching -= 1
+                for event in self._last_events if is_nodes else ():
+                    writer.write(json.dumps(event, ensure_ascii=False).encode() + b"\n")
+            else:
+                items, start = self.nodes if is_nodes else [], int(query.get("continue", 0))
+                metadata = {"resourceVersion": "1", "continue": str(start + 1) if items[start + 1 :] else ""}
+                self._send(writer, 200, {"items": items[start : start + 1], "metadata": metadata})
+
+    def _send(self, writer, code, body=None):
+        writer.write(
+            f"HTTP/1.1 {code} X\r\nConnection: close\r\n\r\n{json.dumps(body) if body else ''}".encode()
+        )
+
+
+@pytest.fixture
+async def server(tmp_path):
+    scripted = ScriptedServer()
+    listener = await asyncio.start_server(scripted.serve, "127.0.0.1", 0)
+    cluster = {"server": f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"}
+    scripted.kubeconfig = lambda **user: write_kubeconfig(
+        tmp_path / "kubeconfig", cluster, user or {"token": scripted.token}
+    )
+    with contextlib.closing(listener), contextlib.closing(scripted):
+        yield scripted
+
+
+def plugin(code):
+    return {"apiVersion": "client.authentication.k8s.io/v1", "command": sys.executable, "args": ["-c", code]}
+
+
+async def has_node(inventory, name):
+    return name in await inventory.names()
+
+
+@pytest.mark.parametrize("form", ["event", "status"])
+async def test_410_gone_leads_to_a_new_list(server, inventory, fleets, form):
+    server.nodes.append(node("old"))
+    await fleets.apply(server.kubeconfig())
+    before = await inventory.get("a")
+    await eventually(lambda: server.watching == 2)
+    server.nodes[1] = node("new")
+    server.gone_once = {"watch"} if form == "status" else set()
+    await server.end_watches(*([{"type": "ERROR", "object": GONE}] if form == "event" else []))
+    await eventually(lambda: has_node(inventory, "new"))
+    assert (await inventory.names(), await inventory.get("a")) == (["a", "new"], before)
+
+
+async def test_an_expired_page_token_restarts_the_list(server, inventory, fleets):
+    server.nodes.append(node("b"))
+    server.gone_once = {"continue"}
+    await fleets.apply(server.kubeconfig())
+    assert await inventory.names() == ["a", "b"]
+    assert [each.get("continue") for each in server.requests[:4]] == [None, "1", None, "1"]
+
+
+async def test_a_watch_resumes_from_its_last_bookmark(server, inventory, fleets):
+    await fleets.apply(server.kubeconfig())
+    odd = node("b") | {"note": "a line\x85break"}
+    bookmark = {"metadata": {"resourceVersion": "7"}}
+    await server.end_watches({"type": "ADDED", "object": odd}, {"type": "BOOKMARK", "object": bookmark})
+    await eventually(lambda: server.requests[-1].get("resourceVersion") == "7")
+    assert await eventually(lambda: has_node(inventory, "b"))
+
+
+async def test_a_silent_connection_is_given_up(server, inventory, fleets, monkeypatch):
+    await fleets.apply(server.kubeconfig())
+    for name, seconds in {"WATCH_SECONDS": 0, "GRACE_SECONDS": 0.3}.items():
+        monkeypatch.setattr(f"gpufleet_kubernetes.api.{name}", seconds)
+    await fleets.apply(server.kubeconfig())
+    monkeypatch.setattr("gpufleet_kubernetes.api.ANSWER_SECONDS", 0.3)
+    server.is_silent = True
+    gone = await inventory.when("a", lambda seen: seen.status == INSTANCE_STATUS_UNREACHABLE)
+    assert ("does not answer" in gone.status_message, len(gone.info.accelerators)) == (True, 2)
+    server.is_silent = False
+    await inventory.when("a", lambda seen: seen.status == INSTANCE_STATUS_ONLINE)
+
+
+@pytest.mark.parametrize("source", ["kubeconfig", "token file", "plugin"])
+async def test_an_expired_token_is_replaced_with_no_outage(server, inventory, fleets, tmp_path, source):
+    file = tmp_path / "token"
+    code = f"import json; print(json.dumps({{'status': {{'token': open({str(file)!r}).read()}}}}))"
+    user = {"kubeconfig": {}, "token file": {"tokenFile": "token"}, "plugin": {"exec": plugin(code)}}[source]
+    file.write_text(f"{server.token}\n")
+    await fleets.apply(server.kubeconfig(**user))
+    before = await inventory.get("a")
+    await eventually(lambda: server.watching == 2)
+    server.token = f"{SECRET}-2"
+    server.nodes.append(node("b"))
+    file.write_text(server.token)
+    server.kubeconfig(**user)
+    await server.end_watches()
+    await eventually(lambda: has_node(inventory, "b"))
+    assert await inventory.get("a") == before
+
+
+@pytest.mark.parametrize(
+    ("user", "words"),
+    [
+        ({"token": f"{SECRET}-old"}, "refuses the credential"),
+        ({"token": f"{SECRET}\nmore"}, "characters that no token has"),
+        ({"token": [SECRET]}, "wrong type"),
+        ({"tokenFile": "absent"}, "Cannot read the token file"),
+        ({"client-certificate-data": SECRET, "client-key-data": SECRET}, "not valid PEM"),
+        ({"auth-provider": {"config": {"id-token": SECRET}}}, "Use an `exec` plugin"),
+        ({"exec": plugin(f"raise SystemExit('{SECRET}')")}, "exited with status 1"),
+        ({"exec": plugin(f"print('{SECRET}')")}, "printed no credential"),
+        ({"exec": plugin("") | {"command": "./absent"}}, "cannot be run"),
+    ],
+)
+async def test_a_bad_credential_is_explained_and_never_quoted(server, fleets, user, words, capfd):
+    with pytest.raises(Exception, match="FAILED_PRECONDITION") as refusal:
+        await fleets.apply(server.kubeconfig(**user))
+    assert words in refusal.value.details()
+    assert SECRET not in refusal.value.details() + "".join(capfd.readouterr())
+
+
+async def test_a_plugin_that_hangs_is_ended(server, fleets, monkeypatch):
+    monkeypatch.setattr("gpufleet_kubernetes.credentials.PLUGIN_SECONDS", 0.2)
+    async with refused("FAILED_PRECONDITION", "did not finish"):
+        await fleets.apply(server.kubeconfig(exec=plugin("import time; time.sleep(60)")))
+
+
+async def test_bad_settings_are_explained(server, fleets, tmp_path):
+    kubeconfig = server.kubeconfig()
+    async with refused("FAILED_PRECONDITION", "Did you mean `test`?"):
+        await fleets.apply(kubeconfig, context="tset")
+    async with refused("FAILED_PRECONDITION", "cannot read a kubeconfig"):
+        await fleets.apply(tmp_path)
+    async with refused("INVALID_ARGUMENT", "absolute path"):
+        await fleets.apply("kubeconfig")
+    async with refused("INVALID_ARGUMENT", "needs a name"):
+        await fleets.apply(kubeconfig, name="")
+    write_kubeconfig(kubeconfig, {}, {})
+    async with refused("FAILED_PRECONDITION", "lacks a server"):
+        await fleets.apply(kubeconfig)
+    kubeconfig.write_text(f"users:\n  token: *{SECRET}\n")
+    async with refused("FAILED_PRECONDITION", ":2:10: This is no valid kubeconfig."):
+        await fleets.apply(kubeconfig)
+    assert await fleets.list() == []
