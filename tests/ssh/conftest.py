@@ -1,16 +1,9 @@
-import contextlib
-import itertools
-
 import pytest
 
-from tests.support.sshd import Sshd
+from tests.support.sshd import servers
 
 
 @pytest.fixture
 def sshd(tmp_path):
-    """Starts servers."""
-    folders = (tmp_path / f"server-{number}" for number in itertools.count())
-    with contextlib.ExitStack() as stack:
-        yield lambda *given, **variables: stack.enter_context(
-            contextlib.closing(Sshd(next(folders), *given, **variables))
-        )
+    with servers(tmp_path) as start:
+        yield start

@@ -2,6 +2,7 @@
 
 import contextlib
 import getpass
+import itertools
 import os
 import socket
 import subprocess
@@ -89,7 +90,7 @@ class Sshd:
 
     def shims(self):
         found = []
-        for pid_file in self.home.glob(".local/share/gpufleet/shim.pid"):
+        for pid_file in self.home.glob(".local/share/gpufleet*/shim.pid"):
             with contextlib.suppress(psutil.NoSuchProcess, ValueError):
                 process = psutil.Process(int(pid_file.read_text()))
                 found += [process] if str(self.home) in " ".join(process.cmdline()) else []
@@ -111,6 +112,16 @@ class Sshd:
             "NSS_WRAPPER_PASSWD": str(users),
             "NSS_WRAPPER_GROUP": str(groups),
         }
+
+
+@contextlib.contextmanager
+def servers(folder):
+    """Yields a function that starts one."""
+    folders = (folder / f"server-{number}" for number in itertools.count())
+    with contextlib.ExitStack() as stack:
+        yield lambda *given, **variables: stack.enter_context(
+            contextlib.closing(Sshd(next(folders), *given, **variables))
+        )
 
 
 @contextlib.contextmanager

@@ -1,0 +1,103 @@
+"""This very gpufleet as a wheel, made from the installed files, as it is on no package index."""
+
+import base64
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import io
+import re
+import zipfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import gpufleet
+
+_PACKAGES = ("gpufleet", "gpufleet_accelerators", "gpufleet_cli", "gpufleet_rpc", "gpufleet_shim")
+SHIM_DEPENDENCIES = (
+    "click",
+    "cryptography",
+    "googleapis-common-protos",
+    "grpcio",
+    "grpcio-health-checking",
+    "grpcio-reflection",
+    "nvidia-ml-py",
+    "protobuf",
+    "structlog",
+    "tenacity",
+)
+
+
+@dataclass(frozen=True)
+class Build:
+    version: str
+    files: dict[str, bytes]
+
+    @functools.cached_property
+    def name(self) -> str:
+        """The version, and a fingerprint of the files."""
+        return f"{self.version}+{hashlib.sha256(self._record).hexdigest()[:12]}"
+
+    @property
+    def wheel_name(self) -> str:
+        return f"gpufleet-{self.version}-py3-none-any.whl"
+
+    @functools.cached_property
+    def wheel(self) -> bytes:
+        packed, record = io.BytesIO(), f"gpufleet-{self.version}.dist-info/RECORD"
+        with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+            for path, data in (self.files | {record: self._record + f"{record},,\n".encode()}).items():
+                archive.writestr(path, data)
+        return packed.getvalue()
+
+    @property
+    def _record(self) -> bytes:
+        lines = (f"{path},sha256={_digest(data)},{len(data)}\n" for path, data in sorted(self.files.items()))
+        return "".join(lines).encode()
+
+
+def this_build() -> Build:
+    version, required = gpufleet.__version__, importlib.metadata.requires("gpufleet") or []
+    needed = sorted(each for each in required if project_name(each) in SHIM_DEPENDENCIES)
+    about = {
+        "METADATA": [
+            "Metadata-Version: 2.1",
+            "Name: gpufleet",
+            f"Version: {version}",
+            *(f"Requires-Dist: {each}" for each in needed),
+        ],
+        "WHEEL": ["Wheel-Version: 1.0", "Generator: gpufleet", "Root-Is-Purelib: true", "Tag: py3-none-any"],
+        "entry_points.txt": ["[console_scripts]", "gpufleet = gpufleet_cli.main:main"],
+    }
+    folder = f"gpufleet-{version}.dist-info"
+    files = {f"{folder}/{name}": "\n".join([*lines, ""]).encode() for name, lines in about.items()}
+    return Build(version, files | dict(_installed_files()))
+
+
+def is_newer(build: str, other: str) -> bool:
+    return _order(build) > _order(other)
+
+
+def project_name(requirement: str) -> str:
+    return re.sub(r"[._-]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
+
+
+def _order(build: str) -> tuple[list[int], bool]:
+    """Enough of PEP 440 for gpufleet's own versions: a pre-release comes before its release."""
+    release, *suffix = re.split(r"(?=[a-z])", build.partition("+")[0], maxsplit=1)
+    return [int(part) for part in re.findall(r"[0-9]{1,9}", release)], not suffix or "post" in suffix[0]
+
+
+def _installed_files() -> Iterator[tuple[str, bytes]]:
+    for package in _PACKAGES:
+        spec = importlib.util.find_spec(package)
+        assert spec and spec.origin
+        folder = Path(spec.origin).parent
+        for path in folder.rglob("*"):
+            if path.suffix not in (".pyc", ".pyi") and not path.name.startswith(".") and path.is_file():
+                yield str(path.relative_to(folder.parent)), path.read_bytes()
+
+
+def _digest(data: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

@@ -1,0 +1,126 @@
+"""From a host as its user names it to the servers on the way there, by their SSH config."""
+
+import getpass
+import ipaddress
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from asyncssh.config import ConfigParseError, SSHClientConfig
+
+from gpufleet_rpc.addresses import TcpAddress
+from gpufleet_rpc.errors import FailedPreconditionError, quoted
+
+_SSH_PORT = 22
+_MAX_JUMPS = 7
+# Both reach a ProxyCommand and `Match exec`, so they hold nothing that a shell reads and start no option.
+_HOST_NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
+_USER_NAME = re.compile(r"\w[\w.@+-]{0,127}", re.ASCII)
+_DESTINATION = re.compile(r"(?:(?P<user>.+)@)?(?:\[(?P<ipv6>.+)]|(?P<host>[^:]+))(?::(?P<port>[0-9]{1,5}))?")
+
+
+@dataclass(frozen=True)
+class Login:
+    """What is unset is left to the SSH config."""
+
+    alias: str
+    port: int | None = None
+    user: str | None = None
+    identity_file: Path | None = None
+    private_key: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if not _HOST_NAME.fullmatch(self.alias) and not _is_ipv6(self.alias):
+            raise FailedPreconditionError(
+                f"{quoted(self.alias)} is not a host name. Use letters, digits, dots and dashes, "
+                "as in gpu-2.example.org, or an IP address."
+            )
+        if self.user is not None:
+            check_user(self.user)
+        if self.port is not None and not 0 < self.port < 2**16:
+            raise FailedPreconditionError("The port must be from 1 to 65535.")
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Takes `[user@]host[:port]`."""
+        if not (match := _DESTINATION.fullmatch(text[:500])):
+            user, _, host = text.rpartition("@")
+            return cls(host, user=user or None)
+        return cls(
+            match["ipv6"] or match["host"], int(match["port"]) if match["port"] else None, match["user"]
+        )
+
+
+@dataclass(frozen=True)
+class Server:
+    login: Login
+    hostname: str
+    port: int
+    user: str
+    # What the SSH config says of it.
+    options: dict[str, Any] = field(compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return str(TcpAddress(self.hostname, self.port))
+
+    @property
+    def label(self) -> str:
+        alias = self.login.alias
+        return f"{self.user}@{alias if self.port == _SSH_PORT else TcpAddress(alias, self.port)}"
+
+
+Route = tuple[Server, ...]
+
+
+class _Config(SSHClientConfig):
+    _handlers = SSHClientConfig._handlers | {
+        "stricthostkeychecking": ("StrictHostKeyChecking", SSHClientConfig._set_string)
+    }
+
+
+def check_user(name: str) -> None:
+    if not _USER_NAME.fullmatch(name):
+        raise FailedPreconditionError(f"{quoted(name)} is not a user name. Use letters, digits and `._-@`.")
+
+
+def config_files() -> list[Path]:
+    return [path for path in [Path.home() / ".ssh" / "config"] if path.is_file()]
+
+
+def resolve(*logins: Login) -> Route:
+    """Jump hosts come first. As with ssh, only the first server's own ProxyJump counts."""
+    if len(logins) > _MAX_JUMPS + 1:
+        raise FailedPreconditionError(f"The SSH config's ProxyJump for {logins[-1].alias} leads in a circle.")
+    route = resolve_exactly(*logins)
+    if jumps := route[0].options.get("ProxyJump"):
+        return resolve(*(Login.parse(each.removeprefix("ssh://")) for each in jumps.split(",")), *logins)
+    return route
+
+
+def resolve_exactly(*logins: Login) -> Route:
+    return tuple(map(_server, logins))
+
+
+def label(route: Route) -> str:
+    return " via ".join(server.label for server in reversed(route))
+
+
+def _server(login: Login) -> Server:
+    me = getpass.getuser()
+    try:
+        config = _Config.load(
+            None, config_files(), False, False, True, me, login.user or (), login.alias, login.port or ()
+        )
+    except (ConfigParseError, OSError, UnicodeError) as error:
+        raise FailedPreconditionError(f"Cannot read the SSH config: {error}.") from None
+    options: dict[str, Any] = config.get_options(reload=False)
+    port, user = options.get("Port", _SSH_PORT), options.get("User") or me
+    return Server(login, Login(options.get("Hostname", login.alias), port).alias, port, user, options)
+
+
+def _is_ipv6(text: str) -> bool:
+    try:
+        return not ipaddress.IPv6Address(text).scope_id
+    except ValueError:
+        return False

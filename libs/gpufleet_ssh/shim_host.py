@@ -1,0 +1,120 @@
+"""A host's shim, as it can be seen and changed over SSH."""
+
+import contextlib
+import ipaddress
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from gpufleet_rpc.addresses import TcpAddress
+from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_ssh import wheels
+from gpufleet_ssh.builds import Build
+from gpufleet_ssh.remote import Remote
+
+FIRST_PORT = 7412
+_INSTALL_SECONDS = 900.0
+_STEP_SECONDS = 240.0
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a shim is started with."""
+
+    build: str
+    interface: str
+    port: int
+    flags: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Found:
+    # Shared by everything on one running kernel, and so by whatever competes for ports.
+    boot_id: str
+    folder: str
+    hostname: str
+    # The host's own address at which SSH arrived.
+    arrived_at: ipaddress.IPv4Address | ipaddress.IPv6Address | None
+    # Empty until a shim has run or joined there.
+    shim_id: str
+    setup: Setup | None
+    is_running: bool
+    authority: str
+
+    def trusts(self, authority_pem: str) -> bool:
+        return self.authority == "".join(authority_pem.splitlines())
+
+
+class ShimHost:
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
+
+    async def probe(self, tunnel_key: str, root: str = "") -> Found:
+        facts = await self._remote.call("probe", tunnel_key, root)
+        self._remote.key_line = facts["key_line"]
+        arrived_at = None
+        with contextlib.suppress(IndexError, ValueError):
+            arrived_at = ipaddress.ip_address(facts["connection"].split()[2])
+        return Found(
+            boot_id=facts["boot_id"],
+            folder=facts["base"],
+            hostname=facts["hostname"],
+            arrived_at=arrived_at,
+            # ShimIdentity's sum, taken by the shell, so that a host is known before anything is installed.
+            shim_id=facts.get("shim_id", "")[:32],
+            setup=_setup(facts.get("record", "")),
+            is_running="running" in facts,
+            authority=facts.get("authority", ""),
+        )
+
+    async def install(self, build: Build, wheel_folder: Path | None) -> None:
+        """Does nothing if the build is there and works."""
+        facts = await self._remote.call("survey", build.name, seconds=_INSTALL_SECONDS)
+        if "usable" in facts:
+            return
+        incoming, pip = facts["incoming"], facts["pip"]
+        sent = wheels.dependencies(wheel_folder, facts["architecture"]) if wheel_folder else []
+        if not pip:
+            if not (own_pip := wheels.pip(wheel_folder)):
+                raise FailedPreconditionError(
+                    "The host's Python has no pip. Run `sudo apt install python3-pip` there, or put pip's "
+                    "wheel into --wheels DIR."
+                )
+            sent, pip = [*sent, own_pip], f"{incoming}/{own_pip.name}/pip"
+        await self._remote.upload(f"{incoming}/{build.wheel_name}", build.wheel)
+        for path in sent:
+            await self._remote.upload(f"{incoming}/{path.name}", path.read_bytes())
+        source = ["--no-index", "--find-links", incoming] if wheel_folder else []
+        arguments = [build.name, facts["python"], pip, incoming, *source, f"{incoming}/{build.wheel_name}"]
+        await self._remote.call("install", *arguments, seconds=_INSTALL_SECONDS)
+
+    async def request_certificate(self, build: str) -> tuple[str, str]:
+        """Returns the shim's id and its request."""
+        facts = await self._remote.call("request_certificate", build, seconds=_STEP_SECONDS)
+        reply = json.loads(facts["reply"])
+        return reply["shim_id"], reply["certificate_request"]
+
+    async def store_certificates(self, build: str, certificates: str) -> None:
+        await self._remote.call("store_certificates", build, certificates, seconds=_STEP_SECONDS)
+
+    async def free_port(self, build: str, preferred: int, taken: set[int]) -> int:
+        return int((await self._remote.call("free_port", build, *map(str, [preferred, *taken])))["port"])
+
+    async def start(self, setup: Setup) -> str:
+        """Starts or restarts the shim. Returns a warning if it will not outlast a logout or a reboot."""
+        flags = ["--listen", str(TcpAddress(setup.interface, setup.port)), "--tls", *setup.flags]
+        record = json.dumps(asdict(setup))
+        facts = await self._remote.call("start", setup.build, record, *flags, seconds=_STEP_SECONDS)
+        return facts.get("warning", "")
+
+    async def uninstall(self) -> None:
+        await self._remote.call("uninstall", seconds=_STEP_SECONDS)
+
+
+def _setup(record: str) -> Setup | None:
+    with contextlib.suppress(ValueError, KeyError, TypeError):
+        fields = json.loads(record)
+        if re.fullmatch(r"\w[\w.+]*", fields["build"]):
+            return Setup(fields["build"], fields["interface"], int(fields["port"]), tuple(fields["flags"]))
+    return None

@@ -1,0 +1,40 @@
+"""The wheels that go to a host beside gpufleet's own."""
+
+import email
+import functools
+import sysconfig
+import zipfile
+from pathlib import Path
+
+from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_ssh.builds import SHIM_DEPENDENCIES, project_name
+
+
+@functools.cache
+def dependencies(folder: Path, architecture: str) -> list[Path]:
+    """Those that the shim may need there. The folder may serve other architectures and programs too."""
+    fitting = [path for path in folder.glob("*.whl") if path.stem.endswith(("-any", f"_{architecture}"))]
+    chosen, names = [], list(SHIM_DEPENDENCIES)
+    for name in names:
+        for path in fitting:
+            if project_name(path.name.partition("-")[0]) == name:
+                chosen.append(path)
+                names += sorted(_requirements(path) - set(names))
+    return chosen
+
+
+def pip(folder: Path | None) -> Path | None:
+    """For a host that has none: one from the folder, or else the one that came with this Python."""
+    bundled = Path(sysconfig.get_path("stdlib"), "ensurepip", "_bundled")
+    places = filter(None, [folder, bundled, sysconfig.get_config_var("WHEEL_PKG_DIR")])
+    return next((path for place in places for path in Path(place).glob("pip-*.whl")), None)
+
+
+def _requirements(wheel: Path) -> set[str]:
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            name = min((name for name in archive.namelist() if name.endswith(".dist-info/METADATA")), key=len)
+            required = email.message_from_bytes(archive.read(name)).get_all("Requires-Dist", [])
+    except (OSError, ValueError, zipfile.BadZipFile):
+        raise FailedPreconditionError(f"{wheel} is not a readable wheel.") from None
+    return {project_name(each) for each in required if "extra" not in each.partition(";")[2]}

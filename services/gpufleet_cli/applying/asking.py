@@ -1,0 +1,32 @@
+"""Questions to the user."""
+
+import asyncio
+import sys
+
+import click
+
+from gpufleet.errors import FailedPreconditionError
+from gpufleet_cli.output import remark
+
+
+def confirm(question: str) -> None:
+    if not sys.stdin.isatty():
+        raise FailedPreconditionError("There is no terminal to ask on. Pass -y to go ahead with this plan.")
+    click.confirm(question, abort=True, err=True)
+
+
+async def ask_about_key(server: str, fingerprint: str) -> bool:
+    """Waits in the event loop, so that the other hosts go on meanwhile."""
+    loop, typed = asyncio.get_running_loop(), asyncio.Event()
+    click.echo(f"The host key of {server} is new: {fingerprint}. Trust it? [y/N]: ", nl=False, err=True)
+    loop.add_reader(sys.stdin, typed.set)
+    try:
+        await typed.wait()
+    finally:
+        loop.remove_reader(sys.stdin)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+async def accept_key(server: str, fingerprint: str) -> bool:
+    remark(f"Trusting the new host key of {server}: {fingerprint}")
+    return True

@@ -1,0 +1,226 @@
+"""The fleet file: dstack's format for SSH fleets, or a Kubernetes cluster."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
+from gpufleet_documents import Node, load_node, suggestion
+from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_ssh import routes, user_keys
+from gpufleet_ssh.routes import Login, Route
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
+_MAX_BLOCKS = 1024
+_LOGIN_KEYS = ("user", "port", "identity_file", "ssh_key")
+# Each of these may stand at the top, in `ssh_config` or in a host. The innermost counts.
+_SHIM_KEYS = ("blocks", "root", "probe_user", "allow_integrated")
+_ONLY_DSTACKS = (
+    *("availability_zones", "backend_options", "backends", "env", "idle_duration", "instance_types"),
+    *("max_price", "nodes", "placement", "regions", "reservation", "resources", "retry", "spot_policy"),
+    *("tags", "termination_idle_time", "termination_policy"),
+)
+
+_Fields = dict[str, Node]
+
+
+@dataclass(frozen=True)
+class Host:
+    route: Route
+    # Empty for the host's own.
+    name: str = ""
+    blocks: int | None = None
+    root: str = ""
+    shim_flags: tuple[str, ...] = ()
+
+    @property
+    def destination(self) -> str:
+        return routes.label(self.route)
+
+
+@dataclass(frozen=True)
+class FleetFile:
+    name: str
+    hosts: list[Host] = field(default_factory=list)
+    kubernetes: KubernetesCluster | None = None
+    warnings: list[str] = field(default_factory=list)
+    inline_key: str | None = field(default=None, repr=False)
+    # They stop an apply, but a plan can be made without them.
+    unusable_keys: list[str] = field(default_factory=list)
+
+
+def read(path: Path) -> FleetFile:
+    return _Reader(path).fleet()
+
+
+def tidy_name(text: str, otherwise: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text[:240]).strip("._-") or otherwise
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._warnings: dict[str, str] = {}
+        self._unusable_keys: dict[Path, str] = {}
+
+    def fleet(self) -> FleetFile:
+        document = load_node(self._path)
+        if (
+            isinstance(document.value, dict)
+            and (kind := document.value.get("type"))
+            and kind.value != "fleet"
+        ):
+            raise kind.expected("fleet", suggestion(kind.written, ["fleet"]))
+        top = self._fields(document, ("type", "name", "ssh_config", "kubernetes", *_SHIM_KEYS), _ONLY_DSTACKS)
+        name = _name(top) or tidy_name(self._path.stem.removesuffix(".dstack"), "fleet")
+        if "ssh_config" in top and (cluster := top.get("kubernetes")):
+            raise (cluster.key or cluster).place.error("A fleet has `ssh_config` or `kubernetes`, not both.")
+        if "ssh_config" in top:
+            hosts = self._hosts(top)
+            inline_keys = filter(None, (host.route[-1].login.private_key for host in hosts))
+            fleet = FleetFile(name, hosts, inline_key=next(inline_keys, None))
+        elif isinstance(document.value, dict) and "kubernetes" in document.value:
+            fleet = FleetFile(name, kubernetes=self._cluster(top))
+        else:
+            raise document.place.error(
+                "A fleet needs `ssh_config` with its `hosts`, or `kubernetes`. Cloud fleets are dstack's."
+            )
+        return replace(
+            fleet, warnings=[*self._warnings.values()], unusable_keys=[*self._unusable_keys.values()]
+        )
+
+    def _fields(self, node: Node, known: tuple[str, ...], ignored: tuple[str, ...] = ()) -> _Fields:
+        fields = node.fields([*known, *ignored])
+        self._ignore(fields, ignored, "is dstack's, and has no effect here")
+        return fields
+
+    def _ignore(self, fields: _Fields, keys: tuple[str, ...], why: str) -> None:
+        for key, node in fields.items():
+            if key in keys:
+                self._warnings.setdefault(key, f"{(node.key or node).place}: `{key}` {why}.")
+
+    def _cluster(self, top: _Fields) -> KubernetesCluster:
+        self._ignore(top, _SHIM_KEYS, "has no effect on a cluster")
+        fields = (
+            top["kubernetes"].fields(("kubeconfig", "context", "selector")) if "kubernetes" in top else {}
+        )
+        cluster = KubernetesCluster(context=_text(fields, "context"), selector=_text(fields, "selector"))
+        if "kubeconfig" in fields:
+            cluster.kubeconfig = str(self._local_path(fields["kubeconfig"]))
+        return cluster
+
+    def _hosts(self, top: _Fields) -> list[Host]:
+        config = self._fields(
+            top["ssh_config"], ("hosts", "proxy_jump", *_LOGIN_KEYS, *_SHIM_KEYS), ("network",)
+        )
+        if "hosts" not in config:
+            raise top["ssh_config"].place.error("`ssh_config` needs `hosts`, a list of names or addresses.")
+        shared = {key: top[key] for key in _SHIM_KEYS if key in top}
+        # Read by themselves too, as every host may override a wrong one.
+        for defaults in (shared, config):
+            self._host(Login("host"), defaults)
+        hosts: list[Host] = []
+        first_lines: dict[object, int] = {}
+        for node in config["hosts"].items():
+            known = ("name", "proxy_jump", *_LOGIN_KEYS, *_SHIM_KEYS)
+            login, own = self._server(node, known, ("internal_ip",))
+            hosts.append(host := self._host(login, shared | config | own))
+            way = tuple((server.login.alias.lower(), server.port) for server in host.route)
+            for mark, what in ((way, f"The host {login.alias}"), (host.name, f"The name {host.name}")):
+                if mark and mark in first_lines:
+                    raise node.place.error(
+                        f"{what} is a duplicate of the one on line {first_lines[mark]}. Remove one of them."
+                    )
+                first_lines[mark] = node.place.line
+        return hosts
+
+    def _host(self, login: Login, fields: _Fields) -> Host:
+        logins = [self._completed(login, fields)]
+        if "proxy_jump" in fields:
+            logins.insert(0, self._completed(*self._server(fields["proxy_jump"], _LOGIN_KEYS)))
+        root, probe_user = _text(fields, "root"), _text(fields, "probe_user")
+        if root and not root.startswith("/"):
+            raise fields["root"].expected("an absolute path on the host")
+        flags = [f"--{flag}={value}" for flag, value in (("root", root), ("probe-user", probe_user)) if value]
+        if "allow_integrated" in fields and fields["allow_integrated"].flag():
+            flags.append("--allow-integrated")
+        return Host(routes.resolve(*logins), _name(fields), _blocks(fields), root, tuple(flags))
+
+    def _server(
+        self, node: Node, known: tuple[str, ...], ignored: tuple[str, ...] = ()
+    ) -> tuple[Login, _Fields]:
+        if isinstance(node.value, list | None):
+            raise node.expected("a host name, or a map with `hostname`")
+        fields = (
+            self._fields(node, ("hostname", *known), ignored)
+            if isinstance(node.value, dict)
+            else {"hostname": node}
+        )
+        if "hostname" not in fields:
+            raise node.place.error("This host needs a `hostname`.")
+        text = fields["hostname"].text()
+        with _at(fields["hostname"]):
+            return Login.parse(text), fields
+
+    def _completed(self, login: Login, fields: _Fields) -> Login:
+        port = fields["port"].integer(1, 65535) if "port" in fields else None
+        if user := _text(fields, "user"):
+            with _at(fields["user"]):
+                routes.check_user(user)
+        return replace(
+            login,
+            port=login.port or port,
+            user=login.user or user or None,
+            identity_file=self._identity_file(fields["identity_file"]) if "identity_file" in fields else None,
+            private_key=_private_key(fields["ssh_key"]) if "ssh_key" in fields else None,
+        )
+
+    def _identity_file(self, node: Node) -> Path:
+        path = self._local_path(node)
+        try:
+            user_keys.read(path)
+        except FailedPreconditionError as error:
+            self._unusable_keys.setdefault(path, f"{node.place}: {error}")
+        return path
+
+    def _local_path(self, node: Node) -> Path:
+        written = os.path.expanduser(node.text())  # noqa: PTH111 (pathlib raises for an unknown user)
+        return Path(os.path.normpath(self._path.absolute().parent / written))
+
+
+@contextmanager
+def _at(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except FailedPreconditionError as error:
+        raise node.place.error(str(error)) from None
+
+
+def _text(fields: _Fields, key: str) -> str:
+    return fields[key].text() if key in fields else ""
+
+
+def _name(fields: _Fields) -> str:
+    if (name := _text(fields, "name")) and not _NAME.fullmatch(name):
+        advice = f"Try `{tidy_name(name, 'gpus')}`."
+        raise fields["name"].expected("letters, digits, dots, dashes and underscores", advice)
+    return name
+
+
+def _blocks(fields: _Fields) -> int | None:
+    if "blocks" not in fields or fields["blocks"].written.lower() == "auto":
+        return None
+    return fields["blocks"].integer(1, _MAX_BLOCKS, ", or auto")
+
+
+def _private_key(node: Node) -> str:
+    """Its errors never quote the value."""
+    private = node.fields(("private", "public")).get("private") if isinstance(node.value, dict) else node
+    if not private or not isinstance(private.value, str):
+        raise node.place.error("`ssh_key` needs `private`, with the key's text.")
+    with _at(private):
+        user_keys.read(private.value.encode(errors="replace"))
+    return private.value

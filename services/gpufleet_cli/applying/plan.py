@@ -1,0 +1,74 @@
+"""What applying a file would do, judged from the inventory alone."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
+from gpufleet_cli.applying.fleet_file import FleetFile, Host
+from gpufleet_ssh import builds
+
+
+@dataclass(frozen=True)
+class Step:
+    action: str
+    target: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    file: FleetFile
+    steps: list[Step]
+    leaving: list[Instance]
+
+
+def make(file: FleetFile, instances: Iterable[Instance], fleet: Fleet | None, build: str = "") -> Plan:
+    """Only hosts that apply added are its to change."""
+    own = {
+        each.ssh.destination: each for each in instances if each.fleet == file.name and each.HasField("ssh")
+    }
+    steps = [_host_step(host, own.pop(host.destination, None), build) for host in file.hosts]
+    steps += map(_removal, own.values())
+    followed = fleet.kubernetes if fleet and fleet.HasField("kubernetes") else None
+    if file.kubernetes is not None:
+        action = "add" if followed is None else "check" if followed == file.kubernetes else "update"
+        steps.append(Step(action, _cluster(file.kubernetes), _nodes(file.kubernetes)))
+    elif followed is not None:
+        steps.append(Step("remove", _cluster(followed), "forget its nodes"))
+    return Plan(file, steps, list(own.values()))
+
+
+def setting_changes(host: Host, instance: Instance) -> list[str]:
+    differs = {
+        "name": host.name not in ("", instance.name),
+        "blocks": (host.blocks or 0) != instance.blocks,
+        "shim settings": host.shim_flags != tuple(instance.ssh.shim_flags),
+    }
+    return [what for what, is_different in differs.items() if is_different]
+
+
+def _host_step(host: Host, instance: Instance | None, build: str) -> Step:
+    if instance is None:
+        return Step("add", host.destination, f"install the shim {build}")
+    if instance.ssh.build != build and not builds.is_newer(instance.ssh.build, build):
+        return Step("upgrade", host.destination, f"{instance.name}: from {instance.ssh.build} to {build}")
+    if changes := setting_changes(host, instance):
+        return Step("update", host.destination, f"{instance.name}: {', '.join(changes)}")
+    return Step("check", host.destination, f"{instance.name}: no change")
+
+
+def _removal(instance: Instance) -> Step:
+    is_busy = any(each.holders for each in instance.usage.accelerators)
+    caution = ". It is running work, so this needs --force" if is_busy else ""
+    return Step("remove", instance.ssh.destination, f"{instance.name}: uninstall its shim{caution}")
+
+
+def _cluster(cluster: KubernetesCluster) -> str:
+    kubeconfig = cluster.kubeconfig or "the inventory's own kubeconfig"
+    return f"{kubeconfig} ({cluster.context})" if cluster.context else kubeconfig
+
+
+def _nodes(cluster: KubernetesCluster) -> str:
+    return f"follow the nodes that match {cluster.selector}" if cluster.selector else "follow every node"

@@ -1,0 +1,78 @@
+"""The inventory's instances during one apply, kept up to date with what that apply changes."""
+
+import asyncio
+import itertools
+from collections.abc import Iterable
+
+from gpufleet.client import Client
+from gpufleet.errors import AlreadyExistsError
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.inventory_service_pb2 import JoinInstanceResponse
+from gpufleet.inventory.v1.ssh_pb2 import SshHost
+from gpufleet_cli.applying.fleet_file import FleetFile, Host, tidy_name
+
+
+class Roster:
+    def __init__(self, client: Client, file: FleetFile, instances: Iterable[Instance]) -> None:
+        self._client = client
+        self._fleet = file.name
+        self._destinations = {host.destination for host in file.hosts}
+        self._chosen_names = {host.name for host in file.hosts}
+        self._by_id = {each.id: each for each in instances}
+        self._choosing_name = asyncio.Lock()
+
+    def with_shim(self, shim_id: str) -> Instance | None:
+        return next((each for each in self._by_id.values() if shim_id and each.shim_id == shim_id), None)
+
+    def at(self, host: Host) -> Instance | None:
+        here = (each for each in self._by_id.values() if each.ssh.destination == host.destination)
+        return next((each for each in here if each.fleet == self._fleet), None)
+
+    def may_take(self, host: Host, instance: Instance) -> bool:
+        """Whether it is this host's instance, or was that of an address which has left the file."""
+        destination = instance.ssh.destination
+        is_free = destination == host.destination or destination not in self._destinations
+        return instance.fleet == self._fleet and instance.HasField("ssh") and is_free
+
+    def has_moved(self, instance: Instance) -> bool:
+        return self._by_id.get(instance.id, instance).ssh.destination != instance.ssh.destination
+
+    async def join(
+        self, host: Host, hostname: str, address: str, request: str, ssh: SshHost, known: Instance | None
+    ) -> JoinInstanceResponse:
+        async with self._choosing_name:
+            while True:
+                name = host.name or (known.name if known else self._free_name(hostname))
+                try:
+                    reply = await asyncio.to_thread(
+                        self._client.join_instance,
+                        address,
+                        request,
+                        name=name,
+                        fleet=self._fleet,
+                        instance_id=known.id if known else "",
+                        ssh=ssh,
+                        blocks=host.blocks,
+                    )
+                except AlreadyExistsError:
+                    # Another apply may have taken the name since the list was read.
+                    self._by_id = await asyncio.to_thread(
+                        lambda: {each.id: each for each in self._client.list_instances()}
+                    )
+                    if host.name or known or name == self._free_name(hostname):
+                        raise
+                else:
+                    self._by_id[reply.instance.id] = reply.instance
+                    return reply
+
+    async def remove(self, instance: Instance, *, force: bool) -> None:
+        await asyncio.to_thread(self._client.remove_instance, instance.id, force=force)
+        self._by_id.pop(instance.id, None)
+
+    def _free_name(self, hostname: str) -> str:
+        base, taken = (
+            tidy_name(hostname, "host"),
+            self._chosen_names | {each.name for each in self._by_id.values()},
+        )
+        names = itertools.chain([base], (f"{base}-{number}" for number in itertools.count(2)))
+        return next(name for name in names if name not in taken)

@@ -1,0 +1,100 @@
+"""One run of `apply` or `delete`, from the plan to the last word."""
+
+import asyncio
+import json
+from dataclasses import asdict
+
+import click
+
+from gpufleet.client import Client
+from gpufleet.errors import FailedPreconditionError, NotFoundError, UnavailableError
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_cli.applying import asking, carrying_out, plan
+from gpufleet_cli.applying.carrying_out import Choices
+from gpufleet_cli.applying.fleet_file import FleetFile
+from gpufleet_cli.applying.work import Outcome
+from gpufleet_cli.output import print_lines, remark
+from gpufleet_cli.text import fleet as fleet_text
+from gpufleet_cli.text import layout, words
+from gpufleet_rpc.json_form import to_dict
+from gpufleet_ssh import builds
+
+_START_ONE = (
+    "Run `gpufleet inventory` in another terminal, or `gpufleet up` to add this machine too, "
+    "and then this command again. For an inventory elsewhere, pass --server."
+)
+
+
+class Run:
+    def __init__(self, client: Client, file: FleetFile, output: str, *, dry_run: bool) -> None:
+        self._client = client
+        self._as_json = output == "json"
+        self._dry_run = dry_run
+        self._build = builds.this_build()
+        try:
+            self._instances = list(client.list_instances())
+            self._fleet = next((each for each in client.list_fleets() if each.name == file.name), None)
+        except UnavailableError as error:
+            if not dry_run:
+                raise UnavailableError(f"{error} {_START_ONE}") from None
+            remark(f"{error} This plan takes the fleet to be empty.")
+            self._instances, self._fleet = [], None
+        self._plan = plan.make(file, self._instances, self._fleet, self._build.name)
+
+    def apply(self, choices: Choices) -> None:
+        file = self._plan.file
+        if not self._agreed(choices, f"Apply this to the fleet {file.name}?"):
+            return
+        fleet = self._fleet
+        if file.kubernetes is not None or fleet is None or fleet.HasField("kubernetes"):
+            fleet = self._client.apply_fleet(file.name, kubernetes=file.kubernetes)
+        if fleet.status_message:
+            remark(f"Warning: {fleet.status_message}")
+        outcomes = self._change_hosts(choices)
+        instances = carrying_out.wait_until_online(self._client, file.name, outcomes)
+        if not self._as_json:
+            table = list(fleet_text.table(instances, verbose=True))
+            print_lines(["", *table] if instances else [f"The fleet {file.name} has no instances."])
+        self._finish(outcomes, instances)
+
+    def delete(self, choices: Choices) -> None:
+        name = self._plan.file.name
+        if self._fleet is None and not self._plan.steps and not self._dry_run:
+            raise NotFoundError(f"There is no fleet {name}.")
+        if not self._agreed(choices, f"Delete the fleet {name}?"):
+            return
+        outcomes = self._change_hosts(choices)
+        if self._fleet is not None and all(each.result == "removed" for each in outcomes):
+            self._client.remove_fleet(name)
+            remark(f"Deleted the fleet {name}.")
+        self._finish(outcomes, list(self._client.list_instances(fleet=name)))
+
+    def _agreed(self, choices: Choices, question: str) -> bool:
+        rows = [(step.action, step.target, step.detail) for step in self._plan.steps]
+        lines = layout.table(["ACTION", "HOST", "DETAIL"], rows) if rows else ["No host changes."]
+        click.echo("\n".join([f"Plan for the fleet {self._plan.file.name}:", *lines]), err=self._as_json)
+        if self._dry_run:
+            self._finish([], [each for each in self._instances if each.fleet == self._plan.file.name])
+        elif not choices.yes:
+            asking.confirm(question)
+        return not self._dry_run
+
+    def _change_hosts(self, choices: Choices) -> list[Outcome]:
+        return asyncio.run(
+            carrying_out.change_hosts(self._client, self._plan, self._instances, self._build, choices)
+        )
+
+    def _finish(self, outcomes: list[Outcome], instances: list[Instance]) -> None:
+        if self._as_json:
+            report = {
+                "fleet": self._plan.file.name,
+                "plan": list(map(asdict, self._plan.steps)),
+                "hosts": list(map(asdict, outcomes)),
+                "instances": list(map(to_dict, instances)),
+            }
+            click.echo(json.dumps(report, indent=2))
+        if failed := [each.host for each in outcomes if each.result == "failed"]:
+            names = ", ".join(failed[:10]) + (" and more" if failed[10:] else "")
+            raise FailedPreconditionError(
+                f"{len(failed)} of {words.plural(len(outcomes), 'host')} failed: {names}."
+            )

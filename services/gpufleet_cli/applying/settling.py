@@ -1,0 +1,208 @@
+"""Bringing one host to what the file says. A step is taken only if what was found there calls for it."""
+
+import asyncio
+import contextlib
+import time
+from dataclasses import replace
+
+from gpufleet.errors import AlreadyExistsError, GpufleetError
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.ssh_pb2 import SshHost, SshLogin
+from gpufleet_cli.applying import plan, removing
+from gpufleet_cli.applying.fleet_file import Host
+from gpufleet_cli.applying.work import Outcome, Work
+from gpufleet_rpc.addresses import TcpAddress, parse_address
+from gpufleet_ssh import builds, grants
+from gpufleet_ssh.remote import Remote
+from gpufleet_ssh.shim_host import FIRST_PORT, Found, Setup, ShimHost
+from gpufleet_ssh.tunnel import LOOPBACK
+
+_PORT_ATTEMPTS = 5
+
+
+async def settle(work: Work, host: Host, outcome: Outcome) -> None:
+    remotes = await work.connections.along(host.route)
+    shim = ShimHost(remotes[-1])
+    found = await shim.probe(work.keys.tunnel_key, host.root)
+    is_second = (found.boot_id, found.folder) in work.turns
+    async with work.turns.setdefault((found.boot_id, found.folder), asyncio.Lock()):
+        if is_second:
+            found = await shim.probe(work.keys.tunnel_key, host.root)
+        twin = work.roster.with_shim(found.shim_id)
+        if twin and not work.roster.may_take(host, twin):
+            _count_once(twin, outcome)
+        else:
+            await _Settling(work, host, outcome, remotes, found, twin or work.roster.at(host)).run()
+
+
+def _count_once(twin: Instance, outcome: Outcome) -> None:
+    outcome.instance = twin.name
+    outcome.end(
+        "duplicate",
+        f"This is the same machine as {twin.name} in the fleet {twin.fleet}, so it is counted once.",
+    )
+
+
+class _Settling:
+    def __init__(
+        self,
+        work: Work,
+        host: Host,
+        outcome: Outcome,
+        remotes: list[Remote],
+        found: Found,
+        known: Instance | None,
+    ) -> None:
+        self._work = work
+        self._host = host
+        self._outcome = outcome
+        self._remotes = remotes
+        self._found = found
+        self._known = self._instance = known
+        self._shim = ShimHost(remotes[-1])
+        self._shim_id = found.shim_id
+        # The inventory runs no commands of the user's, so it cannot follow a ProxyCommand.
+        self._can_tunnel = not host.route[0].options.get("ProxyCommand")
+
+    async def run(self) -> None:
+        found, known, setup = self._found, self._known, self._wanted_setup()
+        needs_start = not found.is_running or setup != found.setup
+        try:
+            if needs_start:
+                await self._install(setup)
+                await self._start_on_a_free_port(setup)
+            elif not (known and self._has_certificate() and self._is_recorded(known, setup)):
+                await self._join(setup)
+            elif not await self._authorise(setup):
+                self._outcome.instance = known.name
+                self._outcome.end("unchanged")
+                return
+        except GpufleetError as error:
+            twin = self._work.roster.with_shim(self._shim_id)
+            if isinstance(error, AlreadyExistsError) and twin and not known:
+                _count_once(twin, self._outcome)
+                return
+            if self._instance and not known:
+                with contextlib.suppress(GpufleetError):
+                    await self._work.roster.remove(self._instance, force=True)
+                    await removing.revoke(self._work, self._host.route, self._shim_id)
+            raise
+        self._outcome.instance = self._instance.name if self._instance else ""
+        self._outcome.end(self._result(setup))
+
+    def _wanted_setup(self) -> Setup:
+        present, build, arrived_at = self._found.setup, self._work.build.name, self._found.arrived_at
+        if present and builds.is_newer(present.build, build):
+            self._outcome.warn(f"Its shim {present.build} is newer than this gpufleet, and is kept.")
+            build = present.build
+        interface = "::" if arrived_at and arrived_at.version == 6 else "0.0.0.0"
+        if self._can_tunnel and (len(self._remotes) > 1 or (arrived_at and arrived_at.is_loopback)):
+            interface = LOOPBACK
+        return Setup(build, interface, present.port if present else FIRST_PORT, self._host.shim_flags)
+
+    async def _install(self, setup: Setup) -> None:
+        if setup.build == self._work.build.name:
+            if not self._found.setup or self._found.setup.build != setup.build:
+                self._outcome.progress(f"installing {setup.build}")
+            await self._shim.install(self._work.build, self._work.wheels)
+
+    async def _start_on_a_free_port(self, setup: Setup) -> None:
+        if self._found.is_running and self._found.setup:
+            await self._start(setup)
+            return
+        for attempts_left in reversed(range(_PORT_ATTEMPTS)):
+            setup = replace(setup, port=await self._reserve_port(setup))
+            try:
+                await self._start(setup)
+                return
+            except GpufleetError as error:
+                if not attempts_left or "already in use" not in str(error):
+                    raise
+
+    async def _reserve_port(self, setup: Setup) -> int:
+        taken = self._work.ports[self._found.boot_id]
+        while (port := await self._shim.free_port(setup.build, setup.port, taken)) in taken:
+            pass
+        taken.add(port)
+        return port
+
+    async def _start(self, setup: Setup) -> None:
+        """A shim needs a certificate to start. If it has one, the inventory hears only of what worked."""
+        joins_first = not self._has_certificate()
+        if joins_first:
+            await self._join(setup)
+        self._outcome.progress("starting the shim")
+        if warning := await self._shim.start(setup):
+            self._outcome.warn(warning)
+        if not joins_first:
+            await self._join(setup)
+
+    async def _join(self, setup: Setup) -> None:
+        self._shim_id, request = await self._shim.request_certificate(setup.build)
+        reply = await self._work.roster.join(
+            self._host, self._found.hostname, self._address(setup), request, self._ssh(setup), self._instance
+        )
+        self._instance = reply.instance
+        await self._shim.store_certificates(setup.build, reply.certificates)
+        if self._known:
+            await removing.revoke_earlier(self._work, self._known, reply.instance)
+        await self._authorise(setup)
+        if not self._can_tunnel:
+            self._outcome.warn(
+                f"Behind a ProxyCommand there is no tunnel, so {self._address(setup)} must be reachable."
+            )
+
+    async def _authorise(self, setup: Setup) -> bool:
+        """Lets the tunnel key forward from each hop to the next. Returns whether anything changed."""
+        if not self._can_tunnel:
+            return False
+        targets = [*map(str, self._host.route[1:]), f"{LOOPBACK}:{setup.port}"]
+        has_changed = False
+        for remote, target in zip(self._remotes, targets, strict=True):
+            try:
+                has_changed |= await grants.set_grant(
+                    remote, self._work.keys.tunnel_key, self._shim_id, target
+                )
+            except GpufleetError as error:
+                self._outcome.warn(f"The tunnel key could not be authorised on {remote.server}. {error}")
+        return has_changed
+
+    def _has_certificate(self) -> bool:
+        known, found = self._known, self._found
+        return (
+            known is not None
+            and known.shim_id == found.shim_id
+            and known.certificate.expire_time.seconds > time.time()
+            and found.trusts(self._work.keys.authority_certificate)
+        )
+
+    def _is_recorded(self, known: Instance, setup: Setup) -> bool:
+        is_same_way = known.ssh == self._ssh(setup) and known.address == self._address(setup)
+        return is_same_way and not plan.setting_changes(self._host, known)
+
+    def _address(self, setup: Setup) -> str:
+        return str(parse_address(str(TcpAddress(self._host.route[-1].hostname, setup.port))))
+
+    def _ssh(self, setup: Setup) -> SshHost:
+        return SshHost(
+            destination=self._host.destination,
+            hops=[remote.hop for remote in self._remotes if self._can_tunnel],
+            build=setup.build,
+            logins=[
+                SshLogin(
+                    alias=each.login.alias,
+                    port=each.port,
+                    user=each.user,
+                    identity_file=str(each.login.identity_file or ""),
+                )
+                for each in self._host.route
+            ],
+            shim_flags=setup.flags,
+        )
+
+    def _result(self, setup: Setup) -> str:
+        if not self._known:
+            return "added"
+        if self._known.ssh.build != setup.build:
+            return "upgraded"
+        return "repaired" if self._is_recorded(self._known, setup) else "updated"

@@ -1,0 +1,70 @@
+"""`gpufleet apply` and `gpufleet delete`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from gpufleet.client import Client
+from gpufleet.errors import FailedPreconditionError
+from gpufleet_cli import options
+from gpufleet_cli.output import remark
+
+_file = click.option(
+    "-f",
+    "--file",
+    "path",
+    type=click.Path(path_type=Path),
+    required=True,
+    metavar="FILE",
+    help="The fleet file.",
+)
+_dry_run = click.option("--dry-run", is_flag=True, help="Show the plan, and contact no host.")
+_yes = click.option("-y", "--yes", is_flag=True, help="Ask nothing, and trust host keys that are new.")
+_force = click.option("--force", is_flag=True, help="Remove hosts even if they are running work.")
+
+
+@click.command()
+@_file
+@_dry_run
+@_yes
+@_force
+@click.option(
+    "--wheels",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Send the shim's dependencies from this folder, for hosts without a package index.",
+)
+@options.output
+@options.client
+def apply(
+    client: Client, path: Path, dry_run: bool, yes: bool, force: bool, wheels: Path | None, output: str
+) -> None:
+    """Make a fleet of SSH hosts or Kubernetes nodes match its file."""
+    from gpufleet_cli.applying import fleet_file
+    from gpufleet_cli.applying.carrying_out import Choices
+    from gpufleet_cli.applying.run import Run
+
+    file = fleet_file.read(path)
+    if file.unusable_keys and not dry_run:
+        raise FailedPreconditionError(file.unusable_keys[0])
+    for warning in (*file.warnings, *file.unusable_keys):
+        remark(f"Warning: {warning}")
+    Run(client, file, output, dry_run=dry_run).apply(Choices(yes, force, wheels))
+
+
+@click.command()
+@_file
+@_dry_run
+@_yes
+@_force
+@options.output
+@options.client
+def delete(client: Client, path: Path, dry_run: bool, yes: bool, force: bool, output: str) -> None:
+    """Remove a file's whole fleet, and uninstall its shims."""
+    from gpufleet_cli.applying import fleet_file
+    from gpufleet_cli.applying.carrying_out import Choices
+    from gpufleet_cli.applying.run import Run
+
+    emptied = replace(fleet_file.read(path), hosts=[], kubernetes=None)
+    Run(client, emptied, output, dry_run=dry_run).delete(Choices(yes, force))
