@@ -1,0 +1,165 @@
+"""A private, real Docker Engine. It has a network namespace of its own, so it can reach no registry."""
+
+import contextlib
+import http.client
+import io
+import json
+import os
+import shutil
+import socket
+import subprocess
+import tarfile
+import tempfile
+from pathlib import Path
+from urllib.parse import urlencode
+
+import psutil
+
+from tests.support import needs
+from tests.support.waiting import until
+
+UNPACKED = needs.TOOLS / "docker"
+BUSYBOX = "busybox:latest"
+# With `--pid` and `--kill-child` no container outlives the engine, however that ends.
+_ISOLATED = ("--net", "--mount-proc", "--pid", "--kill-child")
+_NO_HOST_NETWORK = ("--bridge=none", "--iptables=false", "--ip6tables=false", "--ip-masq=false")
+
+
+@contextlib.contextmanager
+def private_engine(nvidia_hook=True):
+    """Yields a running `Engine` that has the image `BUSYBOX`. Without the hook it lacks NVIDIA's toolkit."""
+    if not UNPACKED.is_dir():
+        needs.missing("Docker Engine: run `make tools`")
+    if os.geteuid() != 0:
+        needs.missing("root, to run Docker Engine")
+    # A socket's path holds about 100 bytes, which pytest's folders can exceed.
+    with tempfile.TemporaryDirectory(prefix="dk", dir="/tmp") as folder:
+        engine = Engine(Path(folder), nvidia_hook)
+        try:
+            engine.start()
+            engine.import_image(BUSYBOX)
+            yield engine
+        finally:
+            with contextlib.suppress(OSError):
+                engine.clear()
+            engine.stop()
+
+
+class EngineError(Exception):
+    pass
+
+
+class Engine:
+    def __init__(self, folder, nvidia_hook):
+        self.folder = folder
+        self.url = f"unix://{folder}/docker.sock"
+        # The `docker` program, and an environment that points it or Compose at this engine alone.
+        self.client = str(UNPACKED / "usr/bin/docker")
+        self.environment = {"DOCKER_HOST": self.url, "DOCKER_CONFIG": str(folder / "client")}
+        self._process = None
+        (folder / "config.json").write_text(json.dumps({"deprecated-key-path": str(folder / "key.json")}))
+        (folder / "bin").mkdir()
+        if nvidia_hook:
+            hook = folder / "bin/nvidia-container-runtime-hook"
+            hook.write_text("#!/bin/sh\ncat >/dev/null\n")
+            hook.chmod(0o755)
+
+    def start(self):
+        folder = self.folder
+        programs = [folder / "bin", UNPACKED / "usr/bin", UNPACKED / "usr/sbin", "/usr/bin", "/usr/sbin"]
+        libraries = [*UNPACKED.glob("lib/*-linux-gnu"), *UNPACKED.glob("usr/lib/*-linux-gnu")]
+        daemon = [
+            *("dockerd", "--config-file", folder / "config.json", "--host", self.url),
+            *("--data-root", folder / "data", "--exec-root", folder / "exec", "--pidfile", folder / "pid"),
+            *_NO_HOST_NETWORK,
+        ]
+        # Empty folders hide the machine's own containerd, and take what this one would leave behind.
+        hidden = [path for path in ("/run", "/opt") if not UNPACKED.is_relative_to(path)]
+        script = "".join(f"mount -t tmpfs tmpfs {path}; " for path in hidden) + 'exec tini -- "$@"'
+        with (folder / "log").open("a") as log:
+            self._process = subprocess.Popen(
+                [needs.program("unshare"), *_ISOLATED, "sh", "-c", script, "sh", *daemon],
+                env={"PATH": ":".join(map(str, programs)), "LD_LIBRARY_PATH": ":".join(map(str, libraries))},
+                stdout=log,
+                stderr=log,
+            )
+        until(self._answers)
+
+    def stop(self):
+        """Ends the engine and its containers at once, as a power cut does. `start` brings it back."""
+        if self._process:
+            with contextlib.suppress(psutil.Error):
+                for first_process in psutil.Process(self._process.pid).children():
+                    first_process.kill()
+            self._process.wait(60)
+            self._process = None
+            shutil.rmtree(self.folder / "exec", ignore_errors=True)
+            (self.folder / "pid").unlink(missing_ok=True)
+
+    def api(self, method, path, body=None, **query):
+        """One raw call. The answer is parsed if it is JSON."""
+        connection = http.client.HTTPConnection("docker", timeout=60)
+        connection.sock = socket.socket(socket.AF_UNIX)
+        with contextlib.closing(connection):
+            connection.sock.connect(str(self.folder / "docker.sock"))
+            data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+            headers = {"Content-Type": "application/json"}
+            connection.request(method, f"{path}?{urlencode(query, doseq=True)}", data, headers)
+            response = connection.getresponse()
+            answer = response.read()
+        if response.status >= 400:
+            raise EngineError(f"{response.status} {answer.decode()}")
+        with contextlib.suppress(ValueError):
+            return json.loads(answer)
+        return answer
+
+    def inspect(self, container):
+        return self.api("GET", f"/containers/{container}/json")
+
+    def names(self):
+        """Of every container, running or not."""
+        return sorted(each["Names"][0][1:] for each in self.api("GET", "/containers/json", all=1))
+
+    def networks(self):
+        """The names of all but the built-in ones."""
+        return sorted({each["Name"] for each in self.api("GET", "/networks")} - {"host", "none"})
+
+    def volumes(self):
+        return sorted(each["Name"] for each in self.api("GET", "/volumes")["Volumes"] or ())
+
+    def import_image(self, name, *changes):
+        """Makes an image of busybox. A change is a line of a Dockerfile, such as `ENV A=b`."""
+        changes = ["ENV PATH=/bin", 'CMD ["sh"]', *changes]
+        self.api("POST", "/images/create", _busybox_archive(), fromSrc="-", repo=name, changes=changes)
+        return self.api("GET", f"/images/{name}/json")["Id"]
+
+    def clear(self):
+        """Removes every container, network and volume. Images stay."""
+        for container in self.api("GET", "/containers/json", all=1):
+            with contextlib.suppress(EngineError):
+                self.api("DELETE", f"/containers/{container['Id']}", force=1, v=1)
+        until(lambda: not self.names())
+        self.api("POST", "/networks/prune")
+        self.api("POST", "/volumes/prune")
+
+    def _answers(self):
+        assert self._process.poll() is None, (self.folder / "log").read_text()
+        with contextlib.suppress(OSError):
+            return self.api("GET", "/_ping")
+        return False
+
+
+def _busybox_archive():
+    busybox = next(UNPACKED.glob("**/bin/busybox"))
+    applets = subprocess.run([busybox, "--list"], capture_output=True, text=True, check=True).stdout.split()
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        tar.add(busybox, "bin/busybox")
+        for applet in set(applets) - {"busybox"}:
+            link = tarfile.TarInfo(f"bin/{applet}")
+            link.type, link.linkname = tarfile.SYMTYPE, "busybox"
+            tar.addfile(link)
+        scratch = tarfile.TarInfo("tmp")
+        scratch.type, scratch.mode = tarfile.DIRTYPE, 0o1777
+        tar.addfile(scratch)
+    return archive.getvalue()
