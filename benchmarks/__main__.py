@@ -5,7 +5,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import listing, offers, shim
+from benchmarks import applying, listing, offers, shim
 from benchmarks.harness import Bench, Result
 
 BENCHMARKS = {
@@ -14,6 +14,7 @@ BENCHMARKS = {
     "cli": listing.cli,
     "gateway": listing.gateway,
     "offers": offers.first_page,
+    "apply": applying.again,
 }
 _ROW = "{:38}{:>12}  {:28}{:>7}{:>8}  {}"
 

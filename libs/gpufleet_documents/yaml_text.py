@@ -33,6 +33,10 @@ def parse(path: Path, text: str) -> list[Node]:
             return list(_Builder(path, YAML(typ="safe", pure=True).parse(text)).documents())
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
+        if (index := text.find("\xa0", 0, mark.index + 1)) >= 0:
+            raise place_after(path, text[:index]).error(
+                "Replace this no-break space with a plain one."
+            ) from None
         is_tab = text[mark.index : mark.index + 1] == "\t"
         problem = "indent with spaces, not tabs" if is_tab else error.problem or error.context
         raise _place(path, mark).error(f"This is not valid YAML: {problem}.") from None

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import gpufleet
 
-_PACKAGES = ("gpufleet", "gpufleet_accelerators", "gpufleet_cli", "gpufleet_rpc", "gpufleet_shim")
 SHIM_DEPENDENCIES = (
     "click",
     "cryptography",
@@ -90,10 +89,10 @@ def _order(build: str) -> tuple[list[int], bool]:
 
 
 def _installed_files() -> Iterator[tuple[str, bytes]]:
-    for package in _PACKAGES:
-        spec = importlib.util.find_spec(package)
-        assert spec and spec.origin
-        folder = Path(spec.origin).parent
+    # An editable install has two roots, and lists none of their files.
+    specs = map(importlib.util.find_spec, ("gpufleet", "gpufleet_cli"))
+    roots = {Path(spec.origin).parents[1] for spec in specs if spec and spec.origin}
+    for folder in (marker.parent for root in roots for marker in root.glob("gpufleet*/__init__.py")):
         for path in folder.rglob("*"):
             if path.suffix not in (".pyc", ".pyi") and not path.name.startswith(".") and path.is_file():
                 yield str(path.relative_to(folder.parent)), path.read_bytes()

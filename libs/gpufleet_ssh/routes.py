@@ -1,7 +1,6 @@
 """From a host as its user names it to the servers on the way there, by their SSH config."""
 
 import getpass
-import ipaddress
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,20 +8,18 @@ from typing import Any, Self
 
 from asyncssh.config import ConfigParseError, SSHClientConfig
 
-from gpufleet_rpc.addresses import TcpAddress
-from gpufleet_rpc.errors import FailedPreconditionError, quoted
+from gpufleet_rpc.addresses import TcpAddress, parse_address
+from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, quoted
 
 _SSH_PORT = 22
 _MAX_JUMPS = 7
-# Both reach a ProxyCommand and `Match exec`, so they hold nothing that a shell reads and start no option.
-_HOST_NAME = re.compile(r"\w[\w.-]{0,252}", re.ASCII)
 _USER_NAME = re.compile(r"\w[\w.@+-]{0,127}", re.ASCII)
 _DESTINATION = re.compile(r"(?:(?P<user>.+)@)?(?:\[(?P<ipv6>.+)]|(?P<host>[^:]+))(?::(?P<port>[0-9]{1,5}))?")
 
 
 @dataclass(frozen=True)
 class Login:
-    """What is unset is left to the SSH config."""
+    """What is unset is left to the SSH config. Names reach its ProxyCommand, so they hold no shell text."""
 
     alias: str
     port: int | None = None
@@ -31,7 +28,7 @@ class Login:
     private_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if not _HOST_NAME.fullmatch(self.alias) and not _is_ipv6(self.alias):
+        if not _is_host(self.alias):
             raise FailedPreconditionError(
                 f"{quoted(self.alias)} is not a host name. Use letters, digits, dots and dashes, "
                 "as in gpu-2.example.org, or an IP address."
@@ -119,8 +116,9 @@ def _server(login: Login) -> Server:
     return Server(login, Login(options.get("Hostname", login.alias), port).alias, port, user, options)
 
 
-def _is_ipv6(text: str) -> bool:
+def _is_host(text: str) -> bool:
     try:
-        return not ipaddress.IPv6Address(text).scope_id
-    except ValueError:
+        address = parse_address(str(TcpAddress(text, _SSH_PORT)))
+    except InvalidArgumentError:
         return False
+    return isinstance(address, TcpAddress) and "%" not in text

@@ -58,6 +58,7 @@ BAD = {
     "the key 'a' is given twice": '{"a": 1, "a": 2}' + PADDING,
     ":2:1: This is not valid JSON": '{"a": 1,\n}' + PADDING,
     ":2:1: This is not valid YAML: indent with spaces": "a:\n\tb: 1",
+    ":1:3: Replace this no-break space": "a:\xa01\nb: 2",
     ":2:4: This is not UTF-8": b"a: 1\nb: \xe9",
     ":1:4: This is a control character": "a: \x1b",
     "aliases expand": BOMB,

@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import shutil
+import sqlite3
 import subprocess
 
 import psutil
@@ -12,7 +13,7 @@ import pytest
 
 import gpufleet
 from gpufleet.client import Client
-from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
 from gpufleet_ssh import tunnel
@@ -67,6 +68,15 @@ class Lab:
         host = self.report["hosts"][index]
         return " ".join([host["message"], *host["warnings"]])
 
+    def remember_as_busy(self):
+        self.inventory.stop()
+        with contextlib.closing(sqlite3.connect(self.shell.state_dir / "inventory.db")) as database, database:
+            [(data,)] = database.execute("SELECT data FROM instance")
+            instance = Instance.FromString(data)
+            instance.usage.accelerators.add().holders.add(name="train")
+            database.execute("UPDATE instance SET data = ?", [instance.SerializeToString()])
+        self.start_inventory()
+
     def instances(self):
         return list(self.client.list_instances())
 
@@ -119,6 +129,9 @@ def test_from_nothing_to_online_and_then_no_change(first):
     assert listening(host).ip.endswith("127.0.0.1")
     assert host.host_key in (first.home / ".ssh/known_hosts").read_text()
     assert not list(host.home.glob(f"{BASE}/builds/*/lib/*/site-packages/sqlmodel"))
+    [program] = host.home.glob(f"{BASE}/builds/*/bin/gpufleet")
+    detect = [program, "detect", "--root", host.tree.root]
+    assert DRIVER in subprocess.check_output(detect, env={"HOME": host.home}, text=True)
     secret = (first.home / ".ssh/lab_key").read_bytes().splitlines()[3]
     before, shims = files_in(host.home, first.home), host.shims()
     assert not any(secret in path.read_bytes() for path in files_in(host.home, first.shell.state_dir))
@@ -148,7 +161,10 @@ def test_behind_a_jump_host(lab):
     assert [f":{each.port}" in jump.authorized_keys.read_text() for each in (one, two)] == [True, False]
 
     one.stop()
-    lab.report = lab.shell.json("delete", "-f", lab.file, "-y")
+    lab.remember_as_busy()
+    lab.report = lab.shell.json("delete", "-f", lab.file, "-y", status=1)
+    assert ("pass --force" in lab.said(), len(lab.instances())) == (True, 1)
+    lab.report = lab.shell.json("delete", "-f", lab.file, "-y", "--force")
     assert "could not be uninstalled" in lab.said()
     assert (lab.instances(), list(lab.client.list_fleets())) == ([], [])
     assert jump.authorized_keys.read_text() == f"{lab.public_key}\n"
@@ -222,7 +238,10 @@ def test_a_newer_gpufleet_upgrades_and_an_older_does_not_downgrade(lab, wheels):
 SYSTEMCTL = """echo "$*" >>"$HOME/calls"
 case "$*" in
 is-system-running) echo degraded ;;
-*start*) setsid sh -c "exec $(sed -n 's/^ExecStart=//p' "$HOME"/.local/share/gpufleet/*.service)" >/dev/null 2>&1 9<&- & ;;
+*start*)
+    command=$(sed -n 's/^ExecStart=//p' "$HOME"/.local/share/gpufleet/*.service)
+    setsid sh -c "exec $command" >/dev/null 2>&1 9<&- &
+    ;;
 esac"""
 
 
@@ -262,7 +281,7 @@ def test_it_asks_on_a_terminal_and_wants_yes_without_one(bare):
     options = {"env": bare.shell.environment, "stderr": subprocess.PIPE, "text": True}
     assert "Pass -y" in subprocess.run(command, stdin=subprocess.DEVNULL, **options).stderr
     keyboard, terminal = pty.openpty()
-    with open(keyboard, "wb", buffering=0) as keys, open(terminal) as stdin:
+    with os.fdopen(keyboard, "wb", buffering=0) as keys, os.fdopen(terminal) as stdin:
         keys.write(b"y\nn\n")
         done = subprocess.run(command, stdin=stdin, **options)
     assert (done.returncode, "SHA256:" in done.stderr, "was not accepted" in done.stderr) == (1, True, True)

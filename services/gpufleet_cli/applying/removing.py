@@ -18,9 +18,12 @@ async def remove(work: Work, instance: Instance, outcome: Outcome, *, force: boo
     try:
         route = _stored_route(work, instance)
         shim = ShimHost(await work.connections.to(route))
-        # The address may lead to another machine by now.
-        if (await shim.probe(work.keys.tunnel_key)).shim_id == instance.shim_id:
+        found = await shim.probe(work.keys.tunnel_key)
+        is_ours = not found.authority or found.trusts(work.keys.authority_certificate)
+        if found.shim_id == instance.shim_id and is_ours:
             await shim.uninstall()
+        elif found.setup:
+            outcome.warn("The shim there is another by now, or another inventory's, and is left running.")
     except GpufleetError as error:
         outcome.warn(f"Its shim could not be uninstalled, and is trusted no longer. {error}")
     for server in await revoke(work, route, instance.shim_id):

@@ -1,0 +1,144 @@
+import json
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from gpufleet_cli.applying import fleet_file
+from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_ssh.routes import Login
+
+HOMELAB = """\
+type: fleet
+name: homelab-fleet
+ssh_config:
+  user: alex
+  identity_file: ~/.ssh/id_ed25519
+  hosts:
+    - hostname: 127.0.0.1
+      blocks: auto
+    - gpu-2.example.org
+"""
+
+
+@pytest.fixture
+def read(home, public_key):
+    def read(text, name="fleet.yml"):
+        (home / name).write_bytes(text.encode())
+        return fleet_file.read(home / name)
+
+    return read
+
+
+def test_the_file_of_dstack(read, home):
+    file = read(HOMELAB)
+    assert [host.destination for host in file.hosts] == ["alex@127.0.0.1", "alex@gpu-2.example.org"]
+    assert (file.name, file.warnings, file.unusable_keys) == ("homelab-fleet", [], [])
+    assert (file.hosts[0].blocks, file.hosts[0].route[0].login.identity_file) == (
+        None,
+        home / ".ssh/id_ed25519",
+    )
+    assert read("\ufeff" + HOMELAB.replace("\n", "\r\n")) == file
+
+
+def test_the_innermost_setting_counts(read):
+    file = read(
+        """
+        blocks: 2
+        allow_integrated: true
+        ssh_config:
+          user: alex
+          port: 2200
+          proxy_jump: {hostname: gate, user: guard}
+          hosts:
+            - a
+            - {hostname: b, user: 1001, port: 22, blocks: auto, proxy_jump: "me@[::1]:23", root: /host}
+            - sam@c:24
+        """,
+        "My lab.dstack.yml",
+    )
+    assert file.name == "My-lab"
+    assert [(host.destination, host.blocks, host.shim_flags) for host in file.hosts] == [
+        ("alex@a:2200 via guard@gate", 2, ("--allow-integrated",)),
+        ("1001@b via me@[::1]:23", None, ("--root=/host", "--allow-integrated")),
+        ("sam@c:24 via guard@gate", 2, ("--allow-integrated",)),
+    ]
+
+
+def test_keys_of_dstack_are_named_once(read):
+    hosts = "[{hostname: a, internal_ip: 172.20.0.2}, {hostname: b, internal_ip: 172.20.0.2}]"
+    file = read(f"placement: cluster\nenv: [A]\nssh_config:\n  network: 10.0.0.0/8\n  hosts: {hosts}")
+    assert [each.split("`")[1] for each in file.warnings] == ["placement", "env", "network", "internal_ip"]
+
+
+def test_a_kubeconfig_is_found_from_the_file(read, home):
+    for written in ("kube/config", "~/kube/config"):
+        cluster = read(f"kubernetes: {{kubeconfig: {written}, context: prod, selector: a=b}}").kubernetes
+        assert (cluster.kubeconfig, cluster.context, cluster.selector) == (
+            f"{home}/kube/config",
+            "prod",
+            "a=b",
+        )
+    assert read("kubernetes:").kubernetes.kubeconfig == ""
+
+
+def test_a_missing_key_has_its_place(read):
+    [complaint] = read(HOMELAB.replace("id_ed25519", "absent")).unusable_keys
+    assert ":5:18: Cannot read the key" in complaint
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("ssh_config", "ssh-config", ":3:1: Unknown key 'ssh-config'. Did you mean `ssh_config`?"),
+        ("hostname", "hostnme", ":7:7: Unknown key 'hostnme'. Did you mean `hostname`?"),
+        ("type: fleet", "type: task\ncommands: []", ":1:7: `type` must be fleet"),
+        ("auto", "0", ":8:15: `blocks` must be a whole number from 1 to 1024, or auto"),
+        ("auto", "true", ":8:15: `blocks` must be"),
+        ("user: alex", "port: [22]", ":4:9: `port` must be a whole number from 1 to 65535, not a list"),
+        ("user: alex", "user: a;b", ":4:9: 'a;b' is not a user name"),
+        ("user: alex", "ssh_key: secret", ":4:12: This is not an SSH key"),
+        ("homelab-fleet", "my lab", "Try `my-lab`"),
+        ("gpu-2.example.org", "127.0.0.1:22", ":9:7: The host 127.0.0.1 is a duplicate of the one on line 7"),
+        ("gpu-2.example.org", "$(touch x)", ":9:7: '$(touch x)' is not a host name"),
+        ("gpu-2.example.org", "-oProxyCommand=x", "is not a host name"),
+        ("gpu-2.example.org", "10.0.0.256", "is not a host name"),
+        ("gpu-2.example.org", "a:99999", ":9:7: The port must be"),
+        ("gpu-2.example.org", "user: x", ":9:7: This host needs a `hostname`"),
+        ("name: homelab-fleet", "kubernetes: {}", ":2:1: A fleet has `ssh_config` or `kubernetes`, not both"),
+        (HOMELAB, "type: fleet\nnodes: 2", "needs `ssh_config`"),
+        (HOMELAB, "ssh_config: {hosts: a}", "`hosts` must be a list"),
+    ],
+)
+def test_a_mistake_has_its_place(read, old, new, words):
+    with pytest.raises(FailedPreconditionError) as raised:
+        read(HOMELAB.replace(old, new))
+    assert words in str(raised.value)
+
+
+KEYS = st.sampled_from(
+    ["hostname", "user", "port", "blocks", "proxy_jump", "identity_file", "ssh_key", "name"]
+)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=8) | st.just("a"),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.lists(VALUES, max_size=2))
+def test_any_hosts_are_read_or_refused_with_a_place(read, hosts):
+    try:
+        assert len(read(json.dumps({"ssh_config": {"hosts": hosts}})).hosts) == len(hosts)
+    except FailedPreconditionError as error:
+        assert "fleet.yml:1:" in str(error)
+
+
+@given(st.text("ab1.-_@:[]%$;`' \n", max_size=8))
+def test_no_login_holds_shell_text(text):
+    try:
+        login = Login.parse(text)
+    except FailedPreconditionError:
+        return
+    assert set(login.alias + (login.user or "")) <= set("ab1.-_@:")
+    assert not login.alias.startswith("-")
