@@ -1,11 +1,14 @@
 """A blocking, typed client of the inventory."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
 from gpufleet._connection import Connection, Reply
+from gpufleet.common.v1.allocation_pb2 import Allocation, GpuRequest
+from gpufleet.inventory.v1 import allocation_service_pb2 as _allocations
 from gpufleet.inventory.v1 import fleet_service_pb2 as _fleets
 from gpufleet.inventory.v1 import inventory_service_pb2 as _instances
 from gpufleet.inventory.v1 import offer_service_pb2 as _offers
@@ -148,6 +151,44 @@ class Client:
             whole.MergeFrom(page)
         whole.ClearField("next_page_token")
         return whole
+
+    def allocate(
+        self,
+        gpu: str = "",
+        *,
+        accelerator_ids: Iterable[str] = (),
+        instance: str = "",
+        fleet: str = "",
+        owner: str = "",
+        lifetime: timedelta | None = None,
+        request_id: str = "",
+    ) -> Allocation:
+        """Reserves accelerators by a spec such as `H100:2`, or by id. A `request_id` makes it repeatable."""
+        wanted = GpuRequest(spec=gpu, accelerator_ids=accelerator_ids)
+        request = _allocations.AllocateRequest(gpu=wanted, instance=instance, fleet=fleet, owner=owner)
+        if lifetime is not None:
+            request.lifetime.FromTimedelta(lifetime)
+        return self._write(request, _allocations.AllocateResponse, request_id, _SLOW_SECONDS).allocation
+
+    def release(self, allocation_id: str) -> None:
+        self._connection.call(
+            _allocations.ReleaseRequest(id=allocation_id), _allocations.ReleaseResponse, _SLOW_SECONDS
+        )
+
+    def list_allocations(self) -> Iterator[Allocation]:
+        for page in self._pages(_allocations.ListAllocationsRequest(), _allocations.ListAllocationsResponse):
+            yield from page.allocations
+
+    def cordon(self, name: str, *, accelerator_id: str = "", reason: str = "", request_id: str = "") -> None:
+        """Takes an instance, or just one of its accelerators, out of use."""
+        request = _allocations.SetCordonRequest(
+            name=name, accelerator_id=accelerator_id, cordoned=True, reason=reason
+        )
+        self._write(request, _allocations.SetCordonResponse, request_id, _SLOW_SECONDS)
+
+    def uncordon(self, name: str, *, accelerator_id: str = "", request_id: str = "") -> None:
+        request = _allocations.SetCordonRequest(name=name, accelerator_id=accelerator_id)
+        self._write(request, _allocations.SetCordonResponse, request_id, _SLOW_SECONDS)
 
     def list_tokens(self) -> Iterator[_tokens.Token]:
         for page in self._pages(_tokens.ListTokensRequest(), _tokens.ListTokensResponse):

@@ -36,6 +36,8 @@ class Device(NamedTuple):
 def devices(instance: Instance) -> Iterator[Device]:
     """Leaves out cards that are split into slices, and a display's integrated GPU."""
     held = {each.accelerator_id for each in instance.usage.accelerators if each.holders}
+    cordoned = {each.accelerator_id for each in instance.usage.accelerators if each.cordon_reason}
+    is_closed = bool(instance.usage.cordon_reason)
     split = {each.parent_id for each in instance.info.accelerators if each.parent_id}
     scheduled = dict(_scheduled(instance.kubernetes))
     for each in instance.info.accelerators:
@@ -45,7 +47,12 @@ def devices(instance: Instance) -> Iterator[Device]:
             continue
         alone = kubernetes.SHARING_VGPU if each.virtual else kubernetes.SHARING_NONE
         sharing, free = scheduled.get(each.id, (alone, 1))
-        if not each.allocatable or (each.id in held and sharing not in IN_SHARES):
+        if (
+            not each.allocatable
+            or is_closed
+            or each.id in cordoned
+            or (each.id in held and sharing not in IN_SHARES)
+        ):
             free = 0
         yield Device(each, Kind(each.vendor, each.name, each.nominal_memory_gb, each.profile, sharing), free)
 

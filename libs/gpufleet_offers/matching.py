@@ -39,16 +39,16 @@ def kind_misses(spec: GpuSpec, kind: Kind) -> list[Miss]:
 
 def fewest(demand: Demand, stock: Stock) -> int | None:
     """For stock of a kind that has no misses."""
-    counts = _counts(demand.gpu.count, stock.group, stock.idle)
+    counts = allowed_counts(demand.gpu.count, stock.group, stock.idle)
     return _fewest_for_host(demand, stock, counts) if counts and not stock.obstacle else None
 
 
 def stock_misses(demand: Demand, stock: Stock) -> list[Miss]:
     """Empty just when `fewest` finds a count."""
     misses = [Miss.UNAVAILABLE] if stock.obstacle else []
-    counts = _counts(demand.gpu.count, stock.group, stock.present)
+    counts = allowed_counts(demand.gpu.count, stock.group, stock.present)
     if not counts:
-        return [*misses, Miss.GROUP if _counts(demand.gpu.count, 1, stock.present) else Miss.COUNT]
+        return [*misses, Miss.GROUP if allowed_counts(demand.gpu.count, 1, stock.present) else Miss.COUNT]
     needed = _fewest_for_host(demand, stock, counts)
     if needed is None:
         count = nearest_count(demand, stock)
@@ -61,7 +61,7 @@ def stock_misses(demand: Demand, stock: Stock) -> list[Miss]:
 
 def nearest_count(demand: Demand, stock: Stock) -> int:
     """The fewest that bring enough of the host, else the most. For stock that has a count in range."""
-    counts = _counts(demand.gpu.count, stock.group, stock.present)
+    counts = allowed_counts(demand.gpu.count, stock.group, stock.present)
     return counts[min(_first_with_enough(demand, stock, counts), len(counts) - 1)]
 
 
@@ -84,7 +84,7 @@ def _allows(wanted: Range | None, value: float) -> bool:
     return wanted is None or (value > 0 and value in wanted)
 
 
-def _counts(wanted: Range, group: int, limit: int) -> range:
+def allowed_counts(wanted: Range, group: int, limit: int) -> range:
     first = max(group, int(wanted.low) + -int(wanted.low) % group)
     return range(first, int(min(wanted.high, limit)) + 1, group)
 

@@ -31,16 +31,16 @@ def page(
 ) -> tuple[ListOffersResponse, str]:
     """The offers after a position, and the last one's position if more follow."""
     shelves = index.shelves(fleet)
-    matches = list(_matches(shelves, demand))
-    if not matches and not after:
+    found = list(matches(shelves, demand))
+    if not found and not after:
         closest = near_misses(shelves, demand)
         return ListOffersResponse(near_misses=closest, hints=hints(index, demand, fleet)), ""
-    in_order = heapq.merge(*(_after(after, number, each[2]) for number, each in enumerate(matches)))
+    in_order = heapq.merge(*(_after(after, number, each[2]) for number, each in enumerate(found)))
     shared_parts: dict[int, Offer] = {}
     reply, last = ListOffersResponse(), ""
     for listing, number in itertools.islice(in_order, size):
         if number not in shared_parts:
-            shared_parts[number] = messages.offer(*matches[number][:2])
+            shared_parts[number] = messages.offer(*found[number][:2])
         reply.offers.add(instance=listing.instance, fleet=listing.fleet).MergeFrom(shared_parts[number])
         last = listing.position
     return reply, last if next(in_order, None) else ""
@@ -51,7 +51,7 @@ def _after(position: str, number: int, listings: list[Listing]) -> Iterator[tupl
         yield listings[place], number
 
 
-def _matches(shelves: Shelves, demand: Demand) -> Iterator[tuple[Stock, int, list[Listing]]]:
+def matches(shelves: Shelves, demand: Demand) -> Iterator[tuple[Stock, int, list[Listing]]]:
     for kind, shelf in shelves.items():
         if not matching.kind_misses(demand.gpu, kind):
             for stock, listings in shelf.items():

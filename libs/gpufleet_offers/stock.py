@@ -49,13 +49,12 @@ def stocks(instance: Instance) -> Iterator[Stock]:
         # Every card has an equal part of the host, and its slices divide that part.
         part = sum(1 / devices_on_card[each.card] for each in alike) / len(devices_on_card)
         is_whole = any(each.whole_host_only for each in records)
-        block = max(1, len(every) // instance.blocks) if instance.blocks else 1
         yield Stock(
             kind=kind,
             present=len(alike),
             usable=sum(each.allocatable for each in records),
             idle=sum(each.free > 0 for each in alike),
-            group=len(alike) if is_whole else min(len(alike), block),
+            group=group_size(instance, alike, len(every)),
             obstacle=_obstacle(instance) or (_tied_to_another(kind, every) if is_whole else ""),
             free_shares=sum(each.free for each in alike) if kind.sharing in IN_SHARES else None,
             simulated=instance.simulated or instance.info.simulated,
@@ -65,11 +64,20 @@ def stocks(instance: Instance) -> Iterator[Stock]:
         )
 
 
+def group_size(instance: Instance, alike: list[Device], all_devices: int) -> int:
+    """Devices of one kind are handed out in multiples of this."""
+    if any(each.accelerator.whole_host_only for each in alike):
+        return len(alike)
+    return min(len(alike), max(1, all_devices // instance.blocks)) if instance.blocks else 1
+
+
 def _obstacle(instance: Instance) -> str:
     if instance.status != INSTANCE_STATUS_ONLINE:
         return (
             "it is unreachable" if instance.status == INSTANCE_STATUS_UNREACHABLE else "it is not online yet"
         )
+    if instance.usage.cordon_reason:
+        return f"it is cordoned ({instance.usage.cordon_reason})"
     if instance.HasField("kubernetes") and not instance.kubernetes.schedulable:
         reason = instance.kubernetes.unschedulable_reason.rstrip(".")
         return f"it is not schedulable ({reason})" if reason else "it is not schedulable"

@@ -50,10 +50,13 @@ class Handlers:
         self._writes: set[asyncio.Future[Reply]] = set()
 
     def of(self, service: ServiceDescriptor, implementation: object) -> grpc.GenericRpcHandler:
+        """The implementation may be a tuple of objects, each with some of the methods."""
+        parts = implementation if isinstance(implementation, tuple) else (implementation,)
         handlers = {
             method.name: (self._stream if method.server_streaming else self._unary)(method, function)
             for method in service.methods
-            if (function := getattr(implementation, method.name, None))
+            for part in parts
+            if (function := getattr(part, method.name, None))
         }
         return grpc.method_handlers_generic_handler(service.full_name, handlers)
 

@@ -1,9 +1,12 @@
 """The flags that several commands share."""
 
 import functools
+import getpass
 import math
 import pwd
+import re
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +21,7 @@ _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 # Links stay as they are, since a renewal may point them elsewhere.
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _MAX_PEM_BYTES = 2**16
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
 
 
 class AddressType(click.ParamType[Address]):
@@ -46,6 +50,24 @@ class Text(click.ParamType[str]):
         if not value.isprintable():
             self.fail(f"{value!a} holds characters that cannot be printed.", param, ctx)
         return value
+
+
+class Duration(click.ParamType[timedelta]):
+    name = "duration"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> timedelta:
+        parts = re.findall(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)([smhdw])", value[:40].lower())
+        seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
+        if not seconds or "".join(map("".join, parts)) != value.lower():
+            self.fail(f"{value!a} is not a length of time. Write it like 90s, 30m, 1h30m or 2d.", param, ctx)
+        return timedelta(seconds=seconds)
+
+
+def user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return ""
 
 
 def read_pem(file: BinaryIO) -> str:

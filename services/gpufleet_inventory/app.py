@@ -7,9 +7,11 @@ from datetime import timedelta
 from pathlib import Path
 
 from gpufleet.inventory.v1 import (
+    allocation_service_pb2,
     fleet_service_pb2,
     inventory_service_pb2,
     offer_service_pb2,
+    project_service_pb2,
     token_service_pb2,
 )
 from gpufleet_accelerators.addresses import own_addresses
@@ -18,12 +20,15 @@ from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.settings import Settings
 from gpufleet_inventory import database
 from gpufleet_inventory.access import Access
+from gpufleet_inventory.allocations import Allocations
 from gpufleet_inventory.api import Inventory
 from gpufleet_inventory.authority import DEFAULT_LIFETIME, Authority
 from gpufleet_inventory.dialing import Dialer
 from gpufleet_inventory.fleets import Fleets
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.offers import Offers
+from gpufleet_inventory.placing import Placer
+from gpufleet_inventory.projects import Projects
 from gpufleet_inventory.registry import Registry
 from gpufleet_inventory.renewals import Renewals
 from gpufleet_inventory.store import Store
@@ -57,10 +62,14 @@ async def running(config: Config) -> AsyncIterator[Address]:
         authority = Authority(config.state_dir, config.certificate_lifetime, _server_names(config))
         dialer = Dialer(authority)
         registry, fleets = Registry(ledger, authority, dialer), Fleets(ledger)
+        offers = Offers(ledger.view)
+        placer = Placer(ledger.view, offers)
         implementations = {
             inventory_service_pb2: Inventory(ledger.view, registry, authority, dialer),
             fleet_service_pb2: fleets,
-            offer_service_pb2: Offers(ledger.view),
+            offer_service_pb2: offers,
+            allocation_service_pb2: Allocations(ledger, placer, dialer),
+            project_service_pb2: Projects(ledger, placer, dialer),
             token_service_pb2: access,
         }
         services = {

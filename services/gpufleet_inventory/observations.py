@@ -41,8 +41,7 @@ def observed(instance: Instance, observation: Observation) -> Instance:
         result.MergeFrom(Instance(info=facts.info, health=facts.health, usage=facts.usage, gpu_driver=driver))
         if result.info.shim_id:
             result.shim_id = result.info.shim_id
-        if facts.info:
-            result.simulated = facts.info.simulated
+        result.simulated |= result.info.simulated
     result.status = INSTANCE_STATUS_UNREACHABLE if observation.failure else INSTANCE_STATUS_ONLINE
     if result.status != instance.status:
         result.status_time.GetCurrentTime()

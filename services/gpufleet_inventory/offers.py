@@ -25,11 +25,15 @@ class Offers:
     async def ListOffers(self, request: ListOffersRequest) -> Reply:
         demand = parse_demand(gpu=request.gpu, cpu=request.cpu, memory=request.memory)
         after, size = paging.position(request), paging.size(request)
-        async with self._catching_up:
-            await self._catch_up()
-            reply, last = search.page(self._index, demand, fleet=request.fleet, after=after, size=size)
+        reply, last = search.page(await self.index(), demand, fleet=request.fleet, after=after, size=size)
         reply.next_page_token = paging.token(last) if last else ""
         return reply
+
+    async def index(self) -> Index:
+        """Use it before the next `await`."""
+        async with self._catching_up:
+            await self._catch_up()
+        return self._index
 
     async def _catch_up(self) -> None:
         removed = self._view.removed_after(self._revision)

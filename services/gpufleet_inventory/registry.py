@@ -17,6 +17,7 @@ from gpufleet_inventory.following import Followers
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.reports import Reports
 from gpufleet_inventory.store import Change, Exchange
+from gpufleet_offers import holders
 from gpufleet_rpc import errors, logs
 from gpufleet_rpc.addresses import Address, TcpAddress, parse_address
 from gpufleet_rpc.handlers import Reply
@@ -182,7 +183,9 @@ def _check_removable(instance: Instance, *, force: bool) -> None:
         raise errors.FailedPreconditionError(
             f"{instance.name} is a Kubernetes node. Change the selector in the file of {instance.fleet}."
         )
-    if not force and (busy := sum(bool(each.holders) for each in instance.usage.accelerators)):
+    work = [holders.describe(holder) for each in instance.usage.accelerators for holder in each.holders]
+    work += [f"container {each.name}" for each in instance.usage.containers if each.state != "exited"]
+    if work and not force:
         raise errors.FailedPreconditionError(
-            f"{instance.name} is running work on {busy} of its accelerators. Stop it first, or pass --force."
+            f"{instance.name} is running work, such as {work[0]}. Stop it first, or pass --force."
         )

@@ -1,7 +1,8 @@
 """Talking to one shim, of any age."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import grpc
@@ -19,6 +20,7 @@ CALL_SECONDS = 10.0
 # A shim that has just started answers once its first detection is over, which takes up to 25 s.
 FIRST_REPORT_SECONDS = 30.0
 _HEALTH = "/grpc.health.v1.Health/Check"
+_WORKLOAD = "/gpufleet.shim.v1.WorkloadService"
 _INFO = "/gpufleet.shim.v1.InstanceInfoService"
 
 _Reply = TypeVar("_Reply", bound=Message)
@@ -64,12 +66,8 @@ class Shim:
 
     async def renew_certificate(self, certificate: str) -> None:
         method = "/gpufleet.shim.v1.CertificateService/RenewCertificate"
-        if (
-            await self._ask(
-                method, RenewCertificateRequest(certificate=certificate), RenewCertificateResponse
-            )
-            is None
-        ):
+        request = RenewCertificateRequest(certificate=certificate)
+        if await self._ask(method, request, RenewCertificateResponse) is None:
             raise errors.FailedPreconditionError(f"Upgrade {self._peer}: it cannot renew its certificate.")
 
     async def accept_changes(self, request_id: str) -> list[str]:
@@ -80,6 +78,38 @@ class Shim:
         if reply is None:
             raise errors.FailedPreconditionError(f"Upgrade {self._peer}: it is too old to accept changes.")
         return list(reply.accelerator_ids)
+
+    async def call(
+        self, method: str, request: Message, reply_type: type[_Reply], seconds: float | None = None
+    ) -> _Reply:
+        """A method of WorkloadService. A refusal keeps its status."""
+        with self._workload_errors():
+            call = self._channel.unary_unary(f"{_WORKLOAD}/{method}")
+            data = await call(
+                request.SerializeToString(), timeout=seconds or CALL_SECONDS, metadata=request_ids.metadata()
+            )
+        return self._decode(reply_type, data)
+
+    async def stream(self, method: str, request: Message, reply_type: type[_Reply]) -> AsyncIterator[_Reply]:
+        """A streaming method of WorkloadService."""
+        call = self._channel.unary_stream(f"{_WORKLOAD}/{method}")(
+            request.SerializeToString(), metadata=request_ids.metadata()
+        )
+        try:
+            with self._workload_errors():
+                async for data in call:
+                    yield self._decode(reply_type, data)
+        finally:
+            call.cancel()
+
+    @contextmanager
+    def _workload_errors(self) -> Iterator[None]:
+        try:
+            with channels.explained(self._peer):
+                yield
+        except (errors.UnimplementedError, errors.PermissionDeniedError) as error:
+            # To the inventory's caller, these would seem to be about the inventory.
+            raise errors.FailedPreconditionError(str(error)) from None
 
     async def _check_is_a_live_shim(self) -> None:
         """UNIMPLEMENTED reads the same from an old shim as from the wrong port."""

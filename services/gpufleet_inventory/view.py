@@ -1,10 +1,12 @@
 """The fleet in memory. Every read is answered from here, and only what is stored gets here."""
 
+import asyncio
 import bisect
+import contextlib
 import itertools
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
@@ -12,6 +14,7 @@ from gpufleet_rpc.errors import NotFoundError, quoted
 from gpufleet_rpc.lifecycle import Signal
 
 REMEMBERED_REMOVALS = 10_000
+_CATCH_UP_SECONDS = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +79,13 @@ class View:
             return None
         removals = itertools.takewhile(lambda removal: removal[0] > revision, reversed(self._removals))
         return [instance_id for _, instance_id in removals]
+
+    async def until(self, instance_id: str, condition: Callable[[Instance], bool]) -> None:
+        """Gives a shim's watch a moment to bring a change, so that whoever made it reads it next."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CATCH_UP_SECONDS):
+                while (instance := self.by_id(instance_id)) and not condition(instance):
+                    await self.changed.wait()
 
     def advance(self, revision: int, instances: Iterable[Instance], removed_ids: Iterable[str]) -> None:
         for removed_id in removed_ids:

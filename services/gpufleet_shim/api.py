@@ -5,7 +5,12 @@ from collections.abc import AsyncIterator
 
 from google.protobuf.descriptor import ServiceDescriptor
 
-from gpufleet.shim.v1 import certificate_service_pb2, health_service_pb2, instance_info_service_pb2
+from gpufleet.shim.v1 import (
+    certificate_service_pb2,
+    health_service_pb2,
+    instance_info_service_pb2,
+    workload_service_pb2,
+)
 from gpufleet.shim.v1.certificate_service_pb2 import RenewCertificateRequest, RenewCertificateResponse
 from gpufleet.shim.v1.instance_info_service_pb2 import AcceptChangesRequest, AcceptChangesResponse
 from gpufleet_rpc import logs, request_ids, tls
@@ -14,14 +19,23 @@ from gpufleet_rpc.handlers import Call
 from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_shim.monitor import Monitor
 
-CAPABILITIES = ("accept_changes", "get_health", "renew_certificate", "watch_instance_info")
+CAPABILITIES = (
+    "accept_changes",
+    "allocate",
+    "containers",
+    "cordon",
+    "get_health",
+    "renew_certificate",
+    "watch_instance_info",
+)
 
 
-def services(monitor: Monitor, identity: ShimIdentity) -> dict[ServiceDescriptor, object]:
+def services(monitor: Monitor, identity: ShimIdentity, *workloads: object) -> dict[ServiceDescriptor, object]:
     return {
         instance_info_service_pb2.DESCRIPTOR.services_by_name["InstanceInfoService"]: InstanceInfo(monitor),
         health_service_pb2.DESCRIPTOR.services_by_name["HealthService"]: Health(monitor),
         certificate_service_pb2.DESCRIPTOR.services_by_name["CertificateService"]: Certificate(identity),
+        workload_service_pb2.DESCRIPTOR.services_by_name["WorkloadService"]: workloads,
     }
 
 

@@ -13,6 +13,9 @@ from gpufleet_rpc.listening import Listen
 from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_rpc.tls import ServerTls
 from gpufleet_shim import api
+from gpufleet_shim.allocations import Allocations
+from gpufleet_shim.containers import Containers
+from gpufleet_shim.holds import Holds
 from gpufleet_shim.monitor import Monitor, Source
 
 
@@ -37,10 +40,18 @@ async def running(config: Config, source: Source | None = None) -> AsyncIterator
     with state_files.exclusive(state_dir / "shim.lock", refusal):
         about = InstanceInfo(shim_id=identity.shim_id(), capabilities=api.CAPABILITIES)
         monitor = Monitor(source or Detector(config.settings), config.settings, about)
+        holds = Holds(monitor, config.settings)
+        allocations, containers = (
+            Allocations(holds, monitor),
+            Containers(holds, config.settings, about.shim_id),
+        )
+        services = api.services(monitor, identity, allocations, containers)
         guard = api.guard_with_tls if any(endpoints.values()) else api.guard
         async with (
-            server.serving("shim", api.services(monitor, identity), guard, endpoints) as bound,
+            server.serving("shim", services, guard, endpoints) as bound,
             lifecycle.in_background(monitor.keep_fresh(config.refresh_seconds)),
+            lifecycle.in_background(allocations.keep_expiring()),
+            lifecycle.in_background(containers.keep_in_step()),
         ):
             yield bound[-1]
 

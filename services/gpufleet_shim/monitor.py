@@ -1,10 +1,17 @@
 """Keeps the host's snapshot fresh, as replies that are ready to send."""
 
 import asyncio
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet.common.v1.problem_pb2 import Problem
+from gpufleet.common.v1.usage_pb2 import Usage
 from gpufleet.shim.v1.health_service_pb2 import GetHealthResponse
 from gpufleet.shim.v1.instance_info_service_pb2 import GetInstanceInfoResponse, WatchInstanceInfoResponse
 from gpufleet_accelerators.detection import Snapshot
@@ -16,6 +23,8 @@ from gpufleet_shim.memory import Memory
 CPU_SHARE = 0.003
 SHORTEST_REFRESH_SECONDS = 30.0
 LONGEST_REFRESH_SECONDS = 300.0
+# However often it is asked to look again.
+_SHORTEST_PAUSE_SECONDS = 1.0
 
 log = logs.logger("shim")
 
@@ -42,12 +51,19 @@ class Monitor:
     def __init__(self, source: Source, settings: Settings, about: InstanceInfo) -> None:
         """`about` is what the shim says of itself."""
         self.changed = lifecycle.Signal()
+        # What was last published.
+        self.state = WatchInstanceInfoResponse()
+        # Whoever knows more of the accelerators' use than detection does puts itself here.
+        self.describe_use: Callable[[Snapshot], tuple[Usage, list[Problem]]] = lambda seen: (seen.usage, [])
         self._source = source
         self._about = about
         self._memory = Memory(settings)
         self._detecting = asyncio.Lock()
         self._replies: Replies | None = None
-        self._gone_ids: tuple[str, ...] = ()
+        self._snapshot: Snapshot | None = None
+        self._state_problems: list[Problem] = []
+        self._detect_time = Timestamp()
+        self._wanted = asyncio.Event()
 
     async def replies(self) -> Replies:
         while self._replies is None:
@@ -62,7 +78,12 @@ class Monitor:
                     cost = await self._refresh()
                 except Exception:
                     log.exception("detection failed")
-                await asyncio.sleep(seconds or refresh_interval(cost))
+                pause = seconds or refresh_interval(cost)
+                await asyncio.sleep(min(pause, _SHORTEST_PAUSE_SECONDS))
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(pause - _SHORTEST_PAUSE_SECONDS):
+                        await self._wanted.wait()
+                self._wanted.clear()
         finally:
             self._source.stop()
 
@@ -71,39 +92,57 @@ class Monitor:
         async with self._detecting:
             if (reply := self._memory.earlier_reply(request_id)) is not None:
                 return reply
-            gone_ids = list(self._gone_ids)
+            gone_ids = list(self._snapshot.gone_ids if self._snapshot else ())
             await self._memory.forget(gone_ids, request_id)
         log.info("changes accepted", forgotten=gone_ids)
         if gone_ids:
             await self._refresh()
         return gone_ids
 
+    def look_again(self) -> None:
+        self._wanted.set()
+
+    def forget_processes(self, accelerator_ids: Collection[str]) -> None:
+        """For accelerators whose containers are gone, so that they need not wait for the next detection."""
+        for each in self._snapshot.usage.accelerators if self._snapshot else ():
+            if each.accelerator_id in accelerator_ids and each.holders:
+                del each.holders[:]
+                self.look_again()
+        self.publish()
+
+    def publish(self) -> None:
+        if self._snapshot is None:
+            return
+        usage, problems = self.describe_use(self._snapshot)
+        state = WatchInstanceInfoResponse(info=self._snapshot.info, health=self._snapshot.health, usage=usage)
+        state.info.MergeFrom(self._about)
+        state.info.problems.extend([*self._state_problems, *problems])
+        state.info.problems.sort(key=lambda problem: -problem.severity)
+        info = GetInstanceInfoResponse(info=state.info, usage=usage, detect_time=self._detect_time)
+        if self._replies and state == self.state:
+            self._replies = dataclasses.replace(self._replies, info=info.SerializeToString())
+            return
+        if state.info != self.state.info and not state.info.simulated:
+            _log_facts(state.info)
+        health = GetHealthResponse(health=state.health)
+        self.state = state
+        self._replies = Replies(*(each.SerializeToString() for each in (info, health, state)))
+        self.changed.notify()
+
     async def _refresh(self) -> float:
         async with self._detecting:
             snapshot = await lifecycle.in_daemon_thread(lambda: self._source.detect(self._memory.previous))
             await self._memory.remember(snapshot.info)
-            self._gone_ids = snapshot.gone_ids
-            self._publish(snapshot)
+            self._snapshot, self._state_problems = snapshot, list(self._memory.problems())
+            self._detect_time.GetCurrentTime()
+            self.publish()
             return snapshot.cpu_seconds
 
-    def _publish(self, snapshot: Snapshot) -> None:
-        state = WatchInstanceInfoResponse(info=snapshot.info, health=snapshot.health)
-        state.info.MergeFrom(self._about)
-        state.info.problems.extend(self._memory.problems())
-        state.info.problems.sort(key=lambda problem: -problem.severity)
-        info = GetInstanceInfoResponse(info=state.info)
-        info.detect_time.GetCurrentTime()
-        watch = state.SerializeToString()
-        if self._replies and self._replies.watch == watch:
-            self._replies = Replies(info.SerializeToString(), self._replies.health, self._replies.watch)
-            return
-        health = GetHealthResponse(health=state.health)
-        self._replies = Replies(info.SerializeToString(), health.SerializeToString(), watch)
-        self.changed.notify()
-        if not state.info.simulated:
-            log.info(
-                "host detected",
-                accelerators=len(state.info.accelerators),
-                drivers={driver.vendor: driver.version for driver in state.info.drivers},
-                problems=sorted({problem.code for problem in state.info.problems}),
-            )
+
+def _log_facts(info: InstanceInfo) -> None:
+    log.info(
+        "host detected",
+        accelerators=len(info.accelerators),
+        drivers={driver.vendor: driver.version for driver in info.drivers},
+        problems=sorted({problem.code for problem in info.problems}),
+    )

@@ -5,6 +5,7 @@ from typing import BinaryIO
 import click
 
 from gpufleet.client import Client
+from gpufleet.inventory.v1.allocation_service_pb2 import SetCordonResponse
 from gpufleet.inventory.v1.inventory_service_pb2 import AcceptInstanceChangesResponse, RemoveInstanceResponse
 from gpufleet.shim.v1.instance_info_service_pb2 import AcceptChangesRequest
 from gpufleet.shim.v1.instance_info_service_pb2_grpc import InstanceInfoServiceStub
@@ -22,7 +23,7 @@ _ACCEPT_SECONDS = 60.0
 
 @click.group()
 def host() -> None:
-    """Add, show and remove hosts."""
+    """Add, show, cordon and remove hosts."""
 
 
 @host.command()
@@ -113,6 +114,40 @@ def accept(client: Client, name: str | None, output: str) -> None:
         print_message(AcceptInstanceChangesResponse(accelerator_ids=forgotten))
     else:
         print_lines([f"Forgot {printable(each)}." for each in forgotten] or ["No accelerator is missing."])
+
+
+@host.command()
+@click.argument("name", type=options.Text())
+@click.option(
+    "--gpu", type=options.Text(), default="", metavar="ID", help="Only this accelerator, by id or index."
+)
+@click.option("--reason", type=options.Text(), default="", metavar="TEXT", help="Why. Others will see it.")
+@options.output
+@options.client
+def cordon(client: Client, name: str, gpu: str, reason: str, output: str) -> None:
+    """Take a host or one GPU out of use. What runs there stays."""
+    client.cordon(name, accelerator_id=gpu, reason=reason)
+    _tell_of_cordon("Cordoned", name, gpu, output)
+
+
+@host.command()
+@click.argument("name", type=options.Text())
+@click.option(
+    "--gpu", type=options.Text(), default="", metavar="ID", help="Only this accelerator, by id or index."
+)
+@options.output
+@options.client
+def uncordon(client: Client, name: str, gpu: str, output: str) -> None:
+    """Put a host or one GPU back in use."""
+    client.uncordon(name, accelerator_id=gpu)
+    _tell_of_cordon("Uncordoned", name, gpu, output)
+
+
+def _tell_of_cordon(done: str, name: str, gpu: str, output: str) -> None:
+    if output == "json":
+        print_message(SetCordonResponse())
+    else:
+        click.echo(f"{done} {gpu} on {name}." if gpu else f"{done} {name}.")
 
 
 def _accept_here(socket: UnixAddress) -> list[str]:

@@ -33,7 +33,9 @@ def row(instance: Instance, *, verbose: bool) -> list[str]:
         *([_drivers(instance) if known else words.UNKNOWN] if verbose else []),
         words.enum_word(instance, "status"),
         words.UNKNOWN if is_gone else words.enum_word(instance.health, "status"),
-        ", ".join(filter(None, (*_node_notes(instance), "" if is_gone else _busy(instance)))),
+        ", ".join(
+            filter(None, (*_node_notes(instance), _cordons(instance), "" if is_gone else _busy(instance)))
+        ),
     ]
 
 
@@ -59,6 +61,11 @@ def _node_notes(instance: Instance) -> Iterator[str]:
     if instance.HasField("kubernetes") and not (node.schedulable or node.not_ready or node.cordoned):
         yield "tainted"
     yield from dict.fromkeys(map(words.sharing, node.resources))
+
+
+def _cordons(instance: Instance) -> str:
+    count = sum(each.HasField("cordon_reason") for each in instance.usage.accelerators)
+    return "cordoned" if instance.usage.cordon_reason else f"{count} cordoned" if count else ""
 
 
 def _busy(instance: Instance) -> str:

@@ -11,6 +11,7 @@ from gpufleet.common.v1.problem_pb2 import Problem
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE, Instance
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesNode
 from gpufleet_cli.text import layout, topology, words
+from gpufleet_offers import holders
 from gpufleet_rpc.errors import printable
 
 _MARKS = ("integrated", "virtual", "unified_memory", "whole_host_only", "stale")
@@ -28,6 +29,7 @@ def instance(shown: Instance) -> Iterator[str]:
         ("Certificate", f"expires {_time(expiry)}" if shown.certificate.HasField("expire_time") else ""),
         ("Kubernetes", f"node {node.name}, {scheduling}" if shown.HasField("kubernetes") else ""),
         ("Status", words.enum_word(shown, "status")),
+        ("Cordoned", shown.usage.cordon_reason),
         ("Since", _time(shown.status_time)),
         ("Why", shown.status_message),
     ]
@@ -81,11 +83,16 @@ def _resources(node: KubernetesNode) -> Iterator[str]:
 
 
 def _holders(shown: Instance) -> Iterator[str]:
-    holders = {each.accelerator_id: each.holders for each in shown.usage.accelerators}
+    uses = {each.accelerator_id: each for each in shown.usage.accelerators}
     rows = [
-        [str(number), words.holder(holder)]
+        [str(number), text]
         for number, each in enumerate(shown.info.accelerators)
-        for holder in holders.get(each.id, ())
+        if (use := uses.get(each.id))
+        for text in [
+            *map(holders.describe, use.holders),
+            use.cordon_reason and f"cordon: {use.cordon_reason}",
+        ]
+        if text
     ]
     if rows:
         title = "LAST HELD BY" if shown.status == INSTANCE_STATUS_UNREACHABLE else "HELD BY"

@@ -5,7 +5,6 @@ from typing import Any
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
-from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_POD, Holder
 from gpufleet.inventory.v1 import kubernetes_pb2
 
 UNKNOWN = "?"
@@ -39,7 +38,7 @@ def gigabytes(mib: int) -> str:
 
 
 def model(accelerator: Accelerator) -> str:
-    return accelerator.name or accelerator.product or accelerator.vendor
+    return accelerator.name or accelerator.product or accelerator.pci_id or accelerator.vendor
 
 
 def memory(accelerator: Accelerator) -> str:
@@ -60,13 +59,6 @@ def is_slice(accelerator: Accelerator) -> bool:
 def sharing(resource: kubernetes_pb2.NodeResource) -> str:
     """Empty for whole cards."""
     return _SHARING.get(resource.sharing, "")
-
-
-def holder(shown: Holder) -> str:
-    if shown.kind == HOLDER_KIND_POD:
-        return f"pod {shown.name}"
-    details = ", ".join(filter(None, (shown.user, f"pid {shown.pid}" if shown.pid else "")))
-    return (shown.name or "a process") + (f" ({details})" if details else "")
 
 
 def gpus(info: InstanceInfo) -> str:

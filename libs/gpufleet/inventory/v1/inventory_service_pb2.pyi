@@ -244,7 +244,7 @@ class AddInstanceRequest(_message.Message):
     Up to 128 characters.
     """
     simulated: _builtins.bool
-    """Marks the instance as simulated, until its shim says whether it is."""
+    """Marks the instance as simulated for good, even if its shim cannot say so."""
     def __init__(
         self,
         *,

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from gpufleet.common.v1 import container_pb2 as _container_pb2
+from gpufleet.common.v1 import project_pb2 as _project_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -76,3 +77,411 @@ class ListContainersResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListContainersResponse: _TypeAlias = ListContainersResponse  # noqa: Y015
+
+@_typing.final
+class DeployProjectRequest(_message.Message):
+    """The request of DeployProject."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROJECT_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    PLAN_ID_FIELD_NUMBER: _builtins.int
+    owner: _builtins.str
+    """Who it is for. Up to 128 characters."""
+    validate_only: _builtins.bool
+    """Only sends the plan."""
+    plan_id: _builtins.str
+    """If set, the call is refused unless its plan has this id."""
+    @_builtins.property
+    def project(self) -> _project_pb2.Project:
+        """The whole project, of at most 1000 containers. Those that it no longer has are removed."""
+
+    @_builtins.property
+    def origin(self) -> Global___Origin:
+        """The machine that read the Compose file."""
+
+    def __init__(
+        self,
+        *,
+        project: _project_pb2.Project | None = ...,
+        owner: _builtins.str = ...,
+        origin: Global___Origin | None = ...,
+        validate_only: _builtins.bool = ...,
+        plan_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "project", b"project"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "owner", b"owner", "plan_id", b"plan_id", "project", b"project", "validate_only", b"validate_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeployProjectRequest: _TypeAlias = DeployProjectRequest  # noqa: Y015
+
+@_typing.final
+class DeployProjectResponse(_message.Message):
+    """One piece of news from DeployProject."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLAN_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def plan(self) -> Global___Plan:
+        """What will be done. Without a `plan_id`, another plan follows if a new host fails before anything
+        has changed.
+        """
+
+    @_builtins.property
+    def progress(self) -> _project_pb2.Progress:
+        """How it goes."""
+
+    def __init__(
+        self,
+        *,
+        plan: Global___Plan | None = ...,
+        progress: _project_pb2.Progress | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["news", b"news", "plan", b"plan", "progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["news", b"news", "plan", b"plan", "progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["plan", "progress"]  # noqa: Y015
+    _WhichOneofArgType_news: _TypeAlias = _typing.Literal["news", b"news"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_news) -> _WhichOneofReturnType_news | None: ...
+
+Global___DeployProjectResponse: _TypeAlias = DeployProjectResponse  # noqa: Y015
+
+@_typing.final
+class RunContainerRequest(_message.Message):
+    """The request of RunContainer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROJECT_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    DETACH_FIELD_NUMBER: _builtins.int
+    owner: _builtins.str
+    """Who it is for. Up to 128 characters."""
+    detach: _builtins.bool
+    """Ends once the container runs, and leaves it. Otherwise its output and exit status follow, and it is
+    removed when it exits.
+    """
+    @_builtins.property
+    def project(self) -> _project_pb2.Project:
+        """A project of one service with one replica."""
+
+    @_builtins.property
+    def origin(self) -> Global___Origin:
+        """The caller's machine."""
+
+    def __init__(
+        self,
+        *,
+        project: _project_pb2.Project | None = ...,
+        owner: _builtins.str = ...,
+        origin: Global___Origin | None = ...,
+        detach: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "project", b"project"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detach", b"detach", "origin", b"origin", "owner", b"owner", "project", b"project"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RunContainerRequest: _TypeAlias = RunContainerRequest  # noqa: Y015
+
+@_typing.final
+class RunContainerResponse(_message.Message):
+    """One piece of news from RunContainer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> _project_pb2.Progress:
+        """The news."""
+
+    def __init__(
+        self,
+        *,
+        progress: _project_pb2.Progress | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RunContainerResponse: _TypeAlias = RunContainerResponse  # noqa: Y015
+
+@_typing.final
+class RemoveProjectRequest(_message.Message):
+    """The request of RemoveProject."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROJECT_FIELD_NUMBER: _builtins.int
+    VOLUMES_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    PLAN_ID_FIELD_NUMBER: _builtins.int
+    project: _builtins.str
+    """The project's name."""
+    volumes: _builtins.bool
+    """Removes its volumes too, after which its services may go to any host."""
+    validate_only: _builtins.bool
+    """Only sends the plan."""
+    plan_id: _builtins.str
+    """If set, the call is refused unless its plan has this id."""
+    def __init__(
+        self,
+        *,
+        project: _builtins.str = ...,
+        volumes: _builtins.bool = ...,
+        validate_only: _builtins.bool = ...,
+        plan_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["plan_id", b"plan_id", "project", b"project", "validate_only", b"validate_only", "volumes", b"volumes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemoveProjectRequest: _TypeAlias = RemoveProjectRequest  # noqa: Y015
+
+@_typing.final
+class RemoveProjectResponse(_message.Message):
+    """One piece of news from RemoveProject."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLAN_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def plan(self) -> Global___Plan:
+        """What will be done."""
+
+    @_builtins.property
+    def progress(self) -> _project_pb2.Progress:
+        """How it goes."""
+
+    def __init__(
+        self,
+        *,
+        plan: Global___Plan | None = ...,
+        progress: _project_pb2.Progress | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["news", b"news", "plan", b"plan", "progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["news", b"news", "plan", b"plan", "progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["plan", "progress"]  # noqa: Y015
+    _WhichOneofArgType_news: _TypeAlias = _typing.Literal["news", b"news"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_news) -> _WhichOneofReturnType_news | None: ...
+
+Global___RemoveProjectResponse: _TypeAlias = RemoveProjectResponse  # noqa: Y015
+
+@_typing.final
+class StreamLogsRequest(_message.Message):
+    """The request of StreamLogs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROJECT_FIELD_NUMBER: _builtins.int
+    SERVICES_FIELD_NUMBER: _builtins.int
+    FOLLOW_FIELD_NUMBER: _builtins.int
+    TAIL_FIELD_NUMBER: _builtins.int
+    project: _builtins.str
+    """A project's name, or else a container's."""
+    follow: _builtins.bool
+    """Goes on until the containers have stopped."""
+    tail: _builtins.int
+    """Only so many of each container's last lines. Unset is all."""
+    @_builtins.property
+    def services(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Only these services. If empty, all."""
+
+    def __init__(
+        self,
+        *,
+        project: _builtins.str = ...,
+        services: _abc.Iterable[_builtins.str] | None = ...,
+        follow: _builtins.bool = ...,
+        tail: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "tail", b"tail"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "follow", b"follow", "project", b"project", "services", b"services", "tail", b"tail"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__tail: _TypeAlias = _typing.Literal["tail"]  # noqa: Y015
+    _WhichOneofArgType__tail: _TypeAlias = _typing.Literal["_tail", b"_tail"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tail) -> _WhichOneofReturnType__tail | None: ...
+
+Global___StreamLogsRequest: _TypeAlias = StreamLogsRequest  # noqa: Y015
+
+@_typing.final
+class StreamLogsResponse(_message.Message):
+    """One piece from StreamLogs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOG_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
+    note: _builtins.str
+    """Why one host's logs are missing, while others go on."""
+    @_builtins.property
+    def log(self) -> _container_pb2.LogChunk:
+        """Something that a container printed."""
+
+    def __init__(
+        self,
+        *,
+        log: _container_pb2.LogChunk | None = ...,
+        note: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["log", b"log", "news", b"news", "note", b"note"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["log", b"log", "news", b"news", "note", b"note"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["log", "note"]  # noqa: Y015
+    _WhichOneofArgType_news: _TypeAlias = _typing.Literal["news", b"news"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_news) -> _WhichOneofReturnType_news | None: ...
+
+Global___StreamLogsResponse: _TypeAlias = StreamLogsResponse  # noqa: Y015
+
+@_typing.final
+class Origin(_message.Message):
+    """The machine that a request's relative paths are of."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BOOT_ID_FIELD_NUMBER: _builtins.int
+    HOSTNAME_FIELD_NUMBER: _builtins.int
+    boot_id: _builtins.str
+    """As in `InstanceInfo`."""
+    hostname: _builtins.str
+    """Its host name, for messages."""
+    def __init__(
+        self,
+        *,
+        boot_id: _builtins.str = ...,
+        hostname: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "hostname", b"hostname"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Origin: _TypeAlias = Origin  # noqa: Y015
+
+@_typing.final
+class Plan(_message.Message):
+    """What a call would do to a project."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
+    INSTANCES_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Equal for plans that do the same."""
+    @_builtins.property
+    def steps(self) -> _containers.RepeatedCompositeFieldContainer[_project_pb2.Step]:
+        """One step for each container, host after host."""
+
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What else the user should know, such as why the project is on two hosts."""
+
+    @_builtins.property
+    def instances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the instances on which something changes. With none, there is nothing to do."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        steps: _abc.Iterable[_project_pb2.Step] | None = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
+        instances: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "instances", b"instances", "notes", b"notes", "steps", b"steps"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Plan: _TypeAlias = Plan  # noqa: Y015
+
+@_typing.final
+class ProjectPlacement(_message.Message):
+    """What the inventory must remember of a project beyond its reported containers. It is in no reply."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    HOSTS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The project's name."""
+    @_builtins.property
+    def hosts(self) -> _containers.RepeatedCompositeFieldContainer[Global___HostPlacement]:
+        """One entry a host."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        hosts: _abc.Iterable[Global___HostPlacement] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hosts", b"hosts", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProjectPlacement: _TypeAlias = ProjectPlacement  # noqa: Y015
+
+@_typing.final
+class HostPlacement(_message.Message):
+    """What a project has on one host. A replica is written `SERVICE/NUMBER`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHIM_ID_FIELD_NUMBER: _builtins.int
+    ASKED_REPLICAS_FIELD_NUMBER: _builtins.int
+    ANCHORED_REPLICAS_FIELD_NUMBER: _builtins.int
+    VOLUMES_FIELD_NUMBER: _builtins.int
+    shim_id: _builtins.str
+    """The host's `Instance.shim_id`, which outlasts being removed and added again."""
+    @_builtins.property
+    def asked_replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Replicas that its shim was asked to run, with an outcome that is not known yet."""
+
+    @_builtins.property
+    def anchored_replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Replicas that have had volumes here."""
+
+    @_builtins.property
+    def volumes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The project's own named volumes here."""
+
+    def __init__(
+        self,
+        *,
+        shim_id: _builtins.str = ...,
+        asked_replicas: _abc.Iterable[_builtins.str] | None = ...,
+        anchored_replicas: _abc.Iterable[_builtins.str] | None = ...,
+        volumes: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchored_replicas", b"anchored_replicas", "asked_replicas", b"asked_replicas", "shim_id", b"shim_id", "volumes", b"volumes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HostPlacement: _TypeAlias = HostPlacement  # noqa: Y015

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class ProjectServiceStub:
-    """Containers and Compose projects on the fleet.
+    """Containers and Compose projects on the fleet. The inventory chooses the hosts, and their shims do the
+    rest. One project is changed by one call at a time. When a call ends, every list shows its effect.
     """
 
     def __init__(self, channel):
@@ -40,14 +41,66 @@ class ProjectServiceStub:
                 request_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.ListContainersRequest.SerializeToString,
                 response_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.ListContainersResponse.FromString,
                 _registered_method=True)
+        self.DeployProject = channel.unary_stream(
+                '/gpufleet.inventory.v1.ProjectService/DeployProject',
+                request_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.DeployProjectRequest.SerializeToString,
+                response_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.DeployProjectResponse.FromString,
+                _registered_method=True)
+        self.RunContainer = channel.unary_stream(
+                '/gpufleet.inventory.v1.ProjectService/RunContainer',
+                request_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RunContainerRequest.SerializeToString,
+                response_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RunContainerResponse.FromString,
+                _registered_method=True)
+        self.RemoveProject = channel.unary_stream(
+                '/gpufleet.inventory.v1.ProjectService/RemoveProject',
+                request_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RemoveProjectRequest.SerializeToString,
+                response_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RemoveProjectResponse.FromString,
+                _registered_method=True)
+        self.StreamLogs = channel.unary_stream(
+                '/gpufleet.inventory.v1.ProjectService/StreamLogs',
+                request_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.StreamLogsRequest.SerializeToString,
+                response_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.StreamLogsResponse.FromString,
+                _registered_method=True)
 
 
 class ProjectServiceServicer:
-    """Containers and Compose projects on the fleet.
+    """Containers and Compose projects on the fleet. The inventory chooses the hosts, and their shims do the
+    rest. One project is changed by one call at a time. When a call ends, every list shows its effect.
     """
 
     def ListContainers(self, request, context):
-        """Lists containers as the shims last reported them.
+        """Lists containers as the shims last reported them, in order of project, service and replica.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeployProject(self, request, context):
+        """Makes the fleet's containers of a project match it. Every shim concerned checks its part before any
+        changes anything. It goes on if the caller hangs up, and is safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RunContainer(self, request, context):
+        """Runs one container. While its name is in use, a repeat gets ALREADY_EXISTS. Hanging up does not stop
+        the container: RemoveProject does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveProject(self, request, context):
+        """Stops and removes a project's containers and networks. It goes on if the caller hangs up, and is safe
+        to repeat: the plan for an unknown project is empty.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StreamLogs(self, request, context):
+        """Sends what containers printed. That may hold secrets, so it needs an admin token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -61,6 +114,26 @@ def add_ProjectServiceServicer_to_server(servicer, server):
                     request_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.ListContainersRequest.FromString,
                     response_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.ListContainersResponse.SerializeToString,
             ),
+            'DeployProject': grpc.unary_stream_rpc_method_handler(
+                    servicer.DeployProject,
+                    request_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.DeployProjectRequest.FromString,
+                    response_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.DeployProjectResponse.SerializeToString,
+            ),
+            'RunContainer': grpc.unary_stream_rpc_method_handler(
+                    servicer.RunContainer,
+                    request_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RunContainerRequest.FromString,
+                    response_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RunContainerResponse.SerializeToString,
+            ),
+            'RemoveProject': grpc.unary_stream_rpc_method_handler(
+                    servicer.RemoveProject,
+                    request_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RemoveProjectRequest.FromString,
+                    response_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RemoveProjectResponse.SerializeToString,
+            ),
+            'StreamLogs': grpc.unary_stream_rpc_method_handler(
+                    servicer.StreamLogs,
+                    request_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.StreamLogsRequest.FromString,
+                    response_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.StreamLogsResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'gpufleet.inventory.v1.ProjectService', rpc_method_handlers)
@@ -70,7 +143,8 @@ def add_ProjectServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ProjectService:
-    """Containers and Compose projects on the fleet.
+    """Containers and Compose projects on the fleet. The inventory chooses the hosts, and their shims do the
+    rest. One project is changed by one call at a time. When a call ends, every list shows its effect.
     """
 
     @staticmethod
@@ -90,6 +164,114 @@ class ProjectService:
             '/gpufleet.inventory.v1.ProjectService/ListContainers',
             gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.ListContainersRequest.SerializeToString,
             gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.ListContainersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeployProject(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gpufleet.inventory.v1.ProjectService/DeployProject',
+            gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.DeployProjectRequest.SerializeToString,
+            gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.DeployProjectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RunContainer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gpufleet.inventory.v1.ProjectService/RunContainer',
+            gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RunContainerRequest.SerializeToString,
+            gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RunContainerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveProject(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gpufleet.inventory.v1.ProjectService/RemoveProject',
+            gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RemoveProjectRequest.SerializeToString,
+            gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RemoveProjectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StreamLogs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gpufleet.inventory.v1.ProjectService/StreamLogs',
+            gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.StreamLogsRequest.SerializeToString,
+            gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.StreamLogsResponse.FromString,
             options,
             channel_credentials,
             insecure,

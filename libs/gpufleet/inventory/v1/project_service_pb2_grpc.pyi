@@ -27,25 +27,59 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ProjectServiceStub:
-    """Containers and Compose projects on the fleet."""
+    """Containers and Compose projects on the fleet. The inventory chooses the hosts, and their shims do the
+    rest. One project is changed by one call at a time. When a call ends, every list shows its effect.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ProjectServiceAsyncStub: ...
     ListContainers: _grpc.UnaryUnaryMultiCallable[_project_service_pb2.ListContainersRequest, _project_service_pb2.ListContainersResponse]
-    """Lists containers as the shims last reported them."""
+    """Lists containers as the shims last reported them, in order of project, service and replica."""
+    DeployProject: _grpc.UnaryStreamMultiCallable[_project_service_pb2.DeployProjectRequest, _project_service_pb2.DeployProjectResponse]
+    """Makes the fleet's containers of a project match it. Every shim concerned checks its part before any
+    changes anything. It goes on if the caller hangs up, and is safe to repeat.
+    """
+    RunContainer: _grpc.UnaryStreamMultiCallable[_project_service_pb2.RunContainerRequest, _project_service_pb2.RunContainerResponse]
+    """Runs one container. While its name is in use, a repeat gets ALREADY_EXISTS. Hanging up does not stop
+    the container: RemoveProject does.
+    """
+    RemoveProject: _grpc.UnaryStreamMultiCallable[_project_service_pb2.RemoveProjectRequest, _project_service_pb2.RemoveProjectResponse]
+    """Stops and removes a project's containers and networks. It goes on if the caller hangs up, and is safe
+    to repeat: the plan for an unknown project is empty.
+    """
+    StreamLogs: _grpc.UnaryStreamMultiCallable[_project_service_pb2.StreamLogsRequest, _project_service_pb2.StreamLogsResponse]
+    """Sends what containers printed. That may hold secrets, so it needs an admin token."""
 
 @_typing.type_check_only
 class ProjectServiceAsyncStub(ProjectServiceStub):
-    """Containers and Compose projects on the fleet."""
+    """Containers and Compose projects on the fleet. The inventory chooses the hosts, and their shims do the
+    rest. One project is changed by one call at a time. When a call ends, every list shows its effect.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     ListContainers: _aio.UnaryUnaryMultiCallable[_project_service_pb2.ListContainersRequest, _project_service_pb2.ListContainersResponse]  # type: ignore[assignment]
-    """Lists containers as the shims last reported them."""
+    """Lists containers as the shims last reported them, in order of project, service and replica."""
+    DeployProject: _aio.UnaryStreamMultiCallable[_project_service_pb2.DeployProjectRequest, _project_service_pb2.DeployProjectResponse]  # type: ignore[assignment]
+    """Makes the fleet's containers of a project match it. Every shim concerned checks its part before any
+    changes anything. It goes on if the caller hangs up, and is safe to repeat.
+    """
+    RunContainer: _aio.UnaryStreamMultiCallable[_project_service_pb2.RunContainerRequest, _project_service_pb2.RunContainerResponse]  # type: ignore[assignment]
+    """Runs one container. While its name is in use, a repeat gets ALREADY_EXISTS. Hanging up does not stop
+    the container: RemoveProject does.
+    """
+    RemoveProject: _aio.UnaryStreamMultiCallable[_project_service_pb2.RemoveProjectRequest, _project_service_pb2.RemoveProjectResponse]  # type: ignore[assignment]
+    """Stops and removes a project's containers and networks. It goes on if the caller hangs up, and is safe
+    to repeat: the plan for an unknown project is empty.
+    """
+    StreamLogs: _aio.UnaryStreamMultiCallable[_project_service_pb2.StreamLogsRequest, _project_service_pb2.StreamLogsResponse]  # type: ignore[assignment]
+    """Sends what containers printed. That may hold secrets, so it needs an admin token."""
 
 class ProjectServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Containers and Compose projects on the fleet."""
+    """Containers and Compose projects on the fleet. The inventory chooses the hosts, and their shims do the
+    rest. One project is changed by one call at a time. When a call ends, every list shows its effect.
+    """
 
     @_abc_1.abstractmethod
     def ListContainers(
@@ -53,6 +87,44 @@ class ProjectServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _project_service_pb2.ListContainersRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_project_service_pb2.ListContainersResponse, _abc.Awaitable[_project_service_pb2.ListContainersResponse]]:
-        """Lists containers as the shims last reported them."""
+        """Lists containers as the shims last reported them, in order of project, service and replica."""
+
+    @_abc_1.abstractmethod
+    def DeployProject(
+        self,
+        request: _project_service_pb2.DeployProjectRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_project_service_pb2.DeployProjectResponse], _abc.AsyncIterator[_project_service_pb2.DeployProjectResponse]]:
+        """Makes the fleet's containers of a project match it. Every shim concerned checks its part before any
+        changes anything. It goes on if the caller hangs up, and is safe to repeat.
+        """
+
+    @_abc_1.abstractmethod
+    def RunContainer(
+        self,
+        request: _project_service_pb2.RunContainerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_project_service_pb2.RunContainerResponse], _abc.AsyncIterator[_project_service_pb2.RunContainerResponse]]:
+        """Runs one container. While its name is in use, a repeat gets ALREADY_EXISTS. Hanging up does not stop
+        the container: RemoveProject does.
+        """
+
+    @_abc_1.abstractmethod
+    def RemoveProject(
+        self,
+        request: _project_service_pb2.RemoveProjectRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_project_service_pb2.RemoveProjectResponse], _abc.AsyncIterator[_project_service_pb2.RemoveProjectResponse]]:
+        """Stops and removes a project's containers and networks. It goes on if the caller hangs up, and is safe
+        to repeat: the plan for an unknown project is empty.
+        """
+
+    @_abc_1.abstractmethod
+    def StreamLogs(
+        self,
+        request: _project_service_pb2.StreamLogsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_project_service_pb2.StreamLogsResponse], _abc.AsyncIterator[_project_service_pb2.StreamLogsResponse]]:
+        """Sends what containers printed. That may hold secrets, so it needs an admin token."""
 
 def add_ProjectServiceServicer_to_server(servicer: ProjectServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

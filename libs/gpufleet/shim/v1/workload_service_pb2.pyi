@@ -34,8 +34,8 @@ class AllocateRequest(_message.Message):
     LIFETIME_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     allocation_id: _builtins.str
-    """Chosen by the caller. For a week after it has ended, the same id gets the same answer, be that an
-    allocation or a refusal.
+    """Chosen by the caller. The same id gets the same answer, be that an allocation or a refusal, for a
+    week after it has ended and while it is among the last 2000 that have.
     """
     owner: _builtins.str
     """Who it is for."""

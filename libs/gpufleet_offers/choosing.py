@@ -1,0 +1,191 @@
+"""Which accelerators of one instance a request gets. The shim decides by it, and the inventory foresees."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.common.v1.allocation_pb2 import GpuRequest
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_offers import closeness, holders, matching
+from gpufleet_offers.devices import Device, Kind, devices
+from gpufleet_offers.spec import GpuSpec, parse_gpu
+from gpufleet_offers.stock import group_size
+from gpufleet_rpc import errors
+from gpufleet_rpc.errors import quoted
+
+MAX_IDS = 256
+_MOST_REASONS = 4
+
+
+def spec_of(request: GpuRequest) -> GpuSpec:
+    """Raises for a request that no host could satisfy."""
+    if request.all and request.accelerator_ids:
+        raise errors.InvalidArgumentError("Ask for all accelerators or for some by id, not both.")
+    if len(request.accelerator_ids) > MAX_IDS:
+        raise errors.InvalidArgumentError(f"A request names at most {MAX_IDS} accelerators.")
+    return parse_gpu(request.spec) if request.spec else GpuSpec()
+
+
+def choose(
+    instance: Instance, request: GpuRequest, *, own: Collection[str] = (), taken: Collection[str] = ()
+) -> list[Accelerator]:
+    """`own` count as idle and are preferred. `taken` are never chosen."""
+    host, spec = _Host(instance, own, taken), spec_of(request)
+    if request.accelerator_ids:
+        chosen = host.named(request.accelerator_ids, spec)
+    else:
+        chosen = host.all(spec) if request.all else host.some(spec)
+    return [each.accelerator for each in chosen]
+
+
+def check_idle(instance: Instance, accelerator_ids: Collection[str]) -> None:
+    _Host(instance, (), ()).check_idle(accelerator_ids)
+
+
+def named(accelerators: Iterable[Accelerator], name: str) -> list[Accelerator]:
+    """By id, hardware id or index. An index is shared by the vendors of a mixed host."""
+    return [
+        each
+        for each in accelerators
+        if name and name in (each.id, each.hardware_id, str(each.index) if each.HasField("index") else "")
+    ]
+
+
+def one_named(accelerators: Iterable[Accelerator], name: str, host: str) -> Accelerator:
+    found = named(accelerators, name)
+    if not found:
+        raise errors.NotFoundError(
+            f"{host} has no accelerator {quoted(name)}. `gpufleet host show` lists them."
+        )
+    if len(found) > 1:
+        raise errors.FailedPreconditionError(
+            f"On {host}, {quoted(name)} could be of several vendors. Give its id."
+        )
+    return found[0]
+
+
+class _Host:
+    def __init__(self, instance: Instance, own: Collection[str], taken: Collection[str]) -> None:
+        self._instance = instance
+        self._name = instance.name or instance.info.hostname or "This host"
+        self._own = own
+        self._taken = taken
+        self._devices = list(devices(instance))
+
+    def named(self, names: Sequence[str], spec: GpuSpec) -> list[Device]:
+        of_vendor = [each for each in self._instance.info.accelerators if spec.vendor in ("", each.vendor)]
+        by_id = {each.accelerator.id: each for each in self._fitting(spec)}
+        wanted: dict[str, Device] = {}
+        for name in names:
+            accelerator = one_named(of_vendor, name, self._name)
+            if accelerator.id not in by_id:
+                raise errors.FailedPreconditionError(
+                    f"{accelerator.id} on {self._name} is of another kind, is split, or is for a display."
+                )
+            wanted[accelerator.id] = by_id[accelerator.id]
+        return self._exactly(list(wanted.values()))
+
+    def all(self, spec: GpuSpec) -> list[Device]:
+        cordoned = {each.accelerator_id for each in self._instance.usage.accelerators if each.cordon_reason}
+        fitting = self._fitting(spec)
+        out_of_use = cordoned.difference(self._own).union(self._taken)
+        usable = [
+            each for each in fitting if each.accelerator.allocatable and each.accelerator.id not in out_of_use
+        ]
+        if not usable:
+            raise self._shortage("any", fitting)
+        [(vendor, _)] = Counter(each.kind.vendor for each in usable).most_common(1)
+        return self._exactly([each for each in usable if each.kind.vendor == vendor], in_groups=False)
+
+    def some(self, spec: GpuSpec) -> list[Device]:
+        fitting = self._fitting(spec)
+        by_kind: dict[Kind, list[Device]] = defaultdict(list)
+        for each in fitting:
+            by_kind[each.kind].append(each)
+        # What it has already, then whole cards, then the smallest that will do.
+        for kind, alike in sorted(
+            by_kind.items(),
+            key=lambda item: (not self._owned(item[1]), bool(item[0].profile), item[0].nominal_memory_gb),
+        ):
+            idle = list(filter(self._is_free, alike))
+            counts = matching.allowed_counts(spec.count, self._group_size(alike), len(idle))
+            if counts and not self._held_up(kind):
+                return self._closest(idle, counts[0])
+        sizes = {self._group_size(alike) for alike in by_kind.values()}
+        if sizes and not any(matching.allowed_counts(spec.count, size, MAX_IDS) for size in sizes):
+            raise self._wrong_group(min(sizes))
+        raise self._shortage(spec.count.in_words() + (" of one model" if len(by_kind) > 1 else ""), fitting)
+
+    def check_idle(self, ids: Collection[str]) -> None:
+        wanted = [each for each in self._devices if each.accelerator.id in ids]
+        if len(wanted) < len(ids) or not all(map(self._is_free, wanted)):
+            raise self._shortage(str(len(ids)), wanted)
+
+    def _closest(self, idle: list[Device], count: int) -> list[Device]:
+        own = self._owned(idle)
+        pool = own if len(own) >= count else idle
+        fixed = [] if pool is own else [pool.index(each) for each in own]
+        matrix = closeness.scores([each.accelerator.id for each in pool], self._instance.info.links)
+        return [pool[each] for each in closeness.best(matrix, count, fixed)]
+
+    def _exactly(self, wanted: list[Device], *, in_groups: bool = True) -> list[Device]:
+        if not all(map(self._is_free, wanted)):
+            raise self._shortage(str(len(wanted)), wanted)
+        for kind, count in Counter(each.kind for each in wanted).items():
+            size = self._group_size([each for each in self._devices if each.kind == kind])
+            if in_groups and count % size:
+                raise self._wrong_group(size)
+            if blockers := self._held_up(kind):
+                raise self._shortage("all", blockers)
+        return wanted
+
+    def _held_up(self, kind: Kind) -> list[Device]:
+        """Devices that cannot be kept apart go to nobody while any of them is in use."""
+        family = [
+            each
+            for each in self._devices
+            if each.kind.vendor == kind.vendor and each.accelerator.whole_host_only
+        ]
+        return [each for each in family if each.kind != kind and not self._is_free(each)]
+
+    def _fitting(self, spec: GpuSpec) -> list[Device]:
+        kinds = {
+            kind for kind in {each.kind for each in self._devices} if not matching.kind_misses(spec, kind)
+        }
+        return [each for each in self._devices if each.kind in kinds]
+
+    def _group_size(self, alike: list[Device]) -> int:
+        return group_size(self._instance, alike, len(self._devices))
+
+    def _owned(self, among: list[Device]) -> list[Device]:
+        return [each for each in among if each.accelerator.id in self._own] if self._own else []
+
+    def _is_free(self, device: Device) -> bool:
+        accelerator = device.accelerator
+        is_own = accelerator.id in self._own and accelerator.allocatable
+        return (bool(device.free) or is_own) and accelerator.id not in self._taken
+
+    def _wrong_group(self, size: int) -> errors.GpufleetError:
+        return errors.FailedPreconditionError(f"{self._name} hands out its accelerators in groups of {size}.")
+
+    def _shortage(self, needed: str, among: list[Device]) -> errors.GpufleetError:
+        if not among:
+            return errors.ResourceExhaustedError(f"{self._name} has no accelerator of that kind.")
+        reasons = Counter(self._reason(each) for each in among if not self._is_free(each))
+        told = [f"{count} {reason}" for reason, count in reasons.most_common(_MOST_REASONS)]
+        told += ["and more"] if len(reasons) > _MOST_REASONS else []
+        return errors.ResourceExhaustedError(
+            f"{self._name} has {len(among) - reasons.total()} idle of {len(among)}, and this needs {needed}"
+            + (f": {', '.join(told)}." if told else ".")
+        )
+
+    def _reason(self, device: Device) -> str:
+        usage, own_id = self._instance.usage, device.accelerator.id
+        use = next((each for each in usage.accelerators if each.accelerator_id == own_id), None)
+        if not device.accelerator.allocatable:
+            return "unhealthy"
+        if own_id in self._taken:
+            return "needed by the rest of the project"
+        if use and use.holders:
+            return f"held by {holders.describe(use.holders[0])}"
+        return f"cordoned ({(use and use.cordon_reason) or usage.cordon_reason})"

@@ -1,0 +1,122 @@
+"""`gpufleet allocate`, `release` and `allocations`."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+
+import click
+
+from gpufleet.client import Client
+from gpufleet.common.v1.allocation_pb2 import Allocation
+from gpufleet.inventory.v1.allocation_service_pb2 import ReleaseResponse
+from gpufleet_cli import options
+from gpufleet_cli.output import print_json, print_lines, print_message, remark
+from gpufleet_cli.text import layout, words
+from gpufleet_offers.spec import parse_gpu
+from gpufleet_rpc import request_ids
+from gpufleet_rpc.errors import UnavailableError, printable
+
+
+@click.command()
+@click.option("--gpu", type=options.Text(), default="", metavar="SPEC", help="Such as 2, H100:4 or 24GB..")
+@click.option(
+    "--gpu-id", type=options.Text(), multiple=True, metavar="ID", help="This accelerator. Repeat for more."
+)
+@click.option("--host", type=options.Text(), default="", help="Only this instance.")
+@click.option("--fleet", type=options.Text(), default="", help="Only this fleet.")
+@click.option("--expires", type=options.Duration(), help="Give it back after this long, such as 90m or 2d.")
+@click.option(
+    "--owner", type=options.Text(), default=options.user_name, help="Who it is for. By default you."
+)
+@click.option("--request-id", type=options.Text(), metavar="ID", help="Makes repeating the command safe.")
+@options.output
+@options.client
+def allocate(
+    client: Client,
+    gpu: str,
+    gpu_id: tuple[str, ...],
+    host: str,
+    fleet: str,
+    expires: timedelta | None,
+    owner: str,
+    request_id: str | None,
+    output: str,
+) -> None:
+    """Reserve idle GPUs of one host.
+
+    What it prints is shell text: on that host, use `eval "$(gpufleet allocate --gpu 2)"`.
+    """
+    if not gpu and not gpu_id:
+        raise click.UsageError("Say what to allocate, with --gpu SPEC or --gpu-id ID.")
+    if gpu:
+        parse_gpu(gpu)
+    request_id = request_id or request_ids.new()
+    try:
+        made = client.allocate(
+            gpu,
+            accelerator_ids=gpu_id,
+            instance=host,
+            fleet=fleet,
+            owner=owner,
+            lifetime=expires,
+            request_id=request_id,
+        )
+    except UnavailableError as error:
+        raise UnavailableError(
+            f"{error} To be sure of one allocation, repeat with --request-id {request_id}."
+        ) from None
+    if output == "json":
+        print_message(made)
+    else:
+        print_lines(_as_shell(made))
+        remark(f"Give it back with `gpufleet release {made.id}`.")
+
+
+@click.command()
+@click.argument("allocation_id", metavar="ID", type=options.Text())
+@options.output
+@options.client
+def release(client: Client, allocation_id: str, output: str) -> None:
+    """Give an allocation back. It is safe to repeat."""
+    client.release(allocation_id)
+    if output == "json":
+        print_message(ReleaseResponse())
+    else:
+        click.echo(f"Released {allocation_id}.")
+
+
+@click.command()
+@options.output
+@options.client
+def allocations(client: Client, output: str) -> None:
+    """List the allocations that are held."""
+    held = list(client.list_allocations())
+    if output == "json":
+        print_json(allocations=held)
+    else:
+        print_lines(_table(held) if held else ["Nothing is allocated. Try `gpufleet allocate --gpu 1`."])
+
+
+def _as_shell(made: Allocation) -> Iterator[str]:
+    until = f", until {_expiry(made)}" if made.HasField("expire_time") else ""
+    yield printable(
+        f"# {made.id}: {words.plural(len(made.accelerator_ids), 'GPU')} on {made.instance}{until}"
+    )
+    yield from (printable(f"#   {each}") for each in made.accelerator_ids)
+    yield f"export GPUFLEET_ALLOCATION={shlex.quote(printable(made.id))}"
+    # The names come from a host, and this text is meant for `eval`.
+    for variable in made.variables:
+        if re.fullmatch(r"[A-Z]+_(VISIBLE_[A-Z]+|AFFINITY_MASK)", variable.name):
+            yield f"export {variable.name}={shlex.quote(printable(variable.value))}"
+
+
+def _table(held: Iterable[Allocation]) -> Iterator[str]:
+    rows = (
+        [each.id, each.instance, str(len(each.accelerator_ids)), each.owner, _expiry(each)] for each in held
+    )
+    return layout.table(["ID", "HOST", "GPUS", "OWNER", "EXPIRES"], rows)
+
+
+def _expiry(held: Allocation) -> str:
+    return f"{held.expire_time.ToDatetime():%F %H:%M} UTC" if held.HasField("expire_time") else "never"

@@ -1,0 +1,124 @@
+"""The authority on who holds this host's accelerators. A change is on disk before anyone hears of it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+
+from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.common.v1.allocation_pb2 import GpuRequest
+from gpufleet.common.v1.container_pb2 import Container
+from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
+from gpufleet.common.v1.usage_pb2 import Holder, Usage
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_accelerators.detection import Snapshot
+from gpufleet_accelerators.settings import Settings
+from gpufleet_offers import choosing
+from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_shim import book, keys, usage
+from gpufleet_shim.book import Book, Hold
+from gpufleet_shim.monitor import Monitor
+
+
+class Holds:
+    def __init__(self, monitor: Monitor, settings: Settings) -> None:
+        self.changed = monitor.changed
+        self._monitor = monitor
+        self._folder = settings.state_dir
+        self._changing = asyncio.Lock()
+        self._engine = usage.EngineReport()
+        self._damage: Problem | None = None
+        try:
+            self.book = book.load(self._folder)
+        except book.DamagedError:
+            self.book, self._damage = Book(), _damaged(str(self._folder / book.FILE_NAME))
+        monitor.describe_use = self._describe
+
+    async def ready(self) -> None:
+        await self._monitor.replies()
+
+    @property
+    def accelerators(self) -> list[Accelerator]:
+        return list(self._monitor.state.info.accelerators)
+
+    @property
+    def projects(self) -> list[str]:
+        return list(self.book.projects)
+
+    def held_by(self, project: str) -> list[Accelerator]:
+        hold, present = self.book.projects.get(project), self.accelerators
+        return [each for key in (hold.keys if hold else ()) if (each := keys.find(key, present))]
+
+    def choose(
+        self, request: GpuRequest, *, blocks: int = 0, project: str = "", taken: Collection[str] = ()
+    ) -> list[Accelerator]:
+        """Changes nothing. What the project holds counts as idle."""
+        self._refuse_if_damaged()
+        own = {each.id for each in self.held_by(project)}
+        return choosing.choose(self._as_instance(blocks), request, own=own, taken=taken)
+
+    async def hold(
+        self, project: str, owner: str, accelerators: Sequence[Accelerator], *, force: bool = False
+    ) -> None:
+        """Replaces all that a project holds. Without `force`, what is new to it must be idle."""
+        async with self.change() as draft:
+            earlier, before = draft.projects.pop(project, None), {each.id for each in self.held_by(project)}
+            wanted = {each.id: keys.key_of(each) for each in accelerators}
+            if not force and (new := wanted.keys() - before):
+                choosing.check_idle(self._as_instance(0), new)
+            if wanted:
+                since = earlier.create_time if earlier else time.time()
+                draft.projects[project] = Hold(owner, sorted(wanted.values()), since)
+        if given_back := before - wanted.keys():
+            self._monitor.forget_processes(given_back)
+
+    def report(
+        self,
+        containers: Sequence[Container],
+        foreign: Mapping[str, Sequence[Holder]],
+        problems: Sequence[Problem],
+    ) -> None:
+        self._engine = usage.EngineReport(containers, foreign, problems)
+        self._monitor.publish()
+
+    @contextlib.asynccontextmanager
+    async def change(self) -> AsyncIterator[Book]:
+        """One at a time. The draft becomes the book unless the block raises."""
+        await self.ready()
+        async with self._changing:
+            self._refuse_if_damaged()
+            draft = self.book.copy()
+            yield draft
+            if draft == self.book:
+                return
+            saving = asyncio.ensure_future(asyncio.to_thread(book.save, self._folder, draft))
+            try:
+                await asyncio.shield(saving)
+            finally:
+                # Even a cancelled caller waits, or memory would differ from the disk.
+                await asyncio.wait([saving])
+                if not saving.exception():
+                    self.book = draft
+                    self._monitor.publish()
+
+    def _as_instance(self, blocks: int) -> Instance:
+        state = self._monitor.state
+        return Instance(info=state.info, usage=state.usage, blocks=blocks or None)
+
+    def _describe(self, snapshot: Snapshot) -> tuple[Usage, list[Problem]]:
+        problems = [*self._engine.problems, *filter(None, [self._damage])]
+        return usage.describe(snapshot, self.book, self._engine), problems
+
+    def _refuse_if_damaged(self) -> None:
+        if self._damage:
+            raise FailedPreconditionError(f"{self._damage.message} {self._damage.fix}")
+
+
+def _damaged(path: str) -> Problem:
+    return Problem(
+        code="holds_damaged",
+        severity=SEVERITY_ERROR,
+        message=f"{path} is damaged, so nobody knows who holds what, and nothing is handed out.",
+        cause="A disk fault or an edit.",
+        fix="Restore the file, or move it away to give up all that it held. Then restart the shim.",
+    )

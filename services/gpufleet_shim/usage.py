@@ -1,0 +1,80 @@
+"""Who holds each accelerator, from the book, the container engine and detection."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from gpufleet.common.v1 import usage_pb2 as pb
+from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.common.v1.allocation_pb2 import Allocation
+from gpufleet.common.v1.container_pb2 import Container
+from gpufleet.common.v1.problem_pb2 import Problem
+from gpufleet.common.v1.usage_pb2 import AcceleratorUsage, Holder, Usage
+from gpufleet_accelerators.detection import Snapshot
+from gpufleet_shim import keys, variables
+from gpufleet_shim.book import HOST, Book, Hold
+
+_OURS = (pb.HOLDER_KIND_ALLOCATION, pb.HOLDER_KIND_PROJECT)
+
+
+@dataclass(frozen=True)
+class EngineReport:
+    containers: Sequence[Container] = ()
+    # Other people's containers, by accelerator id.
+    foreign: Mapping[str, Sequence[Holder]] = field(default_factory=dict)
+    problems: Sequence[Problem] = ()
+
+
+def describe(snapshot: Snapshot, book: Book, engine: EngineReport) -> Usage:
+    accelerators = list(snapshot.info.accelerators)
+    holders: dict[str, list[Holder]] = defaultdict(list)
+    for kind, holds in zip(_OURS, (book.allocations, book.projects), strict=True):
+        for name, hold in holds.items():
+            for held_id in {each.id for key in hold.keys for each in keys.covered(key, accelerators)}:
+                holders[held_id].append(Holder(kind=kind, name=name, user=hold.owner or None))
+    processes = {each.accelerator_id: each.holders for each in snapshot.usage.accelerators}
+    cordons = {
+        each.id: reason
+        for key, reason in book.cordons.items()
+        if key
+        for each in keys.covered(key, accelerators)
+    }
+    usage = Usage(
+        cordon_reason=book.cordons.get(HOST),
+        allocations=[allocation(name, hold, accelerators) for name, hold in book.allocations.items()],
+        containers=engine.containers,
+    )
+    for each in accelerators:
+        use = usage.accelerators.add(
+            accelerator_id=each.id,
+            holders=[*holders[each.id], *engine.foreign.get(each.id, ()), *processes.get(each.id, ())],
+            cordon_reason=cordons.get(each.id),
+            processes_unknown=each.id not in processes,
+        )
+        use.state = _state(each, use, HOST in book.cordons)
+    return usage
+
+
+def allocation(allocation_id: str, hold: Hold, accelerators: list[Accelerator]) -> Allocation:
+    found = {key: keys.find(key, accelerators) for key in hold.keys}
+    described = Allocation(
+        id=allocation_id,
+        accelerator_ids=[each.id if each else keys.last_id(key) for key, each in found.items()],
+        owner=hold.owner,
+        variables=variables.for_programs(list(filter(None, found.values()))),
+    )
+    described.create_time.FromMilliseconds(int(hold.create_time * 1000))
+    if hold.expire_time:
+        described.expire_time.FromMilliseconds(int(hold.expire_time * 1000))
+    return described
+
+
+def _state(
+    accelerator: Accelerator, use: AcceleratorUsage, host_is_cordoned: bool
+) -> pb.AcceleratorState.ValueType:
+    if not accelerator.allocatable:
+        return pb.ACCELERATOR_STATE_UNHEALTHY
+    if use.holders:
+        return pb.ACCELERATOR_STATE_BUSY if use.holders[0].kind in _OURS else pb.ACCELERATOR_STATE_FOREIGN
+    is_cordoned = host_is_cordoned or use.HasField("cordon_reason")
+    return pb.ACCELERATOR_STATE_CORDONED if is_cordoned else pb.ACCELERATOR_STATE_IDLE
