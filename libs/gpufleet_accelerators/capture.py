@@ -16,6 +16,7 @@ from gpufleet_accelerators.files import Files
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.scrubbing import Scrubber
 from gpufleet_accelerators.settings import Settings
+from gpufleet_accelerators.use.descriptors import Opening
 from gpufleet_rpc.errors import FailedPreconditionError
 
 
@@ -73,6 +74,12 @@ class _Recorder(Machine):
         if denied := super().is_denied(path, write=write):
             self.manifest.denied.append(path)
         return denied
+
+    def openings(self, nodes: tuple[str, ...]) -> list[Opening] | None:
+        if (found := self._unrecorded.openings(nodes)) is not None:
+            for node in nodes:
+                self.manifest.openings[node] = [[pid, number] for each, pid, number in found if each == node]
+        return found
 
     def kernel_log(self, pattern: re.Pattern[str]) -> list[str] | None:
         if (lines := self._unrecorded.kernel_log(pattern)) is not None:

@@ -1,16 +1,18 @@
 """Asks every vendor side by side, and joins what they found into one snapshot."""
 
+import contextlib
 import copy
+import functools
 import resource
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import gpufleet
 from gpufleet.common.v1.health_pb2 import Health
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
-from gpufleet.common.v1.usage_pb2 import Usage
+from gpufleet.common.v1.usage_pb2 import AcceleratorUsage, Usage
 from gpufleet_accelerators import (
     amd,
     containers,
@@ -27,7 +29,7 @@ from gpufleet_accelerators import (
     tpu,
 )
 from gpufleet_accelerators.children import Children
-from gpufleet_accelerators.findings import Findings
+from gpufleet_accelerators.findings import Findings, Use
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.replay import open_machine
 from gpufleet_accelerators.settings import Settings
@@ -73,6 +75,7 @@ class Detector:
         info = host.describe(machine)
         info.shim_version = gpufleet.__version__
         vendors = self._probe_all(machine)
+        use = self._read_use(machine, vendors)
         gone_ids: list[str] = []
         for findings in vendors:
             limits.cap_findings(findings)
@@ -89,10 +92,17 @@ class Detector:
         verdict = health.judge(vendors)
         info.problems.extend(containers.problems(machine, info.accelerators))
         info.problems.sort(key=lambda problem: -problem.severity)
-        limits.cap_text(info)
-        limits.cap_text(verdict)
+        usage = Usage(
+            accelerators=[
+                AcceleratorUsage(accelerator_id=each.id, holders=use[each.id])
+                for each in info.accelerators
+                if each.id in use and each.id not in gone_ids
+            ]
+        )
+        for message in (info, verdict, usage):
+            limits.cap_text(message)
         cost = _cpu_seconds() - cpu_before + sum(findings.cpu_seconds for findings in vendors)
-        return Snapshot(info, verdict, tuple(gone_ids), cost)
+        return Snapshot(info, verdict, tuple(gone_ids), cost, usage)
 
     def stop(self) -> None:
         """Kills the tools that are running. Any thread may call it."""
@@ -100,19 +110,32 @@ class Detector:
 
     def _probe_all(self, machine: Machine) -> list[Findings]:
         vendors = [Findings(vendor) for vendor in PROBES]
-        fresh = [findings for findings in vendors if not self._is_running(findings.vendor)]
-        for findings in fresh:
-            # A daemon, because a read of sysfs can hang for good.
-            thread = threading.Thread(target=_probe, args=(machine, findings), daemon=True)
-            self._threads[findings.vendor] = thread
-            thread.start()
-        for findings in fresh:
-            self._threads[findings.vendor].join(max(0, machine.deadline - time.monotonic()))
-        finished = {findings.vendor for findings in fresh if not self._is_running(findings.vendor)}
+        jobs = {findings.vendor: functools.partial(_probe, machine, findings) for findings in vendors}
+        finished = self._side_by_side(jobs, machine.deadline)
         return [findings if findings.vendor in finished else _abandon(findings) for findings in vendors]
 
-    def _is_running(self, vendor: str) -> bool:
-        return vendor in self._threads and self._threads[vendor].is_alive()
+    def _read_use(self, machine: Machine, vendors: list[Findings]) -> Use:
+        readable = {
+            f"{each.vendor} use": each for each in vendors if each.use_readers and not each.is_incomplete
+        }
+        found: dict[str, list[Use]] = {name: [] for name in readable}
+        jobs = {name: functools.partial(_call_readers, readable[name], found[name]) for name in readable}
+        finished = self._side_by_side(jobs, machine.deadline)
+        return {key: holders for name in finished for use in found[name] for key, holders in use.items()}
+
+    def _side_by_side(self, jobs: Mapping[str, Callable[[], None]], deadline: float) -> list[str]:
+        """Returns the names of the jobs that ran to their end."""
+        fresh = [name for name in jobs if not self._is_running(name)]
+        for name in fresh:
+            # A daemon, because a read of sysfs can hang for good.
+            self._threads[name] = threading.Thread(target=jobs[name], daemon=True)
+            self._threads[name].start()
+        for name in fresh:
+            self._threads[name].join(max(0, deadline - time.monotonic()))
+        return [name for name in fresh if not self._is_running(name)]
+
+    def _is_running(self, name: str) -> bool:
+        return name in self._threads and self._threads[name].is_alive()
 
 
 def _probe(machine: Machine, findings: Findings) -> None:
@@ -121,6 +144,14 @@ def _probe(machine: Machine, findings: Findings) -> None:
     except Exception as error:
         findings.report(problems.probe_crashed(error))
     findings.cpu_seconds = time.thread_time()
+
+
+def _call_readers(findings: Findings, found: list[Use]) -> None:
+    for read in findings.use_readers:
+        # Use that cannot be read is unknown, which is no fault of the host's.
+        with contextlib.suppress(Exception):
+            found.append(read())
+    findings.cpu_seconds += time.thread_time()
 
 
 def _cpu_seconds() -> float:

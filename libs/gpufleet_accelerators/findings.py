@@ -1,6 +1,6 @@
 """What one vendor's probe found. A probe fills it in as it goes, so a late failure keeps the early facts."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -8,10 +8,13 @@ from gpufleet.common.v1 import health_pb2
 from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver, LinkType
 from gpufleet.common.v1.health_pb2 import HealthCheck
 from gpufleet.common.v1.problem_pb2 import SEVERITY_INFO, Problem
+from gpufleet.common.v1.usage_pb2 import Holder
 from gpufleet_accelerators import problems
 
 # A type of link, and how many of it there are where that is known.
 Connection = tuple[LinkType.ValueType, int | None]
+# By accelerator id. One whose use is unknown is left out.
+Use = Mapping[str, Sequence[Holder]]
 
 
 @dataclass
@@ -26,6 +29,8 @@ class Findings:
     connections: dict[frozenset[str], Connection] = field(default_factory=dict)
     # Whether every card is listed even if a tool failed, as when the kernel has listed them.
     lists_all: bool = False
+    # Called once the probes are over, so that use takes none of their time and cannot fail them.
+    use_readers: list[Callable[[], Use]] = field(default_factory=list)
     cpu_seconds: float = 0
 
     def report(self, problem: Problem, accelerator: Accelerator | None = None) -> None:

@@ -8,6 +8,7 @@ from gpufleet_rpc.errors import printable
 
 MAX_ACCELERATORS = 256
 MAX_PROBLEMS = 256
+MAX_HOLDERS = 16
 MAX_NAME = 200
 MAX_SENTENCE = 1000
 _SENTENCES = ("message", "cause", "fix")

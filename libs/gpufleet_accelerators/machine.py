@@ -11,6 +11,7 @@ from pathlib import Path
 from gpufleet_accelerators.children import Children, Output
 from gpufleet_accelerators.files import MAX_FILE_BYTES, Files
 from gpufleet_accelerators.settings import Settings
+from gpufleet_accelerators.use import descriptors
 
 WSL_FOLDER = "usr/lib/wsl/lib"
 _SYSTEM_FOLDERS = ("usr/local/bin", "usr/bin", "bin", "usr/local/sbin", "usr/sbin", "sbin")
@@ -95,6 +96,10 @@ class Machine(Files):
         if path is None:
             return None
         return self._run(library, [sys.executable, "-P", str(script), self.locate(path)], (), user)
+
+    def openings(self, nodes: tuple[str, ...]) -> list[descriptors.Opening] | None:
+        """Who has these device nodes open. None if that cannot be told."""
+        return descriptors.scan(self.locate("proc"), nodes)
 
     def kernel_log(self, pattern: re.Pattern[str]) -> list[str] | None:
         """This boot's kernel messages that match, oldest first. None if the log cannot be read.

@@ -13,6 +13,7 @@ from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.names.others import short_name
 from gpufleet_accelerators.roster import Card, Driver, Roster
 from gpufleet_accelerators.tools import MAX_ROWS, Listing, Tool
+from gpufleet_accelerators.use import open_nodes
 from gpufleet_accelerators.values import dig
 
 _VENDOR = 0x1D0F
@@ -49,6 +50,7 @@ def probe(machine: Machine, findings: Findings) -> None:
         _complete(machine, card)
     roster.settle()
     checks.run(roster, _ECC)
+    open_nodes.watch(machine, findings, {each.id: each.device_nodes for each in findings.accelerators})
 
 
 def parse(output: str) -> Listing | None:

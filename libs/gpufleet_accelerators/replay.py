@@ -11,10 +11,11 @@ from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet_accelerators.children import Children, Output
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.settings import Settings
+from gpufleet_accelerators.use.descriptors import Opening
 from gpufleet_rpc.errors import FailedPreconditionError
 
 MANIFEST = "gpufleet-capture.json"
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass
@@ -32,6 +33,8 @@ class Manifest:
     denied: list[str] = field(default_factory=list)
     unreadable: list[str] = field(default_factory=list)
     kernel_log: list[str] | None = None
+    # Pids and descriptors, by each device node that was searched for to the end.
+    openings: dict[str, list[list[int]]] = field(default_factory=dict)
 
 
 def command_line(tool: str, arguments: Sequence[str]) -> str:
@@ -84,6 +87,12 @@ class ReplayedMachine(Machine):
 
     def is_denied(self, path: str, *, write: bool = False) -> bool:
         return path in self._manifest.denied
+
+    def openings(self, nodes: tuple[str, ...]) -> list[Opening] | None:
+        recorded = self._manifest.openings
+        if not recorded.keys() >= set(nodes):
+            return None
+        return [(node, pid, descriptor) for node in nodes for pid, descriptor in recorded[node]]
 
     def kernel_log(self, pattern: re.Pattern[str]) -> list[str] | None:
         lines = self._manifest.kernel_log

@@ -8,10 +8,15 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet_accelerators.nvidia import compute_apps
 from gpufleet_accelerators.replay import Manifest
+from gpufleet_accelerators.use import processes, programs
 
 HOSTNAME = "captured-host"
 USER = "user"
+_UID = 1000
+# The check of the fabric looks for these processes.
+_KNOWN_BY_NAME = ("nv-fabricmanage", "systemd", "init")
 _ADDRESS = "198.51.100.1"
 _ID_NAME = r"(?:serial\w*(?: number)?|unique_id|hive_id|board_id|asic_id\w*|[ug]uid|pdi|hardware_id)"
 _LABELLED_ID = re.compile(rf"(?i){_ID_NAME}[\"' \t:=>]+((?=[\w-]*[0-9])[\w-]{{6,}})")
@@ -63,7 +68,10 @@ class Scrubber:
 
     def file(self, path: str, text: str) -> str:
         if re.fullmatch(r"proc/[0-9]+/comm", path):
-            return text if text.startswith(("nv-", "systemd", "init")) else "program"
+            return text if text in _KNOWN_BY_NAME else _program(text)
+        if re.fullmatch(r"proc/[0-9]+/status", path):
+            uid = processes.UID.search(text)
+            return f"Uid:\t{_UID if int(uid[1]) else 0}" if uid else ""
         match path:
             case "proc/sys/kernel/hostname" | "etc/hostname":
                 return HOSTNAME
@@ -73,7 +81,9 @@ class Scrubber:
             case "proc/net/if_inet6":
                 count = sum(":" in address for address in self._addresses)
                 return "\n".join(f"20010db8{n + 1:024x} 02 40 00 80 eth0" for n in range(count))
-            case "proc/net/route" | "etc/passwd" | "etc/wsl.conf":
+            case "etc/passwd":
+                return f"root:x:0:0:::\n{USER}:x:{_UID}:{_UID}:::"
+            case "proc/net/route" | "etc/wsl.conf":
                 return ""
         # The kernel's words name nobody, though a host may be called `amdgpu` too.
         return self._ids(text) if path.startswith("sys/") else self.text(text)
@@ -90,6 +100,7 @@ class Scrubber:
         return self.text(value) if isinstance(value, str) else value
 
     def text(self, text: str) -> str:
+        text = compute_apps.ROW.sub(lambda row: f"{row[1]}, {row[2]}, {_program(row[3].strip())}", text)
         for pattern, stand_in in _PERSONAL.items():
             text = pattern.sub(stand_in, text)
         for name in sorted(self._names, key=len, reverse=True):
@@ -132,6 +143,13 @@ class Scrubber:
 
     def _digest(self, text: str) -> str:
         return hashlib.sha256(self._salt + text.encode()).hexdigest()
+
+
+def _program(command: str) -> str:
+    """A stand-in that counts as use if the command does."""
+    if programs.is_bystander(command):
+        return programs.BYSTANDER
+    return "program" if programs.short_name(command) else "[N/A]"
 
 
 def _readings(text: str) -> list[int]:

@@ -7,12 +7,13 @@ from gpufleet.common.v1.accelerator_pb2 import LINK_TYPE_SAME_BOARD, Accelerator
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Problem
 from gpufleet_accelerators import checks, pci, values
 from gpufleet_accelerators.checks import Check
-from gpufleet_accelerators.findings import Findings
+from gpufleet_accelerators.findings import Findings, Use
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.names.others import short_name
 from gpufleet_accelerators.pci import PciDevice
 from gpufleet_accelerators.roster import Card, Driver, Roster
 from gpufleet_accelerators.tools import MAX_ROWS, Listing, Tool
+from gpufleet_accelerators.use.processes import Process, Processes
 from gpufleet_accelerators.values import dig
 
 _VENDOR = 0x1E52
@@ -66,6 +67,8 @@ def probe(machine: Machine, findings: Findings) -> None:
         if one.board_id and one.board_id == other.board_id and "galaxy" not in one.name:
             findings.connect(one.id, other.id, LINK_TYPE_SAME_BOARD)
     checks.run(roster, *_CHECKS)
+    if roster.cards:
+        findings.use_readers.append(lambda: _read_use(machine, findings.accelerators))
 
 
 def parse(output: str) -> Listing | None:
@@ -76,6 +79,16 @@ def parse(output: str) -> Listing | None:
             nodes = [_from_tool(chip) for chip in chips[:MAX_ROWS] if _has_device_node(chip)]
             return Listing(nodes, version[0] if version else None)
     return None
+
+
+def _read_use(machine: Machine, nodes: list[Accelerator]) -> Use:
+    processes = Processes(machine)
+    use = {}
+    for node in nodes:
+        text = machine.read(f"proc/driver/tenstorrent/{node.index}/pids") if node.device_nodes else None
+        if text is not None and all(re.fullmatch("[0-9]{1,9}", word) for word in text.split()):
+            use[node.id] = processes.holders(Process(int(word)) for word in text.split())
+    return use
 
 
 def _add_cards(roster: Roster) -> None:

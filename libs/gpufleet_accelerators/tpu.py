@@ -6,6 +6,7 @@ from gpufleet_accelerators.findings import Findings
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.pci import PciDevice
 from gpufleet_accelerators.roster import Driver, Roster
+from gpufleet_accelerators.use import open_nodes
 
 _VENDOR = 0x1AE0
 _UNASSIGNED_CLASS = 0xFF
@@ -50,6 +51,7 @@ def probe(machine: Machine, findings: Findings) -> None:
         )
         roster.add(chips[place], device)
     roster.settle()
+    open_nodes.watch(machine, findings, {each.id: each.device_nodes for each in findings.accelerators})
 
 
 def _is_tpu(device: PciDevice) -> bool:

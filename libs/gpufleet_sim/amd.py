@@ -2,11 +2,15 @@
 
 import json
 import random
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from gpufleet_sim.tree import Tree
 
 KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
+KFD_PROCESSES = "sys/class/kfd/kfd/proc"
+FIRST_GPU_ID = 24000
+_FIRST_PID = 42000
 _FIRST_BUS = 0xC0
 _CPU_NODES = 2
 _MODES = {1: "SPX", 2: "DPX", 3: "TPX", 4: "QPX", 8: "CPX"}
@@ -41,8 +45,12 @@ def add_amd(
     driver: str | None = "6.12.12",
     partitions: int = 1,
     tool: bool = True,
+    busy: Collection[int] = (),
 ) -> list[str]:
-    """Adds up to 16 cards, and returns their folders in sysfs. A driver of None is the kernel's own."""
+    """Adds up to 16 cards, and returns their folders in sysfs. A driver of None is the kernel's own.
+
+    A `busy` card has a compute process, on its first partition.
+    """
     spec = MODELS[model]
     tree.write("sys/module/amdgpu/initstate", "live")
     if driver:
@@ -51,6 +59,13 @@ def add_amd(
     for node in range(_CPU_NODES):
         _write_properties(tree, f"{KFD_NODES}/{node}", cpu_cores_count=32, simd_count=0)
     folders = [_add_card(tree, spec, card, count, partitions) for card in range(count)]
+    tree.remove(KFD_PROCESSES)
+    (tree.root / KFD_PROCESSES).mkdir()
+    for card in busy:
+        pid, gpu_id = _FIRST_PID + card, FIRST_GPU_ID + card * partitions
+        tree.add_process(pid)
+        tree.write(f"{KFD_PROCESSES}/{pid}/vram_{gpu_id}", 2**30)
+        tree.write(f"{KFD_PROCESSES}/{pid}/queues/0/gpuid", gpu_id)
     if tool:
         version = driver or "Linuxversion6.8.0-79-generic(builder@simulated)"
         entries = [_entry(tree, spec, number, partitions, version) for number in range(count * partitions)]
@@ -80,6 +95,7 @@ def _add_card(tree: Tree, spec: Model, card: int, count: int, partitions: int) -
             tree.write(f"{folder}/ras/{block}_err_count", "ue: 0\nce: 0")
     for partition in range(partitions):
         node = f"{KFD_NODES}/{_CPU_NODES + card * partitions + partition}"
+        tree.write(f"{node}/gpu_id", FIRST_GPU_ID + card * partitions + partition)
         tree.write(f"dev/dri/renderD{first_minor + partition}")
         _write_properties(
             tree,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gpufleet.common.v1.health_pb2 import Health
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet.common.v1.usage_pb2 import Usage
 from gpufleet_accelerators.detection import Detector, Snapshot
 from gpufleet_accelerators.settings import Settings
 from gpufleet_sim.amd import add_amd
@@ -39,7 +40,7 @@ def _with(add: Callable[..., object], **options: object) -> Callable[[Tree], obj
 
 
 DEMO = (
-    Model("sim-h100-1", _with(add_nvidia, model="H100"), 224, 2048),
+    Model("sim-h100-1", _with(add_nvidia, model="H100", busy=(0, 1)), 224, 2048),
     Model("sim-h100-2", _with(add_nvidia, model="H100", lost=(5,)), 224, 2048),
     Model("sim-h200", _with(add_nvidia, model="H200", driver="580.82.07"), 192, 2048),
     Model("sim-a100", _with(add_nvidia, model="A100", count=2, driver="535.261.03", mig=True), 64, 512),
@@ -48,8 +49,8 @@ DEMO = (
     Model(
         "sim-wsl", _with(add_nvidia, model="RTX4090", count=1, driver="581.29", wsl=True), 32, 48, wsl=True
     ),
-    Model("sim-mi300x", _with(add_amd, model="MI300X"), 192, 2304),
-    Model("sim-n300", _with(add_tenstorrent, model="n300"), 32, 512),
+    Model("sim-mi300x", _with(add_amd, model="MI300X", busy=(0, 1, 2, 3)), 192, 2304),
+    Model("sim-n300", _with(add_tenstorrent, model="n300", busy=(0,)), 32, 512),
     Model("sim-gaudi", _with(add_gaudi, model="Gaudi3", driver="1.21.0"), 160, 2048),
     Model("sim-cpu", lambda _tree: None, 16, 64),
 )
@@ -92,7 +93,9 @@ def copy_of(original: Snapshot, hostname: str) -> SimulatedHost:
 
     info = InstanceInfo.FromString(renumber(original.info.SerializeToString()))
     info.hostname, info.simulated = hostname, True
-    return SimulatedHost(Snapshot(info, Health.FromString(renumber(original.health.SerializeToString()))))
+    health = Health.FromString(renumber(original.health.SerializeToString()))
+    usage = Usage.FromString(renumber(original.usage.SerializeToString()))
+    return SimulatedHost(Snapshot(info, health, usage=usage))
 
 
 def _scramble(hardware_id: str, hostname: str) -> str:

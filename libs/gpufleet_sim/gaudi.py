@@ -1,11 +1,13 @@
 """Simulates Intel Gaudi modules: the PCI bus, the driver's attributes and hl-smi."""
 
 import random
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from gpufleet_sim.tree import Tree
 
 _FIRST_BUS = 0xD0
+_FIRST_PID = 43000
 
 
 @dataclass(frozen=True)
@@ -23,12 +25,19 @@ MODELS = {
 
 
 def add_gaudi(
-    tree: Tree, *, model: str = "Gaudi3", count: int = 8, driver: str = "1.21.0-5a1d0c7", tool: bool = True
+    tree: Tree,
+    *,
+    model: str = "Gaudi3",
+    count: int = 8,
+    driver: str = "1.21.0-5a1d0c7",
+    tool: bool = True,
+    busy: Collection[int] = (),
 ) -> list[str]:
     """Adds up to 16 modules, and returns their folders in sysfs."""
     spec = MODELS[model]
     serials = random.Random(f"{tree.root.name} gaudi")
     tree.write("sys/module/habanalabs/version", driver)
+    tree.link("proc/1/fd/0", "dev/null")
     folders, rows = [], ["index, module_id, name, bus_id, uuid, memory.total [MiB], driver_version"]
     for index in range(count):
         address, module = f"0000:{_FIRST_BUS + index:02x}:00.0", count - 1 - index
@@ -46,6 +55,11 @@ def add_gaudi(
         tree.write(f"{folder}/infiniband_verbs/uverbs{index}/ibdev", f"hlib_{index}")
         for node in ("accel/accel", "accel/accel_controlD", "infiniband/uverbs"):
             tree.write(f"dev/{node}{index}")
+        pid = _FIRST_PID + index
+        tree.remove(f"proc/{pid}")
+        if index in busy:
+            tree.add_process(pid)
+            tree.link(f"proc/{pid}/fd/3", f"dev/accel/accel{index}")
         folders.append(folder)
         uuid = f"01P0-SIMULATED-{serials.getrandbits(32):08X}"
         rows.append(f"{index}, {module}, {spec.product}, {address}, {uuid}, {spec.memory_mib}, {driver}")

@@ -5,7 +5,9 @@ import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from gpufleet_sim.tree import Tree
+from gpufleet_sim.tree import JOB, Tree
+
+_FIRST_PID = 41000
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class _Card:
     # Two cards share a PCIe switch, and this is the bus of its root port.
     root_bus: int
     lost: bool
+    pids: tuple[int, ...]
     slices: tuple[tuple[str, int], ...]
 
     @property
@@ -94,12 +97,14 @@ def add_nvidia(
     wsl: bool = False,
     library_version: str | None = None,
     lost: Collection[int] = (),
+    busy: Collection[int] = (),
     mig: bool = False,
     readings: dict[int, dict[str, str]] | None = None,
 ) -> None:
     """Calling it again on the same tree changes the host in place, and keeps its UUIDs.
 
     `mig` splits every card. `readings` overrides nvidia-smi's fields for the cards with those indexes.
+    A `busy` card has a compute process, on its first slice if it is split.
     """
     kind = MODELS[model]
     if mig and not kind.slices:
@@ -111,10 +116,13 @@ def add_nvidia(
             numa_node=int(count > 2 and index // 2 >= (count + 2) // 4),
             root_bus=0x10 + 8 * (index // 2),
             lost=index in lost,
+            pids=(_FIRST_PID + index,) if index in busy and index not in lost else (),
             slices=kind.slices if mig else (),
         )
         for index in range(count)
     ]
+    for pid in (pid for card in cards for pid in card.pids):
+        tree.add_process(pid)
     if wsl:
         tree.write("dev/dxg")
     else:
@@ -174,6 +182,7 @@ done
 case $2 in *noheader*) ;; *) echo "${{header#, }}";; esac
 {rows}
 exit {status};;
+--query-compute-apps=*) {_print(_compute_apps(cards))}; exit {status};;
 -L) {_print(_listing(model, cards))}; exit {status};;
 -q) {_print(_xml(cards, cuda))};;
 topo) {_print(_matrix(model, [card for card in cards if not card.lost]))};;
@@ -216,6 +225,16 @@ def _row(values: dict[str, str]) -> str:
     )
 
 
+def _compute_apps(cards: list[_Card]) -> Iterator[str]:
+    yield "gpu_uuid, pid, process_name"
+    yield from (card.lost_line for card in cards if card.lost)
+    yield from (f"{card.uuid}, {pid}, /usr/bin/{JOB}" for card in cards for pid in card.pids)
+
+
+def _instance(number: int) -> str:
+    return f"<gpu_instance_id>{number + 1}</gpu_instance_id><compute_instance_id>0</compute_instance_id>"
+
+
 def _listing(model: Model, cards: list[_Card]) -> Iterator[str]:
     for card in cards:
         yield card.lost_line if card.lost else f"GPU {card.index}: {model.product} (UUID: {card.uuid})"
@@ -230,8 +249,10 @@ def _xml(cards: list[_Card], cuda: str) -> Iterator[str]:
             yield f'<gpu id="0000{card.address}"><uuid>{card.uuid}</uuid><mig_devices>'
             for number, (_, mib) in enumerate(card.slices):
                 memory = f"<fb_memory_usage><total>{mib} MiB</total></fb_memory_usage>"
-                yield f"<mig_device><index>{number}</index>{memory}</mig_device>"
-            yield "</mig_devices></gpu>"
+                yield f"<mig_device><index>{number}</index>{_instance(number)}{memory}</mig_device>"
+            yield "</mig_devices><processes>"
+            yield from (f"<process_info>{_instance(0)}<pid>{pid}</pid></process_info>" for pid in card.pids)
+            yield "</processes></gpu>"
     yield "</nvidia_smi_log>"
 
 

@@ -2,11 +2,13 @@
 
 import json
 import random
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from gpufleet_sim.tree import Tree
 
 _FIRST_BUS = 0xE0
+_FIRST_PID = 44000
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,18 @@ MODELS = {
 
 
 def add_tenstorrent(
-    tree: Tree, *, model: str = "n300", count: int = 4, driver: str = "2.4.1", tool: bool = True
+    tree: Tree,
+    *,
+    model: str = "n300",
+    count: int = 4,
+    driver: str = "2.4.1",
+    tool: bool = True,
+    busy: Collection[int] = (),
 ) -> list[str]:
-    """Adds boards with up to 32 device nodes in all, and returns the nodes' folders in sysfs."""
+    """Adds boards with up to 32 device nodes in all, and returns the nodes' folders in sysfs.
+
+    `busy` has the numbers of the nodes that a process holds.
+    """
     spec = MODELS[model]
     serials = random.Random(f"{tree.root.name} tenstorrent")
     boards = [f"{spec.type_code << 36 | serials.getrandbits(36):016x}" for _ in range(count)]
@@ -51,6 +62,9 @@ def add_tenstorrent(
         tree.link(f"{folder}/device", device)
         tree.link(f"sys/class/tenstorrent/tenstorrent!{index}", folder)
         tree.write(f"dev/tenstorrent/{index}")
+        if index in busy:
+            tree.add_process(_FIRST_PID + index)
+        tree.write(f"proc/driver/tenstorrent/{index}/pids", _FIRST_PID + index if index in busy else "")
         folders.append(folder)
         chips += [
             {

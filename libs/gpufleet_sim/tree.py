@@ -1,8 +1,12 @@
 """Writes the files of a simulated host, as a folder that `--root` takes."""
 
 import os
+import shutil
 import uuid
 from pathlib import Path
+
+# What runs on a busy card.
+JOB = "python3"
 
 
 class Tree:
@@ -21,6 +25,14 @@ class Tree:
         place = self._place(path)
         place.unlink(missing_ok=True)
         place.symlink_to(os.path.relpath(self.root / target, place.parent))
+
+    def remove(self, folder: str) -> None:
+        shutil.rmtree(self.root / folder, ignore_errors=True)
+
+    def add_process(self, pid: int, name: str = JOB) -> None:
+        self.write("etc/passwd", "root:x:0:0::/root:/bin/sh\nada:x:1000:1000::/home/ada:/bin/sh")
+        self.write(f"proc/{pid}/comm", name)
+        self.write(f"proc/{pid}/status", f"Name:\t{name}\nUid:\t1000\t1000\t1000\t1000")
 
     def add_tool(self, path: str, shell_script: str) -> None:
         draft = self._place(f"{path}.draft")

@@ -56,6 +56,14 @@ def faults(snapshot):
     ]
 
 
+def pids(snapshot):
+    """For each accelerator its holders' pids, or None if its use is unknown."""
+    known = {
+        each.accelerator_id: [holder.pid for holder in each.holders] for each in snapshot.usage.accelerators
+    }
+    return [known.get(each.id) for each in snapshot.info.accelerators]
+
+
 def results(snapshot):
     names = {1: "passed", 2: "failed", 3: "skipped"}
     return {check.name: names[check.result] for check in snapshot.health.checks}

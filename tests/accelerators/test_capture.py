@@ -11,7 +11,7 @@ from gpufleet_sim.amd import add_amd
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
 from tests.accelerators.nvidia.stand_ins import wrap
-from tests.accelerators.stand_ins import add_tool
+from tests.accelerators.stand_ins import add_tool, pids
 from tests.accelerators.test_host import add_network
 from tests.support.hosts import detect, unpack
 from tests.support.needs import corpus_file, corpus_names
@@ -39,7 +39,8 @@ def assert_replays(tree, tmp_path):
     capture(Settings(root=tree.root), tmp_path / "made")
     shutil.rmtree(tree.root)
     moved = (tmp_path / "made").rename(tmp_path / "moved")
-    assert anonymous(detect(Tree(moved))) == anonymous(original)
+    replayed = detect(Tree(moved))
+    assert (anonymous(replayed), pids(replayed)) == (anonymous(original), pids(original))
     saved, info = everything_in(moved).lower(), original.info
     ids = [value for each in info.accelerators for value in (each.hardware_id, each.board_id)]
     for detail in filter(None, [*ids, info.hostname, info.boot_id, *info.addresses]):

@@ -13,6 +13,7 @@ _PCIE, _XGMI = "2", "11"
 @dataclass(frozen=True)
 class Node:
     number: int
+    folder: str
     # With the function bits, which hold the partition's number on a card that is split.
     address: str
     # Where the location has the partition's number in bits of its own.
@@ -65,6 +66,7 @@ def _node(machine: Machine, number: int, folder: str, properties: dict[str, str]
     bank = machine.read_fields(f"{folder}/mem_banks/0/properties", None)
     return Node(
         number=number,
+        folder=folder,
         address=f"{domain:04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}.{location & 7}",
         partition=location >> 28,
         device=get("device_id", 16),

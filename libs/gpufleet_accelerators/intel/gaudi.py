@@ -10,6 +10,7 @@ from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.names.others import short_name
 from gpufleet_accelerators.pci import PciDevice
 from gpufleet_accelerators.roster import Driver, Roster
+from gpufleet_accelerators.use import open_nodes
 
 _VENDOR = 0x1DA3
 _DRIVER = Driver(
@@ -46,6 +47,9 @@ def probe(machine: Machine, findings: Findings) -> None:
         each.MergeFrom(Accelerator(name=name, memory_mib=each.memory_mib or _MEMORY_MIB.get(name or "")))
     roster.settle()
     checks.run(roster, Check("device_status", "status", _judge_status, is_due=lambda card: True))
+    # Work opens the first node, and monitors the control node.
+    nodes = {card.accelerator.id: card.accelerator.device_nodes[:1] for card in roster.cards}
+    open_nodes.watch(machine, findings, nodes)
 
 
 def _class_entries(machine: Machine) -> dict[str | None, _Entry]:

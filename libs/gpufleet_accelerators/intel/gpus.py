@@ -7,6 +7,7 @@ from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.names.others import short_name
 from gpufleet_accelerators.pci import PciDevice
 from gpufleet_accelerators.roster import Driver, Roster
+from gpufleet_accelerators.use import open_nodes
 
 _VENDOR = 0x8086
 _DRIVER = Driver(
@@ -47,6 +48,18 @@ def probe(machine: Machine, findings: Findings) -> None:
         gpu = roster.add(_describe(machine, device), device).accelerator
         gpu.allocatable = not gpu.integrated or machine.settings.allow_integrated
     roster.settle()
+    # A desktop is not searched on every pass just for its display.
+    gpus = (card.accelerator for card in roster.cards if card.accelerator.allocatable)
+    nodes = {gpu.id: gpu.device_nodes for gpu in gpus}
+    open_nodes.watch(machine, findings, nodes, lambda fdinfo: _has_computed(machine, fdinfo))
+
+
+def _has_computed(machine: Machine, fdinfo: str) -> bool | None:
+    """By a client's time on the compute engines, as i915 or xe names them. Older GPUs have none."""
+    fields = machine.read_fields(fdinfo, ":")
+    spent = fields.get("drm-engine-compute") or fields.get("drm-cycles-ccs") or ""
+    amount = values.number(spent.removesuffix(" ns"), bits=64)
+    return None if amount is None else amount > 0
 
 
 def _is_gpu(device: PciDevice) -> bool:

@@ -18,6 +18,7 @@ from gpufleet_accelerators.nvidia import (
     kernel,
     records,
     tegra,
+    use,
     xids,
 )
 from gpufleet_accelerators.nvidia.census import Device, State
@@ -44,6 +45,7 @@ def probe(machine: Machine, findings: Findings) -> None:
     findings.driver = _driver(machine, seen, answer)
     if answer:
         _connect(findings, devices, answer)
+        findings.use_readers.append(lambda: use.read(machine, answer, devices))
     if problem := diagnosis.of_answer(machine, seen, answer, devices):
         findings.report(problem)
     checks.run(findings, devices)

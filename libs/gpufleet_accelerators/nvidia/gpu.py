@@ -1,7 +1,7 @@
 """What a source says about one GPU, and the one place where the driver's words become values."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from gpufleet_accelerators import pci
@@ -24,6 +24,8 @@ class Slice:
     uuid: str
     profile: str | None
     memory_mib: int | None = None
+    # Its processes, where the table of them names only the card.
+    pids: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -95,6 +97,8 @@ class Answer:
     cuda_version: str | None = None
     # By pair of indexes, in the words of `nvidia-smi topo -m`.
     links: dict[tuple[int, int], str] = field(default_factory=dict)
+    # Gives the text that `compute_apps` reads, and may run the tool for it.
+    list_processes: Callable[[], str] = str
 
     @property
     def reached_a_gpu(self) -> bool:

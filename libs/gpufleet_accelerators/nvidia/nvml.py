@@ -30,4 +30,5 @@ def ask(machine: Machine, user: str | None) -> Answer | None:
         is_whole=not output.timed_out,
         cuda_version=said["cuda_version"],
         links={(one, other): link for one, other, link in said["links"]},
+        list_processes=lambda: output.stdout if output.status == 0 else "",
     )

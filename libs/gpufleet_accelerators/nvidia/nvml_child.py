@@ -1,4 +1,5 @@
-"""Runs as a child, with the path of libnvidia-ml as its argument, and prints one line of JSON.
+"""Runs as a child, with the path of libnvidia-ml as its argument, and prints one line of JSON,
+then the table of compute processes.
 
 It answers in nvidia-smi's field names and words, so that one reader serves both. It imports nothing
 of gpufleet, which would cost more than the probe itself.
@@ -9,6 +10,7 @@ import ctypes
 import itertools
 import json
 import re
+import signal
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -48,6 +50,7 @@ _PCIE_LEVELS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"
 _MAX_GPUS = 512
 _MAX_SLICES = 64
 _SWITCH = "switch"
+_PROCESS_SECONDS = 3
 
 
 def main(library: str) -> int:
@@ -69,6 +72,10 @@ def main(library: str) -> int:
         print("No devices were found")
         return 1
     print(f"\n{json.dumps(_describe_host(min(count, _MAX_GPUS)))}", flush=True)
+    # The facts are out, and a hang from here on must not pass for a probe that timed out.
+    signal.alarm(_PROCESS_SECONDS)
+    print("\n".join(["", "gpu_uuid, pid, process_name", *_process_rows(min(count, _MAX_GPUS))]), flush=True)
+    signal.alarm(0)
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlShutdown()
     return 0
@@ -201,15 +208,53 @@ def _recovery_action(gpu: Handle) -> str:
     return _RECOVERY_ACTIONS.get(field.value.uiVal, f"Action {field.value.uiVal}")
 
 
+def _slice_handles(gpu: Handle) -> list[Handle]:
+    numbers = range(min(pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu), _MAX_SLICES))
+    parts = (_optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, number) for number in numbers)
+    return [part for part in parts if part is not None]
+
+
 def _slices(gpu: Handle) -> list[dict[str, Any]]:
     slices = []
-    for number in range(min(pynvml.nvmlDeviceGetMaxMigDeviceCount(gpu), _MAX_SLICES)):
-        part = _optional(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, number)
-        if part is not None and (uuid := _optional(pynvml.nvmlDeviceGetUUID, part)):
+    for part in _slice_handles(gpu):
+        if uuid := _optional(pynvml.nvmlDeviceGetUUID, part):
             profile = re.search(r"MIG (\S+)", _optional(pynvml.nvmlDeviceGetName, part) or "")
             memory_mib = _optional(_memory_mib, part)
             slices.append({"uuid": uuid, "profile": profile and profile[1], "memory_mib": memory_mib})
     return slices
+
+
+def _process_rows(count: int) -> Iterator[str]:
+    for index in range(count):
+        gpu = _optional(pynvml.nvmlDeviceGetHandleByIndex, index)
+        if gpu is None:
+            continue
+        is_split = (_optional(pynvml.nvmlDeviceGetMigMode, gpu) or [0])[0]
+        # Only a privileged user may ask a split card as a whole.
+        for device in (is_split and _optional(_slice_handles, gpu)) or [gpu]:
+            if uuid := _optional(pynvml.nvmlDeviceGetUUID, device):
+                yield from (f"{uuid}, {process}" for process in _processes(device))
+
+
+def _processes(device: Handle) -> list[str]:
+    direct = _optional(
+        _either,
+        lambda: pynvml.nvmlDeviceGetComputeRunningProcesses_v3(device),
+        lambda: pynvml.nvmlDeviceGetComputeRunningProcesses_v2(device),
+    )
+    if direct is None:
+        return ["[N/A], [N/A]"]
+    through_mps = _optional(
+        _either,
+        lambda: pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3(device),
+        lambda: pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v2(device),
+    )
+    return [f"{each.pid}, {_process_name(each.pid)}" for each in (*direct, *(through_mps or ()))]
+
+
+def _process_name(pid: int) -> str:
+    name = _word(lambda: pynvml.nvmlSystemGetProcessName(pid)) or "[N/A]"
+    return " ".join(name.split())
 
 
 def _links(handles: dict[int, Handle]) -> Iterator[tuple[int, int, str]]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from gpufleet_accelerators.children import Output
 from gpufleet_accelerators.machine import Machine
-from gpufleet_accelerators.nvidia import failures, fields, smi_text
+from gpufleet_accelerators.nvidia import compute_apps, failures, fields, smi_text
 from gpufleet_accelerators.nvidia.gpu import Answer, Gpu
 
 TOOL = "nvidia-smi"
@@ -43,6 +43,7 @@ def ask(machine: Machine, user: str | None) -> Answer | None:
         _add_xml(tool, answer)
         _add_cuda_version(tool, answer)
         _add_topology(tool, answer)
+        answer.list_processes = lambda: _list_processes(tool)
     elif tool.breakdown:
         answer.output = tool.breakdown
     return answer
@@ -126,7 +127,7 @@ def _add_xml(tool: _Tool, answer: Answer) -> None:
             gpu.complete_from(each)
             if gpu.slices and each.slices and len(gpu.slices) == len(each.slices):
                 for part, sized in zip(gpu.slices, each.slices, strict=True):
-                    part.memory_mib = sized.memory_mib
+                    part.memory_mib, part.pids = sized.memory_mib, sized.pids
 
 
 def _read_xml(tool: _Tool) -> tuple[list[Gpu], str | None]:
@@ -140,6 +141,12 @@ def _add_cuda_version(tool: _Tool, answer: Answer) -> None:
     # Older tools have no --version, and name it above their table.
     for arguments in (["--version"], []):
         answer.cuda_version = answer.cuda_version or smi_text.cuda_version(tool.run(*arguments).stdout)
+
+
+def _list_processes(tool: _Tool) -> str:
+    output = tool.run(*compute_apps.QUERY)
+    is_excused = smi_text.without_handle(output.text) or smi_text.with_bad_inforom(output.text)
+    return output.stdout if output.status == 0 or (is_excused and (output.status or 0) > 0) else ""
 
 
 def _add_topology(tool: _Tool, answer: Answer) -> None:

@@ -27,7 +27,7 @@ _PATHS = {
 
 
 def parse(text: str) -> tuple[list[Gpu], str | None]:
-    """The GPUs and the CUDA version. Their slices have a size, and no UUID or profile."""
+    """The GPUs and the CUDA version. Their slices have a size and pids, and no UUID or profile."""
     # Cutting the root out drops warnings, and any entities that a DOCTYPE declares.
     start, end = text.find("<nvidia_smi_log>"), text.rfind("</nvidia_smi_log>")
     try:
@@ -47,8 +47,22 @@ def _gpu(element: ElementTree.Element, index: int, driver: str) -> Gpu:
     words[fields.ECC_ERRORS] = _uncorrected_errors(element)
     if _text(element, "gpu_reset_status/reset_required") == "Yes":
         words[fields.RECOVERY_ACTION] = "Reset"
-    sizes = (_text(each, "fb_memory_usage/total") for each in element.iterfind("mig_devices/mig_device"))
-    return Gpu(words, [Slice("", None, number(size)) for size in sizes])
+    return Gpu(words, _slices(element))
+
+
+def _slices(gpu: ElementTree.Element) -> list[Slice]:
+    pids: dict[tuple[int | None, ...], list[int]] = {}
+    for process in gpu.iterfind("processes/process_info"):
+        if None not in (instance := _instance(process)) and (pid := number(_text(process, "pid"))):
+            pids.setdefault(instance, []).append(pid)
+    return [
+        Slice("", None, number(_text(each, "fb_memory_usage/total")), pids.get(_instance(each), []))
+        for each in gpu.iterfind("mig_devices/mig_device")
+    ]
+
+
+def _instance(element: ElementTree.Element) -> tuple[int | None, ...]:
+    return tuple(number(_text(element, path)) for path in ("gpu_instance_id", "compute_instance_id"))
 
 
 def _uncorrected_errors(element: ElementTree.Element) -> str:

@@ -161,6 +161,33 @@ nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldV
     return NVML_SUCCESS;
 }
 
+static nvmlReturn_t one_process(int is_there, unsigned pid, unsigned *count, nvmlProcessInfo_t *processes) {
+    unsigned room = *count;
+    *count = is_there;
+    if (is_there && !room) return NVML_ERROR_INSUFFICIENT_SIZE;
+    if (is_there) processes->pid = pid;
+    return NVML_SUCCESS;
+}
+
+/* The process of NVML_BUSY is on the first slice of a split card, which cannot be asked as a whole. */
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
+                                                     nvmlProcessInfo_t *processes) {
+    if (getenv("NVML_USE_HANG")) sleep(60);
+    if (getenv("NVML_USE_CRASH")) _exit(139);
+    if (is("NVML_USE_DENIED", device) || (getenv("NVML_MIG") && !slice_of(device))) return NVML_ERROR_NO_PERMISSION;
+    return one_process(is("NVML_BUSY", device) && slice_of(device) < 2, 41000 + gpu_of(device), count, processes);
+}
+
+nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
+                                                        nvmlProcessInfo_t *processes) {
+    return one_process(is("NVML_MPS", device), 77, count, processes);
+}
+
+nvmlReturn_t nvmlSystemGetProcessName(unsigned pid, char *name, unsigned length) {
+    snprintf(name, length, "/srv/thesis/train\n--token=a/b");
+    return NVML_SUCCESS;
+}
+
 /* With NVML_BRIDGED, GPUs 0 and 1 share a bridge of 12 links. Otherwise all are on NVSwitches. */
 nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t device, unsigned link, nvmlEnableState_t *active) {
     *active = !getenv("NVML_BRIDGED") || (link < 12 && gpu_of(device) < 2);

@@ -59,8 +59,8 @@ def test_fields_that_an_old_driver_does_not_know(tree, healthy, unknown, queries
             each.ClearField("compute_capability")
     assert snapshot.info.accelerators == healthy.accelerators
     assert set(codes(snapshot)) <= {"check_skipped"}
-    assert sum(call.startswith("--query") for call in calls()) == queries
-    assert len(calls()) <= queries + 3
+    assert sum(call.startswith("--query-gpu") for call in calls()) == queries
+    assert len(calls()) <= queries + 4
 
 
 def test_a_check_whose_fields_cannot_be_had_is_skipped(tree, healthy):

@@ -61,7 +61,12 @@ def test_the_children_do_not_grow_with_the_gpus(tree, count):
     add_nvidia(tree, count=count)
     calls = record_calls(tree)
     assert len(detect(tree).info.accelerators) == count
-    assert [call.partition("=")[0] for call in calls()] == ["--query-gpu", "--version", "topo -m"]
+    assert [call.partition("=")[0] for call in calls()] == [
+        "--query-gpu",
+        "--version",
+        "topo -m",
+        "--query-compute-apps",
+    ]
 
 
 def test_a_driver_upgrade_keeps_the_cards(tree):

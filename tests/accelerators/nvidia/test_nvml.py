@@ -8,8 +8,12 @@ from pathlib import Path
 import pytest
 
 from gpufleet.common.v1 import accelerator_pb2
+from gpufleet_accelerators.capture import capture
+from gpufleet_accelerators.settings import Settings
 from gpufleet_sim.nvidia import add_nvidia
 from tests.accelerators.nvidia.stand_ins import record_calls, usable
+from tests.accelerators.stand_ins import pids
+from tests.accelerators.test_capture import everything_in
 from tests.support import needs
 from tests.support.hosts import codes, detect, problem
 
@@ -47,6 +51,8 @@ def install(tree, libraries, monkeypatch):
     ("host", "settings"),
     [
         ({}, {}),
+        ({"busy": (2,)}, {"BUSY": 2}),
+        ({"busy": (2,), "mig": True}, {"BUSY": 2, "MIG": 1}),
         ({"mig": True}, {"MIG": 1}),
         ({"lost": (1,)}, {"LOST": 1}),
         (
@@ -61,7 +67,7 @@ def install(tree, libraries, monkeypatch):
             {"ECC": 0, "REMAP_PENDING": 0, "REMAP_FAILED": 1, "RESET": 1, "STUCK": 2, "NO_FABRIC": 3},
         ),
     ],
-    ids=["healthy", "mig", "lost", "faulty"],
+    ids=["healthy", "busy", "busy mig", "mig", "lost", "faulty"],
 )
 def test_the_library_and_the_tool_give_the_same_records(tree, install, host, settings):
     add_nvidia(tree, count=4, **host)
@@ -72,7 +78,31 @@ def test_the_library_and_the_tool_give_the_same_records(tree, install, host, set
     assert calls() == []
     assert from_library.info == from_tool.info
     assert from_library.health == from_tool.health
+    assert from_library.usage == from_tool.usage
+    assert from_library.usage.accelerators
     assert "pynvml" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [({"USE_DENIED": 0}, [None, []]), ({"USE_CRASH": 1}, [None, None]), ({"USE_HANG": 1}, [None, None])],
+    ids=str,
+)
+def test_the_list_of_processes_fails_alone(tree, install, settings, expected):
+    add_nvidia(tree, count=2)
+    healthy = detect(tree)
+    install(**settings)
+    snapshot = detect(tree)
+    assert (snapshot.info, snapshot.health, pids(snapshot)) == (healthy.info, healthy.health, expected)
+
+
+def test_a_client_of_mps_counts_and_is_captured_without_its_name(tree, install, tmp_path):
+    add_nvidia(tree, count=2)
+    install(MPS=1)
+    [holder] = detect(tree).usage.accelerators[1].holders
+    assert (holder.pid, holder.name) == (77, "train")
+    assert pids(capture(Settings(root=tree.root), tmp_path / "made")) == [[], [77]]
+    assert not [word for word in ("thesis", "token") if word in everything_in(tmp_path / "made")]
 
 
 def test_the_library_alone(tree, install):

@@ -1,0 +1,1 @@
+"""What every vendor needs to say which compute processes use its accelerators."""
