@@ -1,1 +1,17 @@
-"""Compose files as projects."""
+"""Compose files as projects. Nothing is contacted, and no value of the environment reaches a message."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gpufleet_compose.loading import Loaded, load
+
+__all__ = ["Loaded", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # `gpufleet run` needs `credentials` alone, and should not wait for the rest.
+    if name not in __all__:
+        raise AttributeError(name)
+    from gpufleet_compose import loading
+
+    return getattr(loading, name)

@@ -3,7 +3,7 @@
 Whatever is wrong with a file is raised as `FailedPreconditionError`, with its place.
 """
 
-from gpufleet_documents.loading import load, load_all, load_node
-from gpufleet_documents.nodes import Node, Place, suggestion
+from gpufleet_documents.loading import load, load_all, load_node, load_nodes
+from gpufleet_documents.nodes import Dialect, Node, Place, suggestion
 
-__all__ = ["Node", "Place", "load", "load_all", "load_node", "suggestion"]
+__all__ = ["Dialect", "Node", "Place", "load", "load_all", "load_node", "load_nodes", "suggestion"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gpufleet_documents.decoding import place_after, read_text
-from gpufleet_documents.nodes import MAX_DEPTH, Node, Place
+from gpufleet_documents.nodes import MAX_DEPTH, PLAIN_YAML, Dialect, Node, Place
 from gpufleet_rpc.errors import FailedPreconditionError, quoted
 
 _Document = TypeVar("_Document")
@@ -40,6 +40,11 @@ def load_node(path: Path, *, max_bytes: int = _MEBIBYTE) -> Node:
     return _only(path, _yaml_documents(path, read_text(path, max_bytes)))
 
 
+def load_nodes(path: Path, dialect: Dialect, *, max_bytes: int = _MEBIBYTE) -> list[Node]:
+    """Every document that is not empty, for checking against a schema."""
+    return _yaml_documents(path, read_text(path, max_bytes), dialect)
+
+
 def _only(path: Path, documents: list[_Document]) -> _Document:
     if not documents:
         raise Place(path, 1, 1).error("The file is empty.")
@@ -50,10 +55,10 @@ def _only(path: Path, documents: list[_Document]) -> _Document:
     return documents[0]
 
 
-def _yaml_documents(path: Path, text: str) -> list[Node]:
+def _yaml_documents(path: Path, text: str, dialect: Dialect = PLAIN_YAML) -> list[Node]:
     from gpufleet_documents import yaml_text
 
-    return [node for node in yaml_text.parse(path, text) if node.value is not None]
+    return [node for node in yaml_text.parse(path, text, dialect) if node.value is not None]
 
 
 def _json_documents(text: str) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """Values that remember where they were written, and say so when they are not what was expected."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,19 @@ from typing import Any
 from gpufleet_rpc.errors import FailedPreconditionError, quoted
 
 MAX_DEPTH = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    """How one kind of file departs from YAML 1.2."""
+
+    # Its own tags, such as `!reset`.
+    tags: Collection[str] = ()
+    # The value of a scalar without quotes.
+    resolve: Callable[[str], Any] | None = None
+
+
+PLAIN_YAML = Dialect()
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +45,8 @@ class Node:
     written: str = ""
     # The key that it stands under, if any.
     key: "Node | None" = None
+    # One of its dialect's tags, if any.
+    tag: str = ""
 
     def plain(self) -> Any:
         if isinstance(self.value, dict):

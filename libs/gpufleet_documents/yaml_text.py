@@ -12,7 +12,7 @@ from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
 from gpufleet_documents.decoding import place_after
-from gpufleet_documents.nodes import MAX_DEPTH, Node, Place
+from gpufleet_documents.nodes import MAX_DEPTH, Dialect, Node, Place
 from gpufleet_rpc.errors import FailedPreconditionError, quoted
 
 _MAX_ALIASED_VALUES = 100_000
@@ -27,10 +27,10 @@ _CORE_SCHEMA: dict[re.Pattern[str], Callable[[str], Any]] = {
 }
 
 
-def parse(path: Path, text: str) -> list[Node]:
+def parse(path: Path, text: str, dialect: Dialect) -> list[Node]:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return list(_Builder(path, YAML(typ="safe", pure=True).parse(text)).documents())
+            return list(_Builder(path, YAML(typ="safe", pure=True).parse(text), dialect).documents())
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         if (index := text.find("\xa0", 0, mark.index + 1)) >= 0:
@@ -55,9 +55,10 @@ class _Anchor:
 
 
 class _Builder:
-    def __init__(self, path: Path, stream: Iterator[Any]) -> None:
+    def __init__(self, path: Path, stream: Iterator[Any], dialect: Dialect) -> None:
         self._path = path
         self._stream = stream
+        self._dialect = dialect
         self._anchors: dict[str, _Anchor] = {}
         self._values = self._aliased_values = self._deepest = 0
 
@@ -71,22 +72,27 @@ class _Builder:
         place = _place(self._path, event.start_mark)
         if isinstance(event, events.AliasEvent):
             return self._aliased(event.anchor, place, depth)
-        if event.tag and not _CORE_TAG.fullmatch(event.tag):
+        tag = event.tag if event.tag in self._dialect.tags else ""
+        if event.tag and not tag and not _CORE_TAG.fullmatch(event.tag):
             raise place.error(
                 f"The tag {quoted(event.tag)} is not supported. If it is text, put it in quotes."
             )
         values_before, deepest_before, self._deepest = self._values, self._deepest, depth
         self._count(place, 1, depth)
         if isinstance(event, events.ScalarEvent):
-            node = Node(_scalar(event), place, event.value)
+            node = Node(self._scalar(event, tag), place, event.value, tag=tag)
         elif isinstance(event, events.SequenceStartEvent):
-            node = Node(self._children(depth), place)
+            node = Node(self._children(depth), place, tag=tag)
         else:
-            node = Node(_paired(self._children(depth)), place)
+            node = Node(_paired(self._children(depth)), place, tag=tag)
         if event.anchor:
             self._anchors[event.anchor] = _Anchor(node, self._values - values_before, self._deepest - depth)
         self._deepest = max(self._deepest, deepest_before)
         return node
+
+    def _scalar(self, event: Any, own_tag: str) -> Any:
+        is_text = event.tag.endswith(("!", "str")) if event.tag and not own_tag else event.style
+        return event.value if is_text else (self._dialect.resolve or _resolve)(event.value)
 
     def _children(self, depth: int) -> list[Node]:
         children = []
@@ -112,13 +118,11 @@ class _Builder:
         self._deepest = max(self._deepest, depth)
 
 
-def _scalar(event: Any) -> Any:
-    is_text = event.tag.endswith(("!", "str")) if event.tag else event.style
-    if not is_text:
-        for pattern, convert in _CORE_SCHEMA.items():
-            if pattern.fullmatch(event.value):
-                return convert(event.value)
-    return event.value
+def _resolve(text: str) -> Any:
+    for pattern, convert in _CORE_SCHEMA.items():
+        if pattern.fullmatch(text):
+            return convert(text)
+    return text
 
 
 def _paired(children: list[Node]) -> dict[str, Node]:
@@ -129,7 +133,7 @@ def _paired(children: list[Node]) -> dict[str, Node]:
         if first := fields.get(key.written):
             line = (first.key or first).place.line
             raise key.place.error(f"The key {quoted(key.written)} is already on line {line}. Keep one.")
-        fields[key.written] = Node(value.value, value.place, value.written, key)
+        fields[key.written] = Node(value.value, value.place, value.written, key, value.tag)
     if merge := fields.pop("<<", None):
         for source in merge.value if isinstance(merge.value, list) else [merge]:
             if not isinstance(source.value, dict):

@@ -1,0 +1,49 @@
+"""What every step of reading one project shares."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpufleet_compose.values import shown, text
+from gpufleet_documents import Node, Place
+from gpufleet_documents.decoding import read_text
+
+MAX_FILE_BYTES = 256 * 1024
+MAX_EXPANDED_BYTES = 4 * 2**20
+
+
+@dataclass
+class Context:
+    variables: Mapping[str, str]
+    # The files that the user named. Their paths all start at the first one's folder.
+    files: list[Path] = field(default_factory=list)
+    warnings: dict[str, None] = field(default_factory=dict)
+    _spent: int = 0
+
+    def warn(self, place: Place, message: str) -> None:
+        self.warnings[f"{place}: {message}"] = None
+
+    def spend(self, place: Place, size: int) -> None:
+        """Aliases, variables and `extends` multiply each other, so they share one limit."""
+        self._spent += size
+        if self._spent > MAX_EXPANDED_BYTES:
+            raise place.error(f"The project expands to more than {MAX_EXPANDED_BYTES:,} bytes.")
+
+    def path(self, node: Node) -> Path:
+        given = text(node)
+        if given == "~" or given.startswith("~/"):
+            given = (self.variables.get("HOME") or str(Path.home())) + given[1:]
+        beside = self.files[0] if node.place.path in self.files else node.place.path
+        return Path(os.path.normpath(beside.absolute().parent / given))
+
+    def existing_file(self, node: Node) -> Path:
+        path = self.path(node)
+        if not os.path.isfile(path) or not os.access(path, os.R_OK):  # noqa: PTH113 - it never raises
+            raise node.place.error(f"There is no readable file {shown(node)}. Create it, or fix the path.")
+        return path
+
+    def read(self, path: Path) -> str:
+        content = read_text(path, MAX_FILE_BYTES)
+        self.spend(Place(path, 1, 1), len(content))
+        return content

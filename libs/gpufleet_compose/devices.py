@@ -1,0 +1,115 @@
+"""`devices`. An accelerator's node or CDI name is a request for it, and any other passes through."""
+
+import posixpath
+import re
+from dataclasses import dataclass, field, replace
+
+from gpufleet_compose.claims import Wish, by_ids
+from gpufleet_compose.context import Context
+from gpufleet_compose.values import Json, fields, items, matching, part, required, shown, spelt
+from gpufleet_documents import Node
+
+_CDI_NAME = re.compile(r"(?P<kind>[\w.-]+/[\w.-]+)=(?P<name>[\w.:-]+)")
+_CDI_VENDORS = {
+    r"(\w+\.)*nvidia\.com/gpu": "nvidia",
+    r"amd\.com/gpu": "amd",
+    r"intel\.com/gpu|(intel\.com|habana\.ai)/gaudi": "intel",
+    r"tenstorrent\.com/.+": "tenstorrent",
+}
+# The group is the accelerator's id or index. Without it, the path stands for all of the vendor's.
+_ACCELERATORS = {
+    r"(/dev/dri/renderD[0-9]+)": "",
+    r"/dev/nvidia([0-9]+)": "nvidia",
+    r"/dev/tenstorrent(?:/([0-9]+))?": "tenstorrent",
+    r"/dev/accel(?:/accel([0-9]+))?": "intel",
+    r"/dev/hl([0-9]+)": "intel",
+    r"/dev/neuron([0-9]+)": "aws",
+    r"/dev/accel([0-9]+)": "google",
+}
+# Nodes that come with a claimed accelerator. By themselves, these first ones reach every GPU.
+_GATEWAYS = {"/dev/kfd": "amd", "/dev/dri": "", "/dev/dxg": ""}
+_COMPANIONS = re.compile(
+    r"/dev/(nvidia(ctl|-uvm|-uvm-tools|-modeset|-caps(/.+)?)|(accel/accel|hl)_controlD[0-9]+|dri/card[0-9]+)"
+)
+_ALIASES = re.compile(r"/dev/(dri|tenstorrent)/.+")
+_PERMISSIONS = matching(r"[rwm]{1,3}", "written with permissions among r, w and m")
+
+
+@dataclass
+class Devices:
+    wishes: list[Wish] = field(default_factory=list)
+    passed: list[Json] = field(default_factory=list)
+    gateways: dict[str, Node] = field(default_factory=dict)
+    companions: list[Node] = field(default_factory=list)
+
+    def completed(self, wishes: list[Wish]) -> list[Wish]:
+        """All of the service's wishes, with what its shared nodes say about them."""
+        if kfd := self.gateways.get("/dev/kfd"):
+            wishes = [wish if wish.vendor else replace(wish, vendor="amd") for wish in wishes]
+            if all(wish.vendor != "amd" for wish in wishes):
+                wishes.append(Wish(kfd, "amd"))
+        if not wishes and self.gateways:
+            return [Wish(next(iter(self.gateways.values())))]
+        if not wishes and self.companions:
+            node = self.companions[0]
+            raise node.place.error(f"{shown(node)} names no GPU. Add the GPU's own node, or `gpus`.")
+        return wishes
+
+
+def devices(node: Node | None, context: Context) -> Devices:
+    found = Devices()
+    by_target = {
+        mapping["PathInContainer"]: (item, mapping) for item in items(node) for mapping in [_mapping(item)]
+    }
+    for target, (item, mapping) in by_target.items():
+        source = posixpath.normpath(mapping["PathOnHost"])
+        if wish := _wish(item, source):
+            found.wishes.append(wish)
+        elif source in _GATEWAYS:
+            found.gateways[source] = item
+        elif _COMPANIONS.fullmatch(source):
+            found.companions.append(item)
+        else:
+            found.passed.append(mapping)
+            continue
+        if posixpath.normpath(target) != source:
+            context.warn(
+                item.place, "An accelerator keeps its own path in the container, so this target is not used."
+            )
+    return found
+
+
+def cdi_wish(node: Node, name: str) -> Wish:
+    if found := _CDI_NAME.fullmatch(name):
+        for kind, vendor in _CDI_VENDORS.items():
+            if re.fullmatch(kind, found["kind"]):
+                return by_ids(node, vendor, [found["name"]])
+    raise node.expected("a path, or an accelerator's CDI name such as nvidia.com/gpu=all")
+
+
+def _wish(node: Node, source: str) -> Wish | None:
+    if not source.startswith("/"):
+        return cdi_wish(node, source)
+    for pattern, vendor in _ACCELERATORS.items():
+        if found := re.fullmatch(pattern, source):
+            return by_ids(node, vendor, [found[1] or "all"])
+    if _ALIASES.fullmatch(source) and not _COMPANIONS.fullmatch(source):
+        raise node.expected("the accelerator's own node, such as /dev/dri/renderD128")
+    return None
+
+
+def _mapping(node: Node) -> Json:
+    keys = ("source", "target", "permissions")
+    if isinstance(node.value, dict):
+        given = fields(node, keys)
+    else:
+        pieces = [spelt(node)] if _CDI_NAME.fullmatch(spelt(node)) else spelt(node).split(":")
+        if len(pieces) > len(keys):
+            raise node.expected("SOURCE, SOURCE:TARGET or SOURCE:TARGET:PERMISSIONS")
+        given = {key: part(node, piece) for key, piece in zip(keys, pieces, strict=False) if piece}
+    source = required(given, "source", node)
+    return {
+        "PathOnHost": spelt(source),
+        "PathInContainer": spelt(given.get("target", source)),
+        "CgroupPermissions": _PERMISSIONS(given["permissions"]) if "permissions" in given else "rwm",
+    }

@@ -1,0 +1,77 @@
+"""Which files, variables and name a project has, when the user does not say."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from gpufleet_compose import env_files
+from gpufleet_compose.context import Context
+from gpufleet_compose.interpolation import interpolated
+from gpufleet_compose.values import entries, spelt
+from gpufleet_documents import Node, Place
+from gpufleet_rpc.errors import FailedPreconditionError
+
+MAX_NAME_LENGTH = 63
+_FILE_NAMES = ("compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml")
+_OVERRIDE_NAMES = tuple(
+    f"{stem}.override.{end}" for stem in ("compose", "docker-compose") for end in ("yml", "yaml")
+)
+_NAME_RULE = f"up to {MAX_NAME_LENGTH} lower-case letters, digits, `-` and `_`, with a letter or digit first"
+
+
+def open_context(
+    files: Sequence[Path], named_env_files: Sequence[Path], environment: Mapping[str, str]
+) -> Context:
+    context = Context(dict(environment), list(files))
+    named_env_files = named_env_files or [*map(Path, listed(environment, "COMPOSE_ENV_FILES"))]
+    _add_variables(context, named_env_files or _dot_env(files[0].parent if files else Path()))
+    if not files:
+        context.files = [*map(Path, listed(context.variables, "COMPOSE_FILE", ":"))] or _usual_files(context)
+        if not named_env_files and context.files[0].parent != Path():
+            _add_variables(context, _dot_env(context.files[0].parent))
+    return context
+
+
+def listed(variables: Mapping[str, str], name: str, separator: str = ",") -> list[str]:
+    return [each.strip() for each in variables.get(name, "").split(separator) if each.strip()]
+
+
+def project_name(chosen: str | None, documents: list[Node], context: Context) -> str:
+    if chosen := chosen or context.variables.get("COMPOSE_PROJECT_NAME"):
+        if chosen != _normalized(chosen) or len(chosen) > MAX_NAME_LENGTH:
+            raise FailedPreconditionError(f"The project's name must be {_NAME_RULE}.")
+        return chosen
+    written = [interpolated(node, context) for each in documents if (node := entries(each).get("name"))]
+    folder = context.path(Node(".", documents[0].place))
+    names = [folder.name, *(spelt(node) for node in written if node.value)]
+    name = _normalized(names[-1])
+    if not 0 < len(name) <= MAX_NAME_LENGTH:
+        raise (written or documents)[-1].place.error(f"The project needs a `name` of {_NAME_RULE}.")
+    return name
+
+
+def _normalized(name: str) -> str:
+    return re.sub(r"[^a-z0-9_-]", "", name.lower()).lstrip("_-")
+
+
+def _dot_env(folder: Path) -> list[Path]:
+    # A folder of that name is someone's virtual environment.
+    return [path] if (path := folder / ".env").is_file() else []
+
+
+def _add_variables(context: Context, paths: Sequence[Path]) -> None:
+    found: dict[str, str] = {}
+    for path in paths:
+        found |= env_files.read(path, {**found, **context.variables}, context)
+    context.variables = {**found, **context.variables}
+
+
+def _usual_files(context: Context) -> list[Path]:
+    mains, overrides = (
+        [Path(n) for n in names if Path(n).is_file()] for names in (_FILE_NAMES, _OVERRIDE_NAMES)
+    )
+    if not mains:
+        raise FailedPreconditionError("There is no compose.yaml in this folder. Name a file with -f.")
+    for unread in mains[1:] + overrides[1:]:
+        context.warn(Place(unread, 1, 1), "This file is not read, as one of its kin is. Name it with -f.")
+    return mains[:1] + overrides[:1]

@@ -1,0 +1,68 @@
+"""The networks that a service joins, and the names that it knows."""
+
+from gpufleet_compose.ports import ip_address
+from gpufleet_compose.resources import Resources
+from gpufleet_compose.values import (
+    Fields,
+    Json,
+    Table,
+    declared,
+    entries,
+    fields,
+    integer,
+    items,
+    part,
+    spelt,
+    text_map,
+    texts,
+    translate,
+)
+from gpufleet_documents import Node
+
+_ADDRESSES: Table = {
+    "ipv4_address": ("IPv4Address", ip_address),
+    "ipv6_address": ("IPv6Address", ip_address),
+    "link_local_ips": ("LinkLocalIPs", texts),
+}
+_OPTIONS: Table = {"driver_opts": ("DriverOpts", text_map)}
+
+
+def attachments(name: str, service: Fields, networks: Resources) -> tuple[str, Json]:
+    """The Engine's NetworkMode and EndpointsConfig."""
+    chosen = entries(service.get("networks"))
+    if (mode := service.get("network_mode")) and spelt(mode):
+        if chosen:
+            raise mode.place.error("`network_mode` cannot go with `networks`. Remove one.")
+        return spelt(mode), {}
+    joined = {
+        declared(part(node.key or node, key), "network", networks.declared): fields(
+            node, ("aliases", "priority", *_ADDRESSES, *_OPTIONS)
+        )
+        for key, node in chosen.items()
+    } or {"default": {}}
+    order = sorted(joined, key=lambda key: (-_priority(joined[key]), key))
+    endpoints = {networks.use(key): _endpoint(name, joined[key]) for key in order}
+    return next(iter(endpoints)), endpoints
+
+
+def _priority(given: Fields) -> int:
+    return integer(-(2**31), 2**31)(given["priority"]) if "priority" in given else 0
+
+
+def _endpoint(service: str, given: Fields) -> Json:
+    endpoint = {"Aliases": [service, *texts(given.get("aliases"))]} | translate(given, _OPTIONS)
+    addresses = translate(given, _ADDRESSES)
+    return endpoint | {"IPAMConfig": addresses} if addresses else endpoint
+
+
+def extra_hosts(node: Node) -> list[str]:
+    lines = []
+    for item in items(node):
+        host, _, addresses = spelt(item).partition("=" if "=" in spelt(item) else ":")
+        if not host or not addresses:
+            raise item.expected("NAME=ADDRESS")
+        for address in addresses.split(","):
+            lines.append(
+                f"{host}:{address if address == 'host-gateway' else ip_address(part(item, address))}"
+            )
+    return list(dict.fromkeys(lines))
