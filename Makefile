@@ -14,11 +14,12 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 # What some tests need beside Python. Without it they skip.
 tools:
-	test -x .tools/bin/kube-apiserver || micromamba create --yes --quiet --prefix $(CURDIR)/.tools \
-		--channel conda-forge grpcurl cuda-nvml-dev etcd kubernetes-client kubernetes-server
+	test -x .tools/bin/docker-compose || micromamba create --yes --quiet --prefix $(CURDIR)/.tools \
+		--channel conda-forge cuda-nvml-dev docker-compose etcd grpcurl kubernetes-client kubernetes-server
 	test -x .tools/sshd/usr/sbin/sshd || { mkdir -p .tools/sshd && cd .tools/sshd && \
 		apt-get download -qq openssh-server libwrap0 libnss-wrapper && \
 		for package in *.deb; do dpkg-deb -x $$package . && rm $$package; done; }
+	scripts/fetch_docker.sh
 
 run: install
 	$(BIN)/gpufleet up

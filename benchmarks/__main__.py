@@ -5,15 +5,17 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks import applying, listing, offers, shim
+from benchmarks import applying, choosing, listing, offers, running, shim
 from benchmarks.harness import Bench, Result
 
 BENCHMARKS = {
     "call": shim.call,
+    "choosing": choosing.four_of_sixteen,
     "rest": shim.at_rest,
     "cli": listing.cli,
     "gateway": listing.gateway,
     "offers": offers.first_page,
+    "run": running.local_image,
     "apply": applying.again,
 }
 _ROW = "{:38}{:>12}  {:28}{:>7}{:>8}  {}"

@@ -21,14 +21,14 @@ REST_SECONDS = 92
 
 def call(bench: Bench) -> Iterator[Result]:
     shim, runs = _start_shim(bench, "--refresh", "3600")
-    get = _getter(shim)
+    get = getter(shim)
     reply = get()
     if len(GetInstanceInfoResponse.FromString(reply).info.accelerators) != 8:
         raise RuntimeError("The shim does not report eight GPUs.")
     (bench.folder / "reply").write_bytes(reply)
     bare = bench.start(sys.executable, Path(__file__).with_name("bare_server.py"), bench.folder / "reply")
     runs_before = runs.read_text()
-    measured, baseline = median_ms(CALLS, get, _getter(bare))
+    measured, baseline = median_ms(CALLS, get, getter(bare))
     if runs.read_text() != runs_before:
         raise RuntimeError("A vendor's tool ran during the calls.")
     yield Result("GetInstanceInfo, 8 GPUs, no tool run", measured, baseline, "bare grpc.aio", "ms", 1.25)
@@ -61,7 +61,7 @@ def _start_shim(bench: Bench, *flags: str) -> tuple[Started, Path]:
     return bench.start(GPUFLEET, "shim", *ANY_PORT, "--root", tree.root, *flags), runs
 
 
-def _getter(server: Started) -> Callable[[], bytes]:
+def getter(server: Started) -> Callable[[], bytes]:
     channel = grpc.insecure_channel(server.said, [("grpc.enable_http_proxy", 0)])
     method: Any = channel.unary_unary("/gpufleet.shim.v1.InstanceInfoService/GetInstanceInfo")
     return lambda: bytes(method(b""))

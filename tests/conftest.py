@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import os
 
@@ -5,8 +6,10 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 import pytest
+from click.testing import CliRunner
 from hypothesis import settings
 
+from gpufleet_cli.main import cli
 from gpufleet_sim.tree import Tree
 
 pytest.register_assert_rewrite("tests.support")
@@ -42,3 +45,22 @@ async def inventory(services, monkeypatch):
     monkeypatch.setattr("gpufleet_inventory.following.LONGEST_RETRY_SECONDS", 0.2)
     monkeypatch.setattr("gpufleet_inventory.registry.INTRODUCTION_SECONDS", 1.5)
     return await services.inventory()
+
+
+@pytest.fixture
+def run(inventory, monkeypatch):
+    """Runs a command in a thread, against the inventory in the test's own event loop."""
+    # Unconfigured, the services' logs would mix with the command's output.
+    for level in ("debug", "info", "warning"):
+        monkeypatch.setattr(f"structlog.PrintLogger.{level}", lambda *_: None)
+    known = {"GPUFLEET_SERVER": str(inventory.address), "GPUFLEET_STATE_DIR": str(inventory.state_dir)}
+
+    async def invoke(*arguments, status=0, **variables):
+        environment = {"GPUFLEET_TOKEN": None, **known, **variables}
+        result = await asyncio.to_thread(
+            CliRunner().invoke, cli, list(map(str, arguments)), env=environment, catch_exceptions=False
+        )
+        assert result.exit_code == status, result.output
+        return result
+
+    return invoke

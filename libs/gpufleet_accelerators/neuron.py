@@ -30,7 +30,7 @@ _NAMES = {
     0x7364: "Trainium2",
     **dict.fromkeys((0x7564, 0x7565), "Trainium3"),
 }
-_MEMORY_GIB = {"Inferentia": 8, "Inferentia2": 32, "Trainium": 32, "Trainium2": 96, "Trainium3": 144}
+SIZES_GB = {"Inferentia": 8, "Inferentia2": 32, "Trainium": 32, "Trainium2": 96, "Trainium3": 144}
 
 
 def probe(machine: Machine, findings: Findings) -> None:
@@ -80,7 +80,7 @@ def _complete(machine: Machine, card: Card) -> None:
             Accelerator(hardware_id=values.serial(machine.read(f"{card.folder}/info/serial_number")))
         )
         name = name or short_name(machine.read(f"{card.folder}/info/architecture/device_name") or "", "aws")
-    size_gib = _MEMORY_GIB.get(name or "")
+    size_gib = SIZES_GB.get(name or "")
     each.MergeFrom(
         Accelerator(
             name=name,

@@ -15,7 +15,7 @@ from gpufleet_accelerators.use.descriptors import Opening
 from gpufleet_rpc.errors import FailedPreconditionError
 
 MANIFEST = "gpufleet-capture.json"
-FORMAT = 2
+FORMAT = 1
 
 
 @dataclass

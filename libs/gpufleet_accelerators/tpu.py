@@ -20,6 +20,7 @@ _BY_DEVICE = {
     0x0076: ("v7x", 192),
 }
 _BY_SUBSYSTEM = {0x004E: ("v2", 16), 0x004F: ("v3", 32)}
+SIZES_GB = dict([*_BY_DEVICE.values(), *_BY_SUBSYSTEM.values()])
 
 
 def probe(machine: Machine, findings: Findings) -> None:

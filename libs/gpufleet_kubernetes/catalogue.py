@@ -2,16 +2,17 @@
 
 import re
 
-from gpufleet_accelerators import sizes
+from gpufleet_accelerators import neuron, sizes, tpu
 from gpufleet_accelerators.amd import models as amd_models
+from gpufleet_accelerators.intel import gaudi
 
 # These models are sold in two sizes, and GKE has one of each under this name.
 GKE_SIZES_GB = {"nvidia-tesla-a100": 40, "nvidia-tesla-v100": 16, "nvidia-tesla-p100": 16}
 _OTHER_SIZES_GB = {
     "amd": amd_models.SIZES_GB,
-    "aws": {"Inferentia": 8, "Inferentia2": 32, "Trainium": 32, "Trainium2": 96, "Trainium3": 144},
-    "google": {"v2": 16, "v3": 32, "v4": 32, "v5e": 16, "v5p": 95, "v6e": 32, "v7x": 192},
-    "intel": {"Gaudi": 32, "Gaudi2": 96, "Gaudi3": 128},
+    "aws": neuron.SIZES_GB,
+    "google": tpu.SIZES_GB,
+    "intel": gaudi.SIZES_GB,
 }
 
 

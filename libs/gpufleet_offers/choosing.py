@@ -103,14 +103,14 @@ class _Host:
         for each in fitting:
             by_kind[each.kind].append(each)
         # What it has already, then whole cards, then the smallest that will do.
-        for kind, alike in sorted(
+        for _, alike in sorted(
             by_kind.items(),
             key=lambda item: (not self._owned(item[1]), bool(item[0].profile), item[0].nominal_memory_gb),
         ):
             idle = list(filter(self._is_free, alike))
             counts = matching.allowed_counts(spec.count, self._group_size(alike), len(idle))
-            if counts and not self._held_up(kind):
-                return self._closest(idle, counts[0])
+            if counts:
+                return self._exactly(self._closest(idle, counts[0]), in_groups=False)
         sizes = {self._group_size(alike) for alike in by_kind.values()}
         if sizes and not any(matching.allowed_counts(spec.count, size, MAX_IDS) for size in sizes):
             raise self._wrong_group(min(sizes))
@@ -131,22 +131,15 @@ class _Host:
     def _exactly(self, wanted: list[Device], *, in_groups: bool = True) -> list[Device]:
         if not all(map(self._is_free, wanted)):
             raise self._shortage(str(len(wanted)), wanted)
-        for kind, count in Counter(each.kind for each in wanted).items():
-            size = self._group_size([each for each in self._devices if each.kind == kind])
-            if in_groups and count % size:
+        for kind, count in Counter(each.kind for each in wanted).items() if in_groups else ():
+            if count % (size := self._group_size([each for each in self._devices if each.kind == kind])):
                 raise self._wrong_group(size)
-            if blockers := self._held_up(kind):
-                raise self._shortage("all", blockers)
-        return wanted
-
-    def _held_up(self, kind: Kind) -> list[Device]:
-        """Devices that cannot be kept apart go to nobody while any of them is in use."""
-        family = [
-            each
-            for each in self._devices
-            if each.kind.vendor == kind.vendor and each.accelerator.whole_host_only
-        ]
-        return [each for each in family if each.kind != kind and not self._is_free(each)]
+        # Devices that cannot be kept apart go together, whatever their models.
+        tied = {each.kind.vendor for each in wanted if each.accelerator.whole_host_only}
+        others = [each for each in self._devices if each.kind.vendor in tied and each not in wanted]
+        if not all(map(self._is_free, others)):
+            raise self._shortage("them all", wanted + others)
+        return wanted + others
 
     def _fitting(self, spec: GpuSpec) -> list[Device]:
         kinds = {

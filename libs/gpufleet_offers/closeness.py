@@ -2,8 +2,7 @@
 
 import itertools
 import math
-import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from gpufleet.common.v1 import accelerator_pb2 as pb
 from gpufleet.common.v1.accelerator_pb2 import Link
@@ -19,10 +18,8 @@ _SCORES = {
     pb.LINK_TYPE_NUMA_NODE: 20,
     pb.LINK_TYPE_CROSS_SOCKET: 10,
 }
-# Any four of eight. With more sets than this, one is grown from each accelerator instead.
+# Any four of eight. With more sets than this, a few are grown instead.
 _MOST_SETS_TRIED = 70
-# Makes any gain within a set outweigh all that it takes from the rest.
-_INSIDE = 2**30
 
 Matrix = list[list[int]]
 
@@ -51,25 +48,30 @@ def best(matrix: Matrix, count: int, fixed: Sequence[int] = ()) -> list[int]:
     ties = list(map(sum, matrix))
     free = [each for each in range(len(matrix)) if each not in fixed]
 
-    def worth(chosen: Sequence[int]) -> int:
+    def worth(chosen: Sequence[int]) -> tuple[int, int]:
         inside = sum([matrix[one][other] for one, other in itertools.combinations(chosen, 2)])
-        return inside * _INSIDE - sum([ties[each] for each in chosen])
+        return inside, -sum([ties[each] for each in chosen])
 
     if math.comb(len(free), count - len(fixed)) <= _MOST_SETS_TRIED:
         sets = [[*fixed, *more] for more in itertools.combinations(free, count - len(fixed))]
     else:
-        weighted = [[score * _INSIDE for score in row] for row in matrix]
-        sets = [_grow(weighted, ties, start, count) for start in ([fixed] if fixed else zip(free))]
+        sets = list(_grown(matrix, count, fixed))
     return sorted(max(sets, key=worth))
 
 
-def _grow(weighted: Matrix, ties: list[int], start: Sequence[int], count: int) -> list[int]:
-    chosen: list[int] = []
-    gains = list(map(operator.neg, ties))
-    for turn in range(count):
-        newcomer = start[turn] if turn < len(start) else gains.index(max(gains))
-        chosen.append(newcomer)
-        if len(chosen) < count:
-            gains = list(map(operator.add, gains, weighted[newcomer]))
-            gains[newcomer] = -(2**60)
-    return chosen
+def _grown(matrix: Matrix, count: int, fixed: Sequence[int]) -> Iterator[list[int]]:
+    """Sets that each start somewhere else, and add whichever is closest and promises most."""
+    # The sums of each one's best links: none, one, two and so on.
+    promise = [(0, *itertools.accumulate(sorted(row, reverse=True))) for row in matrix]
+    unlike = {sums: each for each, sums in reversed(list(enumerate(promise)))}
+    for start in [fixed] if fixed else zip(sorted(unlike.values())):
+        chosen = list(start)
+        while (to_come := count - len(chosen) - 1) >= 0:
+            gains = map(sum, zip(*(matrix[each] for each in chosen), strict=True))
+            merits = (
+                (gain + sums[to_come], -sums[-1], -each)
+                for each, (gain, sums) in enumerate(zip(gains, promise, strict=True))
+                if each not in chosen
+            )
+            chosen.append(-max(merits)[-1])
+        yield chosen

@@ -21,6 +21,7 @@ SHIM_DEPENDENCIES = (
     "grpcio",
     "grpcio-health-checking",
     "grpcio-reflection",
+    "h11",
     "nvidia-ml-py",
     "protobuf",
     "structlog",

@@ -1,41 +1,20 @@
 """The commands against real services, run in a thread of the test's own process."""
 
-import asyncio
 import json
 import re
 
 import grpc
 import pytest
-from click.testing import CliRunner
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.problem_pb2 import Problem
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.inventory_service_pb2 import ListInstancesResponse
-from gpufleet_cli.main import cli
 from gpufleet_sim.nvidia import add_nvidia
 from tests.shim.test_shim import take_out_cards
 from tests.support.processes import free_address
 from tests.support.services import info_of, unknown_field
-
-
-@pytest.fixture
-def run(inventory, monkeypatch):
-    # Unconfigured, the services' logs would mix with the command's output.
-    for level in ("debug", "info", "warning"):
-        monkeypatch.setattr(f"structlog.PrintLogger.{level}", lambda *_: None)
-    known = {"GPUFLEET_SERVER": str(inventory.address), "GPUFLEET_STATE_DIR": str(inventory.state_dir)}
-
-    async def invoke(*arguments, status=0, **variables):
-        environment = {"GPUFLEET_TOKEN": None, **known, **variables}
-        result = await asyncio.to_thread(
-            CliRunner().invoke, cli, list(map(str, arguments)), env=environment, catch_exceptions=False
-        )
-        assert result.exit_code == status, result.output
-        return result
-
-    return invoke
 
 
 def rows(result):

@@ -19,7 +19,8 @@ _DRIVER = Driver(
     admit="Run `sudo chmod a+rw /dev/accel/*`, or reinstall habanalabs-dkms for its udev rules.",
 )
 _NAMES = {0x1000: "Gaudi", 0x1010: "Gaudi", 0x1020: "Gaudi2", 0x1060: "Gaudi3", 0x1063: "Gaudi3"}
-_MEMORY_MIB = {"Gaudi": 32768, "Gaudi2": 98304, "Gaudi3": 131072}
+SIZES_GB = {"Gaudi": 32, "Gaudi2": 96, "Gaudi3": 128}
+_MEMORY_MIB = {name: size * 1024 for name, size in SIZES_GB.items()}
 # Where a driver's devices are when they are not beneath the PCI device, and what they are called.
 _CLASSES = (
     ("sys/class/accel", "accel", "/device"),
