@@ -1,17 +1,20 @@
 """A blocking, typed client of the inventory."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
 from gpufleet._connection import Connection, Reply
 from gpufleet.common.v1.allocation_pb2 import Allocation, GpuRequest
+from gpufleet.common.v1.container_pb2 import Container
+from gpufleet.common.v1.project_pb2 import Progress, Project
 from gpufleet.inventory.v1 import allocation_service_pb2 as _allocations
 from gpufleet.inventory.v1 import fleet_service_pb2 as _fleets
 from gpufleet.inventory.v1 import inventory_service_pb2 as _instances
 from gpufleet.inventory.v1 import offer_service_pb2 as _offers
+from gpufleet.inventory.v1 import project_service_pb2 as _projects
 from gpufleet.inventory.v1 import token_service_pb2 as _tokens
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
@@ -190,6 +193,42 @@ class Client:
         request = _allocations.SetCordonRequest(name=name, accelerator_id=accelerator_id)
         self._write(request, _allocations.SetCordonResponse, request_id, _SLOW_SECONDS)
 
+    def list_containers(self, project: str = "") -> Iterator[Container]:
+        request = _projects.ListContainersRequest(project=project)
+        for page in self._pages(request, _projects.ListContainersResponse):
+            yield from page.containers
+
+    def deploy_project(
+        self, project: Project, *, owner: str = "", validate_only: bool = False, plan_id: str = ""
+    ) -> Iterator[_projects.DeployProjectResponse]:
+        """The plan, and then the progress. Here and below, nothing is sent until it is iterated."""
+        request = _projects.DeployProjectRequest(
+            project=project, owner=owner, origin=_origin(), validate_only=validate_only, plan_id=plan_id
+        )
+        return self._connection.stream(request, _projects.DeployProjectResponse)
+
+    def run_container(
+        self, project: Project, *, owner: str = "", detach: bool = False
+    ) -> Generator[Progress, None, None]:
+        """`project` has one service with one replica."""
+        request = _projects.RunContainerRequest(project=project, owner=owner, origin=_origin(), detach=detach)
+        return (each.progress for each in self._connection.stream(request, _projects.RunContainerResponse))
+
+    def remove_project(
+        self, name: str, *, volumes: bool = False, validate_only: bool = False, plan_id: str = ""
+    ) -> Iterator[_projects.RemoveProjectResponse]:
+        request = _projects.RemoveProjectRequest(
+            project=name, volumes=volumes, validate_only=validate_only, plan_id=plan_id
+        )
+        return self._connection.stream(request, _projects.RemoveProjectResponse)
+
+    def stream_logs(
+        self, name: str, services: Iterable[str] = (), *, follow: bool = False, tail: int | None = None
+    ) -> Iterator[_projects.StreamLogsResponse]:
+        """`name` is a project's or a container's."""
+        request = _projects.StreamLogsRequest(project=name, services=services, follow=follow, tail=tail)
+        return self._connection.stream(request, _projects.StreamLogsResponse)
+
     def list_tokens(self) -> Iterator[_tokens.Token]:
         for page in self._pages(_tokens.ListTokensRequest(), _tokens.ListTokensResponse):
             yield from page.tokens
@@ -215,3 +254,10 @@ class Client:
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
+
+
+def _origin() -> _projects.Origin:
+    boot_id = Path("/proc/sys/kernel/random/boot_id")
+    return _projects.Origin(
+        boot_id=boot_id.read_text().strip() if boot_id.exists() else "", hostname=os.uname().nodename
+    )

@@ -97,7 +97,7 @@ class DeployProjectRequest(_message.Message):
     """If set, the call is refused unless its plan has this id."""
     @_builtins.property
     def project(self) -> _project_pb2.Project:
-        """The whole project, of at most 1000 containers. Those that it no longer has are removed."""
+        """The whole project, of at most 2000 containers. Those that it no longer has are removed."""
 
     @_builtins.property
     def origin(self) -> Global___Origin:

@@ -1,0 +1,56 @@
+"""A change to a project, from the plan and the question to the last step."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import click
+
+from gpufleet.inventory.v1.project_service_pb2 import DeployProjectResponse, Plan, RemoveProjectResponse
+from gpufleet_cli.output import remark
+from gpufleet_cli.text import containers
+from gpufleet_cli.text.progress import Reporter
+
+_Replies = Iterator[DeployProjectResponse] | Iterator[RemoveProjectResponse]
+
+
+@dataclass(frozen=True)
+class Change:
+    project: str
+    # Takes `validate_only` and `plan_id`.
+    call: Callable[..., _Replies]
+    question: str
+    # With JSON on stdout, the plan goes to stderr.
+    as_json: bool
+
+    def carry_out(self, *, yes: bool, dry_run: bool = False) -> Plan:
+        if yes and not dry_run:
+            return self._follow(self.call())
+        plan = self._follow(self.call(validate_only=True))
+        if plan.instances and not dry_run:
+            from gpufleet_cli.applying.asking import confirm
+
+            confirm(self.question)
+            self._follow(self.call(plan_id=plan.id), plan)
+        return plan
+
+    def _follow(self, replies: _Replies, shown: Plan | None = None) -> Plan:
+        plan = shown or Plan()
+        with contextlib.closing(Reporter()) as reporter:
+            try:
+                for reply in replies:
+                    if reply.plan.id not in ("", plan.id):
+                        plan = reply.plan
+                        if plan.instances:
+                            click.echo("\n".join(containers.plan(self.project, plan)), err=self.as_json)
+                    elif reply.progress.HasField("step"):
+                        reporter.say(containers.done(reply.progress.step))
+                    else:
+                        reporter.report(reply.progress)
+            except KeyboardInterrupt:
+                if plan.instances:
+                    remark(
+                        f"The change goes on without you. `gpufleet ps {self.project}` shows how far it is."
+                    )
+                raise
+        return plan

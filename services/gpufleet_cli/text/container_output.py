@@ -1,0 +1,59 @@
+"""What containers print: byte for byte in a pipe, and as harmless text on a terminal."""
+
+import codecs
+import os
+import re
+import sys
+from collections.abc import Collection
+
+from gpufleet.common.v1.container_pb2 import LogChunk
+from gpufleet_rpc.errors import printable
+
+_LONGEST_LINE = 2**16
+# Colours and cursor moves are common, and would be clutter if they were only defused.
+_SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class Printer:
+    """With several `names`, every line starts with its container's."""
+
+    def __init__(self, names: Collection[str] = ()) -> None:
+        self._width = max(map(len, names)) if len(names) > 1 else 0
+        self._outlets: dict[tuple[str, bool], _Outlet] = {}
+
+    def print(self, chunk: LogChunk) -> None:
+        key = chunk.container, chunk.stderr
+        if key not in self._outlets:
+            label = f"{printable(chunk.container):{self._width}} | " if self._width else ""
+            self._outlets[key] = _Outlet(
+                (sys.stderr if chunk.stderr else sys.stdout).fileno(), label.encode()
+            )
+        self._outlets[key].write(chunk.data)
+
+    def close(self) -> None:
+        for outlet in self._outlets.values():
+            outlet.write(b"", is_last=True)
+
+
+class _Outlet:
+    def __init__(self, descriptor: int, label: bytes) -> None:
+        self._descriptor = descriptor
+        self._label = label
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace") if os.isatty(descriptor) else None
+        self._unfinished = b""
+
+    def write(self, data: bytes, *, is_last: bool = False) -> None:
+        if self._decoder:
+            text = _CONTROL.sub("\ufffd", _SEQUENCE.sub("", self._decoder.decode(data, is_last)))
+            # Going back to the line's start, a container could write over its label.
+            data = (re.sub(r"\r\n?", "\n", text) if self._label else text).encode()
+        data = self._labelled(data, is_last) if self._label else data
+        while data:
+            data = data[os.write(self._descriptor, data) :]
+
+    def _labelled(self, data: bytes, is_last: bool) -> bytes:
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        if self._unfinished and (is_last or len(self._unfinished) > _LONGEST_LINE):
+            lines, self._unfinished = [*lines, self._unfinished], b""
+        return b"".join(b"%b%b\n" % (self._label, line) for line in lines)

@@ -1,0 +1,41 @@
+"""What is wrong with a request, whatever the state of the fleet."""
+
+import re
+
+from gpufleet.common.v1.project_pb2 import Project
+from gpufleet_offers.spec import parse_gpu
+from gpufleet_rpc.errors import InvalidArgumentError, quoted
+
+MAX_CONTAINERS = 2000
+_MAX_OWNER = 128
+
+
+def check_name(project: str) -> None:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,127}", project):
+        raise InvalidArgumentError(
+            f"{quoted(project)} is not a valid name. Use up to 128 lower-case letters, digits, dashes and "
+            "underscores, and start with a letter or digit."
+        )
+
+
+def check_project(project: Project, owner: str) -> None:
+    check_name(project.name)
+    if len(owner) > _MAX_OWNER or not owner.isprintable():
+        raise InvalidArgumentError(f"An owner is one line of up to {_MAX_OWNER} characters.")
+    if not project.services:
+        raise InvalidArgumentError(
+            f"{project.name} has no service to run. Choose a profile, or remove it with `gpufleet down`."
+        )
+    if sum(len(service.replicas) or 1 for service in project.services) > MAX_CONTAINERS:
+        raise InvalidArgumentError(f"A project has at most {MAX_CONTAINERS} containers.")
+    if len({service.name for service in project.services}) < len(project.services):
+        raise InvalidArgumentError("Two services have the same name.")
+    for service in project.services:
+        if not re.fullmatch(r"[A-Za-z0-9._-]{1,128}", service.name):
+            raise InvalidArgumentError(f"{quoted(service.name)} is not a valid service name.")
+        if not service.image:
+            raise InvalidArgumentError(f"{service.name} names no image.")
+        if 0 in service.replicas or len(set(service.replicas)) < len(service.replicas):
+            raise InvalidArgumentError(f"The replicas of {service.name} need numbers of their own, from 1.")
+        for spec in filter(None, (claim.request.spec for claim in service.gpus)):
+            parse_gpu(spec)

@@ -1,0 +1,54 @@
+"""The hosts that are worth trying for each service, best first."""
+
+import difflib
+
+from gpufleet.common.v1.project_pb2 import Project, Service
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_inventory.placing import MAX_CANDIDATES, Placer
+from gpufleet_inventory.projects.fitting import CAPABILITY
+from gpufleet_inventory.projects.placement import Choices
+from gpufleet_inventory.view import View
+from gpufleet_rpc.errors import FailedPreconditionError, NotFoundError, quoted
+
+
+async def choices_for(project: Project, view: View, placer: Placer) -> dict[str, Choices]:
+    claims = sum(len(service.gpus) * len(service.replicas) for service in project.services)
+    plain = Choices(sorted(view, key=_spares_accelerators))
+    if not plain.hosts:
+        raise FailedPreconditionError("The fleet has no hosts. Add one with `gpufleet host add`.")
+    choices = {}
+    for service in project.services:
+        choices[service.name] = plain
+        if service.gpus:
+            request = service.gpus[0].request
+            hosts = await placer.candidates(request, capability=CAPABILITY)
+            if claims > 1 and len(hosts) == MAX_CANDIDATES:
+                # The best fits for one container may all be too tight for several.
+                hosts += plain.hosts
+            shortage = None if hosts else await placer.shortage(request, capability=CAPABILITY)
+            choices[service.name] = Choices(hosts, shortage)
+        if service.machines:
+            choices[service.name] = _among_machines(service, choices[service.name], view)
+    return choices
+
+
+def _spares_accelerators(host: Instance) -> tuple[bool, int, int, str]:
+    lacks_engine = any(
+        each.code == "container_runtime_missing" and not each.vendor for each in host.info.problems
+    )
+    is_unlikely = lacks_engine or host.simulated or CAPABILITY not in host.info.capabilities
+    return is_unlikely, bool(host.info.accelerators), len(host.usage.containers), host.name
+
+
+def _among_machines(service: Service, anywhere: Choices, view: View) -> Choices:
+    rank = {host.id: number for number, host in reversed(list(enumerate(anywhere.hosts)))}
+    named = [_machine(name, view) for name in service.machines]
+    return Choices(sorted(named, key=lambda host: rank.get(host.id, len(anywhere.hosts))))
+
+
+def _machine(name: str, view: View) -> Instance:
+    if view.is_taken(name):
+        return view.find(name)
+    close = difflib.get_close_matches(name[:256], [host.name for host in view], n=1)
+    advice = f"Did you mean {close[0]}?" if close else "`gpufleet fleet` lists them."
+    raise NotFoundError(f"There is no machine named {quoted(name)}. {advice}")

@@ -1,0 +1,91 @@
+"""Asking a host's shim about a project."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
+
+import tenacity
+from google.protobuf.message import Message
+
+from gpufleet.common.v1.project_pb2 import Progress
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.shim.v1 import workload_service_pb2 as workloads
+from gpufleet_inventory.dialing import Dialer, Route
+from gpufleet_inventory.projects.turns import Tell
+from gpufleet_inventory.view import View
+from gpufleet_rpc import errors
+
+ATTEMPTS = 3
+PAUSE_SECONDS = 1.0
+_CATCH_UP_SECONDS = 3.0
+_LOOK_AGAIN_SECONDS = 0.25
+_OPEN_OUTCOMES = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")
+
+
+def is_in_doubt(error: BaseException) -> bool:
+    """The shim may have done what it was asked, or still be at it."""
+    return isinstance(error, errors.GpufleetError) and error.code in _OPEN_OUTCOMES
+
+
+class Hosts:
+    def __init__(self, view: View, dialer: Dialer) -> None:
+        self._view = view
+        self._dialer = dialer
+
+    async def stream(self, host: Instance, request: Message) -> AsyncGenerator[Any, None]:
+        """The replies of the method that takes this request. An error names the host."""
+        method = request.DESCRIPTOR.name.removesuffix("Request")
+        try:
+            async with self._dialer.connect(Route.to(host)) as shim:
+                async for reply in shim.stream(method, request, getattr(workloads, f"{method}Response")):
+                    yield reply
+        except errors.GpufleetError as error:
+            raise errors.from_code(error.code, f"On {host.name}: {error}") from None
+
+    async def progress(self, host: Instance, request: Message) -> AsyncGenerator[Progress, None]:
+        async with contextlib.aclosing(self.stream(host, request)) as replies:
+            async for reply in replies:
+                progress: Progress = reply.progress
+                if progress.HasField("step"):
+                    progress.step.container.instance = host.name
+                elif progress.HasField("pull"):
+                    progress.pull.instance = host.name
+                yield progress
+
+    async def insist(self, host: Instance, request: Message, tell: Tell) -> None:
+        """For a request that is safe to repeat. Without an answer it asks the same shim again."""
+        async for attempt in tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception(is_in_doubt),
+            wait=tenacity.wait_fixed(PAUSE_SECONDS),
+            stop=tenacity.stop_after_attempt(ATTEMPTS),
+            before_sleep=lambda _: tell(Progress(note=f"{host.name} did not answer. Asking it again.")),
+            reraise=True,
+        ):
+            with attempt:
+                async for progress in self.progress(host, request):
+                    tell(progress)
+
+    async def catch_up(self, host: Instance, project: str) -> bool:
+        """Waits until the view has the project's containers as the shim has them. False if it never did."""
+        with contextlib.suppress(errors.GpufleetError, TimeoutError):
+            async with asyncio.timeout(_CATCH_UP_SECONDS), self._dialer.connect(Route.to(host)) as shim:
+                while True:
+                    usage = (await shim.poll()).usage
+                    # A container may change again before the view has shown this state.
+                    if await self._shows(host, project, usage.containers if usage else ()):
+                        return True
+        return False
+
+    async def _shows(self, host: Instance, project: str, containers: Sequence[Any]) -> bool:
+        def is_current(seen: Instance) -> bool:
+            return _of(project, seen.usage.containers) == _of(project, containers)
+
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._view.until(host.id, is_current), _LOOK_AGAIN_SECONDS)
+            return True
+        return False
+
+
+def _of(project: str, containers: Sequence[Any]) -> list[Any]:
+    return [each for each in containers if each.project == project]

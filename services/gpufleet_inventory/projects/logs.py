@@ -1,0 +1,75 @@
+"""What containers printed, from all their hosts as one stream."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from gpufleet.common.v1.container_pb2 import Container
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.project_service_pb2 import StreamLogsRequest, StreamLogsResponse
+from gpufleet.shim.v1 import workload_service_pb2 as workloads
+from gpufleet_inventory.projects.context import Context
+from gpufleet_inventory.projects.fitting import require_engine
+from gpufleet_inventory.projects.footprints import containers_on
+from gpufleet_rpc import errors, lifecycle
+from gpufleet_rpc.errors import quoted
+
+# A slow reader holds up the shims, and does not fill the inventory's memory.
+_MOST_WAITING = 16
+
+
+async def stream_logs(context: Context, request: StreamLogsRequest) -> AsyncIterator[StreamLogsResponse]:
+    by_host: dict[tuple[str, str], list[Container]] = {}
+    for each in _wanted([each for host in context.view for each in containers_on(host)], request):
+        by_host.setdefault((each.instance, each.project), []).append(each)
+    # Each host's last item is how it ended.
+    news = asyncio.Queue[StreamLogsResponse | Exception | None](_MOST_WAITING)
+
+    async def read(host: Instance, containers: list[Container]) -> None:
+        names, services = {each.name for each in containers}, {each.service for each in containers}
+        asked = workloads.StreamLogsRequest(
+            project=containers[0].project,
+            services=sorted(services),
+            follow=request.follow,
+            tail=request.tail if request.HasField("tail") else None,
+        )
+        try:
+            require_engine(host)
+            async for reply in context.hosts.stream(host, asked):
+                if reply.log.container in names or request.project == asked.project:
+                    await news.put(StreamLogsResponse(log=reply.log))
+        except Exception as error:
+            await news.put(error)
+        else:
+            await news.put(None)
+
+    readers = [lifecycle.spawn(read(context.view.find(name), each)) for (name, _), each in by_host.items()]
+    try:
+        failed = 0
+        for _ in readers:
+            while isinstance(item := await news.get(), StreamLogsResponse):
+                yield item
+            if item:
+                failed += 1
+                if failed == len(readers) or not isinstance(item, errors.GpufleetError):
+                    raise item
+                yield StreamLogsResponse(note=f"Some logs are missing. {item}")
+    finally:
+        await lifecycle.cancel(*readers)
+
+
+def _wanted(containers: list[Container], request: StreamLogsRequest) -> list[Container]:
+    name = request.project
+    found = [each for each in containers if each.project == name] or [
+        each for each in containers if each.name == name
+    ]
+    if not found:
+        raise errors.NotFoundError(
+            f"There is no project or container named {quoted(name)}. `gpufleet ps` lists them."
+        )
+    services = sorted({each.service for each in found})
+    for service in request.services:
+        if service not in services:
+            raise errors.NotFoundError(
+                f"{name} has no service {quoted(service)}. It has {', '.join(services)}."
+            )
+    return [each for each in found if each.service in request.services or not request.services]

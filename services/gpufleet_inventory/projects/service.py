@@ -1,0 +1,53 @@
+"""The inventory's ProjectService. A request holds secrets, so none is stored, logged or sent back."""
+
+from collections.abc import AsyncIterator
+
+from gpufleet.inventory.v1 import project_service_pb2 as api
+from gpufleet_inventory import paging
+from gpufleet_inventory.dialing import Dialer
+from gpufleet_inventory.ledger import Ledger
+from gpufleet_inventory.placing import Placer
+from gpufleet_inventory.projects import checking
+from gpufleet_inventory.projects.context import Context
+from gpufleet_inventory.projects.deploying import Deploy
+from gpufleet_inventory.projects.footprints import Footprints, containers_on
+from gpufleet_inventory.projects.hosts import Hosts
+from gpufleet_inventory.projects.logs import stream_logs
+from gpufleet_inventory.projects.removing import Removal
+from gpufleet_inventory.projects.running import Run
+from gpufleet_inventory.projects.turns import Turns
+from gpufleet_rpc.handlers import Reply
+
+
+class Projects:
+    def __init__(self, ledger: Ledger, placer: Placer, dialer: Dialer) -> None:
+        self._context = Context(ledger.view, placer, Footprints(ledger), Hosts(ledger.view, dialer), Turns())
+
+    async def ListContainers(self, request: api.ListContainersRequest) -> Reply:
+        by_place = {
+            f"{each.project} {each.service} {each.replica:010} {each.instance} {each.id}": each
+            for host in self._context.view
+            for each in containers_on(host, request.project)
+        }
+        containers, token = paging.page(by_place, request)
+        return api.ListContainersResponse(containers=containers, next_page_token=token)
+
+    async def DeployProject(self, request: api.DeployProjectRequest) -> AsyncIterator[Reply]:
+        checking.check_project(request.project, request.owner)
+        deploy, reply = Deploy(self._context, request), api.DeployProjectResponse
+        async for news in self._context.turns.take(request.project.name, deploy.carry_out):
+            yield reply(plan=news) if isinstance(news, api.Plan) else reply(progress=news)
+
+    async def RunContainer(self, request: api.RunContainerRequest) -> AsyncIterator[Reply]:
+        checking.check_project(request.project, request.owner)
+        async for progress in Run(self._context, request).carry_out():
+            yield api.RunContainerResponse(progress=progress)
+
+    async def RemoveProject(self, request: api.RemoveProjectRequest) -> AsyncIterator[Reply]:
+        checking.check_name(request.project)
+        removal, reply = Removal(self._context, request), api.RemoveProjectResponse
+        async for news in self._context.turns.take(request.project, removal.carry_out):
+            yield reply(plan=news) if isinstance(news, api.Plan) else reply(progress=news)
+
+    def StreamLogs(self, request: api.StreamLogsRequest) -> AsyncIterator[Reply]:
+        return stream_logs(self._context, request)
