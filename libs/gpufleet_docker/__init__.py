@@ -1,1 +1,1 @@
-"""A small client of the Docker Engine."""
+"""A small asyncio client of the Docker Engine's API."""

@@ -1,0 +1,157 @@
+"""Calls to one Docker Engine."""
+
+import asyncio
+import base64
+import json
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from gpufleet_docker import images, transport
+from gpufleet_docker.errors import EngineDownError, EngineRefusalError
+from gpufleet_docker.streams import Frames, JsonLines, Output
+
+Json = dict[str, Any]
+Version = tuple[int, ...]
+
+NEWEST_API = (1, 51)
+# Device requests came with this one, in Docker 19.03.
+OLDEST_API = (1, 40)
+_PING_SECONDS = 10
+_CALL_SECONDS = 120
+
+
+class Engine:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self._version: Version | None = None
+
+    async def version(self) -> Version:
+        """The version of the API that both sides speak."""
+        return self._version or await self.negotiate()
+
+    async def negotiate(self) -> Version:
+        async with transport.request(self.url, "GET", "/_ping", b"", {}, _PING_SECONDS) as response:
+            with transport.failures_explained(self.url):
+                theirs = tuple(map(int, response.headers.get(b"api-version", b"").split(b".")))
+        if theirs < OLDEST_API:
+            raise EngineDownError(f"Docker at {self.url} is too old for GPUs. Upgrade it to 19.03 or newer.")
+        self._version = min(theirs, NEWEST_API)
+        return self._version
+
+    @asynccontextmanager
+    async def open(
+        self,
+        method: str,
+        path: str,
+        body: Json | None = None,
+        *,
+        headers: Mapping[str, str] | None = None,
+        seconds: float | None = _CALL_SECONDS,
+        **query: object,
+    ) -> AsyncIterator[transport.Response]:
+        """The engine has accepted the request when this yields."""
+        version = ".".join(map(str, await self.version()))
+        values = {name: _as_text(value) for name, value in query.items() if value not in (None, "")}
+        target = f"/v{version}{quote(path, safe='/:@')}?{urlencode(values)}"
+        data = b"" if body is None else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        async with transport.request(self.url, method, target, data, headers, seconds) as response:
+            if response.status >= 300 and response.status != 304:
+                raise EngineRefusalError(response.status, _reason(await response.read()))
+            yield response
+
+    async def call(self, method: str, path: str, body: Json | None = None, **query: Any) -> Any:
+        async with self.open(method, path, body, **query) as response:
+            with transport.failures_explained(self.url):
+                async with asyncio.timeout(_CALL_SECONDS):
+                    return json.loads(await response.read() or b"null")
+
+    async def find(self, path: str) -> Json | None:
+        try:
+            found: Json = await self.call("GET", path)
+        except EngineRefusalError as error:
+            if error.status != 404:
+                raise
+            return None
+        return found
+
+    async def inspect(self, container: str) -> Json | None:
+        return await self.find(f"/containers/{container}/json")
+
+    async def start(self, container: str) -> None:
+        await self.call("POST", f"/containers/{container}/start")
+
+    async def update(self, container: str, settings: Json) -> None:
+        await self.call("POST", f"/containers/{container}/update", settings)
+
+    async def stop(self, container: str, grace_seconds: int | None = None) -> None:
+        """Without `grace_seconds` it takes as long as the container's own setting allows."""
+        try:
+            await self.call("POST", f"/containers/{container}/stop", t=grace_seconds, seconds=None)
+        except EngineRefusalError as error:
+            if error.status != 404:
+                raise
+
+    async def remove(self, container: str, *, volumes: bool = False) -> None:
+        """Returns when it is gone, also if the engine was removing it already."""
+        try:
+            await self.call("DELETE", f"/containers/{container}", force=True, v=volumes)
+        except EngineRefusalError as error:
+            if error.status == 409:
+                with suppress(EngineRefusalError):
+                    await self.call("POST", f"/containers/{container}/wait", condition="removed")
+            elif error.status != 404:
+                raise
+
+    async def pull(self, image: str, platform: str, login: Json | None) -> AsyncIterator[Json]:
+        repository, tag = images.split_tag(image)
+        token = base64.urlsafe_b64encode(json.dumps(login or {}).encode()).decode()
+        async with self.open(
+            "POST",
+            "/images/create",
+            headers={"X-Registry-Auth": token},
+            fromImage=repository,
+            tag=tag,
+            platform=platform,
+        ) as response:
+            async for line in self.lines(response):
+                # The status went out before the pull failed.
+                if reason := line.get("error") or line.get("errorDetail", {}).get("message"):
+                    raise EngineRefusalError(response.status, reason)
+                yield line
+
+    async def logs(
+        self, container: str, *, has_tty: bool, follow: bool = False, tail: int | None = None
+    ) -> AsyncIterator[Output]:
+        path = f"/containers/{container}/logs"
+        async with self.open("GET", path, stdout=True, stderr=True, follow=follow, tail=tail) as response:
+            async for piece in output(response, has_tty):
+                yield piece
+
+    async def lines(self, response: transport.Response) -> AsyncIterator[Json]:
+        parser = JsonLines()
+        async for chunk in response.chunks():
+            with transport.failures_explained(self.url):
+                lines = parser.feed(chunk)
+            for line in lines:
+                yield line
+
+
+async def output(response: transport.Response, has_tty: bool) -> AsyncIterator[Output]:
+    frames = Frames()
+    async for chunk in response.chunks():
+        for piece in [Output(False, chunk)] if has_tty else frames.feed(chunk):
+            yield piece
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _reason(body: bytes) -> str:
+    try:
+        return str(json.loads(body)["message"])
+    except (ValueError, KeyError, TypeError):
+        return body[:300].decode(errors="replace")

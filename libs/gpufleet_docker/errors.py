@@ -1,0 +1,16 @@
+"""How a call to the engine fails. Both are refusals, which a caller must not take for a lost reply."""
+
+from gpufleet_rpc.errors import FailedPreconditionError, printable
+
+
+class EngineDownError(FailedPreconditionError):
+    """The engine cannot be reached, or broke off."""
+
+
+class EngineRefusalError(FailedPreconditionError):
+    """The engine answered with an error."""
+
+    def __init__(self, status: int, reason: str) -> None:
+        self.status = status
+        self.reason = printable(" ".join(reason.split())).rstrip(".")
+        super().__init__(f"Docker says: {self.reason}.")

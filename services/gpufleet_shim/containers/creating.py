@@ -1,0 +1,102 @@
+"""Makes the container that a plan describes."""
+
+import dataclasses
+import re
+
+from gpufleet_docker.engine import Json
+from gpufleet_docker.errors import EngineRefusalError
+from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_shim.containers import access, projects
+from gpufleet_shim.containers.host import Host
+from gpufleet_shim.containers.labels import UNDERSTUDY, Made
+from gpufleet_shim.containers.plan import Change, Plan
+
+_ANONYMOUS = re.compile(r"[0-9a-f]{64}")
+_WITHOUT_ALIASES = ("", "default", "bridge", "host", "none")
+_NO_TOOLKIT = re.compile(
+    r"could not select device driver|unresolvable CDI|no known GPU vendor|nvidia-container-"
+)
+
+
+async def create(host: Host, plan: Plan, change: Change, image: Json) -> list[str]:
+    """Fills in `change.id`, and returns the engine's warnings."""
+    body, engine = change.body, host.engine
+    joined = {mode: plan.of(name)[0].id for mode, name in projects.joined_services(body).items()}
+    body["HostConfig"] |= {mode: f"container:{container}" for mode, container in joined.items()}
+    inherited = _inherit_volumes(body, image, change.old) if change.old else []
+    record = dataclasses.replace(change.record, joined=list(joined.values()), inherited=inherited)
+    body |= {"Image": record.image, "Labels": (body.get("Labels") or {}) | record.labels(host.shim_id)}
+    # Before API 1.44 a container is made with one network, and joins the others afterwards.
+    endpoints = list(_endpoints(change).items())
+    body["NetworkingConfig"] = {"EndpointsConfig": dict(endpoints[:1])}
+    is_taken = any(each.name == record.name for each in plan.outgoing)
+    name = record.name + (UNDERSTUDY if is_taken else "")
+    made = await engine.call("POST", "/containers/create", body, name=name, platform=change.service.platform)
+    change.id = made["Id"]
+    for network, endpoint in endpoints[1:]:
+        joining = {"Container": change.id, "EndpointConfig": endpoint}
+        await engine.call("POST", f"/networks/{network}/connect", joining)
+    access.check_recorded(body, await engine.call("GET", f"/containers/{change.id}/json"))
+    return made.get("Warnings") or []
+
+
+async def try_toolkit(host: Host, change: Change) -> None:
+    """The engine looks for the toolkit only at a start. This one fails either way, and runs nothing."""
+    record = dataclasses.replace(change.record, name=f"{change.id[:12]}-trial", shares=[], nodes=[])
+    body = {
+        "Image": record.image,
+        "Entrypoint": ["/dev/null/nothing"],
+        "Labels": record.labels(host.shim_id),
+        "HostConfig": {"NetworkMode": "none", "DeviceRequests": change.body["HostConfig"]["DeviceRequests"]},
+    }
+    made = await host.engine.call("POST", "/containers/create", body, name=record.name)
+    try:
+        await host.engine.start(made["Id"])
+    except EngineRefusalError as error:
+        if _NO_TOOLKIT.search(error.reason):
+            raise cannot_start(change.record.name, error) from None
+    await host.engine.remove(made["Id"], volumes=True)
+
+
+def cannot_start(name: str, error: EngineRefusalError) -> FailedPreconditionError:
+    if _NO_TOOLKIT.search(error.reason):
+        return FailedPreconditionError(
+            f"Docker cannot give {name} its GPUs. See that the NVIDIA Container Toolkit is installed on this "
+            f"host, and restart Docker. {error}"
+        )
+    return FailedPreconditionError(f"{name} cannot start. {error}")
+
+
+def _endpoints(change: Change) -> dict[str, Json]:
+    """The container's networks, its main one first, with the names that it is found by."""
+    host_config = change.body["HostConfig"]
+    given: Json = (change.body.get("NetworkingConfig") or {}).get("EndpointsConfig") or {}
+    if given and not host_config.get("NetworkMode"):
+        host_config["NetworkMode"] = min(given)
+    main = host_config.get("NetworkMode") or ""
+    names = [*([] if main in _WITHOUT_ALIASES or ":" in main else [main]), *sorted(given)]
+    endpoints = {name: dict(given.get(name) or {}) for name in names}
+    for name, endpoint in endpoints.items():
+        if name not in _WITHOUT_ALIASES:
+            aliases = [change.record.name, change.service.name, *(endpoint.get("Aliases") or ())]
+            endpoint["Aliases"] = list(dict.fromkeys(aliases))
+    return endpoints
+
+
+def _inherit_volumes(body: Json, image: Json, old: Made) -> list[str]:
+    """Hands the old container's anonymous volumes to the new one, and returns their names."""
+    host_config = body["HostConfig"]
+    mounts: list[Json] = host_config.get("Mounts") or []
+    anonymous = {path: name for path, name in old.volumes.items() if _ANONYMOUS.fullmatch(name)}
+    declared = [*(body.get("Volumes") or ()), *((image.get("Config") or {}).get("Volumes") or ())]
+    uncovered = {path.rstrip("/") for path in declared} - set(access.mount_targets(host_config))
+    mounts += [{"Type": "volume", "Target": path} for path in sorted(uncovered & anonymous.keys())]
+    inherited = []
+    for mount in mounts:
+        name = anonymous.get(mount.get("Target", "").rstrip("/"))
+        if name and mount.get("Type") == "volume" and not mount.get("Source"):
+            mount["Source"] = name
+            inherited.append(name)
+    if inherited:
+        host_config["Mounts"] = mounts
+    return inherited

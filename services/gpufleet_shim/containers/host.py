@@ -1,0 +1,62 @@
+"""What all work on containers needs to know of this host."""
+
+import functools
+import hmac
+import json
+import os
+from pathlib import Path
+
+from gpufleet_accelerators.files import Files
+from gpufleet_accelerators.settings import Settings
+from gpufleet_docker.engine import Engine
+from gpufleet_docker.errors import EngineDownError
+from gpufleet_rpc import state_files
+from gpufleet_shim.holds import Holds
+
+_USUAL_SOCKET = "unix:///var/run/docker.sock"
+
+
+class Host:
+    def __init__(self, holds: Holds, settings: Settings, shim_id: str) -> None:
+        self.holds = holds
+        self.shim_id = shim_id
+        self.folder = settings.state_dir / "containers"
+        self._root = settings.root
+        self.engine_url = engine_url(settings)
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        if not self.engine_url:
+            raise EngineDownError(
+                "This shim has a --root of its own and no --docker-host, so it runs no containers."
+            )
+        return Engine(self.engine_url)
+
+    def files(self) -> Files:
+        return Files(self._root)
+
+    def for_engine(self, path: str) -> str:
+        """Where the engine finds a path of the host. A real host's own /dev is a mount."""
+        return path if os.path.ismount(self._root / "dev") else self.files().locate(path)
+
+    def node_group(self, path: str) -> int | None:
+        """The group of a character device. None for anything else."""
+        node = Path(self.files().locate(path))
+        try:
+            return node.stat().st_gid if node.is_char_device() else None
+        except OSError:
+            return None
+
+    def digest(self, value: object) -> str:
+        """Tells values apart, and lets nobody who reads it test a guess at a secret in them."""
+        return hmac.digest(self._salt, json.dumps(value, sort_keys=True).encode(), "sha256")[:10].hex()
+
+    @functools.cached_property
+    def _salt(self) -> bytes:
+        return state_files.read_or_make(self.folder / "salt", lambda: os.urandom(32))
+
+
+def engine_url(settings: Settings) -> str | None:
+    if settings.docker_host or not Files(settings.root).is_real:
+        return settings.docker_host
+    return os.environ.get("DOCKER_HOST") or _USUAL_SOCKET

@@ -1,0 +1,269 @@
+"""What must happen to each container for a project to be as it is described. It changes nothing."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gpufleet.common.v1 import project_pb2 as pb
+from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.common.v1.project_pb2 import Project, Service
+from gpufleet_docker.engine import Json
+from gpufleet_rpc.errors import AlreadyExistsError
+from gpufleet_shim import keys
+from gpufleet_shim.containers import isolation, limits, projects, reach, resources, shares
+from gpufleet_shim.containers.access import Access
+from gpufleet_shim.containers.host import Host
+from gpufleet_shim.containers.labels import Made, Record
+from gpufleet_shim.containers.resources import Resource
+from gpufleet_shim.containers.shares import Share
+
+_GPUS = "the device request"
+_WORDS = {
+    "Env": "the environment",
+    "Cmd": "the command",
+    "NetworkingConfig": "the networks",
+    "PortBindings": "the ports",
+    "ExposedPorts": "the ports",
+    "Binds": "the volumes",
+    "Mounts": "the volumes",
+    "NanoCpus": "cpus",
+}
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a caller asks for."""
+
+    project: Project
+    owner: str
+    blocks: int
+    # As in `Record`.
+    run: str = ""
+
+
+@dataclass
+class Facts:
+    """What the engine has."""
+
+    info: Json
+    containers: list[Made]
+    # Of containers that are not the project's.
+    other_names: set[str]
+    # By service. None is an image that is yet to be pulled.
+    images: dict[str, Json | None]
+    missing: list[Resource]
+
+
+@dataclass
+class Change:
+    """A container that the project is to have."""
+
+    service: Service
+    record: Record
+    body: Json
+    old: Made | None
+    action: pb.Action.ValueType = pb.ACTION_CREATE
+    reason: str = ""
+    # It is stopped and started, because what it depends on is new.
+    restarts: bool = False
+    # The id of the container that it will be, once there is one.
+    id: str = ""
+
+    @property
+    def is_new(self) -> bool:
+        return self.action in (pb.ACTION_CREATE, pb.ACTION_RECREATE)
+
+    @property
+    def starts(self) -> bool:
+        return self.is_new or self.restarts or not (self.old and self.old.is_running)
+
+
+@dataclass
+class Plan:
+    # In the order in which they start.
+    changes: list[Change] = field(default_factory=list)
+    removals: list[Made] = field(default_factory=list)
+    accelerators: list[Accelerator] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def of(self, service: str) -> list[Change]:
+        return [each for each in self.changes if each.service.name == service]
+
+    @property
+    def outgoing(self) -> list[Made]:
+        return [*self.removals, *(each.old for each in self.changes if each.old and each.is_new)]
+
+
+def make(host: Host, order: Order, facts: Facts) -> Plan:
+    return _Planner(host, order, facts).plan()
+
+
+def words(setting: str) -> str:
+    return _WORDS.get(setting) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", setting).lower()
+
+
+class _Planner:
+    def __init__(self, host: Host, order: Order, facts: Facts) -> None:
+        self._host, self._order, self._facts = host, order, facts
+        self._present = host.holds.accelerators
+        self._depths = projects.depths(order.project)
+        self._plan = Plan()
+
+    def plan(self) -> Plan:
+        project, plan = self._order.project, self._plan
+        existing = {(each.record.service, each.record.replica): each for each in self._facts.containers}
+        services = sorted((each for each in project.services if each.replicas), key=self._depth)
+        slots = [
+            (service, replica, existing.get((service.name, replica)))
+            for service in services
+            for replica in sorted(service.replicas)
+        ]
+        rest = [each for each in self._facts.containers if all(each is not old for _, _, old in slots)]
+        untouched = [each for each in rest if each.record.service in project.disabled_services]
+        plan.removals = [each for each in rest if each not in untouched]
+        reserved = [gpu.id for each in untouched if each.holds_gpus for gpu in self._gpus_of(each)]
+        claimed = [self._shares(service, old) for service, _, old in slots]
+        every_share = [share for each in claimed for share in each]
+        shares.assign(self._host.holds, every_share, project.name, self._order.blocks, reserved)
+        plan.accelerators = [gpu for share in every_share for gpu in share.accelerators]
+        taken_names = self._facts.other_names | {each.name for each in untouched}
+        for (service, replica, old), own in zip(slots, claimed, strict=True):
+            change = self._change(service, replica, old, [share.accelerators for share in own])
+            if change.record.name in taken_names:
+                raise AlreadyExistsError(
+                    f"Another container on this host is named {change.record.name}. Remove it, or choose "
+                    "another name for the project or the container."
+                )
+            plan.changes.append(change)
+        plan.notes = list(dict.fromkeys(plan.notes))
+        return plan
+
+    def _depth(self, service: Service) -> int:
+        return self._depths[service.name]
+
+    def _gpus_of(self, container: Made) -> list[Accelerator]:
+        return container.record.accelerators(self._present)
+
+    def _shares(self, service: Service, old: Made | None) -> list[Share]:
+        found = [Share(claim.request) for claim in service.gpus]
+        if old and old.record.digests.get(_GPUS) == self._claims_digest(service):
+            for share, held in zip(found, old.record.shares, strict=False):
+                before = [each for key in held if (each := keys.find(key, self._present))]
+                share.before = before if len(before) == len(held) else []
+        return found
+
+    def _claims_digest(self, service: Service) -> str:
+        return self._host.digest(
+            [
+                [
+                    each.spec,
+                    sorted(each.accelerator_ids),
+                    each.all,
+                    sorted(claim.capabilities),
+                    {**claim.options},
+                ]
+                for claim in service.gpus
+                for each in [claim.request]
+            ]
+        )
+
+    def _change(
+        self, service: Service, replica: int, old: Made | None, own: list[list[Accelerator]]
+    ) -> Change:
+        body, image = projects.config_of(service), self._facts.images[service.name]
+        gpus = [each for share in own for each in share]
+        isolation.check(service.name, body["HostConfig"], gpus, self._present, self._host.files())
+        record = Record(
+            project=self._order.project.name,
+            service=service.name,
+            replica=replica,
+            name=projects.container_name(self._order.project, service, replica),
+            image=service.image,
+            owner=self._order.owner,
+            shares=[list(map(keys.key_of, share)) for share in own],
+            digests=self._digests(service, body),
+            depth=self._depth(service),
+            run=self._order.run,
+        )
+        asked = reach.variables(body)
+        access = Access(self._host, self._facts.info, body, (image or {}).get("Config") or {})
+        access.grant(service.gpus, own)
+        self._plan.notes += [
+            f"In {service.name}, gpufleet sets {name} itself, to match the accelerators that it has."
+            for name, value in reach.variables(body).items()
+            if "_VISIBLE_" in name and asked.get(name, value) != value and not (gpus and asked[name] == "all")
+        ]
+        listed = {each.get("PathInContainer") for each in body["HostConfig"].get("Devices") or ()}
+        nodes = sorted(listed.intersection(node for each in gpus for node in each.device_nodes))
+        change = Change(service, dataclasses.replace(record, nodes=nodes), body, old)
+        if old:
+            self._compare(change, old, access.survives_update)
+        return change
+
+    def _digests(self, service: Service, config: Json) -> dict[str, str]:
+        settings = (
+            config | config["HostConfig"] | {"Env": reach.variables(config), "Platform": service.platform}
+        )
+        digests = {
+            name: self._host.digest(value)
+            for name, value in settings.items()
+            if name not in ("HostConfig", *limits.NAMES) and value not in (None, "", {})
+        }
+        return digests | {_GPUS: self._claims_digest(service)}
+
+    def _compare(self, change: Change, old: Made, survives_update: bool) -> None:
+        wanted = limits.of(change.body["HostConfig"])
+        differing = limits.differences(old.limits, wanted, self._facts.info)
+        named = [words(each) for each in differing if each != "MemorySwap" or "Memory" not in differing]
+        reasons = list(self._reasons_to_recreate(change, old))
+        if set(differing) - wanted.keys():
+            reasons.append("Docker cannot lift a limit in place")
+        elif differing and not survives_update:
+            reasons.append("an update would cut it off from its MIG slice")
+        if reasons:
+            change.action, change.reason = pb.ACTION_RECREATE, "; ".join(reasons)
+            return
+        change.id, renewed = old.id, self._renewed_dependencies(change)
+        change.restarts = old.is_running and bool(renewed)
+        if differing:
+            change.action, change.reason = pb.ACTION_UPDATE, f"{', '.join(named)} changed"
+        elif change.restarts or not old.is_running:
+            change.action = pb.ACTION_START
+            change.reason = f"it restarts with {renewed[0]}" if change.restarts else "it had stopped"
+        else:
+            change.action = pb.ACTION_KEEP
+
+    def _reasons_to_recreate(self, change: Change, old: Made) -> Iterator[str]:
+        before, after, image = old.record, change.record, self._facts.images[change.service.name]
+        settings = sorted(before.digests.keys() | after.digests.keys())
+        changed = [words(each) for each in settings if before.digests.get(each) != after.digests.get(each)]
+        if before.image != after.image or (image and image["Id"] != old.image_id):
+            changed.append("the image")
+        elif not image:
+            yield "if the pull brings a newer image"
+        if before.name != after.name:
+            changed.append("the name")
+        if changed:
+            yield f"{', '.join(dict.fromkeys(changed))} changed"
+        had, gets = ({gpu.id for gpu in each.accelerators(self._present)} for each in (before, after))
+        if had != gets or len(had) != len(before.keys):
+            yield from [] if _GPUS in changed else ["it gets other accelerators"]
+        elif before.nodes != after.nodes:
+            yield "its device nodes were renumbered"
+        for name in projects.joined_services(change.body).values():
+            if self._plan.of(name)[0].id not in before.joined:
+                yield f"it shares a namespace with {name}, which is new"
+        for each in self._facts.missing:
+            if each.kind == resources.NETWORK and each.name in old.networks:
+                yield f"the network {each.name} is gone"
+        if old.state in ("dead", "removing"):
+            yield "it cannot be started again"
+
+    def _renewed_dependencies(self, change: Change) -> list[str]:
+        joined = projects.joined_services(change.body).values()
+        followed = [each.service for each in change.service.dependencies if each.restart]
+        return [
+            *(name for name in joined if self._plan.of(name)[0].starts),
+            *(name for name in followed if any(each.is_new or each.restarts for each in self._plan.of(name))),
+        ]

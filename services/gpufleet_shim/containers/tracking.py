@@ -1,0 +1,238 @@
+"""Keeps the holds, and what the shim reports, in step with the engine."""
+
+import asyncio
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+
+from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
+from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_CONTAINER, Holder
+from gpufleet_docker.engine import Json
+from gpufleet_docker.errors import EngineDownError
+from gpufleet_rpc import lifecycle, logs
+from gpufleet_rpc.errors import GpufleetError
+from gpufleet_shim.containers import journal, labels, reach
+from gpufleet_shim.containers.host import Host
+from gpufleet_shim.containers.jobs import Jobs
+from gpufleet_shim.containers.labels import Made
+
+FIRST_RETRY_SECONDS = 0.1
+LONGEST_RETRY_SECONDS = 5.0
+_EVENTS = {
+    "type": ["container"],
+    "event": ["create", "start", "die", "destroy", "rename", "update", "pause", "unpause", "health_status"],
+}
+
+log = logs.logger("shim")
+
+
+@dataclass(frozen=True)
+class _Seen:
+    # Its name and state in the engine's list.
+    name: str
+    state: str
+    own: Made | None = None
+    # Of someone else's running container, the settings that lead to accelerators.
+    foreign: Json | None = None
+
+
+class Tracker:
+    def __init__(self, host: Host, jobs: Jobs) -> None:
+        self._host, self._holds, self._jobs = host, host.holds, jobs
+        self._seen: dict[str, _Seen] = {}
+        self._stale: set[str] = set()
+        self._looking = asyncio.Lock()
+        self._due = asyncio.Event()
+        self._outage: EngineDownError | None = None
+        self._turns: dict[str, asyncio.Lock] = {}
+        self._in_line: Counter[str] = Counter()
+
+    def containers(self, project: str | None = None) -> list[Made]:
+        own = (each.own for each in self._seen.values() if each.own)
+        found = (each for each in own if project in (None, each.record.project))
+        return sorted(found, key=lambda each: (each.record.project, each.record.service, each.record.replica))
+
+    def other_names(self, project: str) -> set[str]:
+        return {each.name for each in self._seen.values()} - {each.name for each in self.containers(project)}
+
+    def is_busy(self, project: str) -> bool:
+        return project in self._turns
+
+    @contextlib.asynccontextmanager
+    async def turn(self, project: str) -> AsyncIterator[None]:
+        """Sole use of a project. Its holds are the caller's to change, and are squared afterwards."""
+        lock = self._turns.setdefault(project, asyncio.Lock())
+        self._in_line[project] += 1
+        try:
+            async with lock:
+                await self.settle(project)
+                try:
+                    yield
+                finally:
+                    with contextlib.suppress(EngineDownError):
+                        await self.settle(project)
+        finally:
+            self._in_line[project] -= 1
+            if not self._in_line[project]:
+                del self._in_line[project], self._turns[project]
+
+    async def settle(self, project: str) -> list[str]:
+        """In the project's turn: ends its deploy, and squares its holds. Returns what could not be done."""
+        failures = []
+        if project in journal.unsettled(self._host):
+            await self.refresh(project)
+            failures = await journal.settle(self._host, project, self.containers(project))
+        await self.refresh(project)
+        # The engine may finish making a container after the deploy that asked for it was undone.
+        if never_started := [each for each in self.containers(project) if each.state == "created"]:
+            for each in never_started:
+                await self._host.engine.remove(each.id, volumes=True)
+            await self.refresh(project)
+        return failures
+
+    async def refresh(self, in_turn: str | None = None) -> None:
+        await self._holds.ready()
+        async with self._looking:
+            try:
+                await self._look(in_turn)
+                self._outage = None
+                await self._square(in_turn)
+            except EngineDownError as error:
+                self._outage = error
+                raise
+            finally:
+                self._report()
+
+    async def keep_in_step(self) -> None:
+        await self._holds.ready()
+        async with (
+            lifecycle.in_background(self._follow_events()),
+            lifecycle.in_background(self._follow_hardware()),
+        ):
+            while True:
+                await self._due.wait()
+                self._due.clear()
+                try:
+                    await self.refresh()
+                    for project in self._untidy_projects():
+                        self._jobs.spawn(self._tidy(project))
+                except Exception as error:
+                    await self._try_later(error)
+
+    async def _try_later(self, error: Exception) -> None:
+        """An engine that is down is tried again by `_follow_events`."""
+        if not isinstance(error, EngineDownError):
+            log.warning("cannot square the holds with Docker", exc_info=error)
+            await asyncio.sleep(LONGEST_RETRY_SECONDS)
+            self._due.set()
+
+    async def _follow_events(self) -> None:
+        engine, delay = self._host.engine, FIRST_RETRY_SECONDS
+        while True:
+            with contextlib.suppress(GpufleetError):
+                await engine.negotiate()
+                async with engine.open("GET", "/events", filters=_EVENTS) as events:
+                    # The engine keeps few events, so anything may have changed since the last one.
+                    self._stale.update(self._seen)
+                    self._due.set()
+                    async for event in engine.lines(events):
+                        self._stale.add(event.get("Actor", {}).get("ID", ""))
+                        self._due.set()
+                        delay = FIRST_RETRY_SECONDS
+            if not self._outage:
+                self._due.set()
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, LONGEST_RETRY_SECONDS)
+
+    async def _follow_hardware(self) -> None:
+        known = self._holds.accelerators
+        while True:
+            await self._holds.changed.wait()
+            if known != (known := self._holds.accelerators):
+                self._due.set()
+
+    def _untidy_projects(self) -> set[str]:
+        never_started = {each.record.project for each in self.containers() if each.state == "created"}
+        return (journal.unsettled(self._host) | never_started) - self._turns.keys()
+
+    async def _tidy(self, project: str) -> None:
+        try:
+            async with self.turn(project):
+                pass
+        except GpufleetError as error:
+            await self._try_later(error)
+
+    async def _look(self, in_turn: str | None) -> None:
+        stale, self._stale = self._stale, set()
+        try:
+            listed = await self._host.engine.call("GET", "/containers/json", all=True)
+            seen = {each["Id"]: await self._see(each, each["Id"] in stale, in_turn) for each in listed}
+        except BaseException:
+            self._stale |= stale
+            raise
+        self._seen = {key: each for key, each in seen.items() if each}
+
+    async def _see(self, listed: Json, is_stale: bool, in_turn: str | None) -> _Seen | None:
+        written, known = listed.get("Labels") or {}, self._seen.get(listed["Id"])
+        # A link gives a container further names, each beneath another's.
+        name = min(listed.get("Names") or ["/"], key=lambda each: each.count("/"))[1:]
+        state, is_labelled = listed["State"], written.get(labels.SHIM) == self._host.shim_id
+        is_stale = is_stale or (is_labelled and written.get(labels.PROJECT) == in_turn)
+        if known and not is_stale and (known.name, known.state) == (name, state):
+            return known
+        if not is_labelled and not is_stale and state in ("created", "exited", "dead"):
+            return _Seen(name, state)
+        if not (inspected := await self._host.engine.inspect(listed["Id"])):
+            return None
+        own = labels.recognise(inspected, self._host.shim_id)
+        is_foreign = not own and inspected["State"]["Running"]
+        return _Seen(name, state, own, reach.settings_of(inspected) if is_foreign else None)
+
+    async def _square(self, in_turn: str | None) -> None:
+        present = self._holds.accelerators
+        by_project: dict[str, list[Made]] = defaultdict(list, {each: [] for each in self._holds.projects})
+        for each in self.containers():
+            by_project[each.record.project] += [each] if each.holds_gpus else []
+        unsettled = journal.unsettled(self._host)
+        for project, holding in by_project.items():
+            if project in unsettled or (project != in_turn and self.is_busy(project)):
+                continue
+            wanted = {gpu.id: gpu for each in holding for gpu in each.record.accelerators(present)}
+            has_none_left = not holding and project in self._holds.projects
+            if has_none_left or wanted.keys() != {each.id for each in self._holds.held_by(project)}:
+                owner = max(holding, key=lambda each: each.created).record.owner if holding else ""
+                await self._holds.hold(project, owner, list(wanted.values()), force=True)
+        for each in self.containers():
+            if each.is_running and each.strays(present):
+                log.warning("stopping a container whose device nodes were renumbered", container=each.name)
+                await self._host.engine.stop(each.id, grace_seconds=0)
+
+    def _report(self) -> None:
+        present, files = self._holds.accelerators, self._host.files()
+        foreign: dict[str, list[Holder]] = defaultdict(list)
+        for each in sorted(self._seen.values(), key=lambda each: each.name):
+            for accelerator_id in reach.of_container(each.foreign, present, files) if each.foreign else ():
+                foreign[accelerator_id].append(Holder(kind=HOLDER_KIND_CONTAINER, name=each.name))
+        self._holds.report(
+            [each.message(present) for each in self.containers()], foreign, [*self._problems()]
+        )
+
+    def _problems(self) -> Iterator[Problem]:
+        if self._outage and (self._seen or self._holds.projects):
+            yield Problem(
+                code="docker_unreachable",
+                severity=SEVERITY_WARNING,
+                message="Docker does not answer. Containers are as last seen, and keep their accelerators.",
+                cause=str(self._outage),
+                fix="Start Docker, and see `journalctl -u docker`.",
+            )
+        for each in self.containers():
+            if each.holds_gpus and (strays := each.strays(self._holds.accelerators)):
+                yield Problem(
+                    code="container_misplaced",
+                    severity=SEVERITY_WARNING,
+                    message=f"{each.name} is kept stopped, because it would run on {strays[0].id}.",
+                    cause="The device nodes were renumbered, and Docker cannot change a container's devices.",
+                    fix=f"Deploy the project {each.record.project} again, which recreates the container.",
+                )
