@@ -143,7 +143,7 @@ def _check_service(service: Service) -> None:
 
 
 def _check_shape(value: Any, shape: Any, path: str) -> None:
-    expected = shape if isinstance(shape, type) else type(shape)
+    expected: Any = shape if isinstance(shape, type) else type(shape)
     if not isinstance(value, expected):
         raise InvalidArgumentError(f"{path} has the wrong type for Docker.")
     if isinstance(shape, list):

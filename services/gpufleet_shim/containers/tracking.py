@@ -45,6 +45,8 @@ class Tracker:
         self._looking = asyncio.Lock()
         self._due = asyncio.Event()
         self._outage: EngineDownError | None = None
+        self._is_following = False
+        self._retry: asyncio.TimerHandle | None = None
         self._turns: dict[str, asyncio.Lock] = {}
         self._in_line: Counter[str] = Counter()
 
@@ -118,14 +120,16 @@ class Tracker:
                     for project in self._untidy_projects():
                         self._jobs.spawn(self._tidy(project))
                 except Exception as error:
-                    await self._try_later(error)
+                    self._try_later(error)
 
-    async def _try_later(self, error: Exception) -> None:
-        """An engine that is down is tried again by `_follow_events`."""
+    def _try_later(self, error: Exception) -> None:
+        """Without a stream of events, the next one that opens does this."""
         if not isinstance(error, EngineDownError):
             log.warning("cannot square the holds with Docker", exc_info=error)
-            await asyncio.sleep(LONGEST_RETRY_SECONDS)
-            self._due.set()
+        if self._retry:
+            self._retry.cancel()
+        if self._is_following:
+            self._retry = asyncio.get_running_loop().call_later(LONGEST_RETRY_SECONDS, self._due.set)
 
     async def _follow_events(self) -> None:
         engine, delay = self._host.engine, FIRST_RETRY_SECONDS
@@ -135,11 +139,13 @@ class Tracker:
                 async with engine.open("GET", "/events", filters=_EVENTS) as events:
                     # The engine keeps few events, so anything may have changed since the last one.
                     self._stale.update(self._seen)
+                    self._is_following = True
                     self._due.set()
                     async for event in engine.lines(events):
                         self._stale.add(event.get("Actor", {}).get("ID", ""))
                         self._due.set()
                         delay = FIRST_RETRY_SECONDS
+            self._is_following = False
             if not self._outage:
                 self._due.set()
             await asyncio.sleep(delay)
@@ -161,7 +167,7 @@ class Tracker:
             async with self.turn(project):
                 pass
         except GpufleetError as error:
-            await self._try_later(error)
+            self._try_later(error)
 
     async def _look(self, in_turn: str | None) -> None:
         stale, self._stale = self._stale, set()

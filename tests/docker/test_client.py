@@ -1,0 +1,48 @@
+import itertools
+import json
+import struct
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpufleet_docker import images
+from gpufleet_docker.streams import Frames, JsonLines
+
+cuts = st.lists(st.integers(0, 200))
+
+
+def pieces(data, positions):
+    edges = [0, *sorted(positions), len(data) + 200]
+    return [data[start:end] for start, end in itertools.pairwise(edges)]
+
+
+@given(st.lists(st.tuples(st.booleans(), st.binary(max_size=30))), cuts)
+def test_frames_survive_any_split(frames, positions):
+    wire = b"".join(struct.pack(">BxxxI", 1 + stderr, len(data)) + data for stderr, data in frames)
+    parser = Frames()
+    parsed = [each for piece in pieces(wire, positions) for each in parser.feed(piece)]
+    assert [(stderr, byte) for stderr, data in parsed for byte in data] == [
+        (stderr, byte) for stderr, data in frames for byte in data
+    ]
+
+
+@given(st.lists(st.dictionaries(st.text(), st.text(), max_size=3), max_size=5), cuts)
+def test_json_lines_survive_any_split(values, positions):
+    wire = "".join(f"{json.dumps(each, ensure_ascii=False)}\r\n" for each in values).encode()
+    parser = JsonLines()
+    assert [each for piece in pieces(wire, positions) for each in parser.feed(piece)] == values
+
+
+@pytest.mark.parametrize(
+    ("image", "registry", "repository", "tag"),
+    [
+        ("busybox", "docker.io", "busybox", "latest"),
+        ("nvidia/cuda:12.8.1-base", "docker.io", "nvidia/cuda", "12.8.1-base"),
+        ("localhost:5000/team/app", "localhost:5000", "localhost:5000/team/app", "latest"),
+        ("example.test/app:1@sha256:ab12", "example.test", "example.test/app", "sha256:ab12"),
+    ],
+)
+def test_image_names(image, registry, repository, tag):
+    assert images.is_valid(image)
+    assert (images.registry_of(image), images.split_tag(image)) == (registry, (repository, tag))

@@ -1,0 +1,185 @@
+"""What the real engine of these tests cannot show: other versions, CDI and a registry."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import re
+from pathlib import Path
+from urllib.parse import parse_qsl
+
+import pytest
+
+from gpufleet.common.v1 import project_pb2 as pb
+from gpufleet_accelerators.settings import Settings
+from gpufleet_shim.containers.host import engine_url
+from tests.support.containers import project, service
+from tests.support.services import refused
+
+
+class MockEngine:
+    """Keeps containers in a dict, and runs nothing."""
+
+    def __init__(self):
+        self.version, self.info, self.pull, self.has_image, self.drops = "1.53", {}, [], True, ()
+        self.containers, self.requests = {}, []
+
+    def add(self, name, body, running=False):
+        host_config = {key: value for key, value in body["HostConfig"].items() if key not in self.drops}
+        self.containers[name] = {
+            "Id": name,
+            "Name": f"/{name}",
+            "Image": "sha256:1",
+            "Created": "",
+            "RestartCount": 0,
+            "Config": {"Tty": False} | body,
+            "HostConfig": host_config,
+            "Mounts": [],
+            "NetworkSettings": {},
+            "State": {"Status": "running" if running else "created", "Running": running, "ExitCode": 0},
+        }
+
+    async def serve(self, reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(asyncio.IncompleteReadError, ConnectionError):
+            first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+            headers = dict(line.split(": ", 1) for line in lines)
+            body = json.loads(await reader.readexactly(int(headers["Content-Length"])) or "null")
+            method, target, _ = first.split()
+            path, _, query = target.partition("?")
+            self.requests.append((path, dict(parse_qsl(query)), headers))
+            answer = self._answer(method, re.sub(r"^/v[\d.]+", "", path), dict(parse_qsl(query)), body)
+            status = 404 if answer is None else 200
+            writer.write(f"HTTP/1.1 {status} X\r\nApi-Version: {self.version}\r\n\r\n".encode())
+            if path.endswith("/events"):
+                await reader.read()
+            else:
+                writer.write((answer if isinstance(answer, str) else json.dumps(answer)).encode())
+
+    def _answer(self, method, path, query, body):
+        match path.split("/")[1:]:
+            case ["info"]:
+                return self.info
+            case ["images", "create"]:
+                self.has_image = True
+                return "".join(f"{json.dumps(line)}\r\n" for line in self.pull)
+            case ["images", *_]:
+                return {"Id": "sha256:1"} if self.has_image else None
+            case ["containers", "json"]:
+                return [
+                    {"Id": name, "Names": [f"/{name}"], "State": each["State"]["Status"]}
+                    | {"Labels": each["Config"].get("Labels")}
+                    for name, each in self.containers.items()
+                ]
+            case ["containers", "create"]:
+                self.add(query["name"], body)
+                return {"Id": query["name"]}
+            case ["containers", name, "json"]:
+                return self.containers.get(name)
+            case ["containers", name, "start"]:
+                self.containers[name]["State"] |= {"Status": "running", "Running": True}
+            case ["containers", name] if method == "DELETE":
+                del self.containers[name]
+        return {}
+
+
+@pytest.fixture
+async def mock():
+    engine = MockEngine()
+    async with await asyncio.start_server(engine.serve, "127.0.0.1", 0) as server:
+        engine.url = f"tcp://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        yield engine
+
+
+@pytest.fixture
+async def shim(start_shim, host, mock):
+    running = await start_shim(host, mock.url)
+    yield running
+    await running.stop()
+
+
+@pytest.mark.parametrize(("theirs", "spoken"), [("1.53", "v1.51"), ("1.44", "v1.44")])
+async def test_the_version_is_negotiated(start_shim, host, mock, theirs, spoken):
+    mock.version = theirs
+    await (await start_shim(host, mock.url)).apply(project(service()))
+    assert {path.split("/")[1] for path, _, _ in mock.requests} == {"_ping", spoken}
+
+
+async def test_an_engine_without_device_requests_is_refused(start_shim, host, mock):
+    mock.version = "1.39"
+    async with refused("FAILED_PRECONDITION", "19.03 or newer"):
+        await (await start_shim(host, mock.url)).apply(project(service(gpus=1)))
+
+
+@pytest.mark.parametrize("known_by", ["list", "specification", "neither"])
+async def test_cdi_where_the_engine_has_it(shim, host, mock, known_by):
+    gpu = (await shim.gpu_ids())[1]
+    mock.info = {"CDISpecDirs": ["/etc/cdi"]}
+    if known_by == "list":
+        mock.info["DiscoveredDevices"] = [{"Source": "cdi", "ID": f"nvidia.com/gpu={gpu}"}]
+    named = gpu if known_by == "specification" else "all"
+    host.write("etc/cdi/nvidia.yaml", f"kind: nvidia.com/gpu\ndevices:\n  - name: {named}")
+    await shim.apply(project(service(gpus=[gpu])))
+    [request] = mock.containers["demo-app-1"]["HostConfig"]["DeviceRequests"]
+    expected = ("nvidia", [gpu]) if known_by == "neither" else ("cdi", [f"nvidia.com/gpu={gpu}"])
+    assert (request["Driver"], request["DeviceIDs"]) == expected
+
+
+async def test_devices_that_the_engine_did_not_record(shim, mock):
+    mock.drops = ["DeviceRequests"]
+    async with refused("FAILED_PRECONDITION", "did not record the devices"):
+        await shim.apply(project(service(gpus=1)))
+    assert (mock.containers, await shim.holders()) == ({}, {})
+
+
+async def test_a_pull_with_progress_and_a_login(shim, mock):
+    mock.has_image = False
+    mock.pull = [
+        {"status": "Downloading", "id": "a", "progressDetail": {"current": 10, "total": 100}},
+        {"status": "Downloading", "id": "b", "progressDetail": {"current": 5, "total": 50}},
+        {"status": "Extracting", "id": "a", "progressDetail": {"current": 1, "total": 999}},
+    ]
+    logins = [pb.RegistryCredential(registry=each, password=each) for each in ("docker.io", "example.test")]
+    wanted = project(*(service(name, image="example.test/app") for name in "ab"), credentials=logins)
+    assert "will be pulled" in (await shim.apply(wanted, validate_only=True)).notes
+    pulls = [each.pull for each in await shim.apply(wanted) if each.HasField("pull")]
+    assert [(each.done_bytes, each.total_bytes) for each in (pulls[1], pulls[-1])] == [(10, 100), (150, 150)]
+    [(query, headers)] = [rest for path, *rest in mock.requests if path.endswith("/images/create")]
+    assert query == {"fromImage": "example.test/app", "tag": "latest"}
+    assert json.loads(base64.urlsafe_b64decode(headers["X-Registry-Auth"]))["password"] == "example.test"
+
+
+async def test_a_pull_that_fails_inside_a_200_does_not_use_the_old_image(shim, mock):
+    mock.pull = [{"status": "Pulling"}, {"errorDetail": {"message": "no space left on device"}}]
+    async with refused("FAILED_PRECONDITION", "no space left on device"):
+        await shim.apply(project(service(gpus=1, pull_policy=pb.PULL_POLICY_ALWAYS)))
+    assert (mock.containers, await shim.holders()) == ({}, {})
+
+
+async def test_the_ways_in_which_others_get_gpus(start_shim, host, mock):
+    def add(name, environment="", **host_config):
+        mock.add(name, {"Env": [environment], "HostConfig": host_config}, running=True)
+
+    add("cdi", DeviceRequests=[{"Driver": "cdi", "DeviceIDs": ["nvidia.com/gpu=0", "other.test/nic=all"]}])
+    add("runtime", "NVIDIA_VISIBLE_DEVICES=1,2", Runtime="nvidia")
+    add("node", Devices=[{"PathOnHost": "/dev/nvidia2", "PathInContainer": "/dev/nvidia3"}])
+    add("plain", "NVIDIA_VISIBLE_DEVICES=all", Runtime="runc")
+    shim = await start_shim(host, mock.url)
+    ids = await shim.gpu_ids()
+    await shim.until_holders({ids[0]: ["cdi"], ids[1]: ["runtime"], ids[2]: ["node", "runtime"]})
+
+
+@pytest.mark.parametrize(
+    ("docker_host", "words"),
+    [(None, "no --docker-host"), ("unix://{}/absent", "Cannot reach Docker"), ("ssh://x", "unix:///PATH")],
+)
+async def test_no_docker_is_no_problem_until_it_is_needed(start_shim, host, tmp_path, docker_host, words):
+    shim = await start_shim(host, docker_host and docker_host.format(tmp_path))
+    async with refused("FAILED_PRECONDITION", words):
+        await shim.run(service(gpus=1))
+    assert (list((await shim.facts()).info.problems), await shim.holders()) == ([], {})
+
+
+def test_only_the_real_root_has_an_engine_by_default(monkeypatch, tmp_path):
+    monkeypatch.setenv("DOCKER_HOST", "unix:///from/variable")
+    roots = [Settings(Path("/")), Settings(tmp_path), Settings(tmp_path, docker_host="unix:///given")]
+    assert list(map(engine_url, roots)) == ["unix:///from/variable", None, "unix:///given"]

@@ -1,0 +1,146 @@
+import asyncio
+
+import pytest
+
+from gpufleet.common.v1 import project_pb2 as pb
+from gpufleet.shim.v1.workload_service_pb2 import StreamLogsRequest
+from tests.support.containers import News, collect, project, service
+from tests.support.docker import private_engine
+from tests.support.services import refused
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.xdist_group("docker")
+
+
+async def read_until(call, text):
+    news = News()
+    while text not in news.output():
+        news.append((await call.read()).progress)
+    return news
+
+
+async def test_a_run_sees_its_gpus_and_gives_them_back(shim, engine):
+    script = r"printf %s $NVIDIA_VISIBLE_DEVICES; printf '\377\0' >&2; exit 7"
+    news = await shim.run(service(script=script, gpus=2))
+    assert set(news.output().decode().split(",")) == news.gpus["job-app-1"] < set(await shim.gpu_ids())
+    assert (len(news.gpus["job-app-1"]), news.output(stderr=True), news.exit_code) == (2, b"\xff\0", 7)
+    assert (engine.names(), await shim.holders()) == ([], {})
+
+
+async def test_no_claim_is_no_gpu_whatever_the_variables_say(shim, engine):
+    engine.import_image("greedy:1", "ENV NVIDIA_VISIBLE_DEVICES=all", "ENV AMD_VISIBLE_DEVICES=all")
+    script = "echo $NVIDIA_VISIBLE_DEVICES $AMD_VISIBLE_DEVICES $HABANA_VISIBLE_DEVICES"
+    config = {"Env": ["HABANA_VISIBLE_DEVICES=all"], "Tty": True}
+    news = await shim.run(service(script=script, image="greedy:1", config=config))
+    assert news.output() == b"void void void\r\n"
+    assert "sets HABANA_VISIBLE_DEVICES itself" in news.notes
+
+
+async def test_a_retry_starts_no_second_container(shim, engine, tmp_path):
+    script = "echo ran >>/data/runs; echo up; until [ -e /data/end ]; do sleep 0.02; done; exit 3"
+    one = service(script=script, host={"Binds": [f"{tmp_path}:/data"]})
+    first = shim.start_run(one, request_id="same")
+    await read_until(first, b"up")
+    first.cancel()
+    second = shim.start_run(one, request_id="same")
+    await read_until(second, b"up")
+    async with refused("ALREADY_EXISTS", "gpufleet down job"):
+        await shim.run(service())
+    (tmp_path / "end").touch()
+    assert (await second.read()).progress.exit_code == 3
+    assert (await shim.run(one, request_id="same")).exit_code == 3
+    assert (tmp_path / "runs").read_text() == "ran\n"
+    assert (await shim.run(one, request_id="other")).output() == b"up\n"
+
+
+async def test_a_run_goes_on_and_is_removed_without_its_caller(shim, engine):
+    call = shim.start_run(
+        service(script="echo up; head -c 30000000 /dev/zero", gpus=1, host={"LogConfig": {"Type": "none"}})
+    )
+    await read_until(call, b"up")
+    call.cancel()
+    await eventually(lambda: not engine.names())
+    await shim.until_holders({})
+
+
+async def test_removal_ends_an_attached_run(shim, engine):
+    call = shim.start_run(service(script="printf 50%%; exec sleep 600", gpus=1))
+    await read_until(call, b"50%")
+    assert (await shim.remove("job")).actions == {"job-app-1": "remove"}
+    assert (await call.read()).progress.exit_code == 137
+    assert (engine.names(), await shim.holders()) == ([], {})
+
+
+async def test_concurrent_runs_never_share_a_gpu(shim, engine):
+    calls = [collect(shim.start_run(service(gpus=1), f"job-{n}", detach=True)) for n in range(6)]
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    refusals = [each for each in results if isinstance(each, Exception)]
+    assert [each.code().name for each in refusals] == ["RESOURCE_EXHAUSTED"] * 2
+    assert all("job-" in each.details() for each in refusals)
+    given = [engine.inspect(name)["HostConfig"]["DeviceRequests"][0]["DeviceIDs"] for name in engine.names()]
+    assert sorted(given) == sorted([each] for each in await shim.gpu_ids())
+
+
+@pytest.mark.parametrize(
+    ("wrong", "code", "words"),
+    [
+        (service(gpus=5), "RESOURCE_EXHAUSTED", "4 idle of 4"),
+        (service(gpus=["GPU-nope"]), "NOT_FOUND", "GPU-nope"),
+        (service(gpus=1, image="absent:1", pull_policy=pb.PULL_POLICY_NEVER), "NOT_FOUND", "absent:1"),
+        (
+            service(gpus=1, image="127.0.0.1:1/absent"),
+            "FAILED_PRECONDITION",
+            "Cannot pull 127.0.0.1:1/absent",
+        ),
+        (service(gpus=1, config={"Cmd": ["nothing"]}), "FAILED_PRECONDITION", "job-app-1 cannot start"),
+        (service(gpus=1, host={"Memory": 1}), "FAILED_PRECONDITION", "Minimum memory"),
+        (service(image="../../info?"), "INVALID_ARGUMENT", "no image name"),
+        (service(config={"Env": ["=secret"]}), "INVALID_ARGUMENT", "a variable has no name"),
+        (service(config={"HostConfig": "text"}), "INVALID_ARGUMENT", "HostConfig has the wrong type"),
+        (service(config={"Labels": {"gpufleet.shim": "x"}}), "INVALID_ARGUMENT", "gpufleet's to set"),
+        (service(config={"Healthcheck": {"StartInterval": 10**9}}), "FAILED_PRECONDITION", "needs Docker 25"),
+        (service(replicas=[1, 2]), "INVALID_ARGUMENT", "one replica"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_bad_input_leaves_nothing_behind(shim, engine, wrong, code, words):
+    async with refused(code, words):
+        await shim.run(wrong)
+    assert (engine.names(), await shim.holders()) == ([], {})
+
+
+async def test_a_missing_toolkit_is_found_before_anything_stops(start_shim, host):
+    with private_engine(nvidia_hook=False) as engine:
+        shim = await start_shim(host, engine.url)
+        networks = [pb.EngineResource(name="demo_default")]
+        async with refused("FAILED_PRECONDITION", "NVIDIA Container Toolkit"):
+            await shim.apply(
+                project(service(gpus=1, host={"NetworkMode": "demo_default"}), networks=networks)
+            )
+        assert (engine.names(), engine.networks(), await shim.holders()) == ([], [], {})
+        await shim.apply(project(service()))
+        before = engine.inspect("demo-app-1")["State"]
+        async with refused("FAILED_PRECONDITION", "NVIDIA Container Toolkit"):
+            await shim.apply(project(service(gpus=1)))
+        assert (engine.names(), engine.inspect("demo-app-1")["State"]) == (["demo-app-1"], before)
+
+
+async def test_logs(shim):
+    talker = service(script="echo one; echo two; exec sleep 600", replicas=[1, 2])
+    await shim.apply(project(talker, service("other", "echo three >&2")))
+    following = shim.stub.StreamLogs(StreamLogsRequest(project="demo", follow=True))
+    printed = {}
+    while sum(map(len, printed.values())) < 22:
+        log = (await following.read()).log
+        printed[log.container, log.stderr] = printed.get((log.container, log.stderr), b"") + log.data
+    assert printed == {
+        ("demo-app-1", False): b"one\ntwo\n",
+        ("demo-app-2", False): b"one\ntwo\n",
+        ("demo-other-1", True): b"three\n",
+    }
+    last = shim.stub.StreamLogs(StreamLogsRequest(project="demo", services=["app"], tail=1))
+    assert [each.log.data async for each in last] == [b"two\n", b"two\n"]
+    await shim.remove()
+    assert (await following.code()).name == "OK"
+    async with refused("NOT_FOUND", "demo"):
+        await shim.stub.StreamLogs(StreamLogsRequest(project="demo")).read()
