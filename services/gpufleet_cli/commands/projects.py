@@ -74,5 +74,7 @@ def down(client: Client, project: str, volumes: bool, yes: bool, output: str) ->
     plan = Change(project, call, f"Remove {project}?", output == "json").carry_out(yes=yes)
     if output == "json":
         print_json(plan=plan)
-    elif not plan.instances:
+    elif plan.instances:
+        click.echo(f"{project} is down.")
+    else:
         click.echo(printable(" ".join([f"No project named {project} is on the fleet.", *plan.notes])))

@@ -45,7 +45,7 @@ class Change:
                             click.echo("\n".join(containers.plan(self.project, plan)), err=self.as_json)
                     elif reply.progress.HasField("step"):
                         reporter.say(containers.done(reply.progress.step))
-                    else:
+                    elif reply.progress.note not in plan.notes:
                         reporter.report(reply.progress)
             except KeyboardInterrupt:
                 if plan.instances:

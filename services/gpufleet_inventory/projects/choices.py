@@ -21,7 +21,7 @@ async def choices_for(project: Project, view: View, placer: Placer) -> dict[str,
         choices[service.name] = plain
         if service.gpus:
             request = service.gpus[0].request
-            hosts = await placer.candidates(request, capability=CAPABILITY)
+            hosts = sorted(await placer.candidates(request, capability=CAPABILITY), key=_lacks_runtime)
             if claims > 1 and len(hosts) == MAX_CANDIDATES:
                 # The best fits for one container may all be too tight for several.
                 hosts += plain.hosts
@@ -32,11 +32,12 @@ async def choices_for(project: Project, view: View, placer: Placer) -> dict[str,
     return choices
 
 
+def _lacks_runtime(host: Instance) -> bool:
+    return host.simulated or any(each.code == "container_runtime_missing" for each in host.info.problems)
+
+
 def _spares_accelerators(host: Instance) -> tuple[bool, int, int, str]:
-    lacks_engine = any(
-        each.code == "container_runtime_missing" and not each.vendor for each in host.info.problems
-    )
-    is_unlikely = lacks_engine or host.simulated or CAPABILITY not in host.info.capabilities
+    is_unlikely = _lacks_runtime(host) or CAPABILITY not in host.info.capabilities
     return is_unlikely, bool(host.info.accelerators), len(host.usage.containers), host.name
 
 

@@ -3,7 +3,14 @@
 import asyncio
 from dataclasses import dataclass
 
-from gpufleet.common.v1.project_pb2 import ACTION_KEEP, ACTION_REMOVE, Project, Step
+from gpufleet.common.v1.project_pb2 import (
+    ACTION_KEEP,
+    ACTION_REMOVE,
+    CONDITION_COMPLETED,
+    CONDITION_HEALTHY,
+    Project,
+    Step,
+)
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import DeployProjectRequest, HostPlacement, Plan
 from gpufleet.shim.v1.workload_service_pb2 import ApplyProjectRequest
@@ -36,6 +43,14 @@ class _Part:
     @property
     def changes(self) -> bool:
         return bool(self.before.record.asked_replicas) or any(s.action != ACTION_KEEP for s in self.steps)
+
+    def may_go_elsewhere(self, failure: errors.GpufleetError) -> bool:
+        """A job or a health check that fails is not the host's fault, and is not tried on the next."""
+        awaited = {each.condition for service in self.share.services for each in service.dependencies}
+        may_have_run = (
+            awaited & {CONDITION_HEALTHY, CONDITION_COMPLETED} and failure.code != "RESOURCE_EXHAUSTED"
+        )
+        return not (may_have_run or self.before.replicas)
 
 
 class Deploy:
@@ -102,7 +117,7 @@ class Deploy:
                 await (self._apply(part, tell) if part.changes else self._remember(part, is_over=True))
             except errors.GpufleetError as error:
                 left = self._context.footprints.of(self._name).get(part.host.name)
-                if not may_plan_again or part.before.replicas or (left and left.replicas):
+                if not (may_plan_again and part.may_go_elsewhere(error)) or (left and left.replicas):
                     raise
                 pass_over(part.host.name, error, self._refusals)
                 return False

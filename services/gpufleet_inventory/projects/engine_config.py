@@ -31,7 +31,7 @@ def ties_of(service: Service) -> Ties:
     sources = list(_mount_sources(host))
     return Ties(
         services=frozenset(lenders | {each.service for each in service.dependencies}),
-        networks=frozenset([*endpoints, str(host.get("NetworkMode"))]),
+        networks=frozenset([*endpoints, _part(host, "NetworkMode", str)]),
         named_volumes=frozenset(source for source in sources if source and not source.startswith("/")),
         has_volumes=bool(sources or config.get("Volumes")),
     )

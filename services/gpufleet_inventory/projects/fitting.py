@@ -1,8 +1,9 @@
 """Whether one host can take some replicas of a project, as far as the inventory knows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.project_pb2 import Project, Service
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import Origin
@@ -48,13 +49,18 @@ class Situation:
         own = {each for container in containers for each in container.accelerator_ids}
         left_alone = [each for each in containers if each.service in self.project.disabled_services]
         requests = [claim.request for replica in replicas for claim in replica.service.gpus]
-        shared = {each.SerializeToString(): each for each in requests if each.all or each.accelerator_ids}
-        chosen = {each.id for request in shared.values() for each in choose(host, request, own=own)}
         kept = {each for container in left_alone for each in container.accelerator_ids}
+
+        def ids(request: GpuRequest, taken: set[str]) -> set[str]:
+            return {each.id for each in choose(host, request, own=own, taken=taken)}
+
+        named = [ids(request, set()) for request in _distinct(r for r in requests if r.accelerator_ids)]
+        private: set[str] = set()
         for request in requests:
             if not (request.all or request.accelerator_ids):
-                chosen |= {each.id for each in choose(host, request, own=own, taken=chosen | kept)}
-        return chosen
+                private |= ids(request, private.union(kept, *named))
+        the_rest = [ids(request, private | kept) for request in _distinct(r for r in requests if r.all)]
+        return private.union(*named, *the_rest)
 
     def _check_allowed(self, host: Instance, service: Service) -> None:
         if service.machines and not {host.name, host.id} & set(service.machines):
@@ -76,3 +82,7 @@ class Situation:
     def _is_origin(self, host: Instance) -> bool:
         is_same_boot = bool(self.origin.boot_id) and host.info.boot_id == self.origin.boot_id
         return is_same_boot or (self.is_origin_here and host.address.startswith("unix:"))
+
+
+def _distinct(requests: Iterable[GpuRequest]) -> Iterable[GpuRequest]:
+    return {each.SerializeToString(): each for each in requests}.values()

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import tenacity
 from google.protobuf.message import Message
 
+from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.common.v1.project_pb2 import Progress
+from gpufleet.common.v1.usage_pb2 import Usage
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.shim.v1 import workload_service_pb2 as workloads
 from gpufleet_inventory.dialing import Dialer, Route
@@ -67,25 +69,24 @@ class Hosts:
                     tell(progress)
 
     async def catch_up(self, host: Instance, project: str) -> bool:
-        """Waits until the view has the project's containers as the shim has them. False if it never did."""
+        """Waits until the view has the project as the shim has it. False if it never did."""
         with contextlib.suppress(errors.GpufleetError, TimeoutError):
             async with asyncio.timeout(_CATCH_UP_SECONDS), self._dialer.connect(Route.to(host)) as shim:
-                while True:
-                    usage = (await shim.poll()).usage
-                    # A container may change again before the view has shown this state.
-                    if await self._shows(host, project, usage.containers if usage else ()):
-                        return True
+                # A container may change again before the view has shown the state that was polled.
+                while not await self._comes_to_show(host, project, (await shim.poll()).usage or Usage()):
+                    pass
+                return True
         return False
 
-    async def _shows(self, host: Instance, project: str, containers: Sequence[Any]) -> bool:
-        def is_current(seen: Instance) -> bool:
-            return _of(project, seen.usage.containers) == _of(project, containers)
-
+    async def _comes_to_show(self, host: Instance, project: str, usage: Usage) -> bool:
+        expected = _part_of(project, usage)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._view.until(host.id, is_current), _LOOK_AGAIN_SECONDS)
+            async with asyncio.timeout(_LOOK_AGAIN_SECONDS):
+                await self._view.until(host.id, lambda seen: _part_of(project, seen.usage) == expected)
             return True
         return False
 
 
-def _of(project: str, containers: Sequence[Any]) -> list[Any]:
-    return [each for each in containers if each.project == project]
+def _part_of(project: str, usage: Usage) -> tuple[list[Container], list[str]]:
+    held = [use.accelerator_id for use in usage.accelerators for by in use.holders if by.name == project]
+    return [each for each in usage.containers if each.project == project], held

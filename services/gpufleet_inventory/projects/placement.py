@@ -1,5 +1,6 @@
 """Which host gets each container of a project. Nothing here asks or changes anything."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_inventory.projects.fitting import Situation
 from gpufleet_inventory.projects.footprints import Footprint
 from gpufleet_inventory.projects.grouping import Group, Replica, Unit, flat, groups_of
-from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError
+from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, from_code
 
 _MAX_REASONS = 2
 
@@ -93,18 +94,18 @@ class _Seating:
     def failure(self, unit: Unit) -> GpufleetError:
         """For the unit that was last tried."""
         machines = {name for replica in unit for name in replica.service.machines}
-        reasons = [
-            objection for name, objection in self._objections.items() if name in machines or not machines
-        ] or list(self._objections.values())
-        reasons.sort(key=lambda each: each not in self._situation.refusals.values())
         shortage = self._fewest_choices(unit).shortage
-        reasons = [shortage] if shortage and not self._situation.refusals else reasons
-        text = " ".join(dict.fromkeys(map(str, reasons[:_MAX_REASONS])))
+        allowed = [objection for name, objection in self._objections.items() if name in machines]
+        refused = [
+            each for name, each in self._situation.refusals.items() if name in machines or not machines
+        ]
+        reasons = refused or allowed or ([shortage] if shortage else [*self._objections.values()])
+        text = " ".join(_distinct(reasons)[:_MAX_REASONS])
         if len(unit) > 1:
             text = f"No host can take all {len(unit)} containers of {_named(unit)}, which go together. {text}"
         elif len(flat(unit for group in groups_of(self._situation.project) for unit in group)) > 1:
             text = f"No host can take {_named(unit)}. {text}"
-        return type(reasons[0])(text)
+        return from_code(reasons[0].code, text)
 
     def _seat_on_first(self, replicas: Sequence[Replica], hosts: Iterable[Instance]) -> bool:
         self._objections = {}
@@ -160,6 +161,14 @@ def _about_spreading(layout: Layout) -> Iterator[str]:
             yield f"The replicas of {service} are spread over {_listed(sorted(names))}."
     if len(layout.hosts) > 1:
         yield f"The project is on {len(layout.hosts)} hosts. Services find each other only on the same one."
+
+
+def _distinct(reasons: Iterable[GpufleetError]) -> list[str]:
+    """What several shims said alike is told once."""
+    told: dict[str, str] = {}
+    for reason in map(str, reasons):
+        told.setdefault(re.sub(r"^On \S+: ", "", reason), reason)
+    return list(told.values())
 
 
 def _named(unit: Unit) -> str:

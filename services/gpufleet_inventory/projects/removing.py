@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 
 from gpufleet.common.v1.project_pb2 import ACTION_REMOVE, Step
-from gpufleet.inventory.v1.project_service_pb2 import RemoveProjectRequest
+from gpufleet.inventory.v1.project_service_pb2 import Plan, RemoveProjectRequest
 from gpufleet.shim.v1 import workload_service_pb2 as workloads
 from gpufleet_inventory.projects import plans
 from gpufleet_inventory.projects.context import Context
@@ -21,23 +21,24 @@ class Removal:
         self._context = context
         self._request = request
 
-    async def carry_out(self, tell: Tell) -> None:
-        request = self._request
-        footprints = list(self._context.footprints.of(request.project).values())
-        concerned = [each for each in footprints if each.replicas or request.volumes]
+    def plan(self) -> Plan:
+        footprints, concerned = self._context.footprints.of(self._request.project).values(), self._concerned()
         steps = [Step(action=ACTION_REMOVE, container=c) for each in concerned for c in each.containers]
         notes = [note for each in footprints for note in self._notes(each)] or self._about_namesakes(steps)
-        volumes = [name for each in concerned for name in each.record.volumes if request.volumes]
-        plan = plans.plan_of(steps, [each.host.name for each in concerned], notes, *volumes)
-        plans.check_current(plan, request.plan_id)
-        tell(plan)
-        if request.validate_only:
-            return
-        failures = await asyncio.gather(*(self._remove(each, tell) for each in concerned))
+        volumes = [name for each in concerned for name in each.record.volumes if self._request.volumes]
+        return plans.plan_of(steps, [each.host.name for each in concerned], notes, *volumes)
+
+    async def carry_out(self, tell: Tell) -> None:
+        tell(self.plan())
+        failures = await asyncio.gather(*(self._remove(each, tell) for each in self._concerned()))
         if told := [str(failure) for failure in failures if failure]:
             raise errors.FailedPreconditionError(
-                f"Not all of {request.project} was removed. {' '.join(told[:3])} Run this again later."
+                f"Not all of {self._request.project} was removed. {' '.join(told[:3])} Run this again later."
             )
+
+    def _concerned(self) -> list[Footprint]:
+        footprints = self._context.footprints.of(self._request.project).values()
+        return [each for each in footprints if each.replicas or self._request.volumes]
 
     def _notes(self, footprint: Footprint) -> Iterator[str]:
         name, volumes = footprint.host.name, ", ".join(footprint.record.volumes)

@@ -10,7 +10,9 @@ from gpufleet.inventory.v1.project_service_pb2 import RunContainerRequest
 from gpufleet.shim.v1 import workload_service_pb2 as workloads
 from gpufleet_inventory.projects import hosts
 from gpufleet_inventory.projects.context import Context, pass_over
-from gpufleet_rpc import errors
+from gpufleet_rpc import errors, request_ids
+
+_REQUEST_LABEL = "gpufleet-request"
 
 
 class Run:
@@ -57,13 +59,16 @@ class Run:
         return host
 
     async def _ask(self, host: Instance) -> AsyncIterator[Progress]:
-        """Once the container is there, it may exit and be removed, and asking again would run it twice."""
+        """Once the container is there, asking again would repeat its output."""
         request = workloads.RunContainerRequest(
             project=self._request.project,
             owner=self._request.owner,
             blocks=host.blocks,
             detach=self._request.detach,
         )
+        # A shim takes an equal request for a retry, and the user may well run the same thing twice.
+        labels = request.project.services[0].engine_config.get_or_create_struct("Labels")
+        labels[_REQUEST_LABEL] = request_ids.new()
         for attempts_left in reversed(range(hosts.ATTEMPTS)):
             try:
                 async with contextlib.aclosing(self._context.hosts.progress(host, request)) as news:

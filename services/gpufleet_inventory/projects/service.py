@@ -7,7 +7,7 @@ from gpufleet_inventory import paging
 from gpufleet_inventory.dialing import Dialer
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.placing import Placer
-from gpufleet_inventory.projects import checking
+from gpufleet_inventory.projects import checking, plans
 from gpufleet_inventory.projects.context import Context
 from gpufleet_inventory.projects.deploying import Deploy
 from gpufleet_inventory.projects.footprints import Footprints, containers_on
@@ -35,7 +35,7 @@ class Projects:
     async def DeployProject(self, request: api.DeployProjectRequest) -> AsyncIterator[Reply]:
         checking.check_project(request.project, request.owner)
         deploy, reply = Deploy(self._context, request), api.DeployProjectResponse
-        async for news in self._context.turns.take(request.project.name, deploy.carry_out):
+        async for news in self._context.turns.take(request.project.name, deploy.carry_out, is_breakable=True):
             yield reply(plan=news) if isinstance(news, api.Plan) else reply(progress=news)
 
     async def RunContainer(self, request: api.RunContainerRequest) -> AsyncIterator[Reply]:
@@ -46,6 +46,12 @@ class Projects:
     async def RemoveProject(self, request: api.RemoveProjectRequest) -> AsyncIterator[Reply]:
         checking.check_name(request.project)
         removal, reply = Removal(self._context, request), api.RemoveProjectResponse
+        plan = removal.plan()
+        plans.check_current(plan, request.plan_id)
+        if request.validate_only:
+            yield reply(plan=plan)
+            return
+        self._context.turns.break_off(request.project)
         async for news in self._context.turns.take(request.project, removal.carry_out):
             yield reply(plan=news) if isinstance(news, api.Plan) else reply(progress=news)
 

@@ -92,8 +92,8 @@ class ProjectServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RemoveProject(self, request, context):
-        """Stops and removes a project's containers and networks. It goes on if the caller hangs up, and is safe
-        to repeat: the plan for an unknown project is empty.
+        """Stops and removes a project's containers and networks, and breaks off its deploy. It goes on if the
+        caller hangs up, and is safe to repeat: the plan for an unknown project is empty.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -46,8 +46,8 @@ class ProjectServiceStub:
     the container: RemoveProject does.
     """
     RemoveProject: _grpc.UnaryStreamMultiCallable[_project_service_pb2.RemoveProjectRequest, _project_service_pb2.RemoveProjectResponse]
-    """Stops and removes a project's containers and networks. It goes on if the caller hangs up, and is safe
-    to repeat: the plan for an unknown project is empty.
+    """Stops and removes a project's containers and networks, and breaks off its deploy. It goes on if the
+    caller hangs up, and is safe to repeat: the plan for an unknown project is empty.
     """
     StreamLogs: _grpc.UnaryStreamMultiCallable[_project_service_pb2.StreamLogsRequest, _project_service_pb2.StreamLogsResponse]
     """Sends what containers printed. That may hold secrets, so it needs an admin token."""
@@ -70,8 +70,8 @@ class ProjectServiceAsyncStub(ProjectServiceStub):
     the container: RemoveProject does.
     """
     RemoveProject: _aio.UnaryStreamMultiCallable[_project_service_pb2.RemoveProjectRequest, _project_service_pb2.RemoveProjectResponse]  # type: ignore[assignment]
-    """Stops and removes a project's containers and networks. It goes on if the caller hangs up, and is safe
-    to repeat: the plan for an unknown project is empty.
+    """Stops and removes a project's containers and networks, and breaks off its deploy. It goes on if the
+    caller hangs up, and is safe to repeat: the plan for an unknown project is empty.
     """
     StreamLogs: _aio.UnaryStreamMultiCallable[_project_service_pb2.StreamLogsRequest, _project_service_pb2.StreamLogsResponse]  # type: ignore[assignment]
     """Sends what containers printed. That may hold secrets, so it needs an admin token."""
@@ -115,8 +115,8 @@ class ProjectServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _project_service_pb2.RemoveProjectRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_project_service_pb2.RemoveProjectResponse], _abc.AsyncIterator[_project_service_pb2.RemoveProjectResponse]]:
-        """Stops and removes a project's containers and networks. It goes on if the caller hangs up, and is safe
-        to repeat: the plan for an unknown project is empty.
+        """Stops and removes a project's containers and networks, and breaks off its deploy. It goes on if the
+        caller hangs up, and is safe to repeat: the plan for an unknown project is empty.
         """
 
     @_abc_1.abstractmethod

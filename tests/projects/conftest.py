@@ -1,0 +1,3 @@
+from tests.projects.rig import engines, fleet
+
+__all__ = ["engines", "fleet"]
