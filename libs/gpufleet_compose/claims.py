@@ -26,6 +26,11 @@ class Wish:
     def is_for_all(self) -> bool:
         return self.count is None and not self.ids
 
+    @property
+    def is_for_nodes(self) -> bool:
+        """Render nodes are AMD's or Intel's, whichever vendor the rest of the service names."""
+        return any(each.startswith("/") for each in self.ids)
+
 
 def by_ids(node: Node, vendor: str, names: list[str]) -> Wish:
     ids = tuple(dict.fromkeys(each.strip() for name in names for each in name.split(",")))
@@ -51,7 +56,7 @@ def _one_for_each_vendor(wishes: list[Wish]) -> list[Wish]:
     implied = vendors.pop() if len(vendors) == 1 else ""
     joined: dict[str, Wish] = {}
     for wish in wishes:
-        vendor = wish.vendor or implied
+        vendor = wish.vendor or ("" if wish.is_for_nodes else implied)
         joined[vendor] = replace(_union(joined.get(vendor, wish), wish), vendor=vendor)
     return list(joined.values())
 

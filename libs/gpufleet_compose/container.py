@@ -55,6 +55,11 @@ def _tmpfs(node: Node) -> dict[str, str]:
     return {target: options for target, _, options in (each.partition(":") for each in texts(node))}
 
 
+def _capabilities(node: Node) -> list[str]:
+    names = {each.upper().removeprefix("CAP_") for each in texts(node)}
+    return sorted(name if name == "ALL" else f"CAP_{name}" for name in names)
+
+
 CONFIG: Table = {
     "command": ("Cmd", words),
     "domainname": ("Domainname", spelt),
@@ -70,8 +75,9 @@ CONFIG: Table = {
     "working_dir": ("WorkingDir", spelt),
 }
 HOST_CONFIG: Table = {
-    "cap_add": ("CapAdd", texts),
-    "cap_drop": ("CapDrop", texts),
+    "annotations": ("Annotations", text_map),
+    "cap_add": ("CapAdd", _capabilities),
+    "cap_drop": ("CapDrop", _capabilities),
     "cgroup": ("CgroupnsMode", one_of("host", "private")),
     "cgroup_parent": ("CgroupParent", spelt),
     "device_cgroup_rules": ("DeviceCgroupRules", texts),
@@ -105,7 +111,7 @@ def security(node: Node | None, context: Context) -> Json:
     if "systempaths=unconfined" not in options:
         return {"SecurityOpt": options} if options else {}
     options.remove("systempaths=unconfined")
-    return {"SecurityOpt": options, "MaskedPaths": [], "ReadonlyPaths": []}
+    return {"SecurityOpt": options or None, "MaskedPaths": [], "ReadonlyPaths": []}
 
 
 def _security_option(node: Node, context: Context) -> str:

@@ -37,9 +37,12 @@ class Context:
         beside = self.files[0] if node.place.path in self.files else node.place.path
         return Path(os.path.normpath(beside.absolute().parent / given))
 
+    def lacks(self, node: Node) -> bool:
+        return not os.access(self.path(node), os.F_OK)
+
     def existing_file(self, node: Node) -> Path:
         path = self.path(node)
-        if not os.path.isfile(path) or not os.access(path, os.R_OK):  # noqa: PTH113 - it never raises
+        if not os.access(path, os.R_OK) or not path.is_file():
             raise node.place.error(f"There is no readable file {shown(node)}. Create it, or fix the path.")
         return path
 

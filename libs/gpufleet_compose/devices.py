@@ -9,7 +9,7 @@ from gpufleet_compose.context import Context
 from gpufleet_compose.values import Json, fields, items, matching, part, required, shown, spelt
 from gpufleet_documents import Node
 
-_CDI_NAME = re.compile(r"(?P<kind>[\w.-]+/[\w.-]+)=(?P<name>[\w.:-]+)")
+_CDI_NAME = re.compile(r"[\w.-]+/[\w.-]+=[\w.:-]+")
 _CDI_VENDORS = {
     r"(\w+\.)*nvidia\.com/gpu": "nvidia",
     r"amd\.com/gpu": "amd",
@@ -42,6 +42,11 @@ class Devices:
     gateways: dict[str, Node] = field(default_factory=dict)
     companions: list[Node] = field(default_factory=list)
 
+    def host_config(self) -> Json:
+        paths = [each for each in self.passed if each["PathOnHost"].startswith("/")]
+        names = [each["PathOnHost"] for each in self.passed if not each["PathOnHost"].startswith("/")]
+        return {"Devices": paths, "DeviceRequests": [{"Driver": "cdi", "DeviceIDs": names}] if names else []}
+
     def completed(self, wishes: list[Wish]) -> list[Wish]:
         """All of the service's wishes, with what its shared nodes say about them."""
         if kfd := self.gateways.get("/dev/kfd"):
@@ -62,7 +67,7 @@ def devices(node: Node | None, context: Context) -> Devices:
         mapping["PathInContainer"]: (item, mapping) for item in items(node) for mapping in [_mapping(item)]
     }
     for target, (item, mapping) in by_target.items():
-        source = posixpath.normpath(mapping["PathOnHost"])
+        source = _clean(mapping["PathOnHost"])
         if wish := _wish(item, source):
             found.wishes.append(wish)
         elif source in _GATEWAYS:
@@ -72,7 +77,7 @@ def devices(node: Node | None, context: Context) -> Devices:
         else:
             found.passed.append(mapping)
             continue
-        if posixpath.normpath(target) != source:
+        if _clean(target) != source:
             context.warn(
                 item.place, "An accelerator keeps its own path in the container, so this target is not used."
             )
@@ -80,16 +85,26 @@ def devices(node: Node | None, context: Context) -> Devices:
 
 
 def cdi_wish(node: Node, name: str) -> Wish:
-    if found := _CDI_NAME.fullmatch(name):
-        for kind, vendor in _CDI_VENDORS.items():
-            if re.fullmatch(kind, found["kind"]):
-                return by_ids(node, vendor, [found["name"]])
-    raise node.expected("a path, or an accelerator's CDI name such as nvidia.com/gpu=all")
+    if wish := _cdi_accelerator(node, name):
+        return wish
+    raise node.expected("an accelerator's CDI name, such as nvidia.com/gpu=all")
+
+
+def _cdi_accelerator(node: Node, name: str) -> Wish | None:
+    kind, _, device = name.partition("=")
+    vendors = (vendor for pattern, vendor in _CDI_VENDORS.items() if re.fullmatch(pattern, kind))
+    return next((by_ids(node, vendor, [device]) for vendor in vendors), None)
+
+
+def _clean(path: str) -> str:
+    return posixpath.normpath(re.sub("^/+", "/", path))
 
 
 def _wish(node: Node, source: str) -> Wish | None:
+    if _CDI_NAME.fullmatch(source):
+        return _cdi_accelerator(node, source)
     if not source.startswith("/"):
-        return cdi_wish(node, source)
+        raise node.expected("an absolute path, or a CDI name such as nvidia.com/gpu=all")
     for pattern, vendor in _ACCELERATORS.items():
         if found := re.fullmatch(pattern, source):
             return by_ids(node, vendor, [found[1] or "all"])

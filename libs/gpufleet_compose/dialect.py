@@ -15,6 +15,7 @@ _WORDS: dict[str, Any] = {
     **dict.fromkeys(("false", "False", "FALSE"), False),
 }
 _NUMBERS: dict[re.Pattern[str], Callable[[str], int | float]] = {
+    re.compile(r"-0"): float,
     re.compile(r"[-+]?0[0-7]+"): lambda digits: int(digits, 8),
     re.compile(r"(?i)[-+]?(0|[1-9][0-9]*|0x[0-9a-f]+|0o[0-7]+|0b[01]+)"): lambda digits: int(digits, 0),
     re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?"): float,

@@ -1,5 +1,6 @@
 """Which files, variables and name a project has, when the user does not say."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -56,7 +57,8 @@ def _normalized(name: str) -> str:
 
 def _dot_env(folder: Path) -> list[Path]:
     # A folder of that name is someone's virtual environment.
-    return [path] if (path := folder / ".env").is_file() else []
+    path = folder / ".env"
+    return [path] if os.access(path, os.F_OK) and not path.is_dir() else []
 
 
 def _add_variables(context: Context, paths: Sequence[Path]) -> None:

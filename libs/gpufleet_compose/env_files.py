@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from gpufleet_compose.context import Context
-from gpufleet_compose.interpolation import substitute
+from gpufleet_compose.interpolation import checked, substitute
 from gpufleet_documents import Place
 
 _SKIPPED = re.compile(r"(?:\s++|#.*+)*+")
@@ -36,7 +36,7 @@ def read(path: Path, variables: Mapping[str, str], context: Context) -> dict[str
         if (template := _template(statement)) is not None:
             found[name] = substitute(template, place, known, context)
         elif name in variables:
-            found[name] = variables[name]
+            found[name] = checked(variables[name], place)
     return found
 
 
@@ -44,13 +44,14 @@ def read_raw(path: Path, variables: Mapping[str, str], context: Context) -> dict
     """As `docker run --env-file` does: quotes and dollars are plain text."""
     found = {}
     for number, line in enumerate(context.read(path).split("\n"), 1):
+        place = Place(path, number, 1)
         name, equals, value = line.lstrip().partition("=")
         if name.startswith("#") or not line.strip():
             continue
         if not re.fullmatch(r"\S+", name):
-            raise Place(path, number, 1).error("This is not a `NAME=value` line. Check its name.")
+            raise place.error("This is not a `NAME=value` line. Check its name.")
         if equals or name in variables:
-            found[name] = value if equals else variables[name]
+            found[name] = checked(value if equals else variables[name], place)
     return found
 
 

@@ -2,7 +2,7 @@
 
 from gpufleet_compose import env_files
 from gpufleet_compose.context import Context
-from gpufleet_compose.interpolation import substitute
+from gpufleet_compose.interpolation import checked
 from gpufleet_compose.values import Fields, choice, entries, fields, flag, items, required, text
 from gpufleet_documents import Node
 
@@ -18,7 +18,7 @@ def environment(service: Fields, context: Context) -> dict[str, str | None]:
             fields(item, ("path", "required", "format")) if isinstance(item.value, dict) else {"path": item}
         )
         path = required(given, "path", item)
-        if "required" in given and not flag(given["required"]) and not context.path(path).exists():
+        if "required" in given and not flag(given["required"]) and context.lacks(path):
             continue
         read = _FORMAT(given["format"]) if "format" in given else env_files.read
         known = {name: value for name, value in own.items() if value is not None}
@@ -28,11 +28,7 @@ def environment(service: Fields, context: Context) -> dict[str, str | None]:
 
 def _value(name: str, node: Node, context: Context) -> str | None:
     if node.value is None:
-        return (
-            substitute("${_}", node.place, {"_": context.variables[name]}, context)
-            if name in context.variables
-            else None
-        )
+        return checked(context.variables[name], node.place) if name in context.variables else None
     if not isinstance(node.value, str | bool) and text(node) != node.written:
         context.warn(
             node.place, "YAML reads this as a number, which changes how it is spelt. Put it in quotes."

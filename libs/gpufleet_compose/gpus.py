@@ -22,7 +22,7 @@ from gpufleet_compose.values import (
 from gpufleet_documents import Node
 from gpufleet_offers.spec import VENDORS
 
-MAX_GPUS = 1024
+MAX_GPUS = 256
 # From a runtime to its vendor, and the variable by which it picks accelerators.
 RUNTIMES = {
     "nvidia": ("nvidia", "NVIDIA_VISIBLE_DEVICES"),
@@ -91,8 +91,13 @@ def with_runtime(
         # Vendors' images set the variable to `all`.
         picked = (environment.pop(variable, "all") or "").strip()
         node = entries(service.get("environment")).get(variable) or runtime or service["image"]
-        is_asked = any(wish.vendor in ("", vendor) for wish in wishes)
-        if runtime and spelt(runtime) == name and not is_asked:
+        is_asked = any(wish.vendor in ("", vendor) and not wish.is_for_nodes for wish in wishes)
+        is_chosen = runtime is not None and spelt(runtime) == name
+        if is_chosen:
+            wishes = [
+                wish if wish.vendor or wish.is_for_nodes else replace(wish, vendor=vendor) for wish in wishes
+            ]
+        if is_chosen and not is_asked:
             if picked not in _NO_GPU:
                 wishes = [*wishes, *_picked(replace(node, written=variable), vendor, picked)]
         elif is_set and picked not in _NO_GPU and not (is_asked and picked == "all"):

@@ -29,10 +29,13 @@ def interpolated(node: Node, context: Context) -> Node:
 
 def substitute(template: str, place: Place, variables: Mapping[str, str], context: Context) -> str:
     context.spend(place, len(template))
-    result = "".join(_Substitution(place, variables, context).pieces(template, 0))
-    if re.search("[\0\ud800-\udfff]", result):
+    return checked("".join(_Substitution(place, variables, context).pieces(template, 0)), place)
+
+
+def checked(value: str, place: Place) -> str:
+    if re.search("[\0\ud800-\udfff]", value):
         raise place.error("This value holds a zero byte, or bytes that are not UTF-8. Remove them.")
-    return result
+    return value
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,11 @@ class _Substitution:
             done = found.end()
             if found[0] == "$$":
                 yield "$"
+            elif found["bare"] and found["bare"] not in self.variables:
+                # What looks like a name may be the end of a password.
+                self.context.warn(
+                    self.place, "A `$` here starts a variable that is not set. For a plain `$`, write `$$`."
+                )
             elif found["bare"] or found["operator"] == "}":
                 yield self._value(found["bare"] or found["name"])
             elif found["name"] and (end := _closing_brace(template, done)) >= 0:

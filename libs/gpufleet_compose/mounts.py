@@ -37,13 +37,11 @@ _OPTIONS: dict[str, Table] = {
     },
     "volume": {
         "nocopy": ("NoCopy", flag),
+        "subpath": ("Subpath", spelt),
         "labels": ("Labels", lambda node: labels(assignments(node))),
     },
     "tmpfs": {"size": ("SizeBytes", units.size), "mode": ("Mode", integer(0, 0o7777))},
 }
-_IGNORED_BY_OLD_ENGINES = dict.fromkeys(
-    ("subpath", "recursive"), "An older Docker Engine would ignore it and mount more. Bind the folder itself."
-)
 # From an option of the short form to its group and key in the long one.
 _SHORT_OPTIONS = {
     **dict.fromkeys(_PROPAGATIONS, ("bind", "propagation")),
@@ -83,7 +81,7 @@ class Mounts:
             self.context.warn(
                 given[other].place, f"A {kind} mount takes no {other} options, so they do nothing."
             )
-        options = translate(fields(given.get(kind), _OPTIONS[kind], _IGNORED_BY_OLD_ENGINES), _OPTIONS[kind])
+        options = translate(fields(given.get(kind), _OPTIONS[kind]), _OPTIONS[kind])
         source = self._source(kind, given)
         is_read_only = "read_only" in given and flag(given["read_only"])
         creates = options.pop("CreateMountpoint", True)
@@ -127,7 +125,7 @@ class Mounts:
         definitions = entries(self.top_level.get(f"{kind}s"))
         definition = definitions[declared(source, kind, definitions)]
         file = required(fields(definition, ("file", "name"), _NOT_A_FILE), "file", definition)
-        if not spelt(file).startswith("/") and not self.context.path(file).exists():
+        if not spelt(file).startswith("/") and self.context.lacks(file):
             self.context.warn(file.place, f"The {kind}'s file does not exist. Create it before you deploy.")
         target = given.get("target", source)
         return {
@@ -149,6 +147,8 @@ def _long_form(node: Node) -> Fields:
     if isinstance(node.value, dict):
         given = fields(node, ("type", "source", "target", "read_only", "consistency", *_OPTIONS))
         return given | {key: required(given, key, node) for key in ("type", "target")}
+    if re.match(r"[A-Za-z]:(\\|/.*:/)", spelt(node)):
+        raise node.expected("written with a Linux path", "Under WSL2, Windows drive C: is /mnt/c.")
     pieces = spelt(node).split(":")
     if len(pieces) > 3 or not all(pieces):
         raise node.expected("SOURCE:TARGET or SOURCE:TARGET:OPTIONS, with no part empty")

@@ -24,7 +24,7 @@ _ADDRESSES: Table = {
     "ipv6_address": ("IPv6Address", ip_address),
     "link_local_ips": ("LinkLocalIPs", texts),
 }
-_OPTIONS: Table = {"driver_opts": ("DriverOpts", text_map)}
+_OPTIONS: Table = {"driver_opts": ("DriverOpts", text_map), "ipv4_address": ("IPAddress", ip_address)}
 
 
 def attachments(name: str, service: Fields, networks: Resources) -> tuple[str, Json]:
@@ -36,7 +36,7 @@ def attachments(name: str, service: Fields, networks: Resources) -> tuple[str, J
         return spelt(mode), {}
     joined = {
         declared(part(node.key or node, key), "network", networks.declared): fields(
-            node, ("aliases", "priority", *_ADDRESSES, *_OPTIONS)
+            node, ("aliases", "priority", *{**_ADDRESSES, **_OPTIONS})
         )
         for key, node in chosen.items()
     } or {"default": {}}
@@ -51,8 +51,7 @@ def _priority(given: Fields) -> int:
 
 def _endpoint(service: str, given: Fields) -> Json:
     endpoint = {"Aliases": [service, *texts(given.get("aliases"))]} | translate(given, _OPTIONS)
-    addresses = translate(given, _ADDRESSES)
-    return endpoint | {"IPAMConfig": addresses} if addresses else endpoint
+    return endpoint | {"IPAMConfig": translate(given, _ADDRESSES)} if given else endpoint
 
 
 def extra_hosts(node: Node) -> list[str]:
@@ -65,4 +64,4 @@ def extra_hosts(node: Node) -> list[str]:
             lines.append(
                 f"{host}:{address if address == 'host-gateway' else ip_address(part(item, address))}"
             )
-    return list(dict.fromkeys(lines))
+    return sorted(set(lines))

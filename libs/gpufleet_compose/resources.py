@@ -91,7 +91,9 @@ def networks(section: Node | None, project: str) -> Resources:
     declared = {
         key: _resource(node, f"{project}_{key}", key, NETWORK) for key, node in named_entries(section).items()
     }
-    return Resources({"default": EngineResource(name=f"{project}_default")} | declared)
+    return Resources(
+        {"default": EngineResource(name=f"{project}_default", engine_config=struct({}))} | declared
+    )
 
 
 def volumes(section: Node | None, project: str, context: Context) -> Resources:

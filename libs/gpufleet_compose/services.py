@@ -72,7 +72,6 @@ REFUSED = {
     "external_links": "Join that container's network, declared with `external: true`.",
     "volumes_from": "Mount the same named volume in both services.",
     "label_file": "Write them under `labels`.",
-    "annotations": "Use `labels`.",
     **dict.fromkeys(
         ("post_start", "pre_start", "pre_stop"), "Do it in the entrypoint, or in a service of its own."
     ),
@@ -104,7 +103,7 @@ class ServiceReader:
         gpu_claims, other_devices = self._accelerators(given, deploy.devices, variables)
         body = self._body(name, given, variables)
         body["HostConfig"] |= deploy.host_config | _filled(
-            {"Binds": mounts.binds, "Mounts": mounts.mounts, "Devices": other_devices}
+            {"Binds": mounts.binds, "Mounts": mounts.mounts} | other_devices
         )
         return Service(
             name=name,
@@ -118,11 +117,11 @@ class ServiceReader:
 
     def _accelerators(
         self, given: Fields, reservations: Node | None, variables: dict[str, str | None]
-    ) -> tuple[list[GpuClaim], list[Json]]:
+    ) -> tuple[list[GpuClaim], Json]:
         found = devices(given.get("devices"), self.context)
         wishes = gpus.requested(given.get("gpus"), reservations) + found.wishes
         wishes = found.completed(gpus.with_runtime(wishes, given, variables, self.context))
-        return claims(wishes, given.get("x-gpu")), found.passed
+        return claims(wishes, given.get("x-gpu")), found.host_config()
 
     def _body(self, name: str, given: Fields, variables: dict[str, str | None]) -> Json:
         mode, endpoints = attachments(name, given, self.networks)
@@ -133,14 +132,11 @@ class ServiceReader:
         host_config |= container.security(given.get("security_opt"), self.context)
         if host_config.get("Runtime") in gpus.RUNTIMES:
             del host_config["Runtime"]
-        for key in ("privileged", "device_cgroup_rules"):
-            if host_config.get(container.HOST_CONFIG[key][0]):
-                self.context.warn(key_place(given[key]), f"With `{key}`, it may reach GPUs that others hold.")
         lines = [key if value is None else f"{key}={value}" for key, value in sorted(variables.items())]
         rest = {
             "Env": lines,
             "ExposedPorts": exposed,
-            "HostConfig": host_config | _filled({"NetworkMode": mode, "PortBindings": published}),
+            "HostConfig": host_config | {"NetworkMode": mode, "PortBindings": published},
             "NetworkingConfig": _filled({"EndpointsConfig": endpoints}),
         }
         return (

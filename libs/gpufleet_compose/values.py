@@ -23,6 +23,8 @@ Table = Mapping[str, tuple[str, Callable[[Node], Any]]]
 # A protobuf Struct holds its numbers as doubles.
 MAX_INTEGER = 2**53
 _FLAGS = dict.fromkeys(("true", "y", "yes", "on"), True) | dict.fromkeys(("false", "n", "no", "off"), False)
+# Taking these for absent would change which GPUs a service gets.
+_NEVER_EMPTY = ("gpus", "count", "device_ids", "x-gpu", "x-machines")
 _NAME = re.compile(r"[a-zA-Z0-9._-]{1,200}")
 
 
@@ -53,6 +55,8 @@ def named_entries(node: Node | None) -> Fields:
 def fields(node: Node | None, known: Collection[str], refused: Mapping[str, str] | None = None) -> Fields:
     """The keys that have a value. `refused` has advice for the keys that only Docker Compose knows."""
     for name, child in entries(node).items():
+        if name in known and name in _NEVER_EMPTY and child.value is None:
+            raise key_place(child).error(f"`{name}` is empty. Give it a value, or remove it.")
         if name in known or name.startswith("x-"):
             continue
         if refused and name in refused:

@@ -1,0 +1,10 @@
+import pytest
+
+from tests.compose.helpers import Folder
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "stack").mkdir()
+    monkeypatch.chdir(tmp_path / "stack")
+    return Folder(tmp_path / "stack")
