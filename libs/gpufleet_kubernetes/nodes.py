@@ -166,6 +166,7 @@ def _findings(node: str, vendor: str, hardware: Hardware, labels: Labels) -> Fin
             findings.report(problems.gpu_unhealthy(resource.name), each)
     is_unknown = {
         "model": any(not each.name for each in hardware.accelerators),
+        "number": not hardware.is_counted,
         "memory": any(not each.nominal_memory_gb for each in hardware.accelerators),
         "driver version": vendor in ("nvidia", "amd") and not (findings.driver and findings.driver.version),
     }

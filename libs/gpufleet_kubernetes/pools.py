@@ -27,6 +27,8 @@ class Pool:
     resource: NodeResource
     models: list[Description]
     count: int
+    # False if it is shared and nothing tells among how many cards. It has at least one.
+    is_counted: bool
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Hardware:
     resources: list[NodeResource]
     # More than there are accelerators, if the list was cut short.
     count: int
+    is_counted: bool
 
 
 def find(vendor: str, amounts: Mapping[str, Amount], labels: Labels, *, is_main: bool) -> Hardware | None:
@@ -75,25 +78,27 @@ def _pool(name: str, amounts: Mapping[str, Amount], models: list[Description], l
         models = [model]
     elif name == resources.NEURON_CORES:
         models = [Description(name=model.name, profile="NeuronCore")]
+    model = models[0]
     # Where only some cards are shared, those have the resource with the longer name.
-    replicas = 1 if f"{name}.shared" in amounts else _replicas(amount.capacity, models[0])
-    is_shared = replicas > 1 or (
-        models[0].strategy in ("time-slicing", "mps") and f"{name}.shared" not in amounts
-    )
+    is_whole = f"{name}.shared" in amounts
+    in_shares = not is_whole and (name.endswith(".shared") or model.strategy in ("time-slicing", "mps"))
+    replicas = 1 if is_whole else _replicas(amount.capacity, model, in_shares=in_shares)
+    sharing = _sharing(name, model, is_shared=in_shares or replicas > 1)
     resource = NodeResource(
         name=name,
         capacity=amount.capacity,
         allocatable=amount.allocatable,
         replicas=replicas,
-        sharing=api.SHARING_MIG_MIXED if is_slices else _sharing(name, models[0], is_shared=is_shared),
+        sharing=api.SHARING_MIG_MIXED if is_slices else sharing,
     )
-    return Pool(resource, models, math.ceil(amount.capacity / replicas))
+    is_counted = not in_shares or bool(model.replicas or model.count)
+    return Pool(resource, models, math.ceil(amount.capacity / replicas), is_counted)
 
 
-def _replicas(capacity: int, model: Description) -> int:
+def _replicas(capacity: int, model: Description, *, in_shares: bool) -> int:
     """A cloud's labels count the cards and say nothing of sharing, which then shows in the capacity."""
-    if not model.replicas and model.count and capacity and capacity % model.count == 0:
-        return capacity // model.count
+    if not model.replicas and (in_shares or (model.count and capacity % model.count == 0)):
+        return math.ceil(capacity / (model.count or 1)) or 1
     return model.replicas or 1
 
 
@@ -101,7 +106,7 @@ def _sharing(name: str, model: Description, *, is_shared: bool) -> api.Sharing.V
     is_nvidia = resources.vendor_of(name) == "nvidia"
     if model.profile:
         return api.SHARING_MIG_SINGLE if is_nvidia else api.SHARING_PARTITIONS
-    if is_shared or name.endswith(".shared"):
+    if is_shared:
         return api.SHARING_MPS if model.strategy == "mps" else api.SHARING_TIME_SLICING
     return api.SHARING_VGPU if model.virtual and is_nvidia else api.SHARING_NONE
 
@@ -125,7 +130,8 @@ def _hardware(vendor: str, pools: list[Pool], models: list[Description], split_c
                 each.parent_id = cards[0].id
             resource.accelerator_ids.append(each.id)
     count = split_cards + sum(pool.count for pool in pools)
-    return Hardware(accelerators, [pool.resource for pool in pools], count)
+    is_counted = all(pool.is_counted for pool in pools)
+    return Hardware(accelerators, [pool.resource for pool in pools], count, is_counted)
 
 
 def _each(models: list[Description]) -> Iterator[Description]:

@@ -165,6 +165,21 @@ def test_shares_fill_one_card_and_then_the_next(requested, held):
     assert instance.kubernetes.resources[0].requested == sum(requested)
 
 
+@pytest.mark.parametrize(
+    ("labels", "resource"),
+    [
+        (gfd(product="Tesla-T4-SHARED"), GPU),
+        (gfd(product="Tesla-T4"), f"{GPU}.shared"),
+        (gfd(product="Tesla-T4", sharing_strategy="mps"), GPU),
+        ({f"{GKE}accelerator": "nvidia-tesla-t4", f"{GKE}gpu-sharing-strategy": "time-sharing"}, GPU),
+    ],
+)
+def test_shares_of_an_untold_number_of_cards_count_as_one_card(labels, resource):
+    instance = nodes.to_instance(node("node", labels, {resource: 8}))
+    assert (kinds(instance), instance.kubernetes.resources[0].replicas) == ({"T4:16": 1}, 8)
+    assert instance.info.problems[0].message.startswith("No label tells the number or driver version")
+
+
 def test_neuron_cores_hold_their_chips():
     chips = node("node", {}, {NEURON: 4, f"{NEURON}core": 8})
     instance = nodes.to_instance(chips, claims({f"{NEURON}core": 3}, {f"{NEURON}device": 1}))
