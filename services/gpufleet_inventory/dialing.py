@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections import Counter
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
@@ -37,6 +38,8 @@ class Dialer:
     def __init__(self, authority: Authority) -> None:
         self._authority = authority
         self._tunnel_key = authority.folder / "tunnel.key"
+        # How many tunnels are open to each shim, by its certificate's name.
+        self._tunnels: Counter[str] = Counter()
 
     def tunnel_public_key(self) -> str:
         from gpufleet_ssh import tunnel
@@ -52,6 +55,9 @@ class Dialer:
     async def _direct(self, route: Route, stack: contextlib.AsyncExitStack) -> Shim | None:
         # From here, the address of a host behind a jump host may well be somebody else's.
         if len(route.hops) > 1:
+            return None
+        # A firewall that drops packets would make every call wait again for what is known already.
+        if route.hops and self._tunnels[route.certificate_name]:
             return None
         shim = await self._open(route, route.address, f"the shim at {route.address}", stack)
         if route.hops:
@@ -69,6 +75,8 @@ class Dialer:
         mouth = await stack.enter_async_context(
             tunnel.opened(route.hops, route.address.port, self._tunnel_key)
         )
+        self._tunnels[route.certificate_name] += 1
+        stack.callback(self._tunnels.subtract, [route.certificate_name])
         return await self._open(route, mouth, f"the shim at {route.address}, through SSH", stack)
 
     async def _open(

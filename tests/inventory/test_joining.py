@@ -1,5 +1,7 @@
 """Mutual TLS between a real inventory and real shims."""
 
+import asyncio
+import contextlib
 from datetime import timedelta
 
 import grpc
@@ -15,6 +17,7 @@ from gpufleet.shim.v1.certificate_service_pb2 import RenewCertificateRequest
 from gpufleet.shim.v1.certificate_service_pb2_grpc import CertificateServiceStub
 from gpufleet.shim.v1.instance_info_service_pb2 import GetInstanceInfoRequest, WatchInstanceInfoResponse
 from gpufleet.shim.v1.instance_info_service_pb2_grpc import InstanceInfoServiceStub
+from gpufleet_inventory import dialing
 from gpufleet_inventory.authority import Authority
 from gpufleet_rpc import channels, keys, tls
 from gpufleet_rpc.addresses import TcpAddress, parse_address
@@ -24,6 +27,7 @@ from gpufleet_sim.tree import Tree
 from tests.inventory.test_following import online, unreachable
 from tests.support.processes import free_address
 from tests.support.services import info_of, refused
+from tests.support.sshd import servers
 from tests.support.waiting import eventually
 
 
@@ -155,6 +159,30 @@ async def test_certificates_are_renewed_with_no_restart(services):
         await health_pb2_grpc.HealthStub(channel).Check(
             health_pb2.HealthCheckRequest(), metadata=inventory.admin
         )
+
+
+async def test_a_port_that_drops_packets_is_waited_for_once_and_then_tunnelled(
+    services, inventory, monkeypatch
+):
+    monkeypatch.setattr(dialing, "DIRECT_SECONDS", 0.3)
+    host, attempts = Host(services, "a"), []
+    key = (
+        await inventory.stub.GetPublicKeys(api.GetPublicKeysRequest(), metadata=inventory.admin)
+    ).tunnel_key
+    outside = TcpAddress("127.0.0.2", host.address.port)
+    firewall = await asyncio.start_server(
+        lambda _, writer: attempts.append(writer), outside.host, outside.port
+    )
+    with servers(services.folder) as sshd, contextlib.closing(firewall):
+        await host.join(inventory, address=str(outside), ssh=SshHost(hops=[sshd(key).hop]))
+        await host.start()
+        await inventory.when("a", online)
+        before = len(attempts)
+        request = api.AcceptInstanceChangesRequest(name="a")
+        await inventory.stub.AcceptInstanceChanges(request, metadata=inventory.admin)
+        assert len(attempts) == before > 0
+    for each in attempts:
+        each.close()
 
 
 async def test_a_certificate_for_another_key_is_not_installed(services, inventory, host):
