@@ -25,14 +25,16 @@ def line_with(line: str, key: str, shim_id: str, target: str | None) -> str:
     return f"{_LIMITS}{permits} {key} gpufleet-tunnel {owners}" if kept else ""
 
 
-async def set_grant(remote: Remote, key: str, shim_id: str, target: str | None) -> bool:
-    """Returns whether the file changed."""
+async def set_grant(
+    remote: Remote, key: str, shim_id: str, target: str | None, *, overwrite: bool = True
+) -> bool:
+    """Returns whether the file changed. Without `overwrite`, a grant that the shim has already is kept."""
     async with remote.editing_keys:
         for _ in range(_ATTEMPTS):
             if remote.key_line is None:
                 remote.key_line = (await remote.call("read_key_line", key))["key_line"]
             wanted = line_with(remote.key_line, key, shim_id, target)
-            if wanted == remote.key_line:
+            if wanted == remote.key_line or (not overwrite and f" {shim_id[:12]}=" in remote.key_line):
                 return False
             is_stale = "stale" in await remote.call("write_key_line", key, remote.key_line, wanted)
             remote.key_line = None if is_stale else wanted

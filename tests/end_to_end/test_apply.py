@@ -147,6 +147,7 @@ def test_behind_a_jump_host(lab):
     assert lab.apply(one.entry | way, two.entry | way) == ["added", "added"]
     rows = [(each.name, each.gpu_driver.version, len(each.ssh.hops)) for each in lab.instances()]
     assert rows == [("gpu", DRIVER, 2), ("gpu-2", DRIVER, 2)]
+    assert not any("authenticating user" in each.log for each in (jump, one, two)), "a login was refused"
 
     jump.stop()
     until(lambda: {each.status for each in lab.instances()} == {INSTANCE_STATUS_UNREACHABLE})
@@ -184,6 +185,15 @@ def test_one_machine_is_counted_once_and_may_change_its_address(lab):
         [(instance.id, "renamed")],
         shims,
     )
+
+
+def test_two_accounts_of_one_machine_get_a_warning(lab):
+    host, other_account, stranger = lab.server(), lab.server(), lab.server()
+    assert lab.apply(host.entry, stranger.entry) == ["added", "added"]
+    assert "same accelerators" not in lab.said(0) + lab.said(1)
+    name = lab.report["hosts"][0]["instance"]
+    assert lab.apply(other_account.entry | {"root": host.entry["root"]}, name="other") == ["added"]
+    assert lab.said().count(f"same accelerators as {name},") == 1
 
 
 def test_the_machine_that_up_added_is_left_alone(bare):

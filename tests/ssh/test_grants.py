@@ -11,12 +11,13 @@ async def test_many_applies_share_one_file(sshd, home, public_key, connect):
     others = f"# café\n{public_key} me@laptop"
     host.authorized_keys.write_text(others)
 
-    async def grant(number, target):
+    async def grant(number, target, **options):
         async with connect(host) as remote:
-            return await grants.set_grant(remote, key, f"{number:012x}", target)
+            return await grants.set_grant(remote, key, f"{number:012x}", target, **options)
 
     assert all(await asyncio.gather(*(grant(number, f"host-{number // 2}:22") for number in range(4))))
     assert not await grant(0, "host-0:22")
+    assert not await grant(1, "elsewhere:22", overwrite=False)
     await grant(0, None)
     [line] = host.authorized_keys.read_text().removeprefix(f"{others}\n").splitlines()
     assert 'permitopen="host-0:22",permitopen="host-1:22" ' in line

@@ -2,7 +2,9 @@
 
 import asyncio
 import functools
+import itertools
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,9 +75,7 @@ async def change_hosts(
 
 def wait_until_online(client: Client, fleet: str, outcomes: list[Outcome]) -> list[Instance]:
     """Returns the fleet's instances. A host that stays away has failed."""
-    awaited = {
-        each.instance: each for each in outcomes if each.result not in ("failed", "removed", "duplicate")
-    }
+    awaited = _settled(outcomes)
     deadline = time.monotonic() + _ONLINE_SECONDS
     while True:
         instances = list(client.list_instances(fleet=fleet))
@@ -88,6 +88,26 @@ def wait_until_online(client: Client, fleet: str, outcomes: list[Outcome]) -> li
             "failed", f"Its shim runs, but is not online. {instance.status_message}".strip()
         )
     return instances
+
+
+def warn_of_shared_hardware(outcomes: list[Outcome], instances: list[Instance]) -> None:
+    """Two accounts of one machine each get a shim, and neither knows what the other has handed out."""
+    owners = defaultdict(list)
+    for instance in instances:
+        for each in instance.info.accelerators if instance.info.boot_id else ():
+            owners[instance.info.boot_id, each.id].append(instance.name)
+    settled = _settled(outcomes)
+    for names in owners.values():
+        for name, other in itertools.permutations(names, 2):
+            if name in settled:
+                settled[name].warn(
+                    f"It has the same accelerators as {other}, whose shim has another account or state "
+                    "folder on that machine. They are counted and offered twice, so remove one of the two."
+                )
+
+
+def _settled(outcomes: list[Outcome]) -> dict[str, Outcome]:
+    return {each.instance: each for each in outcomes if each.result not in ("failed", "removed", "duplicate")}
 
 
 def _is_seen(instance: Instance) -> bool:

@@ -52,6 +52,8 @@ class Run:
             remark(f"Warning: {fleet.status_message}")
         outcomes = self._change_hosts(choices)
         instances = carrying_out.wait_until_online(self._client, file.name, outcomes)
+        elsewhere = [each for each in self._instances if each.fleet != file.name]
+        carrying_out.warn_of_shared_hardware(outcomes, [*instances, *elsewhere])
         if not self._as_json:
             table = list(fleet_text.table(instances, verbose=True))
             print_lines(["", *table] if instances else [f"The fleet {file.name} has no instances."])

@@ -82,13 +82,18 @@ class _Settling:
             if isinstance(error, AlreadyExistsError) and twin and not known:
                 _count_once(twin, self._outcome)
                 return
-            if self._instance and not known:
-                with contextlib.suppress(GpufleetError):
-                    await self._work.roster.remove(self._instance, force=True)
-                    await removing.revoke(self._work, self._host.route, self._shim_id)
+            if not known:
+                await self._undo()
             raise
         self._outcome.instance = self._instance.name if self._instance else ""
         self._outcome.end(self._result(setup))
+
+    async def _undo(self) -> None:
+        with contextlib.suppress(GpufleetError):
+            if self._instance:
+                await self._work.roster.remove(self._instance, force=True)
+            if self._shim_id and not self._work.roster.with_shim(self._shim_id):
+                await removing.revoke(self._work, self._host.route, self._shim_id)
 
     def _wanted_setup(self) -> Setup:
         present, build, arrived_at = self._found.setup, self._work.build.name, self._found.arrived_at
@@ -139,6 +144,8 @@ class _Settling:
 
     async def _join(self, setup: Setup) -> None:
         self._shim_id, request = await self._shim.request_certificate(setup.build)
+        # The inventory dials at once, and sshd and fail2ban shut out an address whose logins are refused.
+        await self._authorise(setup, overwrite=False)
         reply = await self._work.roster.join(
             self._host, self._found.hostname, self._address(setup), request, self._ssh(setup), self._instance
         )
@@ -152,7 +159,7 @@ class _Settling:
                 f"Behind a ProxyCommand there is no tunnel, so {self._address(setup)} must be reachable."
             )
 
-    async def _authorise(self, setup: Setup) -> bool:
+    async def _authorise(self, setup: Setup, *, overwrite: bool = True) -> bool:
         """Lets the tunnel key forward from each hop to the next. Returns whether anything changed."""
         if not self._can_tunnel:
             return False
@@ -161,7 +168,7 @@ class _Settling:
         for remote, target in zip(self._remotes, targets, strict=True):
             try:
                 has_changed |= await grants.set_grant(
-                    remote, self._work.keys.tunnel_key, self._shim_id, target
+                    remote, self._work.keys.tunnel_key, self._shim_id, target, overwrite=overwrite
                 )
             except GpufleetError as error:
                 self._outcome.warn(f"The tunnel key could not be authorised on {remote.server}. {error}")

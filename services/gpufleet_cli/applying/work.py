@@ -40,8 +40,9 @@ class Outcome:
         remark(f"{self.host}: {text}")
 
     def warn(self, text: str) -> None:
-        self.warnings.append(text)
-        self.progress(f"warning: {text}")
+        if text not in self.warnings:
+            self.warnings.append(text)
+            self.progress(f"warning: {text}")
 
     def end(self, result: str, message: str = "") -> None:
         self.result, self.message = result, message
