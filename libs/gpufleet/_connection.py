@@ -67,9 +67,12 @@ class Connection:
         try:
             with channels.explained(f"the inventory at {self._address}"):
                 yield channel, f"/{method.containing_service.full_name}/{method.name}", metadata
-        except errors.UnavailableError:
+        except errors.UnavailableError as error:
             # It may come back with TLS, or without.
             self._working = None
+            if channels.UNTRUSTED in str(error):
+                remedy = "Set GPUFLEET_CA_CERT to a copy of keys/ca.crt from its state folder."
+                raise errors.UnavailableError(f"{error} {remedy}") from None
             raise
 
     def _open(self) -> tuple[Any, bool]:

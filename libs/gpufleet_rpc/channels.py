@@ -15,6 +15,7 @@ MAX_MESSAGE_BYTES = 4 * 2**20
 CONNECT_SECONDS = 8
 PING_EVERY_SECONDS = 20
 PING_TIMEOUT_SECONDS = 8
+UNTRUSTED = "its certificate is not from an authority that is trusted here"
 
 _TRANSPORT_FAILURES = {
     r"Connection refused": "nothing listens there",
@@ -23,7 +24,7 @@ _TRANSPORT_FAILURES = {
     r"errors resolving|DNS resolution|address lookup failed": "the host name is unknown",
     r"No route to host|Network is unreachable": "there is no route to the host",
     r"certificate has expired": "its certificate has expired",
-    r"CERTIFICATE_VERIFY_FAILED": "its certificate is not from an authority that is trusted here",
+    r"CERTIFICATE_VERIFY_FAILED": UNTRUSTED,
     r"(?i)not in peer certificate|hostname verification": "its certificate is for another name or key",
     r"WRONG_VERSION_NUMBER": "it does not speak TLS",
     r"(?i)failed to connect.*(timed out|timeout)|ping timeout|keepalive": "it does not answer",

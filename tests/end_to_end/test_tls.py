@@ -51,7 +51,7 @@ def test_tokens_through_a_gateway_with_tls(shell, tree):
     token = shell.run("token", "create", "grafana").stdout.strip()
     assert [get(url, authority, each).status_code for each in (None, "wrong", token)] == [401, 401, 200]
     elsewhere = {"GPUFLEET_STATE_DIR": str(shell.folder / "elsewhere"), "GPUFLEET_TOKEN": token}
-    assert "not from an authority" in shell.run("fleet", status=1, **elsewhere).stderr
+    assert "trusted here. Set GPUFLEET_CA_CERT" in shell.run("fleet", status=1, **elsewhere).stderr
     elsewhere["GPUFLEET_CA_CERT"] = str(authority)
     assert "online" in shell.run("fleet", **elsewhere).stdout
     assert "may only read" in shell.run("token", "list", status=1, **elsewhere).stderr
