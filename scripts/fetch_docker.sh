@@ -10,6 +10,7 @@ work="$(mktemp -d "$target.XXXXXX")"
 trap 'rm -rf "$work"' EXIT
 chmod 755 "$work"
 cd "$work"
-apt-get download -qq docker.io containerd runc tini busybox-static libdevmapper1.02.1 libseccomp2
+apt-get download -qq docker.io containerd runc tini busybox-static libdevmapper1.02.1 libseccomp2 \
+	iptables libip4tc2 libip6tc2 libxtables12
 for package in *.deb; do dpkg-deb -x "$package" unpacked; done
 mv unpacked "$target"

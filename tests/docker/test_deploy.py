@@ -211,6 +211,8 @@ async def test_networks_and_volumes(shim, engine):
     for version in (2, 3):
         await shim.apply(stack(version, ["demo_a"]))
     assert (len(first), volumes(), engine.networks()) == (3, first, ["demo_a"])
+    visitor = service("visitor", "ping -c1 app && ping -c1 demo-app-1", host={"NetworkMode": "demo_a"})
+    assert (await shim.run(visitor)).exit_code == 0
     await shim.remove(volumes=True)
     assert (engine.names(), engine.networks(), engine.volumes()) == ([], [], [])
 

@@ -59,6 +59,8 @@ class Engine:
         self._process = None
         (folder / "config.json").write_text(json.dumps({"deprecated-key-path": str(folder / "key.json")}))
         (folder / "bin").mkdir()
+        # Docker's name server needs it, inside each container's own network namespace.
+        (folder / "bin/iptables").symlink_to(UNPACKED / "usr/sbin/xtables-legacy-multi")
         if nvidia_hook:
             hook = folder / "bin/nvidia-container-runtime-hook"
             hook.write_text("#!/bin/sh\ncat >/dev/null\n")
@@ -79,7 +81,11 @@ class Engine:
         with (folder / "log").open("a") as log:
             self._process = subprocess.Popen(
                 [needs.program("unshare"), *_ISOLATED, "sh", "-c", script, "sh", *daemon],
-                env={"PATH": ":".join(map(str, programs)), "LD_LIBRARY_PATH": ":".join(map(str, libraries))},
+                env={
+                    "PATH": ":".join(map(str, programs)),
+                    "LD_LIBRARY_PATH": ":".join(map(str, libraries)),
+                    "XTABLES_LIBDIR": ":".join(f"{each}/xtables" for each in libraries),
+                },
                 stdout=log,
                 stderr=log,
             )

@@ -260,7 +260,9 @@ class RunContainerRequest(_message.Message):
     """
     @_builtins.property
     def project(self) -> _project_pb2.Project:
-        """A project of one service with one replica. A retry with the same name starts no second container."""
+        """A project of one service with one replica. A retry with the same name starts no second container.
+        Once the container has gone the name is free, and a retry is known by its `x-request-id`, for an hour.
+        """
 
     def __init__(
         self,
