@@ -25,6 +25,7 @@ _SCALARS: dict[int, Json] = {
 }
 _WELL_KNOWN: dict[str, Json] = {
     "google.protobuf.Timestamp": {"type": "string", "format": "date-time"},
+    "google.protobuf.Struct": {"type": "object"},
     "google.protobuf.Duration": {"type": "string", "pattern": r"^-?[0-9]+(\.[0-9]+)?s$"},
 }
 _ERROR: Json = {
@@ -103,6 +104,8 @@ def _field(field: FieldDescriptor, schemas: Json) -> Json:
         return {"type": "object", "additionalProperties": values}
     named = field.message_type or field.enum_type
     one = _reference(named, schemas) if named else _SCALARS[field.cpp_type]
+    if field.type == field.TYPE_BYTES:
+        one = one | {"contentEncoding": "base64"}
     return {"type": "array", "items": one} if field.is_repeated else one
 
 
