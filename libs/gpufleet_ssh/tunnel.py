@@ -21,9 +21,7 @@ _KEEPALIVE_SECONDS = 15
 
 def ensure_key(path: Path) -> str:
     """Makes the private key if it is absent, and returns the public one."""
-    if not path.exists():
-        state_files.make_folder(path.parent)
-        state_files.write_durably(path, asyncssh.generate_private_key("ssh-ed25519").export_private_key())
+    state_files.read_or_make(path, lambda: asyncssh.generate_private_key("ssh-ed25519").export_private_key())
     return key_text(_read_key(path))
 
 

@@ -63,3 +63,8 @@ async def test_each_failure_has_its_own_words(sshd, key, port, monkeypatch):
     monkeypatch.setattr(tunnel, "OPENING_SECONDS", 0.2)
     with stalled_port() as hop.port:
         assert "did not answer in time" in await failure([hop], port, key)
+
+
+async def test_applies_that_come_together_get_one_key(key):
+    given = await asyncio.gather(*(asyncio.to_thread(tunnel.ensure_key, key) for _ in range(8)))
+    assert set(given) == {tunnel.ensure_key(key)}
