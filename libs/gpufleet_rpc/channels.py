@@ -15,10 +15,11 @@ MAX_MESSAGE_BYTES = 4 * 2**20
 CONNECT_SECONDS = 8
 PING_EVERY_SECONDS = 20
 PING_TIMEOUT_SECONDS = 8
+CLOSED = "nothing listens there"
 UNTRUSTED = "its certificate is not from an authority that is trusted here"
 
 _TRANSPORT_FAILURES = {
-    r"Connection refused": "nothing listens there",
+    r"Connection refused": CLOSED,
     r"No such file": "there is no such socket",
     r"Permission denied": "this user may not open the socket",
     r"errors resolving|DNS resolution|address lookup failed": "the host name is unknown",

@@ -52,6 +52,9 @@ def test_tokens_through_a_gateway_with_tls(shell, tree):
     assert [get(url, authority, each).status_code for each in (None, "wrong", token)] == [401, 401, 200]
     elsewhere = {"GPUFLEET_STATE_DIR": str(shell.folder / "elsewhere"), "GPUFLEET_TOKEN": token}
     assert "trusted here. Set GPUFLEET_CA_CERT" in shell.run("fleet", status=1, **elsewhere).stderr
+    (fleet_file := shell.folder / "fleet.yml").write_text("ssh_config: {hosts: []}")
+    refusal = shell.run("apply", "-f", fleet_file, status=1, **elsewhere).stderr
+    assert refusal.endswith("from its state folder.\n")
     elsewhere["GPUFLEET_CA_CERT"] = str(authority)
     assert "online" in shell.run("fleet", **elsewhere).stdout
     assert "may only read" in shell.run("token", "list", status=1, **elsewhere).stderr
