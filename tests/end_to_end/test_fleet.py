@@ -172,6 +172,7 @@ def test_the_demo(shell, tree):
     assert "\x1b" not in shell.run("fleet", "-v").stdout
     table = on_terminal(shell, "fleet", "-v")
     assert (len(table), "\x1b" in table[1]) == (len(instances) + 2, True)
+    assert [line for line in table if "sim-l40s" in line and "unhealthy" in line]
     for lines in (table, *(on_terminal(shell, "host", "show", name) for name in ("sim-h100-2", "sim-a100"))):
         too_long = [line for line in map(click.unstyle, lines) if len(line) > 80 and "unix:" not in line]
         assert too_long == []

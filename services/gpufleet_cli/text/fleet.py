@@ -14,9 +14,11 @@ def table(instances: Iterable[Instance], *, verbose: bool) -> Iterator[str]:
     if not any(cells[-1] for cells in rows):
         return layout.table(header, (cells[:-1] for cells in rows))
     header.append("NOTES")
-    width = sum(max(map(len, column)) + 2 for column in zip(header, *rows, strict=True)) - 2
-    if width > (layout.terminal_width() or width):
-        # The notes give way first, so that no GPU's name is broken.
+    # Health and the notes give way first, so that no GPU's name is broken.
+    if _is_too_wide(header, rows):
+        header.remove("HEALTH")
+        rows = list(map(_health_as_status, rows))
+    if _is_too_wide(header, rows):
         rows = [line for cells in rows for line in _one_note_a_line(cells)]
     return layout.table(header, rows)
 
@@ -37,6 +39,17 @@ def row(instance: Instance, *, verbose: bool) -> list[str]:
             filter(None, (*_node_notes(instance), _cordons(instance), "" if is_gone else _busy(instance)))
         ),
     ]
+
+
+def _is_too_wide(header: list[str], rows: list[list[str]]) -> bool:
+    width = sum(max(map(len, column)) + 2 for column in zip(header, *rows, strict=True)) - 2
+    return width > (layout.terminal_width() or width)
+
+
+def _health_as_status(cells: list[str]) -> list[str]:
+    *facts, status, health, notes = cells
+    is_telling = status == "online" and health not in ("healthy", words.UNKNOWN)
+    return [*facts, health if is_telling else status, notes]
 
 
 def _one_note_a_line(cells: list[str]) -> Iterator[list[str]]:
