@@ -17,7 +17,9 @@ from gpufleet_rpc.errors import FailedPreconditionError
 MAX_SERVICES = 200
 MAX_CONTAINERS = 2000
 # Half of what one gRPC message may hold.
-MAX_PROJECT_BYTES = 2 * 2**20
+# A server takes a request of 1 MiB, which also holds the registry logins.
+MAX_PROJECT_BYTES = 1_000_000
+_TOO_LARGE = f"A project may have {MAX_CONTAINERS:,} containers and {MAX_PROJECT_BYTES:,} bytes. Split it."
 _KEYS = ("name", "services", "networks", "volumes", "secrets", "configs", "version")
 _REFUSED = {
     "include": "Name each file with -f, or use `extends`.",
@@ -65,13 +67,16 @@ def _project(name: str, document: Node, profiles: Collection[str], context: Cont
     volumes = resources.volumes(top_level.get("volumes"), name, context)
     services = _services(enabled, ServiceReader(context, top_level, enabled, networks, volumes))
     refuse_circles(services, nodes)
-    return Project(
+    project = Project(
         name=name,
         services=services,
         networks=networks.used.values(),
         volumes=volumes.used.values(),
         disabled_services=[key for key in nodes if key not in enabled],
     )
+    if project.ByteSize() > MAX_PROJECT_BYTES:
+        raise document.place.error(_TOO_LARGE)
+    return project
 
 
 def _enabled(nodes: Fields, chosen: Collection[str], section: Node, context: Context) -> Fields:
@@ -95,9 +100,7 @@ def _services(nodes: Fields, reader: ServiceReader) -> list[Service]:
         service = reader.read(name, node)
         size, containers = size + service.ByteSize(), containers + len(service.replicas)
         if size > MAX_PROJECT_BYTES or containers > MAX_CONTAINERS:
-            raise key_place(node).error(
-                f"A project may have {MAX_CONTAINERS:,} containers and {MAX_PROJECT_BYTES:,} bytes. Split it."
-            )
+            raise key_place(node).error(_TOO_LARGE)
         for other in services:
             if service.container_name and service.container_name == other.container_name:
                 raise key_place(node).error(f"{name} and {other.name} have one `container_name`. Change one.")

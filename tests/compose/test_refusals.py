@@ -197,3 +197,9 @@ def test_any_text_is_read_or_refused_with_a_place(folder, key, text, as_list):
 def test_the_manual_names_every_key():
     manual = (PROJECT / "docs/compose.md").read_text()
     assert [key for key in (*services.KEYS, *services.REFUSED) if f"`{key}`" not in manual] == []
+
+
+def test_a_project_that_a_server_would_not_take(folder):
+    large = {"image": "a", "environment": {"A": "$A"}}
+    document = {"services": {f"s{number}": large for number in range(11)}}
+    assert "1,000,000 bytes" in refusal(lambda: folder.load(document, environment={"A": "a" * 100_000}))
