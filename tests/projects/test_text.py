@@ -1,7 +1,12 @@
-"""How a container's output and a pull are shown."""
+"""How a container's output and a pull are shown, and what Ctrl-C removes."""
 
+import pytest
+from click.testing import CliRunner
+
+from gpufleet.client import Client
 from gpufleet.common.v1.container_pb2 import LogChunk
 from gpufleet.common.v1.project_pb2 import Progress, Pull
+from gpufleet_cli.commands.run import run
 from gpufleet_cli.text.container_output import Printer
 from gpufleet_cli.text.progress import Reporter
 
@@ -21,3 +26,19 @@ def test_a_pull_is_a_few_lines_in_a_log(capfd):
         reporter.report(Progress(pull=pull))
     told = [f"Pulling big on a: {mib} of 100 MiB" for mib in (0, 25, 50, 75)]
     assert tuple(capfd.readouterr()) == ("", "\n".join([*told, "Pulled big on a.\n"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "news", "removals"), [([], [], 1), (["job"], [Progress()], 1), (["job"], [], 0)]
+)
+def test_ctrl_c_spares_a_project_that_may_be_anothers(monkeypatch, tmp_path, name, news, removals):
+    def interrupted(*_, **__):
+        yield from news
+        raise KeyboardInterrupt
+
+    removed = []
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    monkeypatch.setattr(Client, "run_container", interrupted)
+    monkeypatch.setattr(Client, "remove_project", lambda _, project: removed.append(project) or [])
+    arguments = ["--state-dir", str(tmp_path), *(f"--name={each}" for each in name), "busybox"]
+    assert (CliRunner().invoke(run, arguments).exit_code, len(removed)) == (130, removals)

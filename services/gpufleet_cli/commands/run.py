@@ -61,19 +61,31 @@ def run(
     """
     if rm and detach:
         raise click.UsageError("With -d, a container stays until `gpufleet down`. Leave out --rm.")
+    # Until a host is heard from, a name that the user chose may turn out to be someone else's project.
+    is_ours = not name
+
+    def claim() -> None:
+        nonlocal is_ours
+        is_ours = True
+
     name = name or f"run-{os.urandom(4).hex()}"
     project = Project(
         name=name, services=[service_of(name, flags)], credentials=credentials.for_images([flags["image"]])
     )
     try:
-        status = _follow(client, project, owner, detach=detach, as_json=output == "json")
+        status = _follow(client, project, owner, claim, detach=detach, as_json=output == "json")
     except (KeyboardInterrupt, BrokenPipeError) as error:
         status = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else _BROKEN_PIPE
-        _remove(client, name)
+        if is_ours:
+            _remove(client, name)
+        else:
+            remark(f"Warning: no host had answered yet, so nothing was removed. See `gpufleet ps {name}`.")
     raise click.exceptions.Exit(status)
 
 
-def _follow(client: Client, project: Project, owner: str, *, detach: bool, as_json: bool) -> int:
+def _follow(
+    client: Client, project: Project, owner: str, heard: Callable[[], None], *, detach: bool, as_json: bool
+) -> int:
     container: Container | None = None
     status: int | None = None
     with (
@@ -83,6 +95,7 @@ def _follow(client: Client, project: Project, owner: str, *, detach: bool, as_js
     ):
         try:
             for progress in news:
+                heard()
                 container = progress.step.container if progress.HasField("step") else container
                 status = progress.exit_code if progress.HasField("exit_code") else status
                 reporter.report(progress)
