@@ -166,8 +166,10 @@ class Client:
         lifetime: timedelta | None = None,
         request_id: str = "",
     ) -> Allocation:
-        """Reserves accelerators by a spec such as `H100:2`, or by id. A `request_id` makes it repeatable."""
-        wanted = GpuRequest(spec=gpu, accelerator_ids=accelerator_ids)
+        """Reserves by id, `all`, or a spec such as `H100:2`. A `request_id` makes it repeatable."""
+        wanted = GpuRequest(
+            spec="" if gpu == "all" else gpu, all=gpu == "all", accelerator_ids=accelerator_ids
+        )
         request = _allocations.AllocateRequest(gpu=wanted, instance=instance, fleet=fleet, owner=owner)
         if lifetime is not None:
             request.lifetime.FromTimedelta(lifetime)

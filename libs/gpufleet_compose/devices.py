@@ -16,10 +16,10 @@ _CDI_VENDORS = {
     r"intel\.com/gpu|(intel\.com|habana\.ai)/gaudi": "intel",
     r"tenstorrent\.com/.+": "tenstorrent",
 }
-# The group is the accelerator's id or index. Without it, the path stands for all of the vendor's.
+# The group is the accelerator's node or index. Without it, the path stands for all of the vendor's.
 _ACCELERATORS = {
     r"(/dev/dri/renderD[0-9]+)": "",
-    r"/dev/nvidia([0-9]+)": "nvidia",
+    r"(/dev/nvidia[0-9]+)": "nvidia",
     r"/dev/tenstorrent(?:/([0-9]+))?": "tenstorrent",
     r"/dev/accel(?:/accel([0-9]+))?": "intel",
     r"/dev/hl([0-9]+)": "intel",

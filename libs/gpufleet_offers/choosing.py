@@ -23,7 +23,10 @@ def spec_of(request: GpuRequest) -> GpuSpec:
         raise errors.InvalidArgumentError("Ask for all accelerators or for some by id, not both.")
     if len(request.accelerator_ids) > MAX_IDS:
         raise errors.InvalidArgumentError(f"A request names at most {MAX_IDS} accelerators.")
-    return parse_gpu(request.spec) if request.spec else GpuSpec()
+    spec = parse_gpu(request.spec) if request.spec else GpuSpec()
+    if spec.count.high < 1:
+        raise errors.InvalidArgumentError("Ask for at least one accelerator, or leave the request out.")
+    return spec
 
 
 def choose(
@@ -32,7 +35,8 @@ def choose(
     """`own` count as idle and are preferred. `taken` are never chosen."""
     host, spec = _Host(instance, own, taken), spec_of(request)
     if request.accelerator_ids:
-        chosen = host.named(request.accelerator_ids, spec)
+        unheld = open_to_all(instance.info.accelerators, request)
+        chosen = host.named([name for name in request.accelerator_ids if not named(unheld, name)], spec)
     else:
         chosen = host.all(spec) if request.all else host.some(spec)
     return [each.accelerator for each in chosen]
@@ -43,11 +47,17 @@ def check_idle(instance: Instance, accelerator_ids: Collection[str]) -> None:
 
 
 def named(accelerators: Iterable[Accelerator], name: str) -> list[Accelerator]:
-    """By id, hardware id or index. An index is shared by the vendors of a mixed host."""
+    """By id, hardware id, index or device node. An index is shared by the vendors of a mixed host."""
+    return [each for each in accelerators if name and name in _names(each)]
+
+
+def open_to_all(accelerators: Iterable[Accelerator], request: GpuRequest) -> list[Accelerator]:
+    """The displays' GPUs that a request names by node alone, as for transcoding. Nobody holds them."""
+    nodes = set() if request.spec else set(request.accelerator_ids)
     return [
         each
         for each in accelerators
-        if name and name in (each.id, each.hardware_id, str(each.index) if each.HasField("index") else "")
+        if each.integrated and not each.allocatable and nodes.intersection(each.device_nodes)
     ]
 
 
@@ -62,6 +72,13 @@ def one_named(accelerators: Iterable[Accelerator], name: str, host: str) -> Acce
             f"On {host}, {quoted(name)} could be of several vendors. Give its id."
         )
     return found[0]
+
+
+def _names(accelerator: Accelerator) -> tuple[str, ...]:
+    index, nodes = str(accelerator.index) if accelerator.HasField("index") else "", accelerator.device_nodes
+    # Where the minor number is unknown, as under WSL2, the index stands for it.
+    usual = f"/dev/nvidia{index}" if index and accelerator.vendor == "nvidia" and not nodes else ""
+    return accelerator.id, accelerator.hardware_id, index, usual, *nodes
 
 
 class _Host:

@@ -176,8 +176,9 @@ class Allocations:
                 f"{instance.name} was asked and has not answered, so {placement.allocation_id} may exist. "
                 f"Repeat the request with the request id {placement.name}, or release it. {silence}"
             ) from None
-        await self._view.until(instance.id, lambda now: _holds(now, made.id))
-        log.info("allocated", allocation=made.id, instance=instance.name, owner=made.owner)
+        if not made.ended:
+            await self._view.until(instance.id, lambda now: _holds(now, made.id))
+            log.info("allocated", allocation=made.id, instance=instance.name, owner=made.owner)
         return _on(instance, made)
 
     async def _record(self, *, save: Placement | None = None, forget: Placement | None = None) -> None:

@@ -39,6 +39,8 @@ def observed(instance: Instance, observation: Observation) -> Instance:
             result.ClearField(name)
         driver = main_driver(facts.info) if facts.info else None
         result.MergeFrom(Instance(info=facts.info, health=facts.health, usage=facts.usage, gpu_driver=driver))
+        if result.usage.containers_unknown:
+            result.usage.containers.extend(instance.usage.containers)
         if result.info.shim_id:
             result.shim_id = result.info.shim_id
         result.simulated |= result.info.simulated

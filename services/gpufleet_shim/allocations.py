@@ -34,6 +34,7 @@ class Allocations:
                 "An allocation lasts for more than no time, and at most ten years."
             )
         choosing.spec_of(request.gpu)
+        await self._holds.first_report()
         async with self._holds.change() as draft:
             if name not in draft.allocations and name not in draft.answers:
                 self._decide(draft, request, lifetime)
@@ -41,7 +42,11 @@ class Allocations:
         if answer and answer.refusal:
             raise errors.from_code(*answer.refusal)
         hold = answer.hold if answer and answer.hold else draft.allocations[name]
-        return api.AllocateResponse(allocation=usage.allocation(name, hold, self._holds.accelerators))
+        made = usage.allocation(name, hold, self._holds.accelerators)
+        if name not in draft.allocations:
+            made.ended = True
+            del made.variables[:]
+        return api.AllocateResponse(allocation=made)
 
     async def Release(self, request: api.ReleaseRequest) -> api.ReleaseResponse:
         await self._release(_allocation_id(request.allocation_id), "released")

@@ -19,6 +19,8 @@ from gpufleet_shim import book, keys, usage
 from gpufleet_shim.book import Book, Hold
 from gpufleet_shim.monitor import Monitor
 
+FIRST_REPORT_SECONDS = 3.0
+
 
 class Holds:
     def __init__(self, monitor: Monitor, settings: Settings) -> None:
@@ -27,6 +29,8 @@ class Holds:
         self._folder = settings.state_dir
         self._changing = asyncio.Lock()
         self._engine = usage.EngineReport()
+        self._has_report = asyncio.Event()
+        self._has_report.set()
         self._damage: Problem | None = None
         try:
             self.book = book.load(self._folder)
@@ -36,6 +40,17 @@ class Holds:
 
     async def ready(self) -> None:
         await self._monitor.replies()
+
+    def expect_report(self) -> None:
+        self._engine = usage.EngineReport(containers=None)
+        self._has_report.clear()
+
+    async def first_report(self) -> None:
+        """Until then, other people's containers are unknown. An engine that hangs blocks nothing for long."""
+        await self.ready()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._has_report.wait(), FIRST_REPORT_SECONDS)
+        self._has_report.set()
 
     @property
     def accelerators(self) -> list[Accelerator]:
@@ -54,6 +69,8 @@ class Holds:
     ) -> list[Accelerator]:
         """Changes nothing. What the project holds counts as idle."""
         self._refuse_if_damaged()
+        if not project and (unheld := choosing.open_to_all(self.accelerators, request)):
+            raise FailedPreconditionError(f"{unheld[0].id} is for a display, and is not handed out.")
         own = {each.id for each in self.held_by(project)}
         return choosing.choose(self._as_instance(blocks), request, own=own, taken=taken)
 
@@ -74,12 +91,13 @@ class Holds:
 
     def report(
         self,
-        containers: Sequence[Container],
+        containers: Sequence[Container] | None,
         foreign: Mapping[str, Sequence[Holder]],
         problems: Sequence[Problem],
     ) -> None:
         self._engine = usage.EngineReport(containers, foreign, problems)
         self._monitor.publish()
+        self._has_report.set()
 
     @contextlib.asynccontextmanager
     async def change(self) -> AsyncIterator[Book]:

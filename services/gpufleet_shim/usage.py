@@ -19,7 +19,8 @@ _OURS = (pb.HOLDER_KIND_ALLOCATION, pb.HOLDER_KIND_PROJECT)
 
 @dataclass(frozen=True)
 class EngineReport:
-    containers: Sequence[Container] = ()
+    # None until the engine has listed them.
+    containers: Sequence[Container] | None = ()
     # Other people's containers, by accelerator id.
     foreign: Mapping[str, Sequence[Holder]] = field(default_factory=dict)
     problems: Sequence[Problem] = ()
@@ -43,6 +44,7 @@ def describe(snapshot: Snapshot, book: Book, engine: EngineReport) -> Usage:
         cordon_reason=book.cordons.get(HOST),
         allocations=[allocation(name, hold, accelerators) for name, hold in book.allocations.items()],
         containers=engine.containers,
+        containers_unknown=engine.containers is None,
     )
     for each in accelerators:
         use = usage.accelerators.add(

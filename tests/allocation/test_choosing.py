@@ -159,3 +159,10 @@ def test_what_is_offered_can_be_had_and_nothing_else(models, busy, blocks, spec)
         assert not offered
     else:
         assert (chosen[0].name, len(chosen)) in offered
+
+
+def test_a_node_names_the_card_of_that_minor_number():
+    instance = host(["H100"] * 3)
+    for each, minor in zip(instance.info.accelerators, (1, 0), strict=False):
+        each.device_nodes.append(f"/dev/nvidia{minor}")
+    assert [numbers(instance, ids=[f"/dev/nvidia{minor}"]) for minor in range(3)] == [[1], [0], [2]]

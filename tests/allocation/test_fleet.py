@@ -192,4 +192,10 @@ async def test_the_commands(add_host, run):
     await run("host", "uncordon", "a", "--gpu", "7")
     for _repeat in range(2):
         await run("release", name)
-    assert len(json.loads((await run("allocate", "--gpu", "8", "-o", "json")).stdout)["accelerator_ids"]) == 8
+    assert "at least one" in (await run("allocate", "--gpu", "0", status=2)).stderr
+    everything = ("allocate", "--gpu", "all", "--request-id", "once")
+    made = json.loads((await run(*everything, "-o", "json")).stdout)
+    assert len(made["accelerator_ids"]) == 8
+    await run("release", made["id"])
+    repeated = await run(*everything, status=1)
+    assert (repeated.stdout, f"{made['id']}, which was released" in repeated.stderr) == ("", True)

@@ -84,6 +84,8 @@ async def test_an_id_gets_one_answer_for_good(shim):
     assert await shim.allocate("made", "2") == made
     for _repeat in range(2):
         await shim.release("made")
+    made.ended = True
+    del made.variables[:]
     assert await shim.allocate("made", "2") == made
     for name, code in (("refused", "RESOURCE_EXHAUSTED"), ("overtaken", "FAILED_PRECONDITION")):
         async with refused(code):

@@ -22,7 +22,7 @@ from tests.compose.helpers import STACK_NAMES, STACKS, real_compose
 from tests.support.containers import make_nodes
 from tests.support.docker import BUSYBOX, private_engine
 
-pytestmark = pytest.mark.xdist_group("docker")
+pytestmark = pytest.mark.xdist_group("compose")
 
 VENDORS = {"rocm": add_amd, "llama-rocm": add_amd, "tenstorrent": add_tenstorrent, "gaudi": add_gaudi}
 WITH_OWN_SUBNET = {"localai"}
@@ -132,7 +132,8 @@ def take_out_how_accelerators_are_given(container):
 
 
 def take_out_what_gaudi_needs(container):
-    container["HostConfig"]["CapAdd"] = [c for c in container["HostConfig"]["CapAdd"] if c != "SYS_NICE"]
+    added = container["HostConfig"]["CapAdd"] or ()
+    container["HostConfig"]["CapAdd"] = [each for each in added if each != "CAP_SYS_NICE"]
 
 
 def take_out_order_and_repeats(container):

@@ -40,7 +40,7 @@ ONE_NVIDIA = reserving("{driver: nvidia, count: 1, capabilities: [gpu]}")
         ("devices: [/dev/dri/renderD128]", ["/dev/dri/renderD128"]),
         (f"devices: [/dev/dri/renderD128]\n{ONE_NVIDIA}", ["nvidia:1", "/dev/dri/renderD128"]),
         ("devices: [/dev/dri]", ["all"]),
-        ("devices: [//dev/../dev/nvidia2, /dev/nvidiactl]", ["nvidia 2"]),
+        ("devices: [//dev/../dev/nvidia2, /dev/nvidiactl]", ["nvidia /dev/nvidia2"]),
         ("devices: [/dev/tenstorrent]", ["tenstorrent all"]),
         ("devices: [/dev/tenstorrent/1]", ["tenstorrent 1"]),
         ("devices: [/dev/accel/accel3, /dev/accel/accel_controlD3]", ["intel 3"]),

@@ -9,7 +9,7 @@ from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.shim.v1.workload_service_pb2 import AllocateRequest, ReleaseRequest
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
-from tests.support.containers import FOREVER, project, service
+from tests.support.containers import FOREVER, make_nodes, project, service
 from tests.support.services import refused
 from tests.support.waiting import eventually
 
@@ -232,6 +232,23 @@ async def test_what_is_another_shims_is_not_touched(shim, start_shim, engine, tm
     assert (await shim.remove(volumes=True)).steps == []
     await other.remove()
     assert engine.volumes() == ["demo_data"]
+
+
+async def test_two_shims_on_one_engine_share_a_projects_network(start_shim, tmp_path, engine):
+    shims = []
+    for name in "ab":
+        tree = Tree(tmp_path / name)
+        tree.add_host(name)
+        add_nvidia(tree, count=1)
+        make_nodes(tree)
+        shims.append(await start_shim(tree, engine.url))
+        own = service(name, gpus=1, host={"NetworkMode": "demo_default"})
+        await shims[-1].apply(project(own, networks=[pb.EngineResource(name="demo_default")]))
+    assert [list((await each.holders()).values()) for each in shims] == [[["demo"]]] * 2
+    await shims[0].remove()
+    assert (engine.names(), engine.networks()) == (["demo-b-1"], ["demo_default"])
+    await shims[1].remove()
+    assert engine.networks() == []
 
 
 async def test_secrets_stay_in_the_container(shim, engine, capfd):

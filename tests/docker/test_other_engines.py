@@ -11,8 +11,15 @@ from urllib.parse import parse_qsl
 import pytest
 
 from gpufleet.common.v1 import project_pb2 as pb
+from gpufleet.common.v1.allocation_pb2 import GpuRequest
+from gpufleet.shim.v1.workload_service_pb2 import AllocateRequest
 from gpufleet_accelerators.settings import Settings
 from gpufleet_shim.containers.host import engine_url
+from gpufleet_sim.amd import add_amd
+from gpufleet_sim.gaudi import add_gaudi
+from tests.accelerators.test_intel import add_gpu
+from tests.accelerators.test_neuron import add_neuron
+from tests.accelerators.test_tpu import add_tpu
 from tests.support.containers import project, service
 from tests.support.services import refused
 
@@ -22,7 +29,7 @@ class MockEngine:
 
     def __init__(self):
         self.version, self.info, self.pull, self.has_image, self.drops = "1.53", {}, [], True, ()
-        self.containers, self.requests = {}, []
+        self.containers, self.requests, self.delay = {}, [], 0
 
     def add(self, name, body, running=False):
         host_config = {key: value for key, value in body["HostConfig"].items() if key not in self.drops}
@@ -47,6 +54,7 @@ class MockEngine:
             method, target, _ = first.split()
             path, _, query = target.partition("?")
             self.requests.append((path, dict(parse_qsl(query)), headers))
+            await asyncio.sleep(self.delay)
             answer = self._answer(method, re.sub(r"^/v[\d.]+", "", path), dict(parse_qsl(query)), body)
             status = 404 if answer is None else 200
             writer.write(f"HTTP/1.1 {status} X\r\nApi-Version: {self.version}\r\n\r\n".encode())
@@ -166,6 +174,61 @@ async def test_the_ways_in_which_others_get_gpus(start_shim, host, mock):
     shim = await start_shim(host, mock.url)
     ids = await shim.gpu_ids()
     await shim.until_holders({ids[0]: ["cdi"], ids[1]: ["runtime"], ids[2]: ["node", "runtime"]})
+
+
+@pytest.mark.parametrize(("delay", "patience", "expected"), [(0.1, 30, 1), (1, 0.01, 0)])
+async def test_the_first_allocation_waits_briefly_for_the_engine(
+    start_shim, host, mock, monkeypatch, delay, patience, expected
+):
+    monkeypatch.setattr("gpufleet_shim.holds.FIRST_REPORT_SECONDS", patience)
+    mock.add("theirs", {"HostConfig": {"DeviceRequests": [{"Count": 1}]}}, running=True)
+    mock.delay = delay
+    shim = await start_shim(host, mock.url)
+    made = await shim.stub.Allocate(AllocateRequest(allocation_id="a", gpu=GpuRequest(spec="1")))
+    assert made.allocation.accelerator_ids == [(await shim.gpu_ids())[expected]]
+
+
+def display(tree):
+    add_gpu(tree, "0000:00:02.0", "a780", "i915")
+
+
+@pytest.mark.parametrize(
+    ("add", "gpus", "nodes", "held"),
+    [
+        (lambda tree: add_tpu(tree, "0000:00:04.0", "0063", 7), 1, ["vfio/7", "vfio/vfio"], 1),
+        (lambda tree: add_neuron(tree, 1), 1, ["neuron0"], 1),
+        (lambda tree: add_gpu(tree, "0000:03:00.0", "e20b"), 1, ["dri/renderD131"], 1),
+        (lambda tree: add_amd(tree, model="MI210", count=2), ["1"], ["dri/renderD129", "kfd"], 1),
+        (display, ["/dev/dri/renderD128"], ["dri/renderD128"], 0),
+    ],
+    ids=["tpu", "neuron", "intel", "amd", "display"],
+)
+async def test_the_nodes_of_a_captured_host(start_shim, tree, mock, add, gpus, nodes, held):
+    add(tree)
+    for node in nodes:
+        tree.write(f"dev/{node}")
+    shim = await start_shim(tree, mock.url)
+    await shim.apply(project(service(gpus=gpus)))
+    made = mock.containers["demo-app-1"]
+    paths = [(each["PathOnHost"], each["PathInContainer"]) for each in made["HostConfig"]["Devices"]]
+    assert paths == [(f"/dev/{node}",) * 2 for node in nodes]
+    assert ("PJRT_DEVICE=TPU" in made["Config"]["Env"]) == ("vfio/7" in nodes)
+    assert sum(map(len, (await shim.holders()).values())) == held
+    assert (await shim.apply(project(service(gpus=gpus)))).actions == {"demo-app-1": "keep"}
+
+
+async def test_a_displays_gpu_is_not_allocated(start_shim, tree, mock):
+    display(tree)
+    shim, gpu = await start_shim(tree, mock.url), GpuRequest(accelerator_ids=["/dev/dri/renderD128"])
+    async with refused("FAILED_PRECONDITION", "for a display"):
+        await shim.stub.Allocate(AllocateRequest(allocation_id="a", gpu=gpu))
+
+
+@pytest.mark.parametrize("given", [[], ["CAP_SYS_NICE"], ["sys_nice"], ["ALL"]])
+async def test_gaudis_capability_stands_once(start_shim, tree, mock, given):
+    add_gaudi(tree, count=1)
+    await (await start_shim(tree, mock.url)).apply(project(service(gpus=1, host={"CapAdd": given})))
+    assert mock.containers["demo-app-1"]["HostConfig"]["CapAdd"] == (given or ["CAP_SYS_NICE"])
 
 
 @pytest.mark.parametrize(

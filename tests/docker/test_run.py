@@ -45,12 +45,13 @@ async def test_a_retry_starts_no_second_container(shim, engine, tmp_path):
     second = shim.start_run(one, request_id="same")
     await read_until(second, b"up")
     async with refused("ALREADY_EXISTS", "gpufleet down job"):
-        await shim.run(service())
+        await shim.run(one, request_id="other")
     (tmp_path / "end").touch()
     assert (await second.read()).progress.exit_code == 3
     assert (await shim.run(one, request_id="same")).exit_code == 3
     assert (tmp_path / "runs").read_text() == "ran\n"
     assert (await shim.run(one, request_id="other")).output() == b"up\n"
+    assert [(await shim.run(one)).output() for _ in range(2)] == [b"up\n"] * 2
 
 
 async def test_a_run_goes_on_and_is_removed_without_its_caller(shim, engine):
@@ -118,8 +119,12 @@ async def test_a_missing_toolkit_is_found_before_anything_stops(start_shim, host
                 project(service(gpus=1, host={"NetworkMode": "demo_default"}), networks=networks)
             )
         assert (engine.names(), engine.networks(), await shim.holders()) == ([], [], {})
+        async with refused("FAILED_PRECONDITION", "NVIDIA Container Toolkit"):
+            await shim.apply(project(service(gpus=1)), validate_only=True)
         await shim.apply(project(service()))
         before = engine.inspect("demo-app-1")["State"]
+        await shim.stop()
+        shim = await start_shim(host, engine.url)
         async with refused("FAILED_PRECONDITION", "NVIDIA Container Toolkit"):
             await shim.apply(project(service(gpus=1)))
         assert (engine.names(), engine.inspect("demo-app-1")["State"]) == (["demo-app-1"], before)

@@ -14,7 +14,7 @@ from tests.projects import rig
 from tests.projects.rig import compose, simulated_root
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.xdist_group("docker")
+pytestmark = pytest.mark.xdist_group("deploy-commands")
 engines, fleet = rig.engines, rig.fleet
 
 CUDA = "nvidia/cuda:12.8.1-base-ubuntu24.04"

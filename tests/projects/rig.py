@@ -78,8 +78,9 @@ class Rig:
         self._settings[name] = simulated_root(self.services.folder, name, gpus), docker_host
         await self.start(name, is_new=True)
 
-    async def start(self, name, is_new=False):
-        tree, docker_host = self._settings[name]
+    async def start(self, name, is_new=False, docker_host=None):
+        tree, usual = self._settings[name]
+        docker_host = docker_host or usual
         self.shims[name] = await self.services.shim(tree, refresh=60, docker_host=docker_host)
         if is_new:
             await self.inventory.add(f"unix:{self.shims[name].state_dir}/shim.sock", name)

@@ -12,7 +12,7 @@ from tests.projects.rig import actions, compose
 from tests.support.services import info_of, refused, unknown_field
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.xdist_group("docker")
+pytestmark = pytest.mark.xdist_group("fleet-engines")
 
 
 async def test_a_change_updates_or_recreates_and_no_change_does_nothing(fleet):
@@ -55,6 +55,11 @@ async def test_replicas_spread_when_they_must_and_down_clears_every_host(fleet):
     with pytest.raises(errors.FailedPreconditionError, match=r"Not all of app was removed\. b is not online"):
         await fleet.call("remove_project", "app")
     assert await fleet.places() == {"app-x-3": "b"}
+    await fleet.start("b", docker_host=f"unix://{fleet.shell.folder}/absent.sock")
+    with pytest.raises(errors.FailedPreconditionError, match="On b: Cannot reach Docker"):
+        await fleet.call("remove_project", "app")
+    assert await fleet.places() == {"app-x-3": "b"}
+    await fleet.stop("b")
     await fleet.start("b")
     await fleet.call("remove_project", "app")
     assert await fleet.is_empty()

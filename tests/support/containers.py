@@ -75,9 +75,9 @@ class Caller:
     def start_apply(self, wanted, **fields):
         return self.stub.ApplyProject(api.ApplyProjectRequest(project=wanted, owner="ana", **fields))
 
-    def start_run(self, one, name="job", request_id="", **fields):
+    def start_run(self, one, name="job", **fields):
         request = api.RunContainerRequest(project=project(one, name=name), owner="ana", **fields)
-        return self.stub.RunContainer(request, metadata=[("x-request-id", request_id)])
+        return self.stub.RunContainer(request)
 
     async def apply(self, wanted, **fields):
         return await collect(self.start_apply(wanted, **fields))

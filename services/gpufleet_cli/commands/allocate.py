@@ -15,11 +15,13 @@ from gpufleet_cli.output import print_json, print_lines, print_message, remark
 from gpufleet_cli.text import layout, words
 from gpufleet_offers.spec import parse_gpu
 from gpufleet_rpc import request_ids
-from gpufleet_rpc.errors import UnavailableError, printable
+from gpufleet_rpc.errors import FailedPreconditionError, UnavailableError, printable
 
 
 @click.command()
-@click.option("--gpu", type=options.Text(), default="", metavar="SPEC", help="Such as 2, H100:4 or 24GB..")
+@click.option(
+    "--gpu", type=options.Text(), default="", metavar="SPEC", help="Such as 2, H100:4, 24GB.. or all"
+)
 @click.option(
     "--gpu-id", type=options.Text(), multiple=True, metavar="ID", help="This accelerator. Repeat for more."
 )
@@ -66,6 +68,10 @@ def allocate(
         raise UnavailableError(
             f"{error} To be sure of one allocation, repeat with --request-id {request_id}."
         ) from None
+    if made.ended:
+        raise FailedPreconditionError(
+            f"That request id made {made.id}, which was released or has expired. Use a new one."
+        )
     if output == "json":
         print_message(made)
     else:

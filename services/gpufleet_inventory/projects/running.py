@@ -12,8 +12,6 @@ from gpufleet_inventory.projects import hosts
 from gpufleet_inventory.projects.context import Context, pass_over
 from gpufleet_rpc import errors, request_ids
 
-_REQUEST_LABEL = "gpufleet-request"
-
 
 class Run:
     def __init__(self, context: Context, request: RunContainerRequest) -> None:
@@ -65,10 +63,8 @@ class Run:
             owner=self._request.owner,
             blocks=host.blocks,
             detach=self._request.detach,
+            request_id=request_ids.new(),
         )
-        # A shim takes an equal request for a retry, and the user may well run the same thing twice.
-        labels = request.project.services[0].engine_config.get_or_create_struct("Labels")
-        labels[_REQUEST_LABEL] = request_ids.new()
         for attempts_left in reversed(range(hosts.ATTEMPTS)):
             try:
                 async with contextlib.aclosing(self._context.hosts.progress(host, request)) as news:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.project_pb2 import GpuClaim
 from gpufleet_docker.engine import Json
+from gpufleet_offers import choosing
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_shim.containers import reach
 from gpufleet_shim.containers.host import Host
@@ -27,9 +28,13 @@ class Access:
         self._is_wsl = self._files.exists(reach.WSL_NODE)
         # The engine knows of every device that the container has, so an update cannot take one away.
         self.survives_update = True
+        self.needs_nvidia_hook = False
 
     def grant(self, claims: Sequence[GpuClaim], shares: Sequence[Sequence[Accelerator]]) -> None:
         self._hide_all()
+        for claim in claims:
+            for each in choosing.open_to_all(self._host.holds.accelerators, claim.request):
+                self._add_nodes(each.device_nodes)
         everything = list({each.id: each for share in shares for each in share}.values())
         if nvidia := [each for each in everything if each.vendor == "nvidia"]:
             self._nvidia(nvidia, claims)
@@ -59,10 +64,11 @@ class Access:
             request = {"Driver": "nvidia", "Capabilities": [list(capabilities)], "Options": options}
             request |= {"Count": -1} if self._is_wsl else {"DeviceIDs": ids}
             self._set("NVIDIA_VISIBLE_DEVICES", ",".join(ids))
+            self.needs_nvidia_hook = True
             # Which nodes a MIG slice needs is the toolkit's secret.
             self.survives_update = not any(each.parent_id for each in gpus)
             nodes = [*(node for each in gpus for node in each.device_nodes), *_NVIDIA_NODES, reach.WSL_NODE]
-            self._add_nodes(node for node in nodes if self._host.node_group(node) is not None)
+            self._add_nodes(node for node in nodes if self._host.is_device(node))
         self._append("DeviceRequests", request)
 
     def _has_cdi_for(self, ids: list[str]) -> bool:
@@ -95,7 +101,9 @@ class Access:
         self._set("HABANA_VISIBLE_DEVICES", ",".join(str(each.index) for each in gaudis))
         if all(each.HasField("module_id") for each in gaudis):
             self._set("HABANA_VISIBLE_MODULES", ",".join(map(str, sorted(each.module_id for each in gaudis))))
-        self._append("CapAdd", "SYS_NICE")
+        added = {each.upper().removeprefix("CAP_") for each in self._host_config.get("CapAdd") or ()}
+        if added.isdisjoint({"SYS_NICE", "ALL"}):
+            self._append("CapAdd", "CAP_SYS_NICE")
         if "habana" in (self._info.get("Runtimes") or ()) and not self._host_config.get("Runtime"):
             self._host_config["Runtime"] = "habana"
 
@@ -114,9 +122,10 @@ class Access:
         for node in nodes:
             group = self._host.node_group(node)
             if group is None:
-                raise FailedPreconditionError(f"{node} is no device on this host. See `gpufleet doctor`.")
+                raise FailedPreconditionError(f"This host has no {node}. See `gpufleet doctor`.")
             if all(each.get("PathInContainer") != node for each in self._host_config.get("Devices") or ()):
-                outside = self._host.for_engine(node)
+                # A captured root has plain files for nodes. Whether the real one is there, the engine tells.
+                outside = self._host.for_engine(node) if self._host.is_device(node) else node
                 self._append(
                     "Devices", {"PathOnHost": outside, "PathInContainer": node, "CgroupPermissions": "rwm"}
                 )
@@ -134,6 +143,13 @@ class Access:
     def _set(self, name: str, value: str) -> None:
         others = [each for each in self._body.get("Env") or () if each.partition("=")[0] != name]
         self._body["Env"] = [*others, f"{name}={value}"]
+
+
+def no_toolkit(container: str, evidence: str) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"Docker cannot give {container} its GPUs. See that the NVIDIA Container Toolkit is installed on "
+        f"this host, and restart Docker. {evidence}"
+    )
 
 
 def mount_targets(host_config: Json) -> list[str]:

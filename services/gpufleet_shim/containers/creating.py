@@ -16,6 +16,8 @@ _WITHOUT_ALIASES = ("", "default", "bridge", "host", "none")
 _NO_TOOLKIT = re.compile(
     r"could not select device driver|unresolvable CDI|no known GPU vendor|nvidia-container-"
 )
+# With other capabilities, the request itself may be at fault.
+_NO_NVIDIA_DRIVER = 'could not select device driver "nvidia" with capabilities: [[gpu]]'
 
 
 async def create(host: Host, plan: Plan, change: Change, image: Json) -> list[str]:
@@ -54,16 +56,14 @@ async def try_toolkit(host: Host, change: Change) -> None:
         await host.engine.start(made["Id"])
     except EngineRefusalError as error:
         if _NO_TOOLKIT.search(error.reason):
-            raise cannot_start(change.record.name, error) from None
+            raise cannot_start(host, change.record.name, error) from None
     await host.engine.remove(made["Id"], volumes=True)
 
 
-def cannot_start(name: str, error: EngineRefusalError) -> FailedPreconditionError:
+def cannot_start(host: Host, name: str, error: EngineRefusalError) -> FailedPreconditionError:
+    host.lacks_nvidia_toolkit |= _NO_NVIDIA_DRIVER in error.reason
     if _NO_TOOLKIT.search(error.reason):
-        return FailedPreconditionError(
-            f"Docker cannot give {name} its GPUs. See that the NVIDIA Container Toolkit is installed on this "
-            f"host, and restart Docker. {error}"
-        )
+        return access.no_toolkit(name, str(error))
     return FailedPreconditionError(f"{name} cannot start. {error}")
 
 

@@ -23,6 +23,8 @@ class Host:
         self.folder = settings.state_dir / "containers"
         self._root = settings.root
         self.engine_url = engine_url(settings)
+        # Nothing but a start shows this. An engine looks for the toolkit once, so it holds until a restart.
+        self.lacks_nvidia_toolkit = False
 
     @functools.cached_property
     def engine(self) -> Engine:
@@ -39,11 +41,16 @@ class Host:
         """Where the engine finds a path of the host. A real host's own /dev is a mount."""
         return path if os.path.ismount(self._root / "dev") else self.files().locate(path)
 
-    def node_group(self, path: str) -> int | None:
-        """The group of a character device. None for anything else."""
-        node = Path(self.files().locate(path))
+    def is_device(self, path: str) -> bool:
         try:
-            return node.stat().st_gid if node.is_char_device() else None
+            return Path(self.files().locate(path)).is_char_device()
+        except OSError:
+            return False
+
+    def node_group(self, path: str) -> int | None:
+        """None if nothing is there."""
+        try:
+            return Path(self.files().locate(path)).stat().st_gid
         except OSError:
             return None
 

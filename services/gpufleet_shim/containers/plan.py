@@ -12,7 +12,7 @@ from gpufleet_docker.engine import Json
 from gpufleet_rpc.errors import AlreadyExistsError
 from gpufleet_shim import keys
 from gpufleet_shim.containers import isolation, limits, projects, reach, resources, shares
-from gpufleet_shim.containers.access import Access
+from gpufleet_shim.containers.access import Access, no_toolkit
 from gpufleet_shim.containers.host import Host
 from gpufleet_shim.containers.labels import Made, Record
 from gpufleet_shim.containers.resources import Resource
@@ -40,6 +40,7 @@ class Order:
     blocks: int
     # As in `Record`.
     run: str = ""
+    request_id: str = ""
 
 
 @dataclass
@@ -199,6 +200,8 @@ class _Planner:
         change = Change(service, dataclasses.replace(record, nodes=nodes), body, old)
         if old:
             self._compare(change, old, access.survives_update)
+        if change.starts and access.needs_nvidia_hook and self._host.lacks_nvidia_toolkit:
+            raise no_toolkit(record.name, "Docker has had no device driver for them since it started.")
         return change
 
     def _digests(self, service: Service, config: Json) -> dict[str, str]:

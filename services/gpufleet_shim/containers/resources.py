@@ -32,7 +32,8 @@ async def missing(host: Host, project: Project) -> list[Resource]:
 
 async def remove(host: Host, project: str, kind: str, *, but: Collection[str] = ()) -> list[str]:
     """Returns the names of those that are still in use, and stay."""
-    own = {"label": [f"{labels.SHIM}={host.shim_id}", f"{labels.PROJECT}={project}"]}
+    maker = labels.SHIM if kind == NETWORK else f"{labels.SHIM}={host.shim_id}"
+    own = {"label": [maker, f"{labels.PROJECT}={project}"]}
     listed = await host.engine.call("GET", f"/{kind}s", filters=own)
     names = {each["Name"] for each in (listed["Volumes"] if kind == VOLUME else listed) or ()} - set(but)
     for name in sorted(names):
@@ -63,6 +64,9 @@ async def _if_missing(host: Host, project: str, kind: str, wanted: EngineResourc
         return Resource(kind, name, body | ({"CheckDuplicate": True} if kind == NETWORK else {}))
     written = found["Labels"] or {}
     if not wanted.external and written.get(labels.SHIM) != host.shim_id:
+        # Shims that share an engine share a project's network, and the last to leave removes it.
+        if kind == NETWORK and labels.SHIM in written and written.get(labels.PROJECT) == project:
+            return None
         raise AlreadyExistsError(
             f"This host has a {kind} {name} that this shim did not make. Mark it `external: true` to use it, "
             "or choose another name."

@@ -99,7 +99,7 @@ class Rollout:
         try:
             await self._engine.start(change.id)
         except EngineRefusalError as error:
-            raise creating.cannot_start(change.record.name, error) from None
+            raise creating.cannot_start(self._host, change.record.name, error) from None
 
     def _is_in_the_way(self, old: Made, change: Change) -> bool:
         present = self._host.holds.accelerators

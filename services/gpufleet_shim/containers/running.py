@@ -39,14 +39,16 @@ def order_of(host: Host, request: RunContainerRequest) -> Order:
     if [len(each.replicas) for each in project.services] != [1]:
         raise InvalidArgumentError("A run has one service with one replica.")
     [service] = project.services
-    digest = host.digest([project.name, request.detach, service.SerializeToString(deterministic=True).hex()])
+    request_ids.check(request.request_id)
+    settings = service.SerializeToString(deterministic=True).hex()
+    digest = host.digest([project.name, request.detach, request.request_id, settings])
     if not request.detach:
         host_config = projects.config_of(service)["HostConfig"]
         if (host_config.get("RestartPolicy") or {}).get("Name") not in (None, "", "no"):
             raise InvalidArgumentError("A container with a restart policy must be run detached.")
         # The engine removes it, so that happens even if the shim is gone by then.
         service.engine_config.update({"HostConfig": host_config | {"AutoRemove": True}})
-    return Order(project, request.owner, request.blocks, run=digest)
+    return Order(project, request.owner, request.blocks, run=digest, request_id=request.request_id)
 
 
 class Run:
@@ -61,8 +63,8 @@ class Run:
         self._project, [service] = order.project.name, order.project.services
         self._name = projects.container_name(order.project, service, service.replicas[0])
         self._has_tty = bool(projects.config_of(service).get("Tty"))
-        # A name may be used again once its container has gone, so the call's id tells a retry then.
-        self._receipt = host.folder / "runs" / host.digest([order.run, request_ids.current.get()])
+        # A name may be used again once its container has gone, so only the request's id tells a retry then.
+        self._receipt = host.folder / "runs" / (order.run if order.request_id else request_ids.new())
         self._streams = contextlib.AsyncExitStack()
         self._output: AsyncIterator[Output] | None = None
         self._end: transport.Response | None = None

@@ -20,6 +20,8 @@ class Containers:
         self._host, self._jobs = Host(holds, settings, shim_id), Jobs()
         self._tracker = Tracker(self._host, self._jobs)
         self._deployer = Deployer(self._host, self._tracker)
+        if self._host.engine_url:
+            holds.expect_report()
 
     async def keep_in_step(self) -> None:
         """Runs until it is cancelled, and then undoes the deploys that are under way."""

@@ -35,6 +35,8 @@ class _Seen:
     own: Made | None = None
     # Of someone else's running container, the settings that lead to accelerators.
     foreign: Json | None = None
+    # In their place, if another shim made it: that names the hardware itself.
+    neighbour: labels.Record | None = None
 
 
 class Tracker:
@@ -45,7 +47,7 @@ class Tracker:
         self._looking = asyncio.Lock()
         self._due = asyncio.Event()
         self._outage: EngineDownError | None = None
-        self._is_following = False
+        self._is_following = self._has_listed = False
         self._retry: asyncio.TimerHandle | None = None
         self._turns: dict[str, asyncio.Lock] = {}
         self._in_line: Counter[str] = Counter()
@@ -139,13 +141,13 @@ class Tracker:
                 async with engine.open("GET", "/events", filters=_EVENTS) as events:
                     # The engine keeps few events, so anything may have changed since the last one.
                     self._stale.update(self._seen)
-                    self._is_following = True
+                    self._is_following, self._host.lacks_nvidia_toolkit = True, False
                     self._due.set()
                     async for event in engine.lines(events):
                         self._stale.add(event.get("Actor", {}).get("ID", ""))
                         self._due.set()
                         delay = FIRST_RETRY_SECONDS
-            self._is_following = False
+            self._is_following = self._host.lacks_nvidia_toolkit = False
             if not self._outage:
                 self._due.set()
             await asyncio.sleep(delay)
@@ -178,6 +180,7 @@ class Tracker:
             self._stale |= stale
             raise
         self._seen = {key: each for key, each in seen.items() if each}
+        self._has_listed = True
 
     async def _see(self, listed: Json, is_stale: bool, in_turn: str | None) -> _Seen | None:
         written, known = listed.get("Labels") or {}, self._seen.get(listed["Id"])
@@ -192,8 +195,11 @@ class Tracker:
         if not (inspected := await self._host.engine.inspect(listed["Id"])):
             return None
         own = labels.recognise(inspected, self._host.shim_id)
-        is_foreign = not own and inspected["State"]["Running"]
-        return _Seen(name, state, own, reach.settings_of(inspected) if is_foreign else None)
+        if own or not inspected["State"]["Running"]:
+            return _Seen(name, state, own)
+        if theirs := labels.recognise(inspected, written.get(labels.SHIM, "")):
+            return _Seen(name, state, neighbour=theirs.record)
+        return _Seen(name, state, foreign=reach.settings_of(inspected))
 
     async def _square(self, in_turn: str | None) -> None:
         present = self._holds.accelerators
@@ -218,11 +224,12 @@ class Tracker:
         present, files = self._holds.accelerators, self._host.files()
         foreign: dict[str, list[Holder]] = defaultdict(list)
         for each in sorted(self._seen.values(), key=lambda each: each.name):
-            for accelerator_id in reach.of_container(each.foreign, present, files) if each.foreign else ():
+            reached = reach.of_container(each.foreign, present, files) if each.foreign else set()
+            reached.update(gpu.id for gpu in (each.neighbour.accelerators(present) if each.neighbour else ()))
+            for accelerator_id in reached:
                 foreign[accelerator_id].append(Holder(kind=HOLDER_KIND_CONTAINER, name=each.name))
-        self._holds.report(
-            [each.message(present) for each in self.containers()], foreign, [*self._problems()]
-        )
+        containers = [each.message(present) for each in self.containers()]
+        self._holds.report(containers if self._has_listed else None, foreign, [*self._problems()])
 
     def _problems(self) -> Iterator[Problem]:
         if self._outage and (self._seen or self._holds.projects):

@@ -32,12 +32,17 @@ class Allocation(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     VARIABLES_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the fleet, and never used again."""
     instance: _builtins.str
     """The instance's name. Empty in what a shim reports."""
     owner: _builtins.str
     """Who it is for, as the caller said."""
+    ended: _builtins.bool
+    """Set in the reply to a repeated request, if it was released or has expired since. Others may have its
+    accelerators by now, so it has no variables.
+    """
     @_builtins.property
     def accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Their present `Accelerator.id` values. A reboot can change those, and the same hardware stays held."""
@@ -64,10 +69,11 @@ class Allocation(_message.Message):
         create_time: _timestamp_pb2.Timestamp | None = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         variables: _abc.Iterable[Global___Variable] | None = ...,
+        ended: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "create_time", b"create_time", "expire_time", b"expire_time", "id", b"id", "instance", b"instance", "owner", b"owner", "variables", b"variables"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "create_time", b"create_time", "ended", b"ended", "expire_time", b"expire_time", "id", b"id", "instance", b"instance", "owner", b"owner", "variables", b"variables"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -114,8 +120,8 @@ class GpuRequest(_message.Message):
     """Every usable accelerator of the host that `spec` allows. Its count is ignored."""
     @_builtins.property
     def accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Exactly these, by `Accelerator.id` or hardware id. A plain number is an `Accelerator.index`. Each
-        must be of a kind that `spec` allows, and its count is ignored.
+        """Exactly these, by `Accelerator.id`, hardware id or device node. A plain number is an `Accelerator.index`.
+        Each must be of a kind that `spec` allows, and its count is ignored.
         """
 
     def __init__(

@@ -103,8 +103,11 @@ class Usage(_message.Message):
     CORDON_REASON_FIELD_NUMBER: _builtins.int
     ALLOCATIONS_FIELD_NUMBER: _builtins.int
     CONTAINERS_FIELD_NUMBER: _builtins.int
+    CONTAINERS_UNKNOWN_FIELD_NUMBER: _builtins.int
     cordon_reason: _builtins.str
     """Set if the whole host is out of use: why."""
+    containers_unknown: _builtins.bool
+    """Docker has not answered since the shim started. The inventory keeps the containers that it knew of."""
     @_builtins.property
     def accelerators(self) -> _containers.RepeatedCompositeFieldContainer[Global___AcceleratorUsage]:
         """One entry for each accelerator, or on a Kubernetes node for each whose use is known."""
@@ -124,10 +127,11 @@ class Usage(_message.Message):
         cordon_reason: _builtins.str | None = ...,
         allocations: _abc.Iterable[_allocation_pb2.Allocation] | None = ...,
         containers: _abc.Iterable[_container_pb2.Container] | None = ...,
+        containers_unknown: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "cordon_reason", b"cordon_reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "accelerators", b"accelerators", "allocations", b"allocations", "containers", b"containers", "cordon_reason", b"cordon_reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "accelerators", b"accelerators", "allocations", b"allocations", "containers", b"containers", "containers_unknown", b"containers_unknown", "cordon_reason", b"cordon_reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cordon_reason: _TypeAlias = _typing.Literal["cordon_reason"]  # noqa: Y015
     _WhichOneofArgType__cordon_reason: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason"]  # noqa: Y015

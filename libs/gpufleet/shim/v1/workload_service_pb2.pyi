@@ -250,6 +250,7 @@ class RunContainerRequest(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     DETACH_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
     """Who it is for."""
     blocks: _builtins.int
@@ -258,11 +259,13 @@ class RunContainerRequest(_message.Message):
     """Ends once the container runs, and leaves it. Otherwise its output and exit status follow, and it is
     removed when it exits.
     """
+    request_id: _builtins.str
+    """An equal request with the same id starts no second container. For an hour after an attached run has
+    ended, it gets that run's exit status. Without an id, a retry is known only while the container is there.
+    """
     @_builtins.property
     def project(self) -> _project_pb2.Project:
-        """A project of one service with one replica. A retry with the same name starts no second container.
-        Once the container has gone the name is free, and a retry is known by its `x-request-id`, for an hour.
-        """
+        """A project of one service with one replica. Once the container has gone, its name is free."""
 
     def __init__(
         self,
@@ -271,10 +274,11 @@ class RunContainerRequest(_message.Message):
         owner: _builtins.str = ...,
         blocks: _builtins.int = ...,
         detach: _builtins.bool = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["project", b"project"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "detach", b"detach", "owner", b"owner", "project", b"project"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "detach", b"detach", "owner", b"owner", "project", b"project", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
