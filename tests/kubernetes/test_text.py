@@ -50,7 +50,7 @@ def test_the_notes_column_is_there_only_when_needed_and_fits_a_terminal(monkeypa
     silent.status = INSTANCE_STATUS_UNREACHABLE
     assert "NOTES" not in next(fleet.table([silent], verbose=True))
     shared = to_instance(gpu_node("gpu-node-12", 8, {f"{GPU}.replicas": "4"}), [Claim("job", "", {GPU: 3})])
-    shared.fleet = "research"
+    shared.fleet = "research-cluster"
     lines = list(fleet.table([shared, split_node(1)], verbose=True))
     assert (cells(lines)[1][2], lines[2].strip()) == ("RTXPRO6000:96GB:2", "3/8 busy")
     assert ("NOTES" in lines[0], max(map(len, lines)) <= 80) == (True, True)
