@@ -24,6 +24,8 @@ _MODULE_OF_COMMAND = {
     "ps": "projects",
     "logs": "projects",
     "down": "projects",
+    "drivers": "drivers",
+    "events": "events",
     "apply": "apply",
     "delete": "apply",
     "token": "token",

@@ -1,0 +1,1 @@
+"""What a driver can run, and which drivers stand out."""
