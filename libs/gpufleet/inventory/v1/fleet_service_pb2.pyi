@@ -28,6 +28,7 @@ class Fleet(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     KUBERNETES_FIELD_NUMBER: _builtins.int
     STATUS_MESSAGE_FIELD_NUMBER: _builtins.int
+    EXPECT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Spelt like an instance's name."""
     status_message: _builtins.str
@@ -36,22 +37,53 @@ class Fleet(_message.Message):
     def kubernetes(self) -> _kubernetes_pb2.KubernetesCluster:
         """The cluster whose nodes are its instances, if there is one."""
 
+    @_builtins.property
+    def expect(self) -> Global___Expectation:
+        """What each of its instances should have. One that differs gets a problem."""
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         kubernetes: _kubernetes_pb2.KubernetesCluster | None = ...,
         status_message: _builtins.str | None = ...,
+        expect: Global___Expectation | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_status_message", b"_status_message", "kubernetes", b"kubernetes", "status_message", b"status_message"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_status_message", b"_status_message", "expect", b"expect", "kubernetes", b"kubernetes", "status_message", b"status_message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_status_message", b"_status_message", "kubernetes", b"kubernetes", "name", b"name", "status_message", b"status_message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_status_message", b"_status_message", "expect", b"expect", "kubernetes", b"kubernetes", "name", b"name", "status_message", b"status_message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__status_message: _TypeAlias = _typing.Literal["status_message"]  # noqa: Y015
     _WhichOneofArgType__status_message: _TypeAlias = _typing.Literal["_status_message", b"_status_message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__status_message) -> _WhichOneofReturnType__status_message | None: ...
 
 Global___Fleet: _TypeAlias = Fleet  # noqa: Y015
+
+@_typing.final
+class Expectation(_message.Message):
+    """What every instance of a fleet should have. What is empty allows anything."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DRIVER_FIELD_NUMBER: _builtins.int
+    GPU_FIELD_NUMBER: _builtins.int
+    driver: _builtins.str
+    """A range for the version of `Instance.gpu_driver`, such as `>=570`."""
+    gpu: _builtins.str
+    """A spec such as `H100:8`, which its cards must match in kind and in number."""
+    def __init__(
+        self,
+        *,
+        driver: _builtins.str = ...,
+        gpu: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["driver", b"driver", "gpu", b"gpu"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Expectation: _TypeAlias = Expectation  # noqa: Y015
 
 @_typing.final
 class ListFleetsRequest(_message.Message):
@@ -116,6 +148,7 @@ class ApplyFleetRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     KUBERNETES_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    EXPECT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The fleet's name."""
     request_id: _builtins.str
@@ -124,16 +157,21 @@ class ApplyFleetRequest(_message.Message):
     def kubernetes(self) -> _kubernetes_pb2.KubernetesCluster:
         """The cluster to follow, if any."""
 
+    @_builtins.property
+    def expect(self) -> Global___Expectation:
+        """As in `Fleet`."""
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         kubernetes: _kubernetes_pb2.KubernetesCluster | None = ...,
         request_id: _builtins.str = ...,
+        expect: Global___Expectation | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kubernetes", b"kubernetes"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expect", b"expect", "kubernetes", b"kubernetes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kubernetes", b"kubernetes", "name", b"name", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expect", b"expect", "kubernetes", b"kubernetes", "name", b"name", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

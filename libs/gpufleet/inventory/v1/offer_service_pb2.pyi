@@ -227,6 +227,8 @@ class ListOffersRequest(_message.Message):
     CPU_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     FLEET_FIELD_NUMBER: _builtins.int
+    DRIVER_FIELD_NUMBER: _builtins.int
+    CUDA_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """At most this many offers: 100 if 0, and 1000 if more than that."""
     page_token: _builtins.str
@@ -239,6 +241,10 @@ class ListOffersRequest(_message.Message):
     """A range for `Offer.memory_mib`, such as `64GB..1TB`. One size is a minimum."""
     fleet: _builtins.str
     """Only this fleet."""
+    driver: _builtins.str
+    """A range for the driver's version, such as `>=570` or `535..570`."""
+    cuda: _builtins.str
+    """A CUDA version such as `12.8`, which they must run without the forward-compatibility package."""
     def __init__(
         self,
         *,
@@ -248,10 +254,12 @@ class ListOffersRequest(_message.Message):
         cpu: _builtins.str = ...,
         memory: _builtins.str = ...,
         fleet: _builtins.str = ...,
+        driver: _builtins.str = ...,
+        cuda: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu", b"cpu", "fleet", b"fleet", "gpu", b"gpu", "memory", b"memory", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu", b"cpu", "cuda", b"cuda", "driver", b"driver", "fleet", b"fleet", "gpu", b"gpu", "memory", b"memory", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -413,3 +413,59 @@ class StreamLogsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StreamLogsResponse: _TypeAlias = StreamLogsResponse  # noqa: Y015
+
+@_typing.final
+class GetImageRequirementsRequest(_message.Message):
+    """The request of GetImageRequirements."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IMAGE_FIELD_NUMBER: _builtins.int
+    PULL_FIELD_NUMBER: _builtins.int
+    CREDENTIALS_FIELD_NUMBER: _builtins.int
+    image: _builtins.str
+    """The image's name."""
+    pull: _builtins.bool
+    """Pulls the image if the engine lacks it."""
+    @_builtins.property
+    def credentials(self) -> _containers.RepeatedCompositeFieldContainer[_project_pb2.RegistryCredential]:
+        """For that pull."""
+
+    def __init__(
+        self,
+        *,
+        image: _builtins.str = ...,
+        pull: _builtins.bool = ...,
+        credentials: _abc.Iterable[_project_pb2.RegistryCredential] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["credentials", b"credentials", "image", b"image", "pull", b"pull"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetImageRequirementsRequest: _TypeAlias = GetImageRequirementsRequest  # noqa: Y015
+
+@_typing.final
+class GetImageRequirementsResponse(_message.Message):
+    """The reply of GetImageRequirements."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUIREMENTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def requirements(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The expressions of `NVIDIA_REQUIRE_*`, or the one that `CUDA_VERSION` implies. All must hold."""
+
+    def __init__(
+        self,
+        *,
+        requirements: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["requirements", b"requirements"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetImageRequirementsResponse: _TypeAlias = GetImageRequirementsResponse  # noqa: Y015

@@ -71,6 +71,11 @@ class WorkloadServiceStub:
                 request_serializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.StreamLogsRequest.SerializeToString,
                 response_deserializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.StreamLogsResponse.FromString,
                 _registered_method=True)
+        self.GetImageRequirements = channel.unary_unary(
+                '/gpufleet.shim.v1.WorkloadService/GetImageRequirements',
+                request_serializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.GetImageRequirementsRequest.SerializeToString,
+                response_deserializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.GetImageRequirementsResponse.FromString,
+                _registered_method=True)
 
 
 class WorkloadServiceServicer:
@@ -129,6 +134,14 @@ class WorkloadServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetImageRequirements(self, request, context):
+        """Tells what an image requires of NVIDIA's driver, and nothing else of its environment. NOT_FOUND if
+        the engine lacks the image. Capability: `image_requirements`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkloadServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -166,6 +179,11 @@ def add_WorkloadServiceServicer_to_server(servicer, server):
                     servicer.StreamLogs,
                     request_deserializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.StreamLogsRequest.FromString,
                     response_serializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.StreamLogsResponse.SerializeToString,
+            ),
+            'GetImageRequirements': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetImageRequirements,
+                    request_deserializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.GetImageRequirementsRequest.FromString,
+                    response_serializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.GetImageRequirementsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -359,6 +377,33 @@ class WorkloadService:
             '/gpufleet.shim.v1.WorkloadService/StreamLogs',
             gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.StreamLogsRequest.SerializeToString,
             gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.StreamLogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetImageRequirements(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpufleet.shim.v1.WorkloadService/GetImageRequirements',
+            gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.GetImageRequirementsRequest.SerializeToString,
+            gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.GetImageRequirementsResponse.FromString,
             options,
             channel_credentials,
             insecure,

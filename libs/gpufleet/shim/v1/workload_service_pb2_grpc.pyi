@@ -53,6 +53,10 @@ class WorkloadServiceStub:
     """Stops and removes a project's containers and networks. Capability: `containers`."""
     StreamLogs: _grpc.UnaryStreamMultiCallable[_workload_service_pb2.StreamLogsRequest, _workload_service_pb2.StreamLogsResponse]
     """Sends what a project's containers printed. Capability: `containers`."""
+    GetImageRequirements: _grpc.UnaryUnaryMultiCallable[_workload_service_pb2.GetImageRequirementsRequest, _workload_service_pb2.GetImageRequirementsResponse]
+    """Tells what an image requires of NVIDIA's driver, and nothing else of its environment. NOT_FOUND if
+    the engine lacks the image. Capability: `image_requirements`.
+    """
 
 @_typing.type_check_only
 class WorkloadServiceAsyncStub(WorkloadServiceStub):
@@ -79,6 +83,10 @@ class WorkloadServiceAsyncStub(WorkloadServiceStub):
     """Stops and removes a project's containers and networks. Capability: `containers`."""
     StreamLogs: _aio.UnaryStreamMultiCallable[_workload_service_pb2.StreamLogsRequest, _workload_service_pb2.StreamLogsResponse]  # type: ignore[assignment]
     """Sends what a project's containers printed. Capability: `containers`."""
+    GetImageRequirements: _aio.UnaryUnaryMultiCallable[_workload_service_pb2.GetImageRequirementsRequest, _workload_service_pb2.GetImageRequirementsResponse]  # type: ignore[assignment]
+    """Tells what an image requires of NVIDIA's driver, and nothing else of its environment. NOT_FOUND if
+    the engine lacks the image. Capability: `image_requirements`.
+    """
 
 class WorkloadServiceServicer(metaclass=_abc_1.ABCMeta):
     """Allocations and containers. The shim is the authority on who holds its accelerators, and a change is
@@ -144,5 +152,15 @@ class WorkloadServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_workload_service_pb2.StreamLogsResponse], _abc.AsyncIterator[_workload_service_pb2.StreamLogsResponse]]:
         """Sends what a project's containers printed. Capability: `containers`."""
+
+    @_abc_1.abstractmethod
+    def GetImageRequirements(
+        self,
+        request: _workload_service_pb2.GetImageRequirementsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_workload_service_pb2.GetImageRequirementsResponse, _abc.Awaitable[_workload_service_pb2.GetImageRequirementsResponse]]:
+        """Tells what an image requires of NVIDIA's driver, and nothing else of its environment. NOT_FOUND if
+        the engine lacks the image. Capability: `image_requirements`.
+        """
 
 def add_WorkloadServiceServicer_to_server(servicer: WorkloadServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
