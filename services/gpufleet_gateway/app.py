@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from gpufleet_gateway import failures, openapi, routes
+from gpufleet_gateway import failures, metrics, openapi, pages, routes
 from gpufleet_gateway.encoding import dump
 from gpufleet_gateway.front_door import FrontDoor
 from gpufleet_gateway.proxy import Proxy
@@ -23,6 +23,7 @@ from gpufleet_rpc import defaults, listening
 from gpufleet_rpc.addresses import Address, TcpAddress
 from gpufleet_rpc.errors import GpufleetError
 from gpufleet_rpc.listening import Listen
+from gpufleet_rpc.request_counts import RequestCounts
 from gpufleet_rpc.tls import ServerTls, Trust
 
 _GRACE_SECONDS = 3
@@ -46,9 +47,10 @@ async def running(config: Config) -> AsyncIterator[TcpAddress]:
     async with contextlib.AsyncExitStack() as channels:
         proxy = Proxy(Upstream(config.inventory, config.trust, channels), needs_token=tls is not None)
         hosts = (address.host, socket.gethostname(), *config.allowed_hosts)
+        counts = RequestCounts()
         server = _Server(
             uvicorn.Config(
-                FrontDoor(_application(proxy), hosts),
+                FrontDoor(_application(proxy, counts), hosts, counts),
                 log_config=None,
                 access_log=False,
                 server_header=False,
@@ -87,7 +89,7 @@ class _Server(uvicorn.Server):
         yield
 
 
-def _application(proxy: Proxy) -> Starlette:
+def _application(proxy: Proxy, counts: RequestCounts) -> Starlette:
     declared = list(routes.declared_by(routes.inventory_services()))
     verbs_by_path: dict[str, dict[str, routes.Route]] = {}
     for route in declared:
@@ -103,7 +105,9 @@ def _application(proxy: Proxy) -> Starlette:
     paths = sorted(verbs_by_path, key=lambda path: ":" not in path)
     application = Starlette(
         routes=[
+            *pages.routes(),
             routing.Route("/healthz", functools.partial(constant, dump({"status": "ok"}))),
+            routing.Route("/metrics", functools.partial(metrics.page, proxy, counts)),
             routing.Route("/openapi.json", functools.partial(constant, dump(openapi.document(declared)))),
             *(
                 routing.Route(

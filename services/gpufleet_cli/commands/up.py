@@ -26,6 +26,7 @@ _FIRST_DETECTION_SECONDS = 35.0
 @options.server(any_port=True)
 @options.listen(defaults.SHIM, "--shim-listen", "Where the shim listens.")
 @options.database
+@options.webhook
 @options.refresh
 @options.allow_host
 @options.own_certificate
@@ -40,6 +41,7 @@ def up(
     server: Address,
     shim_listen: Address,
     database: str | None,
+    webhook: str | None,
     refresh: float | None,
     allow_host: tuple[str, ...],
     tls: bool,
@@ -63,7 +65,11 @@ def up(
             shim.running(shim.Config(settings, Listen(shim_listen, insecure=insecure), refresh))
         )
         address = await enter(
-            inventory.running(inventory.Config(state_dir, api, database, own_tls, tls_name, socket=socket))
+            inventory.running(
+                inventory.Config(
+                    state_dir, api, database, own_tls, tls_name, socket=socket, webhook_url=webhook
+                )
+            )
         )
         names = (*allow_host, *tls_name)
         web_address = await enter(
@@ -79,6 +85,7 @@ def up(
         if demo:
             shown += await enter(simulation.demo(client))
         where = [
+            ("Dashboard", f"{scheme}://{web_address}/"),
             ("JSON", f"{scheme}://{web_address}/v1/instances"),
             ("Inventory", str(address)),
             ("Shim", str(shim_address)),

@@ -1,0 +1,62 @@
+// Sorts the hosts by whether they run a version of CUDA.
+
+import { get } from "./api.js";
+import { h, patch } from "./dom.js";
+import { remember } from "./location.js";
+import { hostLinks, note, prose, unavailable, verdict } from "./parts.js";
+import { joined, plural } from "./words.js";
+
+const FITS = {
+  FIT_RUNS: ["Runs", "good"],
+  FIT_MINOR_VERSION: ["Runs by minor-version compatibility", "warn"],
+  FIT_FORWARD: ["Runs with the forward-compatibility package", "warn"],
+  FIT_CANNOT: ["Cannot run it", "bad"],
+  FIT_UNKNOWN: ["Unknown", "plain"],
+};
+
+export function cudaQuestion(settings, signal) {
+  const answer = h("div", { "aria-live": "polite" });
+  const field = h("input", { id: "cuda", value: settings.cuda, placeholder: "12.8", inputmode: "decimal" });
+
+  async function refresh() {
+    const { cuda } = settings;
+    if (!cuda) return patch(answer, note("Give the version of CUDA that a program or an image was built with."));
+    const { reply, error } = await get("drivers:checkCuda", { cuda }, signal);
+    if (cuda === settings.cuda) patch(answer, error ? refusal(error) : sortedHosts(reply.groups));
+  }
+
+  function onsubmit(event) {
+    event.preventDefault();
+    remember(Object.assign(settings, { cuda: field.value.trim() }));
+    refresh();
+  }
+
+  const label = h("label", { for: "cuda" }, "CUDA version");
+  const form = h("form", { class: "controls", onsubmit }, label, field, h("button", {}, "Check"));
+  return { element: [form, answer], refresh };
+}
+
+const refusal = (error) =>
+  error.status === 400 ? h("p", { class: "bad" }, prose(error.message)) : unavailable("The answer", error);
+
+function sortedHosts(groups) {
+  if (!groups.length) return note("There are no hosts yet.");
+  return [...Map.groupBy(groups, (group) => (group.fit in FITS ? group.fit : "FIT_UNKNOWN"))].map(([fit, alike]) => {
+    const [title, tone] = FITS[fit];
+    const count = alike.reduce((sum, group) => sum + group.host_count, 0);
+    return h(
+      "section",
+      { class: `notice ${tone}-edge`, "aria-label": title },
+      h("h3", {}, verdict(title, tone), " ", h("span", { class: "tag" }, plural(count, "host"))),
+      alike.map(explained),
+    );
+  });
+}
+
+const explained = ({ hosts, host_count: count, model, version, reason, least_driver: least }) =>
+  h(
+    "p",
+    { class: "fit" },
+    h("span", {}, hostLinks(hosts, count), " ", h("span", { class: "quiet" }, joined(model, version))),
+    h("small", {}, prose(reason), least && ` Least driver: ${least}.`),
+  );

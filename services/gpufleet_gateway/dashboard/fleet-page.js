@@ -1,0 +1,141 @@
+// The fleet at a glance.
+
+import { cells } from "./cells.js";
+import { h, patch } from "./dom.js";
+import { hostLink, remember } from "./location.js";
+import { coalesced } from "./pacing.js";
+import { empty, prose, tag, verdict } from "./parts.js";
+import { inState, matching, sorted } from "./selection.js";
+import { kindsLegend, summary } from "./summary.js";
+import { VirtualList } from "./virtual-list.js";
+import { naturally, number, plural } from "./words.js";
+
+const REDRAW_MS = 250;
+const COLUMNS = { name: "Name", fleet: "Fleet", gpu: "GPU", idle: "State", driver: "Driver", health: "Health" };
+const FILTERS = [
+  { name: "fleet", label: "Fleet", all: "All fleets", valuesOf: (host) => host.fleet },
+  { name: "gpu", label: "GPU", all: "All GPUs", valuesOf: (host) => host.models },
+  { name: "driver", label: "Driver", all: "All drivers", valuesOf: (host) => host.versions },
+];
+
+export function fleetPage({ main, fleet, settings, signal }) {
+  const list = new VirtualList(row, signal);
+  const counts = h("section", { class: "summary", "aria-label": "Summary", onclick: onButton(toggleState) });
+  const header = h("div", { class: "row titles", role: "row", "aria-rowindex": 1, onclick: onButton(sortBy) });
+  const table = h("div", { class: "hosts", role: "table", "aria-label": "Hosts" }, header, list.element);
+  const [found, advice] = [h("span", { role: "status" }), h("div")];
+  const search = h("input", {
+    type: "search",
+    "aria-label": "Search",
+    "aria-keyshortcuts": "/",
+    placeholder: "Search hosts, GPUs, users, problems",
+    value: settings.q,
+    oninput: () => choose({ q: search.value }),
+    onkeydown: (event) => {
+      if (event.key !== "ArrowDown" && event.key !== "Enter") return;
+      event.preventDefault();
+      list.focus(0);
+    },
+  });
+  const selects = FILTERS.map(({ name, label }) =>
+    h("select", { "aria-label": label, onchange: ({ target }) => choose({ [name]: target.value }) }),
+  );
+  const sort = () => settings.sort || "name";
+  let ordered = [];
+
+  function choose(changes) {
+    remember(Object.assign(settings, changes));
+    draw();
+  }
+
+  function toggleState(state) {
+    choose({ state: state === settings.state ? "" : state });
+  }
+
+  function sortBy(column) {
+    settings.sort = sort() === column ? `-${column}` : column;
+    remember(settings);
+    refresh();
+  }
+
+  function refresh() {
+    ordered = sorted([...fleet.hosts.values()], sort());
+    FILTERS.forEach((filter, position) => offer(selects[position], filter, ordered, settings[filter.name]));
+    draw();
+  }
+
+  function draw() {
+    const matches = matching(ordered, settings);
+    const shown = inState(matches, settings.state);
+    const isFiltered = shown.length < ordered.length;
+    patch(counts, summary(matches, settings.state));
+    patch(header, titles(sort()));
+    patch(found, isFiltered ? `${number(shown.length)} of ${plural(ordered.length, "host")}` : "All hosts");
+    patch(advice, !shown.length && whyEmpty(fleet));
+    table.hidden = !shown.length;
+    table.ariaRowCount = shown.length + 1;
+    list.show(shown);
+  }
+
+  function onKey(event) {
+    if (event.key !== "/" || event.target.matches("input") || event.ctrlKey || event.metaKey) return;
+    event.preventDefault();
+    search.focus();
+  }
+
+  main.append(
+    counts,
+    h("div", { class: "controls", role: "search" }, search, selects),
+    h("div", { class: "caption quiet" }, found, kindsLegend()),
+    table,
+    advice,
+  );
+  addEventListener("keydown", onKey, { signal });
+  fleet.addEventListener("change", coalesced(refresh, REDRAW_MS, signal), { signal });
+  refresh();
+}
+
+const onButton = (act) => (event) => {
+  const button = event.target.closest("button");
+  if (button) act(button.value);
+};
+
+function offer(select, { all, valuesOf }, hosts, chosen = "") {
+  const values = [...new Set([chosen, ...hosts.flatMap(valuesOf)])].filter(Boolean).sort(naturally);
+  patch(select, new Option(all, ""), values.map((value) => new Option(value, value)));
+  select.value = chosen;
+}
+
+function titles(sort) {
+  const order = (column) => (sort === column ? "ascending" : sort === `-${column}` && "descending");
+  return [
+    Object.entries(COLUMNS).map(([column, title]) =>
+      h("span", { role: "columnheader", "aria-sort": order(column) }, h("button", { value: column }, title)),
+    ),
+    ["Used by", "Notes"].map((title) => h("span", { role: "columnheader", class: "unsorted" }, title)),
+  ];
+}
+
+function row(host) {
+  const column = (name, title, ...content) => h("span", { role: "cell", class: `host-${name}`, title }, content);
+  const isSaidByTag = host.simulated && host.fleet === "simulated";
+  return [
+    column("name", host.name, h("a", { href: hostLink(host.name) }, host.name)),
+    column("fleet", host.fleet, host.simulated && tag("simulated"), !isSaidByTag && host.fleet),
+    column("gpu", host.gpus, host.gpus),
+    column("state", "", cells(host)),
+    column("driver", host.driver, host.driver),
+    column("health", "", verdict(host.verdict)),
+    column("users", host.users, host.users),
+    column("notes", host.notes, host.notes),
+  ];
+}
+
+function whyEmpty({ hosts, isComplete }) {
+  if (!isComplete) return empty("Waiting for the fleet");
+  if (hosts.size) return empty("No host matches", h("a", { href: "#/" }, "Clear the search and the filters"));
+  return empty(
+    "No hosts yet",
+    prose("Add one with `gpufleet host add ADDR` or `gpufleet apply -f FILE`, or try `gpufleet up --demo`."),
+  );
+}

@@ -1,0 +1,36 @@
+// Keeps a busy fleet from flooding the page, and the page from flooding the server.
+
+export function sleep(ms, signal) {
+  return new Promise((resolve) => {
+    AbortSignal.any([signal, AbortSignal.timeout(ms)]).addEventListener("abort", resolve);
+    if (signal.aborted) resolve();
+  });
+}
+
+/** Runs `work` at once, and then rests. All calls made meanwhile become one more run. */
+export function coalesced(work, restMs, signal) {
+  let isWanted = false;
+  let isRunning = false;
+  return async () => {
+    isWanted = true;
+    if (isRunning) return;
+    isRunning = true;
+    try {
+      while (isWanted && !signal.aborted) {
+        isWanted = false;
+        await work();
+        await sleep(restMs, signal);
+      }
+    } finally {
+      isRunning = false;
+    }
+  };
+}
+
+/** Runs `work` now and then again and again, while the tab is in view. */
+export async function repeat(work, restMs, signal) {
+  while (!signal.aborted) {
+    if (!document.hidden) await work();
+    await sleep(restMs, signal);
+  }
+}

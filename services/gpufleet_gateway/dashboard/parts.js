@@ -1,0 +1,59 @@
+// Pieces that several pages use.
+
+import { h } from "./dom.js";
+import { hostLink } from "./location.js";
+import { number } from "./words.js";
+
+const TONES = {
+  good: ["online", "healthy"],
+  warn: ["degraded", "warning", "pending"],
+  bad: ["unhealthy", "unreachable", "error"],
+};
+
+export const toneOf = (word) => Object.keys(TONES).find((tone) => TONES[tone].includes(word)) ?? "plain";
+export const verdict = (word, tone = toneOf(word)) => h("span", { class: `verdict ${tone}` }, word);
+export const tag = (text) => h("span", { class: "tag" }, text);
+export const note = (...text) => h("p", { class: "quiet" }, text);
+export const card = (title, ...content) =>
+  h("section", { class: "card", "aria-label": title }, h("h2", {}, title), content);
+export const empty = (title, ...advice) =>
+  h("div", { class: "empty" }, h("h2", {}, title), h("p", {}, advice));
+
+/** Messages put commands between backticks. */
+export const prose = (text) =>
+  text.split(/`([^`]+)`/).map((part, position) => (position % 2 ? h("code", {}, part) : part));
+
+export const labelled = (pairs) =>
+  h(
+    "dl",
+    {},
+    pairs.filter(([, value]) => value?.length).map(([label, value]) => [h("dt", {}, label), h("dd", {}, value)]),
+  );
+
+export const table = (titles, rows) =>
+  h(
+    "table",
+    {},
+    h("thead", {}, h("tr", {}, titles.map((title) => h("th", { scope: "col" }, title)))),
+    h(
+      "tbody",
+      {},
+      rows.map((row) => h("tr", {}, row.map((cell, column) => h("td", { "data-title": titles[column] }, cell)))),
+    ),
+  );
+
+export function hostLinks(names, total = names.length, most = 8) {
+  const listed = names.slice(0, most);
+  return h(
+    "span",
+    { class: "names" },
+    listed.map((name) => h("a", { href: hostLink(name) }, name)),
+    total > listed.length && h("span", { class: "quiet" }, `and ${number(total - listed.length)} more`),
+  );
+}
+
+/** Says why `what` cannot be shown. */
+export const unavailable = (what, error) =>
+  error.status === 404 || error.status === 501
+    ? note(`${what}: not available here. `, error.status === 501 && prose(error.message))
+    : note(`${what}: could not be read. `, prose(error.message));
