@@ -19,6 +19,9 @@ tools:
 	test -x .tools/sshd/usr/sbin/sshd || { mkdir -p .tools/sshd && cd .tools/sshd && \
 		apt-get download -qq openssh-server libwrap0 libnss-wrapper && \
 		for package in *.deb; do dpkg-deb -x $$package . && rm $$package; done; }
+	test -x .tools/bin/promtool || { mkdir -p .tools/deb && cd .tools/deb && \
+		{ apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus; } && \
+		dpkg-deb -x *.deb . && mv usr/bin/promtool ../bin && cd .. && rm -r deb; }
 	scripts/fetch_docker.sh
 
 run: install

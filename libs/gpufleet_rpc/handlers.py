@@ -15,6 +15,7 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from gpufleet_rpc import errors, logs, request_ids
+from gpufleet_rpc.request_counts import RequestCounts
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Reply = Message | bytes
@@ -44,9 +45,10 @@ def is_write(method: MethodDescriptor) -> bool:
 class Handlers:
     """The methods of one server."""
 
-    def __init__(self, name: str, guard: Guard) -> None:
+    def __init__(self, name: str, guard: Guard, counts: RequestCounts | None = None) -> None:
         self._log = logs.logger(name)
         self._guard = guard
+        self._counts = counts or RequestCounts()
         self._writes: set[asyncio.Future[Reply]] = set()
 
     def of(self, service: ServiceDescriptor, implementation: object) -> grpc.GenericRpcHandler:
@@ -78,8 +80,9 @@ class Handlers:
 
         async def handle(data: bytes, context: Context) -> Reply:
             try:
-                request = admit(data, context)
-                return await (self._write(function(request)) if writes else function(request))
+                with self._counts.counting(method.name):
+                    request = admit(data, context)
+                    return await (self._write(function(request)) if writes else function(request))
             except Exception as error:
                 await self._abort(method, context, error)
 
@@ -92,10 +95,11 @@ class Handlers:
 
         async def handle(data: bytes, context: Context) -> AsyncIterator[Reply]:
             try:
-                async for reply in function(admit(data, context)):
-                    # A credential may be revoked while a stream is open.
-                    self._guard(_call(context, is_write(method)))
-                    yield reply
+                with self._counts.counting(method.name):
+                    async for reply in function(admit(data, context)):
+                        # A credential may be revoked while a stream is open.
+                        self._guard(_call(context, is_write(method)))
+                        yield reply
             except Exception as error:
                 await self._abort(method, context, error)
 

@@ -16,6 +16,7 @@ from gpufleet_rpc import listening
 from gpufleet_rpc.addresses import Address, TcpAddress
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_rpc.handlers import Context, Guard, Handlers
+from gpufleet_rpc.request_counts import RequestCounts
 from gpufleet_rpc.tls import ServerTls
 
 MAX_REQUEST_BYTES = 2**20
@@ -37,9 +38,10 @@ async def serving(
     services: Mapping[ServiceDescriptor, object],
     guard: Guard,
     endpoints: Mapping[Address, ServerTls | None],
+    counts: RequestCounts | None = None,
 ) -> AsyncIterator[list[Address]]:
     """Yields the addresses, with the real port in place of a port 0."""
-    handlers = Handlers(name, guard)
+    handlers = Handlers(name, guard, counts)
     server = grpc.aio.server(handlers=[handlers.of(*each) for each in services.items()], options=_OPTIONS)
     names = [service.full_name for service in services]
     process_health = health.aio.HealthServicer()

@@ -5,6 +5,7 @@ import random
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from gpufleet_sim.readings import add_sensors, figures
 from gpufleet_sim.tree import Tree
 
 KFD_NODES = "sys/class/kfd/kfd/topology/nodes"
@@ -59,6 +60,11 @@ def add_amd(
     for node in range(_CPU_NODES):
         _write_properties(tree, f"{KFD_NODES}/{node}", cpu_cores_count=32, simd_count=0)
     folders = [_add_card(tree, spec, card, count, partitions) for card in range(count)]
+    for card, folder in enumerate(folders):
+        now = figures(folder, model, spec.memory_mib, busy=card in busy)
+        tree.write(f"{folder}/gpu_busy_percent", now.utilization_percent)
+        tree.write(f"{folder}/mem_info_vram_used", now.memory_used_mib << 20)
+        add_sensors(tree, folder, now)
     tree.remove(KFD_PROCESSES)
     (tree.root / KFD_PROCESSES).mkdir()
     for card in busy:

@@ -4,6 +4,7 @@ import random
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from gpufleet_sim.readings import figures
 from gpufleet_sim.tree import Tree
 
 _FIRST_BUS = 0xD0
@@ -39,6 +40,7 @@ def add_gaudi(
     tree.write("sys/module/habanalabs/version", driver)
     tree.link("proc/1/fd/0", "dev/null")
     folders, rows = [], ["index, module_id, name, bus_id, uuid, memory.total [MiB], driver_version"]
+    readings = ["uuid, utilization.aip [%], memory.used [MiB], temperature.aip [C], power.draw [W]"]
     for index in range(count):
         address, module = f"0000:{_FIRST_BUS + index:02x}:00.0", count - 1 - index
         folder = tree.add_pci(
@@ -63,6 +65,9 @@ def add_gaudi(
         folders.append(folder)
         uuid = f"01P0-SIMULATED-{serials.getrandbits(32):08X}"
         rows.append(f"{index}, {module}, {spec.product}, {address}, {uuid}, {spec.memory_mib}, {driver}")
+        now = figures(uuid, model, spec.memory_mib, busy=index in busy)
+        readings.append(", ".join((uuid, *now.as_cells())))
     if tool:
-        tree.add_tool("usr/bin/hl-smi", "\n".join(("cat <<'END'", *rows, "END")))
+        when_asked = ("case $2 in *power.draw*) cat <<'END'", *readings, "END", "exit;; esac")
+        tree.add_tool("usr/bin/hl-smi", "\n".join((*when_asked, "cat <<'END'", *rows, "END")))
     return folders

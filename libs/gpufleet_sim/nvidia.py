@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from gpufleet_sim.readings import figures
 from gpufleet_sim.tree import JOB, Tree
 
 _FIRST_PID = 41000
@@ -194,6 +195,7 @@ def _values(model: Model, card: _Card, driver: str) -> dict[str, str]:
     remaps = model.ecc and float(model.compute_capability) >= 8
     retires = model.ecc and not remaps
     has_fabric = model.nvlinks > 12
+    load, used, celsius, watts = figures(card.uuid, "", model.memory_mib, busy=bool(card.pids)).as_cells()
     return {
         "index": str(card.index),
         "uuid": card.uuid,
@@ -214,6 +216,10 @@ def _values(model: Model, card: _Card, driver: str) -> dict[str, str]:
         "fabric.state": "Completed" if has_fabric else "N/A",
         "fabric.status": "Success" if has_fabric else "N/A",
         "gpu_recovery_action": "None",
+        "utilization.gpu": "[N/A]" if card.slices else load,
+        "memory.used": used,
+        "temperature.gpu": celsius,
+        "power.draw": watts,
     }
 
 

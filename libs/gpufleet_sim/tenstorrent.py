@@ -5,6 +5,7 @@ import random
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from gpufleet_sim.readings import add_sensors, figures
 from gpufleet_sim.tree import Tree
 
 _FIRST_BUS = 0xE0
@@ -65,6 +66,7 @@ def add_tenstorrent(
         if index in busy:
             tree.add_process(_FIRST_PID + index)
         tree.write(f"proc/driver/tenstorrent/{index}/pids", _FIRST_PID + index if index in busy else "")
+        add_sensors(tree, device, figures(device, model, 0, busy=index in busy))
         folders.append(folder)
         chips += [
             {

@@ -23,6 +23,7 @@ SHIM_DEPENDENCIES = (
     "grpcio-reflection",
     "h11",
     "nvidia-ml-py",
+    "prometheus-client",
     "protobuf",
     "structlog",
     "tenacity",

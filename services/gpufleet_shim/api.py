@@ -9,6 +9,7 @@ from gpufleet.shim.v1 import (
     certificate_service_pb2,
     health_service_pb2,
     instance_info_service_pb2,
+    readings_service_pb2,
     workload_service_pb2,
 )
 from gpufleet.shim.v1.certificate_service_pb2 import RenewCertificateRequest, RenewCertificateResponse
@@ -18,6 +19,7 @@ from gpufleet_rpc.errors import PermissionDeniedError
 from gpufleet_rpc.handlers import Call
 from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_shim.monitor import Monitor
+from gpufleet_shim.readings import Sampler
 
 CAPABILITIES = (
     "accept_changes",
@@ -25,16 +27,21 @@ CAPABILITIES = (
     "containers",
     "cordon",
     "get_health",
+    "get_readings",
+    "image_requirements",
     "renew_certificate",
     "watch_instance_info",
 )
 
 
-def services(monitor: Monitor, identity: ShimIdentity, *workloads: object) -> dict[ServiceDescriptor, object]:
+def services(
+    monitor: Monitor, identity: ShimIdentity, sampler: Sampler, *workloads: object
+) -> dict[ServiceDescriptor, object]:
     return {
         instance_info_service_pb2.DESCRIPTOR.services_by_name["InstanceInfoService"]: InstanceInfo(monitor),
         health_service_pb2.DESCRIPTOR.services_by_name["HealthService"]: Health(monitor),
         certificate_service_pb2.DESCRIPTOR.services_by_name["CertificateService"]: Certificate(identity),
+        readings_service_pb2.DESCRIPTOR.services_by_name["ReadingsService"]: sampler,
         workload_service_pb2.DESCRIPTOR.services_by_name["WorkloadService"]: workloads,
     }
 

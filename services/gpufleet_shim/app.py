@@ -1,15 +1,17 @@
 """The shim's entry point."""
 
+import functools
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet_accelerators.detection import Detector
 from gpufleet_accelerators.settings import Settings
 from gpufleet_rpc import defaults, lifecycle, server, state_files
-from gpufleet_rpc.addresses import Address, UnixAddress
+from gpufleet_rpc.addresses import Address, TcpAddress, UnixAddress
 from gpufleet_rpc.listening import Listen
+from gpufleet_rpc.request_counts import RequestCounts
 from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_rpc.tls import ServerTls
 from gpufleet_shim import api
@@ -17,6 +19,7 @@ from gpufleet_shim.allocations import Allocations
 from gpufleet_shim.containers import Containers
 from gpufleet_shim.holds import Holds
 from gpufleet_shim.monitor import Monitor, Source
+from gpufleet_shim.readings import Meter, Sampler
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,14 @@ class Config:
     listen: Listen | None = None
     # None picks the interval by what a detection costs.
     refresh_seconds: float | None = None
+    # Where Prometheus finds `/metrics`.
+    metrics_listen: Listen | None = None
 
 
 @asynccontextmanager
-async def running(config: Config, source: Source | None = None) -> AsyncIterator[Address]:
+async def running(
+    config: Config, source: Source | None = None, meter: Meter | None = None
+) -> AsyncIterator[Address]:
     """Yields where the shim listens: `config.listen`, or else its own socket."""
     state_dir = config.settings.state_dir
     identity = ShimIdentity(state_dir)
@@ -45,15 +52,31 @@ async def running(config: Config, source: Source | None = None) -> AsyncIterator
             Allocations(holds, monitor),
             Containers(holds, config.settings, about.shim_id),
         )
-        services = api.services(monitor, identity, allocations, containers)
+        sampler, counts = Sampler(monitor, config.settings, meter), RequestCounts()
+        services = api.services(monitor, identity, sampler, allocations, containers)
         guard = api.guard_with_tls if any(endpoints.values()) else api.guard
         async with (
-            server.serving("shim", services, guard, endpoints) as bound,
+            aclosing(sampler),
+            _metrics(config, sampler, monitor, counts),
+            server.serving("shim", services, guard, endpoints, counts) as bound,
             lifecycle.in_background(monitor.keep_fresh(config.refresh_seconds)),
             lifecycle.in_background(allocations.keep_expiring()),
             lifecycle.in_background(containers.keep_in_step()),
         ):
             yield bound[-1]
+
+
+def _metrics(
+    config: Config, sampler: Sampler, monitor: Monitor, counts: RequestCounts
+) -> AbstractAsyncContextManager[None]:
+    listen, state_dir = config.metrics_listen, config.settings.state_dir
+    if listen is None:
+        return nullcontext()
+    from gpufleet_shim import metrics, metrics_server
+
+    assert isinstance(listen.address, TcpAddress)
+    page = functools.partial(metrics.page, sampler, monitor, counts)
+    return metrics_server.serving(page, listen.address, _tls(listen, ShimIdentity(state_dir)), state_dir)
 
 
 def _tls(listen: Listen, identity: ShimIdentity) -> ServerTls | None:

@@ -21,7 +21,7 @@ def ask(machine: Machine) -> Answer | None:
         return answer
     # Some WSL2 set-ups show the GPU only to the user whom Windows knows.
     if machine.is_wsl and os.geteuid() == 0:
-        for user in dict.fromkeys(_ordinary_users(machine)):
+        for user in dict.fromkeys(ordinary_users(machine)):
             again = _ask_as(machine, user)
             if again and (again.reached_a_gpu or again.output.timed_out):
                 return again
@@ -49,7 +49,7 @@ def _worth(answer: Answer) -> tuple[bool, ...]:
     return answer.reached_a_gpu, answer.output.timed_out, bool(answer.gpus), is_explained
 
 
-def _ordinary_users(machine: Machine) -> Iterator[str]:
+def ordinary_users(machine: Machine) -> Iterator[str]:
     """Who may have installed the shim, likeliest first."""
     default = re.search(r"(?m)^[ \t]*default[ \t]*=[ \t]*\"?([\w.-]+)", machine.read("etc/wsl.conf") or "")
     candidates = (

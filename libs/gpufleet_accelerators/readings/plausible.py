@@ -1,0 +1,24 @@
+"""Sensors that are off or gone give numbers such as 511 degrees or 65535 percent. Those are unknown."""
+
+from gpufleet.common.v1.readings_pb2 import AcceleratorReading
+
+
+def reading(
+    accelerator_id: str,
+    utilization_percent: float | None = None,
+    memory_used_mib: float | None = None,
+    temperature_celsius: float | None = None,
+    power_watts: float | None = None,
+) -> AcceleratorReading:
+    memory = _within(memory_used_mib, 0, 2**24)
+    return AcceleratorReading(
+        accelerator_id=accelerator_id,
+        utilization_percent=_within(utilization_percent, 0, 100),
+        memory_used_mib=None if memory is None else int(memory),
+        temperature_celsius=_within(temperature_celsius, -60, 200),
+        power_watts=_within(power_watts, 0, 4000),
+    )
+
+
+def _within(value: float | None, least: float, most: float) -> float | None:
+    return value if value is not None and least <= value <= most else None

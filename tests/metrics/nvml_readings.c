@@ -1,0 +1,22 @@
+/* The stand-in for libnvidia-ml, with readings. The second GPU has no power sensor. */
+#include "../accelerators/nvidia/nvml_stand_in.c"
+
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
+    memory->used = (1000ULL + slice_of(device)) << 20;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) {
+    rates->gpu = 97 * gpu_of(device);
+    return getenv("NVML_MIG") ? NVML_ERROR_NOT_SUPPORTED : NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t sensor, unsigned *celsius) {
+    *celsius = 61;
+    return slice_of(device) ? NVML_ERROR_INVALID_ARGUMENT : NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t device, unsigned *milliwatts) {
+    *milliwatts = 312500;
+    return gpu_of(device) || slice_of(device) ? NVML_ERROR_NOT_SUPPORTED : NVML_SUCCESS;
+}
