@@ -1,7 +1,8 @@
-"""What every request passes: the Host check, the request id and the log."""
+"""What every request passes: the Host check, the request id, the log and the count."""
 
 import ipaddress
 import re
+import time
 from collections.abc import Iterable
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -10,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gpufleet_gateway import failures
 from gpufleet_rpc import logs, request_ids
 from gpufleet_rpc.errors import PermissionDeniedError, quoted
+from gpufleet_rpc.request_counts import OTHER, RequestCounts
 
 _ALWAYS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
@@ -17,17 +19,20 @@ log = logs.logger("gateway")
 
 
 class FrontDoor:
-    def __init__(self, app: ASGIApp, allowed_hosts: Iterable[str]) -> None:
+    def __init__(self, app: ASGIApp, allowed_hosts: Iterable[str], counts: RequestCounts) -> None:
         self._app = app
+        self._counts = counts
         self._allowed_hosts = {"localhost", *(host.lower() for host in allowed_hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.perf_counter()
         headers = Headers(scope=scope)
         request_id = request_ids.adopt(headers.get(request_ids.HEADER))
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message).update({**_ALWAYS, request_ids.HEADER: request_id})
+                self._counts.record(_route(scope), str(message["status"]), time.perf_counter() - started)
                 routine = scope["method"] == "GET" and message["status"] < 400
                 (log.debug if routine else log.info)(
                     "request", method=scope["method"], path=scope["path"][:300], status=message["status"]
@@ -45,6 +50,13 @@ class FrontDoor:
         except ValueError:
             return host in self._allowed_hosts
         return True
+
+
+def _route(scope: Scope) -> str:
+    """As it was declared, such as `GET /v1/instances/{name}`, so that callers cannot make up labels."""
+    route = scope.get("route")
+    is_declared = route is not None and scope["method"] in (getattr(route, "methods", None) or ())
+    return f"{scope['method']} {scope['route'].path}" if is_declared else OTHER
 
 
 def _wrong_host(host: str) -> PermissionDeniedError:

@@ -22,7 +22,7 @@ HEARTBEAT_SECONDS = 15.0
 class Proxy:
     def __init__(self, upstream: Upstream, *, needs_token: bool) -> None:
         self._upstream = upstream
-        self._needs_token = needs_token
+        self.needs_token = needs_token
         self._encoder = Encoder()
         self._stopping: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
@@ -30,13 +30,8 @@ class Proxy:
         self._stopping.set_result(b"")
 
     async def forward(self, route: Route, request: Request) -> Response:
-        # The inventory judges the token, but it may take the gateway for a neighbour who needs none.
-        if self._needs_token and "authorization" not in request.headers:
-            raise errors.UnauthenticatedError(
-                "This needs a token, in the header `Authorization: Bearer TOKEN`."
-            )
+        metadata = self._metadata(request)
         data = (await decoding.request_message(route, request)).SerializeToString()
-        metadata = (*request_ids.metadata(), *_credential(request))
         channel: Any = await self._upstream.channel()
         if route.method.server_streaming and request.method == "HEAD":
             return Response(media_type="text/event-stream")
@@ -47,6 +42,21 @@ class Proxy:
         return Response(
             self._encode(route, route.reply_type.FromString(reply)), media_type="application/json"
         )
+
+    async def ask(self, grpc_path: str, request: Request, seconds: float) -> bytes:
+        """Calls a method that takes an empty message, with the request's credential."""
+        metadata = self._metadata(request)
+        channel: Any = await self._upstream.channel()
+        with self._upstream.explained():
+            return bytes(await channel.unary_unary(grpc_path)(b"", timeout=seconds, metadata=metadata))
+
+    def _metadata(self, request: Request) -> tuple[tuple[str, str], ...]:
+        # The inventory judges the token, but it may take the gateway for a neighbour who needs none.
+        if self.needs_token and "authorization" not in request.headers:
+            raise errors.UnauthenticatedError(
+                "This needs a token, in the header `Authorization: Bearer TOKEN`."
+            )
+        return (*request_ids.metadata(), *_credential(request))
 
     async def _stream(self, route: Route, call: Any) -> Response:
         reading = asyncio.ensure_future(self._read(route, call))

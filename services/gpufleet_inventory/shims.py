@@ -9,10 +9,12 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
+from gpufleet.common.v1.readings_pb2 import Readings
 from gpufleet.inventory.v1.inventory_service_pb2 import ListInstancesRequest, ListInstancesResponse
 from gpufleet.shim.v1 import instance_info_service_pb2 as info_api
 from gpufleet.shim.v1.certificate_service_pb2 import RenewCertificateRequest, RenewCertificateResponse
 from gpufleet.shim.v1.health_service_pb2 import GetHealthRequest, GetHealthResponse
+from gpufleet.shim.v1.readings_service_pb2 import GetReadingsRequest, GetReadingsResponse
 from gpufleet_inventory.observations import Facts
 from gpufleet_rpc import channels, errors, request_ids
 
@@ -78,6 +80,11 @@ class Shim:
         if reply is None:
             raise errors.FailedPreconditionError(f"Upgrade {self._peer}: it is too old to accept changes.")
         return list(reply.accelerator_ids)
+
+    async def readings(self) -> Readings:
+        method = "/gpufleet.shim.v1.ReadingsService/GetReadings"
+        reply = await self._ask(method, GetReadingsRequest(), GetReadingsResponse)
+        return reply.readings if reply else Readings()
 
     async def call(
         self, method: str, request: Message, reply_type: type[_Reply], seconds: float | None = None

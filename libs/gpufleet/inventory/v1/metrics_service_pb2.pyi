@@ -197,7 +197,7 @@ class RequestCount(_message.Message):
     method: _builtins.str
     """The method, such as `ListInstances`."""
     code: _builtins.str
-    """The name of the gRPC status, such as `OK`. A stream is counted when it is admitted or refused."""
+    """The name of the gRPC status, such as `OK`. A stream is counted when it ends."""
     total_seconds: _builtins.float
     """How long they took together."""
     @_builtins.property
