@@ -37,6 +37,7 @@ _MODULE_OF_COMMAND = {
     "inventory": "serve",
     "gateway": "serve",
     "simulate": "simulate",
+    "completion": "completion",
 }
 
 

@@ -37,7 +37,7 @@ class AddressType(click.ParamType[Address]):
         except InvalidArgumentError as error:
             self.fail(str(error), param, ctx)
         if self._tcp_only and not isinstance(address, TcpAddress):
-            self.fail("The gateway listens on host:port only.", param, ctx)
+            self.fail("HTTP is served on host:port only.", param, ctx)
         return address
 
 
@@ -50,6 +50,15 @@ class Text(click.ParamType[str]):
         if not value.isprintable():
             self.fail(f"{value!a} holds characters that cannot be printed.", param, ctx)
         return value
+
+
+class InstanceName(Text):
+    def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
+        from click.shell_completion import CompletionItem
+
+        from gpufleet_cli.completing import instance_names
+
+        return list(map(CompletionItem, instance_names(ctx.params, incomplete)))
 
 
 class Duration(click.ParamType[timedelta]):
@@ -120,6 +129,13 @@ output = click.option(
     "-o", "--output", type=click.Choice(["text", "json"]), default="text", help="The form of the output."
 )
 database = click.option("--database", metavar="URL", help="By default inventory.db in the state folder.")
+webhook = click.option(
+    "--webhook",
+    metavar="URL",
+    envvar="GPUFLEET_WEBHOOK",
+    show_envvar=True,
+    help="Post each event here, as JSON. Use the variable for a URL that holds a secret.",
+)
 refresh = click.option(
     "--refresh",
     type=click.FloatRange(min=0, min_open=True),

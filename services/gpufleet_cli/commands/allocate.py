@@ -23,7 +23,7 @@ from gpufleet_rpc.errors import UnavailableError, printable
 @click.option(
     "--gpu-id", type=options.Text(), multiple=True, metavar="ID", help="This accelerator. Repeat for more."
 )
-@click.option("--host", type=options.Text(), default="", help="Only this instance.")
+@click.option("--host", type=options.InstanceName(), default="", help="Only this instance.")
 @click.option("--fleet", type=options.Text(), default="", help="Only this fleet.")
 @click.option("--expires", type=options.Duration(), help="Give it back after this long, such as 90m or 2d.")
 @click.option(

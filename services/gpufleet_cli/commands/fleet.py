@@ -30,14 +30,26 @@ _EMPTY = (
 @click.option(
     "--driver", type=options.Text(), default="", metavar="VERSION", help="Such as 570 or 570.86.15."
 )
-@options.output
+@click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["text", "json", "csv"]),
+    default="text",
+    help="The form of the output.",
+)
 @options.client
 def fleet(client: Client, verbose: bool, watch: bool, output: str, **filters: str) -> None:
     """List the hosts, with their GPUs and health."""
+    if watch and output == "csv":
+        raise click.UsageError("CSV is one table, so it does not go with --watch. Use `-w -o json`.")
 
     def show(instances: list[Instance]) -> None:
         if output == "json":
             print_json(instances=instances, one_line=watch)
+        elif output == "csv":
+            from gpufleet_cli.text import spreadsheet
+
+            click.echo(spreadsheet.fleet(instances), nl=False)
         elif instances:
             print_lines(text.table(instances, verbose=verbose))
         else:

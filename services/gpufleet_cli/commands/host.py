@@ -73,7 +73,7 @@ def join(
 
 
 @host.command()
-@click.argument("name", type=options.Text())
+@click.argument("name", type=options.InstanceName())
 @options.output
 @options.client
 def show(client: Client, name: str, output: str) -> None:
@@ -86,7 +86,7 @@ def show(client: Client, name: str, output: str) -> None:
 
 
 @host.command()
-@click.argument("name", type=options.Text())
+@click.argument("name", type=options.InstanceName())
 @click.option("--force", is_flag=True, help="Even if its accelerators are in use.")
 @options.output
 @options.client
@@ -100,7 +100,7 @@ def rm(client: Client, name: str, force: bool, output: str) -> None:
 
 
 @host.command()
-@click.argument("name", type=options.Text(), required=False)
+@click.argument("name", type=options.InstanceName(), required=False)
 @options.output
 @options.client
 def accept(client: Client, name: str | None, output: str) -> None:
@@ -117,7 +117,7 @@ def accept(client: Client, name: str | None, output: str) -> None:
 
 
 @host.command()
-@click.argument("name", type=options.Text())
+@click.argument("name", type=options.InstanceName())
 @click.option(
     "--gpu", type=options.Text(), default="", metavar="ID", help="Only this accelerator, by id or index."
 )
@@ -131,7 +131,7 @@ def cordon(client: Client, name: str, gpu: str, reason: str, output: str) -> Non
 
 
 @host.command()
-@click.argument("name", type=options.Text())
+@click.argument("name", type=options.InstanceName())
 @click.option(
     "--gpu", type=options.Text(), default="", metavar="ID", help="Only this accelerator, by id or index."
 )

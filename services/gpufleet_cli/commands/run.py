@@ -32,7 +32,7 @@ def _repeated(*names: str, metavar: str, what: str) -> Callable[[Any], Any]:
 @click.argument("command", type=Argument(), nargs=-1)
 @click.option("--gpu", type=options.Text(), metavar="SPEC", help="Such as 2, H100:4 or all. By default none.")
 @_repeated("--gpu-id", metavar="ID", what="This accelerator. Repeat for more.")
-@click.option("--host", type=options.Text(), help="Only this instance.")
+@click.option("--host", type=options.InstanceName(), help="Only this instance.")
 @click.option("-d", "--detach", is_flag=True, help="Leave it running, until `gpufleet down NAME`.")
 @click.option("--name", type=options.Text(), help="By default one that is made up.")
 @_repeated("-e", "--env", metavar="NAME[=VALUE]", what="A variable. Without a value, it has yours.")
