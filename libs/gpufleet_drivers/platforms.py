@@ -1,0 +1,81 @@
+"""A card under its driver: all that decides what it can run."""
+
+import re
+from typing import NamedTuple
+
+from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver
+from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet_drivers import tables
+from gpufleet_drivers.versions import Version, cuda_text, numbers
+
+NVIDIA = "nvidia"
+# Hosts do not report NVML's brand, so it is told from the product. Some cards changed brand between drivers.
+_BRANDS = (
+    (r"GRID|-[0-9]+[ABCQ]$", {"grid", "vapps", "vpc", "vcs", "vws", "cloudgaming", "tesla"}),
+    (r"TITAN", {"titan", "titanrtx"}),
+    (r"GEFORCE|GTX|RTX.?[0-9]0[5-9]0", {"geforce", "geforcertx"}),
+    (r"QUADRO", {"quadro", "quadrortx"}),
+    (r"RTX.*SERVER", {"nvidiartx", "nvidia", "tesla"}),
+    (r"RTX", {"nvidiartx"}),
+    (r".", {"nvidia", "tesla"}),
+)
+
+
+class Platform(NamedTuple):
+    """It names no host, so like hosts are judged once. Empty is unknown."""
+
+    vendor: str = ""
+    model: str = ""
+    product: str = ""
+    capability: str = ""
+    driver: str = ""
+    # The highest version of CUDA, as the driver itself says.
+    reported_cuda: str = ""
+    # The driver is then Windows', whose versions the tables do not have.
+    wsl: bool = False
+
+    @property
+    def cuda(self) -> Version:
+        """The highest version that it is known to support."""
+        return numbers(self.reported_cuda) or (() if self.wsl else tables.highest_cuda(numbers(self.driver)))
+
+    @property
+    def architecture(self) -> tables.Architecture | None:
+        return tables.architecture(self.capability, self.model)
+
+    @property
+    def brands(self) -> set[str]:
+        product = (self.product or self.model).upper()
+        return next((brands for pattern, brands in _BRANDS if re.search(pattern, product)), set())
+
+    @property
+    def driver_in_words(self) -> str:
+        driver = f"driver {self.driver}" if self.driver else "the driver"
+        return f"{driver} supports CUDA {cuda_text(self.cuda)}" if self.cuda else f"it has {driver}"
+
+    def upgrade_to(self, linux_driver: str) -> str:
+        """What to install here for that driver. Empty if it would not drive the card."""
+        branch, architecture = numbers(linux_driver)[0], self.architecture
+        if architecture and architecture.last_branch and branch > architecture.last_branch:
+            return ""
+        return str(branch) if self.wsl else linux_driver
+
+
+def platform_of(card: Accelerator, info: InstanceInfo) -> Platform:
+    driver = next((each for each in info.drivers if each.vendor == card.vendor), GpuDriver())
+    return Platform(
+        card.vendor,
+        card.name,
+        card.product,
+        card.compute_capability,
+        driver.version,
+        driver.cuda_version,
+        info.wsl,
+    )
+
+
+def cards(info: InstanceInfo) -> list[Accelerator]:
+    """Each card once, however it is split, without a display's integrated GPU."""
+    for_work = [each for each in info.accelerators if each.allocatable or not each.integrated]
+    whole = [each for each in for_work if not (each.parent_id or (each.profile and each.vendor == NVIDIA))]
+    return list({(each.profile and each.pci_address) or each.id: each for each in whole or for_work}.values())

@@ -1,0 +1,148 @@
+"""An image's `NVIDIA_REQUIRE_*`, read as the hook of NVIDIA's container toolkit reads it.
+
+In an expression a space is OR, and a comma is AND, which binds tighter. None stands for unknown.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from gpufleet_drivers import cuda, tables
+from gpufleet_drivers.cuda import Fit, Verdict
+from gpufleet_drivers.platforms import NVIDIA, Platform
+from gpufleet_drivers.versions import COMPARISONS, NUMBER, cuda_text, numbers
+
+_TRUE = ("1", "t", "T", "true", "True", "TRUE")
+_TERM = re.compile(rf"(?ai)(cuda|driver|arch)(>=|<=|!=|>|<|=)({NUMBER})|(brand)(!=|=)(\w{{1,32}})")
+_MAX_QUOTED = 80
+# Each is tried against every term, and an image is anyone's.
+_MAX_NAMED_DRIVERS = 32
+
+
+class _Term(NamedTuple):
+    key: str
+    sign: str
+    value: str
+
+
+class _MalformedError(ValueError):
+    pass
+
+
+def of_environment(variables: Mapping[str, str]) -> list[str]:
+    """The expressions that must all hold."""
+    if variables.get("NVIDIA_DISABLE_REQUIRE") in _TRUE:
+        return []
+    expressions = [
+        value
+        for name, value in sorted(variables.items())
+        if name.startswith("NVIDIA_REQUIRE_") and not name.startswith("NVIDIA_REQUIRE_JETPACK") and value
+    ]
+    if not variables.get("NVIDIA_REQUIRE_CUDA") and (implied := numbers(variables.get("CUDA_VERSION", ""))):
+        expressions.append(f"cuda>={cuda_text(implied)}")
+    return expressions
+
+
+def check(platform: Platform, expressions: Sequence[str]) -> Verdict:
+    """What the hook would say: RUNS, CANNOT or UNKNOWN."""
+    try:
+        outcomes = {each: _holds(each, platform) for each in expressions}
+    except _MalformedError:
+        reason = "an NVIDIA_REQUIRE_* variable is malformed, where a term is like `cuda>=12.8`"
+        return Verdict(Fit.CANNOT, reason)
+    for expression, holds in outcomes.items():
+        if holds is False:
+            reason = f"it requires {_headline(expression)}, and {_found(expression, platform)}"
+            return Verdict(Fit.CANNOT, reason, _least_driver(platform, expressions))
+    for expression, holds in outcomes.items():
+        if holds is None:
+            return Verdict(Fit.UNKNOWN, f"whether it has {_headline(expression)} is unknown")
+    return Verdict(Fit.RUNS, platform.driver_in_words if expressions else "it requires nothing")
+
+
+def judge(platform: Platform, expressions: Sequence[str]) -> Verdict:
+    """As `check`, and tells how a driver that is let through with an older CUDA would run the image."""
+    if platform.vendor != NVIDIA:
+        return cuda.NOT_NVIDIA if expressions else Verdict(Fit.RUNS, "it requires nothing")
+    verdict = check(platform, expressions)
+    minimums = (each for each in _terms(expressions) if each.key == "cuda" and each.sign == ">=")
+    built_with = max((numbers(each.value) for each in minimums), default=())
+    if built_with in tables.least_drivers() and (limit := cuda.too_new_for_card(platform, built_with)):
+        return limit
+    if verdict.fit is not Fit.RUNS or not () < platform.cuda < built_with:
+        return verdict
+    least = tables.least_drivers().get(built_with)
+    fit = Fit.MINOR_VERSION if platform.cuda[0] == built_with[0] else Fit.FORWARD
+    return Verdict(fit, verdict.reason, platform.upgrade_to(least) if least else "")
+
+
+def _holds(expression: str, platform: Platform) -> bool | None:
+    """Like the hook, it reads no further than it must, so a malformed term may go unseen."""
+    outcomes = set()
+    for alternative in filter(None, expression.split(" ")):
+        outcome: bool | None = True
+        for text in filter(None, alternative.split(",")):
+            holds = _term_holds(_term(text), platform)
+            if not holds and (outcome := holds) is False:
+                break
+        if outcome:
+            return True
+        outcomes.add(outcome)
+    return None if None in outcomes else not outcomes
+
+
+def _term(text: str) -> _Term:
+    if not (found := _TERM.fullmatch(text)):
+        raise _MalformedError
+    return _Term(*(part.lower() for part in found.groups() if part))
+
+
+def _terms(expressions: Sequence[str]) -> Iterator[_Term]:
+    return (_term(text) for each in expressions for text in re.split("[ ,]", each) if _TERM.fullmatch(text))
+
+
+def _term_holds(term: _Term, platform: Platform) -> bool | None:
+    if term.key == "brand":
+        return (term.value in platform.brands) == (term.sign == "=") if platform.brands else None
+    wanted = numbers(term.value)
+    if term.key == "cuda":
+        has = platform.cuda
+        if has < wanted and not platform.reported_cuda and wanted not in tables.least_drivers():
+            return None
+    else:
+        has = numbers(platform.driver if term.key == "driver" else platform.capability)
+    return COMPARISONS[term.sign](has, wanted) if has else None
+
+
+def _headline(expression: str) -> str:
+    """Real images go on to list dozens of brands and branches."""
+    first, *others = expression.split()
+    shown = ",".join("".join(term) for term in _terms([first]))[:_MAX_QUOTED]
+    return (
+        f"{shown} or one of {len(others)} alternatives"
+        if others[1:]
+        else f"{shown}{' or its alternative' * len(others)}"
+    )
+
+
+def _found(expression: str, platform: Platform) -> str:
+    keys = {term.key for term in _terms(expression.split()[:1])}
+    facts = [platform.driver_in_words] if keys & {"cuda", "driver"} else []
+    facts += [f"the GPU has compute capability {platform.capability or 'unknown'}"] if "arch" in keys else []
+    facts += [f"the GPU is {platform.product or platform.model or 'unknown'}"] if "brand" in keys else []
+    return " and ".join(facts)
+
+
+def _least_driver(platform: Platform, expressions: Sequence[str]) -> str:
+    floors = (each.value for each in _terms(expressions) if each.key == "driver" and each.sign in (">=", "="))
+    named = list(dict.fromkeys(floors))[:_MAX_NAMED_DRIVERS]
+    for driver in sorted([*tables.least_drivers().values(), *named], key=numbers):
+        upgraded = platform._replace(driver=driver, reported_cuda="", wsl=False)
+        try:
+            if numbers(driver) > numbers(platform.driver) and all(
+                _holds(each, upgraded) for each in expressions
+            ):
+                return platform.upgrade_to(driver)
+        except _MalformedError:
+            break
+    return ""

@@ -1,0 +1,68 @@
+"""What nvidia.toml says. It is read when it is first needed."""
+
+import functools
+from collections.abc import Sequence
+from datetime import date
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from gpufleet_drivers.versions import Version, numbers
+
+
+class Architecture(NamedTuple):
+    name: str
+    first: str
+    below: str
+    first_cuda: str
+    models: Sequence[str]
+    last_cuda_major: int | None = None
+    last_branch: int | None = None
+
+
+@functools.cache
+def _data() -> dict[str, Any]:
+    import tomllib
+
+    return tomllib.loads(Path(__file__).with_name("nvidia.toml").read_text())
+
+
+@functools.cache
+def least_drivers() -> dict[Version, str]:
+    """By CUDA release, oldest first."""
+    return dict(sorted((numbers(cuda), driver) for cuda, driver in _data()["least_driver"].items()))
+
+
+def highest_cuda(driver: Version) -> Version:
+    """The newest release that a Linux driver is known to support. Empty if there is none."""
+    return max((cuda for cuda, least in least_drivers().items() if numbers(least) <= driver), default=())
+
+
+def has_minor_version_compatibility(driver: Version, cuda: Version) -> bool:
+    least = _data()["minor_version_from"].get(str(cuda[0]))
+    return bool(least) and driver >= numbers(least)
+
+
+def has_forward_compatibility(driver: Version, cuda: Version) -> bool:
+    """NVIDIA makes the package for long-term and production branches only."""
+    least = _data()["forward_from"].get(str(cuda[0]))
+    return bool(least) and driver >= numbers(least) and str(driver[0]) in _data()["end_of_life"]
+
+
+def architecture(capability: str, model: str) -> Architecture | None:
+    known = (Architecture(**each) for each in _data()["architectures"])
+    if version := numbers(capability):
+        return next((each for each in known if numbers(each.first) <= version < numbers(each.below)), None)
+    return next((each for each in known if model in each.models), None)
+
+
+def end_of_life(driver: Version, today: date) -> str | None:
+    """In words, for a Linux driver whose branch is known to have ended."""
+    if not driver:
+        return None
+    branch, months = driver[0], _data()["end_of_life"]
+    if month := months.get(str(branch)):
+        return f"Branch R{branch} reached its end of life in {month}." if month < f"{today:%Y-%m}" else None
+    branches = [numbers(each)[0] for each in least_drivers().values()]
+    if branch < max(branches):
+        return f"Branch R{branch} is past its end of life: newer branches have replaced it."
+    return None
