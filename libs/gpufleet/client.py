@@ -2,15 +2,17 @@
 
 import os
 from collections.abc import Generator, Iterable, Iterator
-from datetime import timedelta
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self
 
 from gpufleet._connection import Connection, Reply
 from gpufleet.common.v1.allocation_pb2 import Allocation, GpuRequest
 from gpufleet.common.v1.container_pb2 import Container
-from gpufleet.common.v1.project_pb2 import Progress, Project
+from gpufleet.common.v1.project_pb2 import Progress, Project, RegistryCredential
 from gpufleet.inventory.v1 import allocation_service_pb2 as _allocations
+from gpufleet.inventory.v1 import driver_service_pb2 as _drivers
+from gpufleet.inventory.v1 import event_service_pb2 as _events
 from gpufleet.inventory.v1 import fleet_service_pb2 as _fleets
 from gpufleet.inventory.v1 import inventory_service_pb2 as _instances
 from gpufleet.inventory.v1 import offer_service_pb2 as _offers
@@ -26,6 +28,7 @@ __all__ = ["Client"]
 _PAGE_SIZE = 1000
 # For calls in which the inventory waits for a host or a cluster.
 _SLOW_SECONDS = 60.0
+_PULL_SECONDS = 3600.0
 
 
 class Client:
@@ -136,24 +139,63 @@ class Client:
             yield from page.fleets
 
     def apply_fleet(
-        self, name: str, *, kubernetes: KubernetesCluster | None = None, request_id: str = ""
+        self,
+        name: str,
+        *,
+        kubernetes: KubernetesCluster | None = None,
+        expect: _fleets.Expectation | None = None,
+        request_id: str = "",
     ) -> _fleets.Fleet:
-        request = _fleets.ApplyFleetRequest(name=name, kubernetes=kubernetes)
+        request = _fleets.ApplyFleetRequest(name=name, kubernetes=kubernetes, expect=expect)
         return self._write(request, _fleets.ApplyFleetResponse, request_id, _SLOW_SECONDS).fleet
 
     def remove_fleet(self, name: str, *, request_id: str = "") -> None:
         self._write(_fleets.RemoveFleetRequest(name=name), _fleets.RemoveFleetResponse, request_id)
 
     def list_offers(
-        self, *, gpu: str = "", cpu: str = "", memory: str = "", fleet: str = ""
+        self,
+        *,
+        gpu: str = "",
+        cpu: str = "",
+        memory: str = "",
+        fleet: str = "",
+        driver: str = "",
+        cuda: str = "",
     ) -> _offers.ListOffersResponse:
         """Every page, as one reply."""
-        request = _offers.ListOffersRequest(gpu=gpu, cpu=cpu, memory=memory, fleet=fleet)
+        request = _offers.ListOffersRequest(
+            gpu=gpu, cpu=cpu, memory=memory, fleet=fleet, driver=driver, cuda=cuda
+        )
         whole = _offers.ListOffersResponse()
         for page in self._pages(request, _offers.ListOffersResponse):
             whole.MergeFrom(page)
         whole.ClearField("next_page_token")
         return whole
+
+    def list_drivers(self, *, fleet: str = "", sample_size: int = 0) -> Iterator[_drivers.DriverGroup]:
+        """`sample_size` is the most host names in a group, here and below: 20 if 0."""
+        request = _drivers.ListDriversRequest(fleet=fleet, sample_size=sample_size)
+        for page in self._pages(request, _drivers.ListDriversResponse):
+            yield from page.groups
+
+    def check_cuda(self, cuda: str, *, fleet: str = "", sample_size: int = 0) -> _drivers.CheckCudaResponse:
+        request = _drivers.CheckCudaRequest(cuda=cuda, fleet=fleet, sample_size=sample_size)
+        return self._connection.call(request, _drivers.CheckCudaResponse)
+
+    def check_image(
+        self,
+        image: str,
+        *,
+        pull: bool = False,
+        credentials: Iterable[RegistryCredential] = (),
+        fleet: str = "",
+        sample_size: int = 0,
+    ) -> _drivers.CheckImageResponse:
+        request = _drivers.CheckImageRequest(
+            image=image, pull=pull, credentials=credentials, fleet=fleet, sample_size=sample_size
+        )
+        seconds = _PULL_SECONDS if pull else _SLOW_SECONDS
+        return self._connection.call(request, _drivers.CheckImageResponse, seconds)
 
     def allocate(
         self,
@@ -228,6 +270,31 @@ class Client:
         """`name` is a project's or a container's."""
         request = _projects.StreamLogsRequest(project=name, services=services, follow=follow, tail=tail)
         return self._connection.stream(request, _projects.StreamLogsResponse)
+
+    def list_events(
+        self, *, instance: str = "", since: datetime | None = None, limit: int | None = None
+    ) -> _events.ListEventsResponse:
+        """Newest first, as one reply. It has a `next_page_token` if `limit` left some out."""
+        request = _events.ListEventsRequest(instance=instance)
+        if since is not None:
+            request.since_time.FromNanoseconds(int(since.timestamp() * 1e9))
+        whole = _events.ListEventsResponse()
+        while True:
+            wanted = _PAGE_SIZE if limit is None else min(limit - len(whole.events), _PAGE_SIZE)
+            request.page_size = max(wanted, 1)
+            page = self._connection.call(request, _events.ListEventsResponse)
+            whole.events.extend(page.events[:wanted])
+            whole.resume_token = whole.resume_token or page.resume_token
+            whole.next_page_token = request.page_token = page.next_page_token
+            if not page.next_page_token or len(whole.events) == limit:
+                return whole
+
+    def watch_events(
+        self, *, instance: str = "", resume_token: str = ""
+    ) -> Iterator[_events.WatchEventsResponse]:
+        """What happens after `resume_token`, or from now, until `UnavailableError` is raised."""
+        request = _events.WatchEventsRequest(resume_token=resume_token, instance=instance)
+        return self._connection.stream(request, _events.WatchEventsResponse)
 
     def list_tokens(self) -> Iterator[_tokens.Token]:
         for page in self._pages(_tokens.ListTokensRequest(), _tokens.ListTokensResponse):

@@ -5,6 +5,7 @@ import enum
 import functools
 import re
 
+from gpufleet_drivers import cuda
 from gpufleet_offers.devices import Kind
 from gpufleet_offers.ranges import Range
 from gpufleet_offers.spec import VENDORS, Demand, GpuSpec
@@ -21,6 +22,8 @@ class Miss(enum.Enum):
     GROUP = enum.auto()
     CPU = enum.auto()
     MEMORY = enum.auto()
+    DRIVER = enum.auto()
+    CUDA = enum.auto()
     UNUSABLE = enum.auto()
     BUSY = enum.auto()
     UNAVAILABLE = enum.auto()
@@ -39,13 +42,15 @@ def kind_misses(spec: GpuSpec, kind: Kind) -> list[Miss]:
 
 def fewest(demand: Demand, stock: Stock) -> int | None:
     """For stock of a kind that has no misses."""
+    if (demand.driver or demand.cuda) and _driver_misses(demand, stock):
+        return None
     counts = allowed_counts(demand.gpu.count, stock.group, stock.idle)
     return _fewest_for_host(demand, stock, counts) if counts and not stock.obstacle else None
 
 
 def stock_misses(demand: Demand, stock: Stock) -> list[Miss]:
     """Empty just when `fewest` finds a count."""
-    misses = [Miss.UNAVAILABLE] if stock.obstacle else []
+    misses = ([Miss.UNAVAILABLE] if stock.obstacle else []) + _driver_misses(demand, stock)
     counts = allowed_counts(demand.gpu.count, stock.group, stock.present)
     if not counts:
         return [*misses, Miss.GROUP if allowed_counts(demand.gpu.count, 1, stock.present) else Miss.COUNT]
@@ -77,6 +82,13 @@ def spellings(kind: Kind) -> frozenset[str]:
 @functools.lru_cache(maxsize=4096)
 def plain(name: str) -> str:
     return re.sub(r"[^A-Z0-9]", "", name.upper())
+
+
+def _driver_misses(demand: Demand, stock: Stock) -> list[Miss]:
+    misses = [Miss.DRIVER] if demand.driver and stock.platform.driver not in demand.driver else []
+    if demand.cuda and cuda.judge(stock.platform, demand.cuda).fit > cuda.Fit.MINOR_VERSION:
+        misses.append(Miss.CUDA)
+    return misses
 
 
 def _allows(wanted: Range | None, value: float) -> bool:

@@ -4,6 +4,7 @@ import heapq
 from typing import NamedTuple
 
 from gpufleet.inventory.v1.offer_service_pb2 import MissReason, NearMiss
+from gpufleet_drivers import cuda
 from gpufleet_offers import matching, messages
 from gpufleet_offers.index import Listing, Shelves
 from gpufleet_offers.matching import Miss
@@ -18,6 +19,8 @@ _DISTANCE = {
     Miss.UNAVAILABLE: 2,
     Miss.UNUSABLE: 2,
     Miss.GROUP: 2,
+    Miss.DRIVER: 3,
+    Miss.CUDA: 3,
     Miss.COUNT: 3,
     Miss.CPU: 3,
     Miss.MEMORY: 3,
@@ -93,6 +96,14 @@ def _why(miss: Miss, demand: Demand, stock: Stock) -> str:
             return f"they go in groups of {stock.group}"
         case Miss.CPU | Miss.MEMORY:
             return _host_share(miss, demand, stock)
+        case Miss.DRIVER if demand.driver and stock.platform.driver:
+            return f"the driver is {stock.platform.driver}, not {demand.driver.text}"
+        case Miss.DRIVER:
+            return "the driver's version is unknown"
+        case Miss.CUDA:
+            verdict = cuda.judge(stock.platform, demand.cuda or ())
+            least = verdict.least_driver
+            return verdict.reason + (f", and it takes driver {least}" if least else "")
         case Miss.UNUSABLE:
             return f"{stock.usable} of {stock.present} can take work{_need(demand, stock)}"
         case Miss.BUSY:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from gpufleet_drivers.versions import Version, VersionRange, parse_cuda, parse_range
 from gpufleet_offers import ranges
 from gpufleet_offers.ranges import Range, SpecError
 from gpufleet_rpc.errors import InvalidArgumentError, quoted
@@ -40,13 +41,19 @@ class Demand:
     gpu: GpuSpec = GpuSpec()
     cpus: Range | None = None
     memory_gb: Range | None = None
+    driver: VersionRange | None = None
+    cuda: Version | None = None
 
 
-def parse_demand(*, gpu: str = "", cpu: str = "", memory: str = "") -> Demand:
+def parse_demand(
+    *, gpu: str = "", cpu: str = "", memory: str = "", driver: str = "", cuda: str = ""
+) -> Demand:
     return Demand(
         parse_gpu(gpu) if gpu else GpuSpec(),
         _host_range("CPU", cpu, ranges.counts) if cpu else None,
         _host_range("memory", memory, ranges.gigabytes) if memory else None,
+        parse_range(driver) if driver else None,
+        parse_cuda(cuda) if cuda else None,
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
+from gpufleet_drivers.platforms import Platform, platform_of
 from gpufleet_offers.devices import IN_SHARES, Device, Kind, devices
 
 # Like machines differ by a few MiB. Rounding down lets them be judged as one.
@@ -24,6 +25,7 @@ class Stock(NamedTuple):
     obstacle: str
     free_shares: int | None
     simulated: bool
+    platform: Platform
     # From here on, 0 is unknown.
     gpu_memory_mib: int
     # The part of the host that goes with all that are present.
@@ -58,6 +60,7 @@ def stocks(instance: Instance) -> Iterator[Stock]:
             obstacle=_obstacle(instance) or (_tied_to_another(kind, every) if is_whole else ""),
             free_shares=sum(each.free for each in alike) if kind.sharing in IN_SHARES else None,
             simulated=instance.simulated or instance.info.simulated,
+            platform=platform_of(records[0], instance.info),
             gpu_memory_mib=min(filter(None, (each.memory_mib for each in records)), default=0),
             cpus=instance.info.cpu_count and max(1, round(instance.info.cpu_count * part)),
             memory_mib=round(host_memory_mib * part),

@@ -23,7 +23,9 @@ class Offers:
         self._catching_up = asyncio.Lock()
 
     async def ListOffers(self, request: ListOffersRequest) -> Reply:
-        demand = parse_demand(gpu=request.gpu, cpu=request.cpu, memory=request.memory)
+        demand = parse_demand(
+            gpu=request.gpu, cpu=request.cpu, memory=request.memory, driver=request.driver, cuda=request.cuda
+        )
         after, size = paging.position(request), paging.size(request)
         reply, last = search.page(await self.index(), demand, fleet=request.fleet, after=after, size=size)
         reply.next_page_token = paging.token(last) if last else ""

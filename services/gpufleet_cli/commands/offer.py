@@ -29,6 +29,8 @@ _SPEC: dict[str, Any] = {"type": options.Text(), "callback": _not_empty}
 @click.option("--gpu", **_SPEC, metavar="SPEC", help="Vendor, models, memory each and count, in any order.")
 @click.option("--cpu", **_SPEC, metavar="RANGE", help="CPUs that go with the GPUs: at least 16, or 16..64.")
 @click.option("--memory", **_SPEC, metavar="RANGE", help="Host memory that goes with them, such as 64GB.")
+@click.option("--driver", **_SPEC, metavar="RANGE", help="The driver's version, such as '>=570' or 535..570.")
+@click.option("--cuda", **_SPEC, metavar="VERSION", help="A CUDA version that they must run, such as 12.8.")
 @click.option("--fleet", **_SPEC, help="Only this fleet.")
 @click.option(
     "--nodes",
