@@ -1,7 +1,7 @@
 """Which instances could take a request for accelerators, best first."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
@@ -43,11 +43,15 @@ class Placer:
         self._offers = offers
 
     async def candidates(
-        self, request: GpuRequest, *, fleet: str = "", capability: str = "allocate"
+        self,
+        request: GpuRequest,
+        *,
+        fleet: str = "",
+        capability: str = "allocate",
+        only: Callable[[Instance], bool] | None = None,
     ) -> list[Instance]:
-        able = (
-            each for each in await self._likely(request, fleet) if not _refusal(each, request, capability)
-        )
+        likely = filter(only, await self._likely(request, fleet))
+        able = (each for each in likely if not _refusal(each, request, capability))
         fitting = list(itertools.islice(able, MAX_CANDIDATES))
         return sorted(fitting, key=lambda each: (each.simulated, _lacks_fast_links(each, request)))
 

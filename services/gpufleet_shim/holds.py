@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.container_pb2 import Container
+from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
 from gpufleet.common.v1.usage_pb2 import Holder, Usage
 from gpufleet.inventory.v1.instance_pb2 import Instance
@@ -36,6 +37,10 @@ class Holds:
 
     async def ready(self) -> None:
         await self._monitor.replies()
+
+    @property
+    def info(self) -> InstanceInfo:
+        return self._monitor.state.info
 
     @property
     def accelerators(self) -> list[Accelerator]:

@@ -1,9 +1,12 @@
 """The hosts that are worth trying for each service, best first."""
 
 import difflib
+from collections.abc import Collection
 
+from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.project_pb2 import Project, Service
 from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_drivers.versions import Version, numbers
 from gpufleet_inventory.placing import MAX_CANDIDATES, Placer
 from gpufleet_inventory.projects.fitting import CAPABILITY
 from gpufleet_inventory.projects.placement import Choices
@@ -11,7 +14,10 @@ from gpufleet_inventory.view import View
 from gpufleet_rpc.errors import FailedPreconditionError, NotFoundError, quoted
 
 
-async def choices_for(project: Project, view: View, placer: Placer) -> dict[str, Choices]:
+async def choices_for(
+    project: Project, view: View, placer: Placer, refusing: Collection[str] = ()
+) -> dict[str, Choices]:
+    tried = {_driver(view.find(name)) for name in refusing if view.is_taken(name)}
     claims = sum(len(service.gpus) * len(service.replicas) for service in project.services)
     plain = Choices(sorted(view, key=_spares_accelerators))
     if not plain.hosts:
@@ -25,11 +31,27 @@ async def choices_for(project: Project, view: View, placer: Placer) -> dict[str,
             if claims > 1 and len(hosts) == MAX_CANDIDATES:
                 # The best fits for one container may all be too tight for several.
                 hosts += plain.hosts
+            if tried:
+                hosts = sorted(
+                    [*await _with_other_drivers(request, placer, tried), *hosts], key=_lacks_runtime
+                )
             shortage = None if hosts else await placer.shortage(request, capability=CAPABILITY)
             choices[service.name] = Choices(hosts, shortage)
         if service.machines:
             choices[service.name] = _among_machines(service, choices[service.name], view)
     return choices
+
+
+async def _with_other_drivers(request: GpuRequest, placer: Placer, tried: set[Version]) -> list[Instance]:
+    """Newest first. An image that one host's driver is too old for would be refused by all its like."""
+    hosts = await placer.candidates(
+        request, capability=CAPABILITY, only=lambda host: _driver(host) not in tried
+    )
+    return sorted(hosts, key=_driver, reverse=True)
+
+
+def _driver(host: Instance) -> Version:
+    return numbers(host.gpu_driver.version)
 
 
 def _lacks_runtime(host: Instance) -> bool:

@@ -33,7 +33,7 @@ class Context:
     async def lay_out(
         self, project: Project, origin: Origin, refusals: Mapping[str, GpufleetError]
     ) -> Layout:
-        choices = await choices_for(project, self.view, self.placer)
+        choices = await choices_for(project, self.view, self.placer, refusals)
         footprints = self.footprints.of(project.name)
         situation = Situation(project, footprints, origin, origin.boot_id == _boot_id(), refusals)
         layout = await asyncio.to_thread(place, situation, choices)

@@ -1,7 +1,7 @@
 """One deploy: place it, have every shim check its share, and then apply host after host."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpufleet.common.v1.project_pb2 import (
     ACTION_KEEP,
@@ -20,6 +20,7 @@ from gpufleet_inventory.projects.fitting import require_engine
 from gpufleet_inventory.projects.footprints import Footprint
 from gpufleet_inventory.projects.grouping import Replica, replica_key
 from gpufleet_inventory.projects.hosts import is_in_doubt
+from gpufleet_inventory.projects.prefetching import prefetch
 from gpufleet_inventory.projects.shares import share_of
 from gpufleet_inventory.projects.turns import Tell
 from gpufleet_rpc import errors, logs
@@ -112,6 +113,14 @@ class Deploy:
     async def _apply_all(self, parts: list[_Part], tell: Tell) -> bool:
         """False if a new host has failed, and another may be tried."""
         may_plan_again = not self._request.plan_id
+        # The first host checks its images before it changes anything. The others must do so before that.
+        for part in [each for each in parts if each.changes][1:]:
+            has_pulled = await prefetch(self._context.hosts, part.host, part.share, tell)
+            if has_pulled and (refusal := await self._check(replace(part, steps=[], notes=[]))):
+                if not may_plan_again:
+                    raise refusal
+                pass_over(part.host.name, refusal, self._refusals)
+                return False
         for part in parts:
             try:
                 await (self._apply(part, tell) if part.changes else self._remember(part, is_over=True))

@@ -11,7 +11,7 @@ from gpufleet.common.v1.project_pb2 import Project, Service
 from gpufleet_docker.engine import Json
 from gpufleet_rpc.errors import AlreadyExistsError
 from gpufleet_shim import keys
-from gpufleet_shim.containers import isolation, limits, projects, reach, resources, shares
+from gpufleet_shim.containers import isolation, limits, projects, reach, requirements, resources, shares
 from gpufleet_shim.containers.access import Access
 from gpufleet_shim.containers.host import Host
 from gpufleet_shim.containers.labels import Made, Record
@@ -199,6 +199,8 @@ class _Planner:
         change = Change(service, dataclasses.replace(record, nodes=nodes), body, old)
         if old:
             self._compare(change, old, access.survives_update)
+        if image and change.starts:
+            requirements.check(service.image, image, body, gpus, self._host.holds.info)
         return change
 
     def _digests(self, service: Service, config: Json) -> dict[str, str]:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from gpufleet.shim.v1 import workload_service_pb2 as api
 from gpufleet_accelerators.settings import Settings
 from gpufleet_rpc.errors import NotFoundError, quoted
-from gpufleet_shim.containers import output, projects, running
+from gpufleet_shim.containers import output, projects, requirements, running
 from gpufleet_shim.containers.deploying import Deployer
 from gpufleet_shim.containers.host import Host
 from gpufleet_shim.containers.jobs import Jobs, News
@@ -59,6 +59,12 @@ class Containers:
             lambda news: self._deployer.remove(request.project, request.volumes, news)
         ):
             yield api.RemoveProjectResponse(progress=progress)
+
+    async def GetImageRequirements(
+        self, request: api.GetImageRequirementsRequest
+    ) -> api.GetImageRequirementsResponse:
+        required = await requirements.of_image(self._host.engine, request)
+        return api.GetImageRequirementsResponse(requirements=required)
 
     async def StreamLogs(self, request: api.StreamLogsRequest) -> AsyncIterator[api.StreamLogsResponse]:
         await self._tracker.refresh()
