@@ -51,16 +51,17 @@ class ClusterNodes:
         nodes = (dict.fromkeys(self._id_by_node) if report.is_complete else {}) | report.nodes
         added: dict[str, Instance] = {}
         updated, removed_ids = [], []
+        marked = self._ledger.expectations.marked
         for node, seen in nodes.items():
             before = self._ledger.view.by_id(self._id_by_node.get(node))
             if before and not seen:
                 removed_ids.append(before.id)
-            elif before and seen and (after := _carried_over(before, seen)) != before:
+            elif before and seen and (after := marked(_carried_over(before, seen))) != before:
                 updated.append(after)
             elif seen and not before:
                 new = Instance(id=str(uuid.uuid4()), name=self._free_name(node, added), fleet=self._fleet)
                 new.create_time.GetCurrentTime()
-                added[new.name] = _carried_over(new, seen)
+                added[new.name] = marked(_carried_over(new, seen))
         return Change(added=list(added.values()), updated=updated, removed_ids=removed_ids)
 
     async def _store(self, report: Report) -> None:

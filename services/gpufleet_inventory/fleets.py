@@ -12,8 +12,9 @@ from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
 from gpufleet_inventory import naming, paging
 from gpufleet_inventory.cluster_nodes import ClusterNodes
+from gpufleet_inventory.drivers_expected import NOTHING, Expected
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.store import Exchange
+from gpufleet_inventory.store import Change, Exchange
 from gpufleet_kubernetes.mirror import Mirror, Report
 from gpufleet_rpc import errors, lifecycle, logs
 from gpufleet_rpc.handlers import Reply
@@ -53,7 +54,8 @@ class Fleets:
             raise errors.InvalidArgumentError("A fleet needs a name.")
         naming.check(request.name, "fleet")
         cluster = request.kubernetes if request.HasField("kubernetes") else None
-        fleet = Fleet(name=request.name, kubernetes=cluster)
+        expect, expected = request.expect if request.expect.ByteSize() else None, Expected(request.expect)
+        fleet = Fleet(name=request.name, kubernetes=cluster, expect=expect)
         mirror = None if cluster is None else Mirror(_checked(cluster))
         # Outside the lock, so that a slow cluster holds up no other write.
         report = await _first_report(mirror) if mirror else _NO_NODES
@@ -63,11 +65,12 @@ class Fleets:
             if report.failure:
                 raise errors.FailedPreconditionError(report.failure)
             reply = api.ApplyFleetResponse(fleet=fleet)
-            change = ClusterNodes(self._ledger, fleet.name).change_for(report)
+            change = self._change(fleet.name, report, expected)
             await self._ledger.commit(
                 replace(change, saved_records=[fleet], exchange=Exchange(request, reply))
             )
             self._fleets[fleet.name] = fleet
+            self._ledger.expectations[fleet.name] = expected
             await self._stop(fleet.name)
             if mirror:
                 self._start(fleet.name, mirror)
@@ -81,16 +84,20 @@ class Fleets:
             if (fleet := self._fleets.get(request.name)) is None:
                 raise errors.NotFoundError(f"No fleet named {errors.quoted(request.name)} was applied.")
             reply = api.RemoveFleetResponse()
-            change = ClusterNodes(self._ledger, fleet.name).change_for(_NO_NODES)
+            change = self._change(fleet.name, _NO_NODES, NOTHING)
             await self._ledger.commit(
                 replace(change, deleted_records=[fleet], exchange=Exchange(request, reply))
             )
-            del self._fleets[fleet.name]
+            del self._fleets[fleet.name], self._ledger.expectations[fleet.name]
             await self._stop(fleet.name)
             log.info("fleet removed", fleet=fleet.name)
             return reply
 
         return await self._ledger.once(request, write)
+
+    def _change(self, name: str, report: Report, expected: Expected) -> Change:
+        members = (each for each in self._ledger.view if each.fleet == name)
+        return expected.imposed(ClusterNodes(self._ledger, name).change_for(report), members)
 
     def _start(self, name: str, mirror: Mirror) -> None:
         following = ClusterNodes(self._ledger, name).follow(mirror)

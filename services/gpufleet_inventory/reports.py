@@ -57,6 +57,7 @@ class Reports:
             for instance_id, observation in batch.items():
                 if before := self._ledger.view.by_id(instance_id):
                     after = observed(before, self._once_a_machine(before, observation, claimed))
+                    after = self._ledger.expectations.marked(after)
                     changes += [(before, after)] if after != before else []
             if changes:
                 await self._ledger.commit(Change(updated=[after for _, after in changes]))

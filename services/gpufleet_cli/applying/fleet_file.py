@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from gpufleet.inventory.v1.fleet_service_pb2 import Expectation
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
+from gpufleet_cli.applying import expecting
 from gpufleet_documents import Node, load_node, suggestion
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_ssh import routes, user_keys
@@ -50,6 +52,7 @@ class FleetFile:
     inline_key: str | None = field(default=None, repr=False)
     # They stop an apply, but a plan can be made without them.
     unusable_keys: list[str] = field(default_factory=list)
+    expect: Expectation | None = None
 
 
 def read(path: Path) -> FleetFile:
@@ -74,7 +77,8 @@ class _Reader:
             and kind.value != "fleet"
         ):
             raise kind.expected("fleet", suggestion(kind.written, ["fleet"]))
-        top = self._fields(document, ("type", "name", "ssh_config", "kubernetes", *_SHIM_KEYS), _ONLY_DSTACKS)
+        known = ("type", "name", "ssh_config", "kubernetes", "expect", *_SHIM_KEYS)
+        top = self._fields(document, known, _ONLY_DSTACKS)
         name = _name(top) or tidy_name(self._path.stem.removesuffix(".dstack"), "fleet")
         if "ssh_config" in top and (cluster := top.get("kubernetes")):
             raise (cluster.key or cluster).place.error("A fleet has `ssh_config` or `kubernetes`, not both.")
@@ -88,6 +92,8 @@ class _Reader:
             raise document.place.error(
                 "A fleet needs `ssh_config` with its `hosts`, or `kubernetes`. Cloud fleets are dstack's."
             )
+        if "expect" in top:
+            fleet = replace(fleet, expect=expecting.read(top["expect"]))
         return replace(
             fleet, warnings=[*self._warnings.values()], unusable_keys=[*self._unusable_keys.values()]
         )

@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
+from gpufleet.inventory.v1.fleet_service_pb2 import Expectation, Fleet
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
+from gpufleet_cli.applying import expecting
 from gpufleet_cli.applying.fleet_file import FleetFile, Host
 from gpufleet_ssh import builds
 
@@ -37,6 +38,7 @@ def make(file: FleetFile, instances: Iterable[Instance], fleet: Fleet | None, bu
         steps.append(Step(action, _cluster(file.kubernetes), _nodes(file.kubernetes)))
     elif followed is not None:
         steps.append(Step("remove", _cluster(followed), "forget its nodes"))
+    steps += _expectation_steps(file.expect or Expectation(), fleet.expect if fleet else Expectation())
     return Plan(file, steps, list(own.values()))
 
 
@@ -57,6 +59,13 @@ def _host_step(host: Host, instance: Instance | None, build: str) -> Step:
     if changes := setting_changes(host, instance):
         return Step("update", host.destination, f"{instance.name}: {', '.join(changes)}")
     return Step("check", host.destination, f"{instance.name}: no change")
+
+
+def _expectation_steps(wanted: Expectation, stored: Expectation) -> list[Step]:
+    if not (wanted.ByteSize() or stored.ByteSize()):
+        return []
+    change = "no change" if wanted == stored else f"it was {expecting.in_words(stored)}"
+    return [Step("expect", "every host", f"{expecting.in_words(wanted)}: {change}")]
 
 
 def _removal(instance: Instance) -> Step:

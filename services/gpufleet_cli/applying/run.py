@@ -8,6 +8,7 @@ import click
 
 from gpufleet.client import Client
 from gpufleet.errors import FailedPreconditionError, NotFoundError, UnavailableError
+from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_cli.applying import asking, carrying_out, plan
 from gpufleet_cli.applying.carrying_out import Choices
@@ -46,8 +47,8 @@ class Run:
         if not self._agreed(choices, f"Apply this to the fleet {file.name}?"):
             return
         fleet = self._fleet
-        if file.kubernetes is not None or fleet is None or fleet.HasField("kubernetes"):
-            fleet = self._client.apply_fleet(file.name, kubernetes=file.kubernetes)
+        if fleet is None or file.kubernetes is not None or fleet != Fleet(name=file.name, expect=file.expect):
+            fleet = self._client.apply_fleet(file.name, kubernetes=file.kubernetes, expect=file.expect)
         if fleet.status_message:
             remark(f"Warning: {fleet.status_message}")
         outcomes = self._change_hosts(choices)

@@ -66,5 +66,5 @@ def delete(client: Client, path: Path, dry_run: bool, yes: bool, force: bool, ou
     from gpufleet_cli.applying.carrying_out import Choices
     from gpufleet_cli.applying.run import Run
 
-    emptied = replace(fleet_file.read(path), hosts=[], kubernetes=None)
+    emptied = replace(fleet_file.read(path), hosts=[], kubernetes=None, expect=None)
     Run(client, emptied, output, dry_run=dry_run).delete(Choices(yes, force))

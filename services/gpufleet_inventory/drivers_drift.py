@@ -1,0 +1,108 @@
+"""Hosts in groups by their driver, and what deserves a look in each."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from datetime import date
+from typing import NamedTuple
+
+from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, SEVERITY_INFO, SEVERITY_WARNING
+from gpufleet.inventory.v1.driver_service_pb2 import DriverFinding, DriverGroup
+from gpufleet_drivers import tables
+from gpufleet_drivers.platforms import NVIDIA, Platform
+from gpufleet_drivers.versions import Version, cuda_text, numbers
+from gpufleet_inventory.drivers_census import REBOOT_CODE, Host
+
+_SEVERITIES = {"odd_driver": SEVERITY_INFO, "reboot_needed": SEVERITY_ERROR}
+
+
+class Key(NamedTuple):
+    fleet: str
+    vendor: str
+    model: str
+    order: Version
+    version: str
+    wsl: bool
+
+    @property
+    def position(self) -> str:
+        """Text that sorts as the key does."""
+        order = ".".join(f"{part:09}" for part in self.order)
+        return "\0".join((self.fleet, self.vendor, self.model, order, self.version, str(self.wsl)))
+
+
+class Drift:
+    def __init__(self, hosts: Iterable[Host]) -> None:
+        self._hosts: dict[Key, dict[str, Host]] = defaultdict(dict)
+        self._platforms: dict[Key, Counter[Platform]] = defaultdict(Counter)
+        keys: dict[tuple[str, Platform], Key] = {}
+        for host in hosts:
+            for platform, count in (host.platforms or ({Platform(): 0} if host.troubles else {})).items():
+                if (key := keys.get((host.fleet, platform))) is None:
+                    key = keys[host.fleet, platform] = _key(host.fleet, platform)
+                self._hosts[key][host.name] = host
+                self._platforms[key][platform] += count
+        # The names of the hosts with each version, by fleet, vendor, system and model. None is any model.
+        self._peers: dict[tuple[object, ...], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+        for key, members in self._hosts.items():
+            for model in (key.model, None) if key.version else ():
+                self._peers[key.fleet, key.vendor, key.wsl, model][key.version].update(members)
+
+    def by_position(self) -> dict[str, Key]:
+        return {key.position: key for key in self._hosts}
+
+    def group(self, key: Key, sample_size: int, today: date) -> DriverGroup:
+        names, platforms = list(self._hosts[key]), self._platforms[key]
+        cuda = max(each.cuda for each in platforms) if key.vendor == NVIDIA else ()
+        concerned: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for host in self._hosts[key].values():
+            for finding in _about_host(host, key.vendor):
+                concerned[finding].append(host.name)
+        concerned |= dict.fromkeys(self._about_version(key, today), names)
+        return DriverGroup(
+            fleet=key.fleet,
+            vendor=key.vendor,
+            model=key.model or None,
+            version=key.version or None,
+            cuda_version=cuda_text(cuda) if cuda else None,
+            host_count=len(names),
+            hosts=names[:sample_size],
+            accelerator_count=platforms.total(),
+            findings=[
+                DriverFinding(
+                    code=code,
+                    severity=_SEVERITIES.get(code, SEVERITY_WARNING),
+                    message=message,
+                    host_count=len(hosts),
+                    hosts=hosts[:sample_size],
+                )
+                for (code, message), hosts in concerned.items()
+            ],
+        )
+
+    def _about_version(self, key: Key, today: date) -> Iterator[tuple[str, str]]:
+        if key.vendor == NVIDIA and not key.wsl and (ended := tables.end_of_life(key.order, today)):
+            yield "driver_end_of_life", ended
+        if not key.version:
+            return
+        # A model may need a driver of its own, so its hosts are compared with each other where they can be.
+        peers, what = self._peers[key.fleet, key.vendor, key.wsl, key.model], key.model or key.vendor
+        if sum(map(len, peers.values())) == 1:
+            peers, what = self._peers[key.fleet, key.vendor, key.wsl, None], key.vendor
+        usual = max(peers, key=lambda version: (len(peers[version]), numbers(version), version))
+        if usual != key.version:
+            share = f"{len(peers[usual])} of {sum(map(len, peers.values()))}"
+            yield "odd_driver", f"The usual driver of the fleet's {what} hosts is {usual}, on {share}."
+
+
+def _key(fleet: str, platform: Platform) -> Key:
+    return Key(
+        fleet, platform.vendor, platform.model, numbers(platform.driver), platform.driver, platform.wsl
+    )
+
+
+def _about_host(host: Host, vendor: str) -> Iterator[tuple[str, str]]:
+    for trouble in host.troubles:
+        if trouble.code != REBOOT_CODE:
+            yield trouble.code, trouble.message
+        elif not vendor or trouble.vendor in ("", vendor):
+            yield "reboot_needed", f"A reboot would finish an upgrade. {trouble.message}"
