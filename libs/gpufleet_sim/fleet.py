@@ -56,6 +56,8 @@ DEMO = (
 )
 # Its shim is stopped once the inventory has seen it.
 DEMO_UNREACHABLE = Model("sim-t4", _with(add_nvidia, model="T4", count=1, driver="550.163.01"), 8, 32)
+# One of the hosts above as it starts. Its driver is then upgraded.
+DEMO_BEFORE_UPGRADE = Model("sim-h200", _with(add_nvidia, model="H200"), 192, 2048)
 DEMO_OLDER_SHIM = "sim-old"
 
 SERVERS = (
@@ -67,7 +69,7 @@ SERVERS = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class SimulatedHost:
     """Stands where a shim's detector stands. It reports what detection found on a model's files."""
 

@@ -20,10 +20,12 @@ from gpufleet_rpc import defaults, lifecycle, server, state_files
 from gpufleet_rpc.addresses import Address, UnixAddress
 from gpufleet_shim import app as shim
 from gpufleet_sim import fleet
+from gpufleet_sim.readings import SimulatedMeter
 
 _FOLDER_PREFIX = "gpufleet-sim-"
 _SIMULATED_ADDRESS = re.compile(rf"unix:(.*/{_FOLDER_PREFIX}\w+)/[^/]+/{re.escape(defaults.SHIM_SOCKET)}")
 _NEVER_SECONDS = 1e9
+_CHANGING_SECONDS = 0.5
 _WAIT_SECONDS = 10.0
 # Adding or removing more takes long enough to deserve a word.
 _MANY_HOSTS = 100
@@ -32,15 +34,18 @@ _MANY_HOSTS = 100
 @contextlib.asynccontextmanager
 async def demo(client: Client) -> AsyncIterator[list[Instance]]:
     async with _simulation(client, SIMULATED) as simulation:
+        models = {model.name: model for model in (fleet.DEMO_UNREACHABLE, *fleet.DEMO)}
+        upgraded = models.pop(fleet.DEMO_BEFORE_UPGRADE.name)
         added = [
-            await simulation.add_host(model.name, await simulation.detect(model))
-            for model in (fleet.DEMO_UNREACHABLE, *fleet.DEMO)
+            await simulation.add_host(name, await simulation.detect(each)) for name, each in models.items()
         ]
+        added.append(await simulation.add_changed_host(fleet.DEMO_BEFORE_UPGRADE, upgraded))
         added.append(await simulation.add_older_shim(fleet.DEMO_OLDER_SHIM))
         seen = [
             await waiting.until_status_is(client, each, INSTANCE_STATUS_ONLINE, _WAIT_SECONDS)
             for each in added
         ]
+        await asyncio.to_thread(_borrow_gpus, client, upgraded.name)
         await simulation.stop_shim(seen[0].name)
         seen[0] = await waiting.until_status_is(client, seen[0], INSTANCE_STATUS_UNREACHABLE, _WAIT_SECONDS)
         yield sorted(seen, key=lambda instance: instance.name)
@@ -99,9 +104,17 @@ class _Simulation:
         return await lifecycle.in_daemon_thread(model.build(self._folder / "roots" / model.name).detect)
 
     async def add_host(self, name: str, original: Snapshot) -> Instance:
-        config = shim.Config(Settings(state_dir=self._folder / name), refresh_seconds=_NEVER_SECONDS)
-        running = shim.running(config, fleet.copy_of(original, name))
-        return await self._add(name, await self._stack(name).enter_async_context(running))
+        return await self._start(name, fleet.copy_of(original, name), _NEVER_SECONDS)
+
+    async def add_changed_host(self, before: fleet.Model, after: fleet.Model) -> Instance:
+        """Its driver changes while the inventory follows it, which leaves a true history."""
+        host = fleet.copy_of(await self.detect(before), before.name)
+        added = await self._start(before.name, host, _CHANGING_SECONDS)
+        first = await waiting.until_status_is(self._client, added, INSTANCE_STATUS_ONLINE, _WAIT_SECONDS)
+        host.snapshot = fleet.copy_of(await self.detect(after), before.name).snapshot
+        return await waiting.until(
+            self._client, first, lambda now: now.gpu_driver != first.gpu_driver, _WAIT_SECONDS
+        )
 
     async def add_older_shim(self, name: str) -> Instance:
         """One that serves nothing but `grpc.health.v1`."""
@@ -123,6 +136,11 @@ class _Simulation:
             await asyncio.to_thread(_remove, self._client, ids)
         await asyncio.gather(*map(self.stop_shim, list(self._shims)))
 
+    async def _start(self, name: str, host: fleet.SimulatedHost, refresh_seconds: float) -> Instance:
+        config = shim.Config(Settings(state_dir=self._folder / name), refresh_seconds=refresh_seconds)
+        running = shim.running(config, host, SimulatedMeter())
+        return await self._add(name, await self._stack(name).enter_async_context(running))
+
     def _stack(self, name: str) -> contextlib.AsyncExitStack:
         return self._shims.setdefault(name, contextlib.AsyncExitStack())
 
@@ -131,6 +149,12 @@ class _Simulation:
         adding = asyncio.to_thread(add, str(address), name=name, fleet=self._fleet_name, simulated=True)
         self._additions.append(asyncio.create_task(adding))
         return await asyncio.shield(self._additions[-1])
+
+
+def _borrow_gpus(client: Client, name: str) -> None:
+    """For the history's sake alone, so a failure does not stop the demo."""
+    with contextlib.suppress(GpufleetError):
+        client.release(client.allocate("2", instance=name, owner="demo").id)
 
 
 def _remove(client: Client, ids: list[str]) -> None:

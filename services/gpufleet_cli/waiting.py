@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 from gpufleet.client import Client
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_PENDING, Instance, InstanceStatus
@@ -22,9 +23,15 @@ async def until_status_is(
     client: Client, instance: Instance, status: InstanceStatus.ValueType, seconds: float
 ) -> Instance:
     """The same, for a process whose own event loop runs the services that are waited for."""
+    return await until(client, instance, lambda now: now.status == status, seconds)
+
+
+async def until(
+    client: Client, instance: Instance, condition: Callable[[Instance], bool], seconds: float
+) -> Instance:
     deadline = time.monotonic() + seconds
     while True:
         instance = await asyncio.to_thread(client.get_instance, instance.id)
-        if instance.status == status or time.monotonic() > deadline:
+        if condition(instance) or time.monotonic() > deadline:
             return instance
         await asyncio.sleep(_PAUSE_SECONDS)

@@ -45,7 +45,11 @@ class Route:
     @property
     def query_fields(self) -> list[FieldDescriptor]:
         fields = [] if self.has_body else self.method.input_type.fields
-        return [field for field in fields if field not in self.path_fields and not field.message_type]
+        return [field for field in fields if field not in self.path_fields and _is_one_word(field)]
+
+
+def _is_one_word(field: FieldDescriptor) -> bool:
+    return not field.message_type or field.message_type.full_name == "google.protobuf.Timestamp"
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from pathlib import Path
 from gpufleet.inventory.v1 import token_service_pb2 as api
 from gpufleet.inventory.v1.token_service_pb2 import Token
 from gpufleet_inventory import naming, paging
+from gpufleet_inventory.events import intents
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.store import Change, Exchange
 from gpufleet_rpc import defaults, errors, logs, state_files, tokens
@@ -41,6 +42,7 @@ class Access:
             raise errors.PermissionDeniedError(
                 f"The token {token.name} may only read. This needs an admin token."
             )
+        intents.caller.set(token.name)
 
     async def ListTokens(self, request: api.ListTokensRequest) -> Reply:
         listed, next_page_token = paging.page(self._by_name(), request)

@@ -16,6 +16,7 @@ from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
 from gpufleet.shim.v1 import workload_service_pb2 as workload
 from gpufleet_inventory import paging, placing
 from gpufleet_inventory.dialing import Dialer, Route
+from gpufleet_inventory.events.kinds import Kind
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.store import RECEIPT_SECONDS, Change
 from gpufleet_offers import choosing
@@ -39,6 +40,7 @@ class Allocations:
     def __init__(self, ledger: Ledger, placer: placing.Placer, dialer: Dialer) -> None:
         self._ledger = ledger
         self._view = ledger.view
+        self._intents = ledger.history.intents
         self._placer = placer
         self._dialer = dialer
         # By request id, oldest first.
@@ -71,9 +73,10 @@ class Allocations:
                 f"There is no allocation {errors.quoted(request.id)}. `gpufleet allocations` lists them."
             )
         async with self._dialer.connect(Route.to(instance)) as shim:
-            await shim.call(
-                "Release", workload.ReleaseRequest(allocation_id=request.id), workload.ReleaseResponse
-            )
+            with self._intents.during(request.id, Kind.RELEASED):
+                await shim.call(
+                    "Release", workload.ReleaseRequest(allocation_id=request.id), workload.ReleaseResponse
+                )
         await self._view.until(instance.id, lambda now: not _holds(now, request.id))
         log.info("released", allocation=request.id, instance=instance.name)
         return api.ReleaseResponse()
@@ -88,7 +91,8 @@ class Allocations:
             request_id=request.request_id,
         )
         async with self._dialer.connect(Route.to(instance)) as shim:
-            await shim.call("SetCordon", asked, workload.SetCordonResponse)
+            with self._intents.during(instance.id, Kind.CORDONED if asked.cordoned else Kind.UNCORDONED):
+                await shim.call("SetCordon", asked, workload.SetCordonResponse)
         await self._view.until(
             instance.id, lambda now: _is_cordoned(now, asked.accelerator_id) == asked.cordoned
         )
@@ -104,7 +108,8 @@ class Allocations:
         while True:
             placement = placement or await self._place(request, refusals)
             try:
-                return await self._ask(placement)
+                with self._intents.during(placement.allocation_id, Kind.ALLOCATED):
+                    return await self._ask(placement)
             except _REFUSALS as refusal:
                 refusals[placement.instance_id] = refusal
                 await self._record(forget=placement)

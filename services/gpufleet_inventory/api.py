@@ -7,14 +7,16 @@ from gpufleet.inventory.v1 import inventory_service_pb2 as api
 from gpufleet_inventory import queries
 from gpufleet_inventory.authority import Authority
 from gpufleet_inventory.dialing import Dialer, Route
+from gpufleet_inventory.events.kinds import Kind
+from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.registry import Registry
-from gpufleet_inventory.view import View
 from gpufleet_rpc.handlers import Reply
 
 
 class Inventory:
-    def __init__(self, view: View, registry: Registry, authority: Authority, dialer: Dialer) -> None:
-        self._view = view
+    def __init__(self, ledger: Ledger, registry: Registry, authority: Authority, dialer: Dialer) -> None:
+        self._view = ledger.view
+        self._intents = ledger.history.intents
         self._registry = registry
         self._authority = authority
         self._dialer = dialer
@@ -44,6 +46,8 @@ class Inventory:
         return await self._registry.remove(request)
 
     async def AcceptInstanceChanges(self, request: api.AcceptInstanceChangesRequest) -> Reply:
-        async with self._dialer.connect(Route.to(self._view.find(request.name))) as shim:
-            forgotten = await shim.accept_changes(request.request_id)
+        instance = self._view.find(request.name)
+        async with self._dialer.connect(Route.to(instance)) as shim:
+            with self._intents.during(instance.id, Kind.GPU_REMOVED):
+                forgotten = await shim.accept_changes(request.request_id)
         return api.AcceptInstanceChangesResponse(accelerator_ids=forgotten)

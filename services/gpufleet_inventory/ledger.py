@@ -6,6 +6,9 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
+from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
+from gpufleet_inventory.drivers_expected import Expectations
+from gpufleet_inventory.events.history import History
 from gpufleet_inventory.store import Change, Store
 from gpufleet_inventory.view import View
 from gpufleet_rpc import errors, logs, request_ids
@@ -19,9 +22,11 @@ log = logs.logger("inventory")
 class Ledger:
     def __init__(self, store: Store) -> None:
         self.view = View(*store.load())
+        self.history = History(store, self.view)
         # Held from reading the view until `commit` returns.
         self.writing = asyncio.Lock()
         self._store = store
+        self.expectations = Expectations(self.records(Fleet).values())
 
     def records(self, kind: type[_Resource]) -> dict[str, _Resource]:
         """By name. It blocks, so it is for the start; whoever owns a kind keeps it in memory."""
@@ -44,7 +49,8 @@ class Ledger:
         for number, instance in enumerate(instances, self.view.revision + 1):
             instance.revision = number
         revision = self.view.revision + (len(instances) or bool(change.removed_ids))
-        storing = asyncio.ensure_future(asyncio.to_thread(self._store.apply, change, revision))
+        entry = self.history.entry_for(change)
+        storing = asyncio.ensure_future(asyncio.to_thread(self._store.apply, change, revision, entry))
         try:
             # Even a cancelled caller must wait, or the view would miss what the database holds.
             await asyncio.shield(storing)
@@ -55,3 +61,4 @@ class Ledger:
             await asyncio.wait([storing])
             if not storing.exception() and revision != self.view.revision:
                 self.view.advance(revision, instances, change.removed_ids)
+                self.history.advance(entry)

@@ -1,7 +1,7 @@
 """Reads and writes the database. Every method blocks, and is one transaction."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,12 +11,14 @@ from google.protobuf.message import DecodeError, Message
 from sqlmodel import Session, col, delete, insert, select, update
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_inventory.events import storage
 from gpufleet_inventory.tables import Counter, InstanceRow, Receipt, Record
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError, quoted
 
 RECEIPT_SECONDS = 7 * 24 * 3600
 
 _Resource = TypeVar("_Resource", bound=Message)
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Store:
             )
             return [_decode(kind, *row) for row in rows]
 
-    def apply(self, change: Change, revision: int) -> None:
+    def apply(self, change: Change, revision: int, history: storage.Entry | None = None) -> None:
         with self._transaction() as session:
             # First, so that an instance may take the name of one that leaves.
             for removed_id in change.removed_ids:
@@ -76,6 +78,8 @@ class Store:
                 session.delete(session.get_one(Record, (each.DESCRIPTOR.full_name, each.name)))
             if change.exchange and change.exchange.request.request_id:
                 _keep_receipt(session, change.exchange)
+            if history:
+                storage.write(session, history)
             session.exec(update(Counter).where(col(Counter.name) == "revision").values(value=revision))
 
     def earlier_reply(self, request_id: str, request: Message) -> bytes | None:
@@ -89,6 +93,10 @@ class Store:
                     f"The request id {quoted(request_id)} was used for another request."
                 )
             return receipt.reply
+
+    def run(self, work: Callable[[Session], _Result]) -> _Result:
+        with self._transaction() as session:
+            return work(session)
 
     @contextmanager
     def _transaction(self) -> Iterator[Session]:

@@ -35,3 +35,23 @@ class Receipt(SQLModel, table=True):
     request: bytes
     reply: bytes
     unix_time: int = Field(sa_type=BigInteger, index=True)
+
+
+class EventRow(SQLModel, table=True):
+    __tablename__ = "event"
+
+    sequence: int = Field(primary_key=True, sa_type=BigInteger, sa_column_kwargs={"autoincrement": False})
+    id: str = Field(index=True)
+    # No foreign key, as history outlives its host.
+    instance_id: str = Field(index=True)
+    instance: str = Field(index=True)
+    unix_ns: int = Field(sa_type=BigInteger, index=True)
+    # The whole `Event` as binary protobuf.
+    data: bytes
+
+
+class Baseline(SQLModel, table=True):
+    """An `Instance` with its last known facts filled in, for as long as its host leaves some untold."""
+
+    instance_id: str = Field(primary_key=True)
+    data: bytes

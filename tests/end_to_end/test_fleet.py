@@ -169,6 +169,8 @@ def test_the_demo(shell, tree):
     )
     assert instances["sim-t4"]["status"] == "INSTANCE_STATUS_UNREACHABLE"
     assert instances["sim-t4"]["gpu_driver"]["version"]
+    history = [each["kind"] for each in shell.json("events", "--host", "sim-h200")["events"]]
+    assert history == ["host_added", "driver_changed", "allocated", "released"]
     assert "\x1b" not in shell.run("fleet", "-v").stdout
     table = on_terminal(shell, "fleet", "-v")
     assert (len(table), "\x1b" in table[1]) == (len(instances) + 2, True)

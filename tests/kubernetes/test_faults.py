@@ -8,6 +8,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
+from gpufleet.inventory.v1.event_service_pb2 import ListEventsRequest
+from gpufleet.inventory.v1.event_service_pb2_grpc import EventServiceStub
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE
 from gpufleet_rpc.lifecycle import Signal
 from tests.support.kubernetes import gpu_node, node, write_kubeconfig
@@ -96,6 +98,8 @@ async def test_410_gone_leads_to_a_new_list(server, inventory, fleets, form):
     await server.end_watches(*([{"type": "ERROR", "object": GONE}] if form == "event" else []))
     await eventually(lambda: has_node(inventory, "new"))
     assert (await inventory.names(), await inventory.get("a")) == (["a", "new"], before)
+    told = (await EventServiceStub(inventory.channel).ListEvents(ListEventsRequest(instance="old"))).events
+    assert [(each.kind, each.actor.token_name) for each in told[:1]] == [("host_removed", "")]
 
 
 async def test_an_expired_page_token_restarts_the_list(server, inventory, fleets):

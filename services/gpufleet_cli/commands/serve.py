@@ -17,23 +17,37 @@ from gpufleet_rpc.tls import ServerTls, Trust
 
 @click.command()
 @options.listen(defaults.SHIM)
+@click.option(
+    "--metrics-listen",
+    type=options.AddressType(any_port=True, tcp_only=True),
+    help="Serve the GPUs' readings to Prometheus, at /metrics on this address.",
+)
 @options.refresh
 @options.tls
 @options.insecure
 @options.log_level()
 @options.detection
 def shim(
-    settings: Settings, listen: Address, refresh: float | None, tls: bool, insecure: bool, log_level: str
+    settings: Settings,
+    listen: Address,
+    metrics_listen: Address | None,
+    refresh: float | None,
+    tls: bool,
+    insecure: bool,
+    log_level: str,
 ) -> None:
     """Serve this host's facts."""
     from gpufleet_shim import app
 
-    _serve("shim", app.running(app.Config(settings, Listen(listen, tls, insecure), refresh)), log_level)
+    metrics = Listen(metrics_listen, tls, insecure) if metrics_listen else None
+    config = app.Config(settings, Listen(listen, tls, insecure), refresh, metrics)
+    _serve("shim", app.running(config), log_level)
 
 
 @click.command()
 @options.listen(defaults.INVENTORY)
 @options.database
+@options.webhook
 @options.own_certificate
 @options.tls_name
 @click.option(
@@ -50,6 +64,7 @@ def shim(
 def inventory(
     listen: Address,
     database: str | None,
+    webhook: str | None,
     tls: bool,
     own_tls: ServerTls | None,
     tls_name: tuple[str, ...],
@@ -62,7 +77,9 @@ def inventory(
     from gpufleet_inventory import app
 
     lifetime = timedelta(days=certificate_days)
-    config = app.Config(state_dir, Listen(listen, tls, insecure), database, own_tls, tls_name, lifetime)
+    config = app.Config(
+        state_dir, Listen(listen, tls, insecure), database, own_tls, tls_name, lifetime, webhook_url=webhook
+    )
     _serve("inventory", app.running(config), log_level)
 
 

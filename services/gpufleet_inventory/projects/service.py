@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from gpufleet.inventory.v1 import project_service_pb2 as api
 from gpufleet_inventory import paging
 from gpufleet_inventory.dialing import Dialer
+from gpufleet_inventory.events.kinds import Kind
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.placing import Placer
 from gpufleet_inventory.projects import checking, plans
@@ -18,10 +19,13 @@ from gpufleet_inventory.projects.running import Run
 from gpufleet_inventory.projects.turns import Turns
 from gpufleet_rpc.handlers import Reply
 
+_DEPLOY_KINDS = (Kind.GPUS_TAKEN, Kind.GPUS_RETURNED)
+
 
 class Projects:
     def __init__(self, ledger: Ledger, placer: Placer, dialer: Dialer) -> None:
         self._context = Context(ledger.view, placer, Footprints(ledger), Hosts(ledger.view, dialer), Turns())
+        self._intents = ledger.history.intents
 
     async def ListContainers(self, request: api.ListContainersRequest) -> Reply:
         by_place = {
@@ -35,13 +39,16 @@ class Projects:
     async def DeployProject(self, request: api.DeployProjectRequest) -> AsyncIterator[Reply]:
         checking.check_project(request.project, request.owner)
         deploy, reply = Deploy(self._context, request), api.DeployProjectResponse
-        async for news in self._context.turns.take(request.project.name, deploy.carry_out, is_breakable=True):
-            yield reply(plan=news) if isinstance(news, api.Plan) else reply(progress=news)
+        name, kinds = request.project.name, () if request.validate_only else _DEPLOY_KINDS
+        with self._intents.during(name, *kinds):
+            async for news in self._context.turns.take(name, deploy.carry_out, is_breakable=True):
+                yield reply(plan=news) if isinstance(news, api.Plan) else reply(progress=news)
 
     async def RunContainer(self, request: api.RunContainerRequest) -> AsyncIterator[Reply]:
         checking.check_project(request.project, request.owner)
-        async for progress in Run(self._context, request).carry_out():
-            yield api.RunContainerResponse(progress=progress)
+        with self._intents.during(request.project.name, Kind.GPUS_TAKEN):
+            async for progress in Run(self._context, request).carry_out():
+                yield api.RunContainerResponse(progress=progress)
 
     async def RemoveProject(self, request: api.RemoveProjectRequest) -> AsyncIterator[Reply]:
         checking.check_name(request.project)
@@ -52,8 +59,9 @@ class Projects:
             yield reply(plan=plan)
             return
         self._context.turns.break_off(request.project)
-        async for news in self._context.turns.take(request.project, removal.carry_out):
-            yield reply(plan=news) if isinstance(news, api.Plan) else reply(progress=news)
+        with self._intents.during(request.project, Kind.GPUS_RETURNED):
+            async for news in self._context.turns.take(request.project, removal.carry_out):
+                yield reply(plan=news) if isinstance(news, api.Plan) else reply(progress=news)
 
     def StreamLogs(self, request: api.StreamLogsRequest) -> AsyncIterator[Reply]:
         return stream_logs(self._context, request)

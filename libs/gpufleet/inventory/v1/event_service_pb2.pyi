@@ -39,6 +39,8 @@ class Event(_message.Message):
     ACTOR_FIELD_NUMBER: _builtins.int
     ALLOCATION_ID_FIELD_NUMBER: _builtins.int
     PROJECT_FIELD_NUMBER: _builtins.int
+    FLAP_COUNT_FIELD_NUMBER: _builtins.int
+    REPLACED_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique, and never used again. It tells a repeated delivery from a new event."""
     sequence: _builtins.int
@@ -46,15 +48,14 @@ class Event(_message.Message):
     kind: _builtins.str
     """What happened, in lower case. The set is open: `driver_changed`, `gpu_lost`, `gpu_back`, `gpu_added`,
     `gpu_removed`, `health_changed`, `host_added`, `host_removed`, `host_renamed`, `host_unreachable`,
-    `host_back`, `flapping`, `cordoned`, `uncordoned`, `allocated`, `released`, `expired`, `gpus_taken`,
-    `gpus_returned`.
+    `host_back`, `cordoned`, `uncordoned`, `allocated`, `released`, `expired`, `gpus_taken`, `gpus_returned`.
     """
     instance_id: _builtins.str
     """The `Instance.id`."""
     instance: _builtins.str
     """The instance's name at that time."""
     message: _builtins.str
-    """One sentence for people, without the host's name. The wording may change."""
+    """What happened, for people, without the host's name. The wording may change."""
     from_value: _builtins.str
     """What it was before: a driver's version, a name, or a status in lower case such as `healthy`."""
     to_value: _builtins.str
@@ -65,6 +66,10 @@ class Event(_message.Message):
     """The `Allocation.id`."""
     project: _builtins.str
     """The name of the project that took or gave back accelerators."""
+    flap_count: _builtins.int
+    """Set while the host's reachability, its health or this accelerator keeps changing: how often in a row."""
+    replaced_id: _builtins.str
+    """The id of the earlier event of that run which this one replaces. Lists hold that one no longer."""
     @_builtins.property
     def time(self) -> _timestamp_pb2.Timestamp:
         """When the inventory learnt of it."""
@@ -96,10 +101,12 @@ class Event(_message.Message):
         actor: Global___Actor | None = ...,
         allocation_id: _builtins.str = ...,
         project: _builtins.str = ...,
+        flap_count: _builtins.int = ...,
+        replaced_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "time", b"time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerators", b"accelerators", "actor", b"actor", "allocation_id", b"allocation_id", "from_value", b"from_value", "id", b"id", "instance", b"instance", "instance_id", b"instance_id", "kind", b"kind", "message", b"message", "project", b"project", "sequence", b"sequence", "time", b"time", "to_value", b"to_value", "vendor", b"vendor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerators", b"accelerators", "actor", b"actor", "allocation_id", b"allocation_id", "flap_count", b"flap_count", "from_value", b"from_value", "id", b"id", "instance", b"instance", "instance_id", b"instance_id", "kind", b"kind", "message", b"message", "project", b"project", "replaced_id", b"replaced_id", "sequence", b"sequence", "time", b"time", "to_value", b"to_value", "vendor", b"vendor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,141 @@
+"""Turns each change of the ledger into events, and hands them to readers once they are stored."""
+
+import asyncio
+import itertools
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from sqlmodel import Session
+
+from gpufleet.common.v1.allocation_pb2 import Allocation
+from gpufleet.inventory.v1.event_service_pb2 import Event
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_inventory.events import baselines, flapping, host_changes, intents, storage, use_changes
+from gpufleet_inventory.events.kinds import Kind
+from gpufleet_inventory.store import Change, Store
+from gpufleet_inventory.view import View
+from gpufleet_rpc.errors import printable
+from gpufleet_rpc.lifecycle import Signal
+
+# Readers who keep up share these, and cost the database nothing.
+RECENT_EVENTS = 1000
+STEP_EVENTS = 100
+MAX_MESSAGE_LENGTH = 500
+MAX_VALUE_LENGTH = 253
+MAX_ACCELERATORS = 1024
+# A host's clock decides when an allocation expires.
+_CLOCK_SKEW_SECONDS = 5
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Step:
+    """The events that follow a place in the history, and the place after them."""
+
+    events: list[Event]
+    sequence: int
+    has_gap: bool = False
+
+
+class History:
+    def __init__(self, store: Store, view: View) -> None:
+        self.changed = Signal()
+        self.intents = intents.Intents()
+        self._store = store
+        self._view = view
+        self._reading = asyncio.Lock()
+        counters = store.run(storage.counters)
+        # Tells this database's sequence numbers from another's.
+        self.id, self.sequence = counters[storage.HISTORY_ID], counters[storage.LAST]
+        self._baselines = store.run(storage.baselines)
+        self._recent: deque[Event] = deque(maxlen=RECENT_EVENTS)
+        self._flapping = flapping.Flapping()
+        since_ns = time.time_ns() - flapping.KEPT_CHANGES * flapping.QUIET_SECONDS * 10**9
+        lately = store.run(
+            lambda session: storage.newest(session, below=self.sequence + 1, since_ns=since_ns)
+        )
+        self._flapping.note(reversed(lately))
+
+    def entry_for(self, change: Change) -> storage.Entry:
+        """It alters nothing, as the change may yet fail to be stored."""
+        entry = storage.Entry()
+        states = dict.fromkeys(change.removed_ids, Instance())
+        states |= {each.id: each for each in (*change.added, *change.updated)}
+        # A task that follows a cluster inherits the caller who once applied it.
+        caller = intents.caller.get() if change.exchange else ""
+        for instance_id, state in states.items():
+            before = self._baselines.get(instance_id) or self._view.by_id(instance_id) or Instance()
+            after = baselines.filled_in(state, before) if state.id else state
+            if after is not state or instance_id in self._baselines:
+                entry.baselines[instance_id] = None if after is state else after
+            for event in self._events(before, after, caller):
+                event.sequence = self.sequence + len(entry.events) + 1
+                entry.events.append(event)
+        return entry
+
+    def advance(self, stored: storage.Entry) -> None:
+        for instance_id, baseline in stored.baselines.items():
+            if baseline:
+                self._baselines[instance_id] = baseline
+            else:
+                del self._baselines[instance_id]
+        if stored.events:
+            self._flapping.note(stored.events)
+            self._recent += stored.events
+            self.sequence = stored.events[-1].sequence
+            self.changed.notify()
+
+    async def after(self, sequence: int) -> Step:
+        """Waits until there is something. A reader holds this number and no queue."""
+        while sequence >= self.sequence:
+            await self.changed.wait()
+        last, has_gap = self.sequence, False
+        if self._recent and self._recent[0].sequence <= sequence + 1:
+            unseen = list(itertools.islice(reversed(self._recent), last - sequence))[::-1]
+            replaced = {event.replaced_id for event in unseen}
+            events = [event for event in unseen if event.id not in replaced][:STEP_EVENTS]
+        else:
+            events, has_gap = await self.run(lambda db: storage.following(db, sequence, last, STEP_EVENTS))
+        return Step(events, events[-1].sequence if events else last, has_gap)
+
+    async def run(self, work: Callable[[Session], _Result]) -> _Result:
+        """One at a time, so that readers leave threads and connections for the ledger."""
+        async with self._reading:
+            return await asyncio.to_thread(self._store.run, work)
+
+    def _events(self, before: Instance, after: Instance, caller: str) -> Iterator[Event]:
+        host = after if after.id else before
+        for event in itertools.chain(
+            host_changes.between(before, after), use_changes.between(before, after, self._has_expired)
+        ):
+            event.id, event.instance_id, event.instance = str(uuid.uuid4()), host.id, host.name
+            event.time.GetCurrentTime()
+            subject = event.allocation_id or event.project or host.id
+            if token_name := caller or self.intents.token_behind(subject, event.kind):
+                event.actor.token_name = token_name
+            _make_plain(event)
+            self._flapping.fold(event)
+            yield event
+
+    def _has_expired(self, allocation: Allocation) -> bool:
+        is_due = 0 < allocation.expire_time.seconds <= time.time() + _CLOCK_SKEW_SECONDS
+        return is_due and not self.intents.token_behind(allocation.id, Kind.RELEASED)
+
+
+def _make_plain(event: Event) -> None:
+    """A host chooses much of the text, which then goes to terminals, chats and logs."""
+    event.message = printable(event.message[:MAX_MESSAGE_LENGTH])
+    for name in ("from_value", "to_value", "vendor", "allocation_id", "project"):
+        setattr(event, name, _plain(getattr(event, name)))
+    event.accelerators[:] = map(_plain, event.accelerators[:MAX_ACCELERATORS])
+    if event.actor.owner:
+        event.actor.owner = _plain(event.actor.owner)
+
+
+def _plain(text: str) -> str:
+    return printable(text[:MAX_VALUE_LENGTH])

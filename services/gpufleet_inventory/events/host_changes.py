@@ -1,0 +1,85 @@
+"""What happened to a host and its hardware between two of its states."""
+
+from collections.abc import Iterator
+
+from gpufleet.common.v1.health_pb2 import HEALTH_STATUS_DEGRADED, HealthStatus
+from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING
+from gpufleet.inventory.v1.event_service_pb2 import Event
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
+from gpufleet_inventory.events import cards
+from gpufleet_inventory.events.baselines import driver_versions
+from gpufleet_inventory.events.cards import Card
+from gpufleet_inventory.events.kinds import Kind
+
+_HEALTH_WORDS = {number: name.removeprefix("HEALTH_STATUS_").lower() for name, number in HealthStatus.items()}
+
+
+def between(before: Instance, after: Instance) -> Iterator[Event]:
+    """An empty instance is one that is not in the inventory. What is told for the first time is no change."""
+    if not after.id:
+        yield Event(kind=Kind.HOST_REMOVED, message=f"Removed from the fleet {before.fleet}.")
+        return
+    if not before.id:
+        yield Event(kind=Kind.HOST_ADDED, message=f"Added to the fleet {after.fleet}.")
+    elif before.name != after.name:
+        yield _changed(Kind.HOST_RENAMED, "Name", before.name, after.name)
+    yield from _reachability(before, after)
+    if before.HasField("info") and before.info != after.info:
+        yield from _drivers(before, after)
+        yield from filter(None, (_presence(*pair) for pair in cards.paired(before.info, after.info)))
+    if before.health.status and before.health.status != after.health.status:
+        yield _health(before, after)
+
+
+def _reachability(before: Instance, after: Instance) -> Iterator[Event]:
+    if before.status != after.status == INSTANCE_STATUS_UNREACHABLE:
+        yield Event(
+            kind=Kind.HOST_UNREACHABLE,
+            message=f"Unreachable. {after.status_message}".strip(),
+            from_value="online" if before.status == INSTANCE_STATUS_ONLINE else "pending",
+            to_value="unreachable",
+        )
+    elif (before.status, after.status) == (INSTANCE_STATUS_UNREACHABLE, INSTANCE_STATUS_ONLINE):
+        yield Event(kind=Kind.HOST_BACK, message="Back online.", from_value="unreachable", to_value="online")
+
+
+def _drivers(before: Instance, after: Instance) -> Iterator[Event]:
+    earlier = driver_versions(before)
+    for vendor, version in driver_versions(after).items():
+        if earlier.get(vendor, version) != version:
+            event = _changed(Kind.DRIVER_CHANGED, f"The {vendor} driver", earlier[vendor], version)
+            event.vendor = vendor
+            yield event
+
+
+def _presence(old: Card | None, new: Card | None) -> Event | None:
+    match old, new:
+        case None, Card(is_lost=False) as card:
+            return _about(card, Kind.GPU_ADDED, "was added")
+        case (None, Card() as card) | (Card(is_lost=False) as card, None | Card(is_lost=True)):
+            return _about(card, Kind.GPU_LOST, "was lost")
+        case Card(is_lost=True), Card(is_lost=False) as card:
+            return _about(card, Kind.GPU_BACK, "is back")
+        case Card() as card, None:
+            return _about(card, Kind.GPU_REMOVED, "is no longer expected")
+    return None
+
+
+def _about(card: Card, kind: Kind, news: str) -> Event:
+    device = card.device
+    place = f"at {device.pci_address}" if device.pci_address else cards.key(device)
+    message = f"The {device.name or 'accelerator'} {place} {news}."
+    return Event(kind=kind, message=message, vendor=device.vendor, accelerators=[cards.key(device)])
+
+
+def _health(before: Instance, after: Instance) -> Event:
+    was, now = (_HEALTH_WORDS.get(each.health.status, "unknown") for each in (before, after))
+    event = _changed(Kind.HEALTH_CHANGED, "Health", was, now)
+    codes = dict.fromkeys(each.code for each in after.info.problems if each.severity >= SEVERITY_WARNING)
+    if codes and after.health.status >= HEALTH_STATUS_DEGRADED:
+        event.message = f"{event.message[:-1]}: {', '.join(codes)}."
+    return event
+
+
+def _changed(kind: Kind, what: str, was: str, now: str) -> Event:
+    return Event(kind=kind, message=f"{what} changed from {was} to {now}.", from_value=was, to_value=now)

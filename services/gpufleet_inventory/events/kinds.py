@@ -1,0 +1,24 @@
+"""The values of `Event.kind`."""
+
+from enum import StrEnum, auto
+
+
+class Kind(StrEnum):
+    HOST_ADDED = auto()
+    HOST_REMOVED = auto()
+    HOST_RENAMED = auto()
+    HOST_UNREACHABLE = auto()
+    HOST_BACK = auto()
+    DRIVER_CHANGED = auto()
+    GPU_LOST = auto()
+    GPU_BACK = auto()
+    GPU_ADDED = auto()
+    GPU_REMOVED = auto()
+    HEALTH_CHANGED = auto()
+    CORDONED = auto()
+    UNCORDONED = auto()
+    ALLOCATED = auto()
+    RELEASED = auto()
+    EXPIRED = auto()
+    GPUS_TAKEN = auto()
+    GPUS_RETURNED = auto()

@@ -1,0 +1,126 @@
+"""The history's rows. Every function blocks, and runs inside its caller's transaction."""
+
+import time
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from google.protobuf.message import DecodeError
+from sqlmodel import Session, col, delete, func, insert, select
+
+from gpufleet.inventory.v1.event_service_pb2 import Event
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_inventory.tables import Baseline, Counter, EventRow
+from gpufleet_rpc import logs
+
+RETENTION_SECONDS = 90 * 24 * 3600
+MAX_EVENTS = 100_000
+
+# The names of counters.
+HISTORY_ID = "history_id"
+LAST = "last_event"
+FORGOTTEN = "last_forgotten_event"
+DELIVERED = "last_delivered_event"
+
+log = logs.logger("inventory")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What one change adds to the history."""
+
+    events: list[Event] = field(default_factory=list)
+    # By instance id. None for one that is needed no longer.
+    baselines: dict[str, Instance | None] = field(default_factory=dict)
+
+
+def write(session: Session, entry: Entry) -> None:
+    for instance_id, baseline in entry.baselines.items():
+        session.exec(delete(Baseline).where(col(Baseline.instance_id) == instance_id))
+        if baseline:
+            session.add(Baseline(instance_id=instance_id, data=baseline.SerializeToString()))
+    if not entry.events:
+        return
+    session.exec(insert(EventRow), params=list(map(_row, entry.events)))
+    for replaced_id in filter(None, (event.replaced_id for event in entry.events)):
+        session.exec(delete(EventRow).where(col(EventRow.id) == replaced_id))
+    set_counter(session, LAST, entry.events[-1].sequence)
+    _forget_old(session, entry.events[-1].sequence)
+
+
+def counters(session: Session) -> dict[str, int]:
+    return dict(session.exec(select(Counter.name, Counter.value)).all())
+
+
+def set_counter(session: Session, name: str, value: int) -> None:
+    session.merge(Counter(name=name, value=value))
+
+
+def baselines(session: Session) -> dict[str, Instance]:
+    return {row.instance_id: Instance.FromString(row.data) for row in session.exec(select(Baseline))}
+
+
+def ids_named(session: Session, name: str) -> set[str]:
+    """The instances that have, or once had, this name or id."""
+    named = (col(EventRow.instance) == name) | (col(EventRow.instance_id) == name)
+    return set(session.exec(select(EventRow.instance_id).where(named).distinct()))
+
+
+def newest(
+    session: Session,
+    *,
+    below: int,
+    since_ns: int,
+    instance_ids: Collection[str] = (),
+    limit: int | None = None,
+) -> list[Event]:
+    since_ns = max(since_ns, _cutoff_ns())
+    query = select(EventRow.data).where(EventRow.sequence < below, EventRow.unix_ns >= since_ns)
+    if instance_ids:
+        query = query.where(col(EventRow.instance_id).in_(instance_ids))
+    return _decode(session.exec(query.order_by(col(EventRow.sequence).desc()).limit(limit)))
+
+
+def following(session: Session, sequence: int, last: int, limit: int) -> tuple[list[Event], bool]:
+    """Oldest first, and whether some between have been forgotten."""
+    query = select(EventRow.data).where(EventRow.sequence > sequence, EventRow.sequence <= last)
+    events = _decode(session.exec(query.order_by(col(EventRow.sequence)).limit(limit)))
+    return events, sequence < session.get_one(Counter, FORGOTTEN).value
+
+
+def _forget_old(session: Session, last: int) -> None:
+    """It goes with a write, so that an inventory at rest makes none. Lists leave out what is overdue."""
+    forgotten = session.get_one(Counter, FORGOTTEN)
+    sequence, is_old = col(EventRow.sequence), col(EventRow.unix_ns) < _cutoff_ns()
+    # The sum keeps the database from answering by a walk down the whole primary key.
+    if newest_old := session.exec(select(func.max(sequence + 0)).where(is_old)).one():
+        session.exec(delete(EventRow).where(is_old))
+        forgotten.value = max(forgotten.value, newest_old)
+    surplus = select(sequence).order_by(sequence.desc()).offset(MAX_EVENTS).limit(1)
+    if last > MAX_EVENTS and (newest_surplus := session.exec(surplus).first()):
+        session.exec(delete(EventRow).where(sequence <= newest_surplus))
+        forgotten.value = max(forgotten.value, newest_surplus)
+
+
+def _cutoff_ns() -> int:
+    return time.time_ns() - RETENTION_SECONDS * 10**9
+
+
+def _row(event: Event) -> dict[str, object]:
+    return {
+        "sequence": event.sequence,
+        "id": event.id,
+        "instance_id": event.instance_id,
+        "instance": event.instance,
+        "unix_ns": event.time.ToNanoseconds(),
+        "data": event.SerializeToString(),
+    }
+
+
+def _decode(rows: Iterable[bytes]) -> list[Event]:
+    events = []
+    for data in rows:
+        try:
+            events.append(Event.FromString(data))
+        except (DecodeError, TypeError):
+            log.error("a damaged event was passed over")
+    return events

@@ -1,0 +1,94 @@
+"""Who took, gave back or cordoned a host's accelerators between two of its states."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+
+from gpufleet.common.v1.allocation_pb2 import Allocation
+from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT
+from gpufleet.inventory.v1.event_service_pb2 import Actor, Event
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_inventory.events import cards
+from gpufleet_inventory.events.kinds import Kind
+
+
+def between(before: Instance, after: Instance, has_expired: Callable[[Allocation], bool]) -> Iterator[Event]:
+    """What is given back comes before what is taken, which may be the same."""
+    if not (before.HasField("info") and after.HasField("info")) or before.usage == after.usage:
+        return
+    old, new = _Use(before), _Use(after)
+    for each in old.allocations_beyond(new):
+        kind = Kind.EXPIRED if has_expired(each) else Kind.RELEASED
+        yield old.of_allocation(each, kind, "expired" if kind == Kind.EXPIRED else "was released")
+    yield from old.projects_beyond(new, Kind.GPUS_RETURNED, "gave back")
+    yield from old.cordons_beyond(new, Kind.UNCORDONED)
+    for each in new.allocations_beyond(old):
+        yield new.of_allocation(each, Kind.ALLOCATED, "was made")
+    yield from new.projects_beyond(old, Kind.GPUS_TAKEN, "took")
+    yield from new.cordons_beyond(old, Kind.CORDONED)
+
+
+class _Use:
+    """One state's holds and cordons, by keys that outlast a reboot."""
+
+    def __init__(self, instance: Instance) -> None:
+        self._usage = instance.usage
+        self._keys = {each.id: cards.key(each) for each in instance.info.accelerators}
+        # A card that loses its driver loses its hardware id, and is known by its address meanwhile.
+        self._addresses = {
+            cards.key(each): each.pci_address
+            for each in instance.info.accelerators
+            if not each.parent_id and not each.HasField("partition")
+        }
+        self._projects: dict[tuple[str, str], list[str]] = defaultdict(list)
+        self._cordons: dict[str, str] = {}
+        for use in self._usage.accelerators:
+            key = self._keys.get(use.accelerator_id, "")
+            if key and use.HasField("cordon_reason"):
+                self._cordons[key] = use.cordon_reason
+            for holder in use.holders:
+                if key and holder.kind == HOLDER_KIND_PROJECT:
+                    self._projects[holder.name, holder.user].append(key)
+
+    def allocations_beyond(self, other: "_Use") -> list[Allocation]:
+        shared = {each.id for each in other._usage.allocations}
+        return [each for each in self._usage.allocations if each.id not in shared]
+
+    def of_allocation(self, allocation: Allocation, kind: Kind, news: str) -> Event:
+        keys = [self._keys[each] for each in allocation.accelerator_ids if each in self._keys]
+        held = f"{_gpus(keys)} for {allocation.owner}" if allocation.owner else _gpus(keys)
+        return Event(
+            kind=kind,
+            message=f"An allocation of {held} {news}: {allocation.id}.",
+            accelerators=keys,
+            allocation_id=allocation.id,
+            actor=_actor(allocation.owner),
+        )
+
+    def projects_beyond(self, other: "_Use", kind: Kind, verb: str) -> Iterator[Event]:
+        for (name, owner), held in self._projects.items():
+            if keys := self._beyond(held, other, other._projects.get((name, owner), ())):
+                message = f"The project {name} {verb} {_gpus(keys)}."
+                yield Event(kind=kind, message=message, accelerators=keys, project=name, actor=_actor(owner))
+
+    def cordons_beyond(self, other: "_Use", kind: Kind) -> Iterator[Event]:
+        def told(what: str, reason: str) -> str:
+            return (
+                f"{what} was {kind}: {reason}" if reason and kind == Kind.CORDONED else f"{what} was {kind}."
+            )
+
+        if self._usage.HasField("cordon_reason") and not other._usage.HasField("cordon_reason"):
+            yield Event(kind=kind, message=told("The host", self._usage.cordon_reason))
+        for key in self._beyond(self._cordons, other, other._cordons):
+            yield Event(kind=kind, message=told(f"The GPU {key}", self._cordons[key]), accelerators=[key])
+
+    def _beyond(self, keys: Iterable[str], other: "_Use", other_keys: Iterable[str]) -> list[str]:
+        shared = {name for key in other_keys for name in (key, other._addresses.get(key)) if name}
+        return [key for key in keys if shared.isdisjoint((key, self._addresses.get(key)))]
+
+
+def _gpus(keys: list[str]) -> str:
+    return "1 GPU" if len(keys) == 1 else f"{len(keys)} GPUs"
+
+
+def _actor(owner: str) -> Actor | None:
+    return Actor(owner=owner) if owner else None

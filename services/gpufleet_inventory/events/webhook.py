@@ -1,0 +1,112 @@
+"""Posts each event to a URL, in order. The URL may hold a secret, so nothing here repeats it."""
+
+import asyncio
+import functools
+import ssl
+import time
+from contextlib import AbstractAsyncContextManager, nullcontext
+from urllib.parse import urlsplit
+
+import httpx2
+import tenacity
+
+import gpufleet
+from gpufleet.inventory.v1.event_service_pb2 import Event
+from gpufleet_inventory.events import storage
+from gpufleet_inventory.events.history import History, Step
+from gpufleet_inventory.store import Store
+from gpufleet_rpc import errors, lifecycle, logs
+from gpufleet_rpc.json_form import to_dict
+
+POST_SECONDS = 10.0
+LONGEST_RETRY_SECONDS = 60.0
+# While nothing else happens, flapping is told of at most this often.
+FLAPPING_PAUSE_SECONDS = 60.0
+
+log = logs.logger("inventory")
+
+
+def delivering(url: str | None, history: History, store: Store) -> AbstractAsyncContextManager[None]:
+    return lifecycle.in_background(_Webhook(url, history, store).keep_delivering()) if url else nullcontext()
+
+
+class _Webhook:
+    def __init__(self, url: str, history: History, store: Store) -> None:
+        """It blocks, so it is for the start: a new webhook gets what happens from then on."""
+        self._url = _parse(url)
+        self._history = history
+        self._delivered = store.run(storage.counters).get(storage.DELIVERED, history.sequence)
+        store.run(functools.partial(storage.set_counter, name=storage.DELIVERED, value=self._delivered))
+        self._flapping_due = 0.0
+
+    async def keep_delivering(self) -> None:
+        async with httpx2.AsyncClient(
+            verify=await asyncio.to_thread(ssl.create_default_context),
+            # A proxy's loopback is not ours.
+            trust_env=self._url.host not in ("localhost", "127.0.0.1", "::1"),
+            headers={"User-Agent": f"gpufleet/{gpufleet.__version__}"},
+            timeout=None,
+        ) as client:
+            while True:
+                step: Step = await _retrying()(self._next_step)
+                if step.has_gap:
+                    log.warning("events passed their retention before the webhook took them")
+                for event in step.events:
+                    await _retrying()(self._post, client, event)
+                self._delivered = step.sequence
+                keep = functools.partial(storage.set_counter, name=storage.DELIVERED, value=step.sequence)
+                await _retrying()(self._history.run, keep)
+
+    async def _next_step(self) -> Step:
+        """An event that is held back gives its replacement time to come."""
+        while True:
+            step = await self._history.after(self._delivered)
+            if step.sequence < self._history.sequence or not all(each.flap_count for each in step.events):
+                return step
+            try:
+                await asyncio.wait_for(
+                    self._history.after(step.sequence), self._flapping_due - time.monotonic()
+                )
+            except TimeoutError:
+                self._flapping_due = time.monotonic() + FLAPPING_PAUSE_SECONDS
+                return step
+
+    async def _post(self, client: httpx2.AsyncClient, event: Event) -> None:
+        try:
+            # The reply's body is never read, so it cannot be too long or too slow.
+            async with (
+                asyncio.timeout(POST_SECONDS),
+                client.stream("POST", self._url, json=to_dict(event)) as reply,
+            ):
+                if reply.is_success:
+                    return
+                reason = f"It answered with the status {reply.status_code}."
+        except Exception as error:
+            # An error's text may quote the URL.
+            reason = f"The request ended in {type(error).__name__}."
+        raise errors.UnavailableError(reason)
+
+
+def _retrying() -> tenacity.AsyncRetrying:
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception_type(errors.UnavailableError),
+        wait=tenacity.wait_random_exponential(0.5, max=LONGEST_RETRY_SECONDS),
+        before_sleep=_log_failure,
+    )
+
+
+def _log_failure(attempt: tenacity.RetryCallState) -> None:
+    """Ever more seldom."""
+    if attempt.outcome and attempt.attempt_number.bit_count() == 1:
+        reason = str(attempt.outcome.exception())
+        log.warning("webhook failed, trying again", attempt=attempt.attempt_number, reason=reason)
+
+
+def _parse(url: str) -> httpx2.URL:
+    try:
+        parsed = httpx2.URL(url)
+        if parsed.scheme in ("http", "https") and parsed.host and urlsplit(url).port != 0 and " " not in url:
+            return parsed
+    except (httpx2.InvalidURL, ValueError):
+        pass
+    raise errors.InvalidArgumentError("The webhook must be a URL, such as https://example.com/hooks/gpus.")

@@ -1,0 +1,46 @@
+import pytest
+
+from gpufleet.client import Client
+from gpufleet.inventory.v1.event_service_pb2 import ListEventsRequest
+from gpufleet.inventory.v1.event_service_pb2_grpc import EventServiceStub
+from gpufleet_inventory import database
+from gpufleet_inventory.ledger import Ledger
+from gpufleet_inventory.store import Store
+from tests.support.waiting import eventually
+
+
+class Story:
+    """An inventory's events, oldest first. It goes on working when the inventory is started again."""
+
+    def __init__(self, inventory):
+        self.stub = EventServiceStub(inventory.channel)
+
+    async def events(self, *kinds, **filters):
+        page = await self.stub.ListEvents(ListEventsRequest(page_size=1000, **filters), wait_for_ready=True)
+        return [each for each in reversed(page.events) if not kinds or each.kind in kinds]
+
+    async def kinds(self, **filters):
+        return [each.kind for each in await self.events(**filters)]
+
+    async def until(self, kind):
+        return (await eventually(lambda: self.events(kind)))[-1]
+
+
+@pytest.fixture
+def story(inventory):
+    return Story(inventory)
+
+
+@pytest.fixture
+def client(inventory):
+    with Client(str(inventory.address), token=inventory.token) as connected:
+        yield connected
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    with database.opened(tmp_path / "ledger.db") as engine:
+        opened = Ledger(Store(engine))
+        opened.restarted = lambda: Ledger(Store(engine))
+        opened.engine = engine
+        yield opened
