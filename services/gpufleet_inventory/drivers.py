@@ -61,7 +61,7 @@ def _sort(hosts: Iterable[Host], judge: _Judge, sample_size: int) -> list[api.Fi
         names[verdict, platform.driver, platform.model].append(host.name)
     groups = (
         api.FitGroup(
-            fit=f"FIT_{verdict.fit.name}",
+            fit=api.Fit.Value(f"FIT_{verdict.fit.name}"),
             reason=verdict.reason,
             least_driver=verdict.least_driver or None,
             version=version or None,
