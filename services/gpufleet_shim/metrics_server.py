@@ -1,4 +1,4 @@
-"""A small HTTP server for `/metrics`. A web framework would double the shim's memory."""
+"""A small HTTP server for `/metrics`. A web framework is too large for a shim."""
 
 import asyncio
 import contextlib

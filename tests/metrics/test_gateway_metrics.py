@@ -8,7 +8,7 @@ import httpx
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.readings_pb2 import Readings
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
-from gpufleet_inventory import summary
+from gpufleet_inventory import gauges, summary
 from gpufleet_inventory.view import View
 from gpufleet_rpc import exposition
 from gpufleet_shim import metrics as shim_metrics
@@ -84,8 +84,8 @@ async def test_past_the_cap_totals_and_states_stay_right():
         )
         for n in range(count)
     ]
-    gauges = await summary.Summary(View(hosts, count)).gauges()
-    [gpus] = [each for each in gauges if each.name == "gpufleet_gpus"]
+    summed = await summary.Summary(View(hosts, count)).gauges()
+    [gpus] = [each for each in summed if each.name == "gpufleet_gpus"]
     counts = {tuple(each.label_values): each.count for each in gpus.series if each.count}
     assert (len(counts), sum(counts.values())) == (summary.MAX_GROUPS + 1, count)
     assert counts["(other)", "(other)", "(other)", "unhealthy"] == 50
@@ -102,3 +102,14 @@ async def test_it_needs_a_token_where_reads_do(services):
         await inventory.stop()
         unjudged = samples((await http.get(url, headers=wrong)).text)
         assert [(each.name, each.value) for each in unjudged] == [("gpufleet_inventory_up", 0)]
+
+
+def test_a_kubernetes_nodes_states_come_from_its_counts():
+    node = Instance(status=INSTANCE_STATUS_ONLINE, info=info_of(count=3))
+    ids = [each.id for each in node.info.accelerators]
+    node.kubernetes.resources.add(capacity=3, allocatable=2, requested=1, accelerator_ids=ids)
+    node.info.accelerators[0].allocatable = node.info.accelerators[1].allocatable = True
+    for schedulable, free in ((True, "idle"), (False, "cordoned")):
+        node.kubernetes.schedulable = schedulable
+        states = [each.closed_value for each in gauges.marks(node) if each.gauge is gauges.GPUS]
+        assert states == ["busy", free, "unhealthy"]

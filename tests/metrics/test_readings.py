@@ -15,6 +15,7 @@ from gpufleet.shim.v1.readings_service_pb2 import GetReadingsRequest
 from gpufleet.shim.v1.readings_service_pb2_grpc import ReadingsServiceStub
 from gpufleet_accelerators.readings import amd
 from gpufleet_accelerators.settings import Settings
+from gpufleet_rpc import channels
 from gpufleet_rpc.addresses import TcpAddress, parse_address
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_rpc.listening import Listen
@@ -26,7 +27,7 @@ from gpufleet_sim.nvidia import add_nvidia
 from tests.accelerators.nvidia.stand_ins import record_calls
 from tests.metrics.scraping import promtool, total
 from tests.support.processes import free_address
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, until
 
 
 @pytest.fixture(autouse=True)
@@ -129,12 +130,15 @@ def test_the_shim_serves_prometheus(shell, tree):
         httpx.Client(base_url=f"http://{address}", trust_env=False, timeout=60) as http,
     ):
         garbage.sendall(b"\x16\x03 not http\r\n\r\n")
-        page = http.get("/metrics").text
+        with channels.connect_blocking(parse_address(process.address)) as channel:
+            ReadingsServiceStub(channel).GetReadings(GetReadingsRequest())
+        page = until(lambda: "_ratio{" in (text := http.get("/metrics").text) and text)
         assert [http.get("/").status_code, http.post("/metrics").status_code] == [404, 405]
         assert process.stop() == 0
     assert total(page, "gpufleet_gpu_utilization_ratio", index="0", vendor="nvidia") == 0.4
     assert total(page, "gpufleet_gpu_memory_used_bytes") == 2 * 2**20
     assert total(page, "gpufleet_gpu_power_watts") is None
+    assert total(page, "gpufleet_shim_requests_total", method="GetReadings", code="OK") == 1
     assert {log["level"] for log in process.logs} == {"info"}
     promtool("check", "metrics", text=page)
 
