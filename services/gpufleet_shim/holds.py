@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.container_pb2 import Container
+from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
 from gpufleet.common.v1.usage_pb2 import Holder, Usage
 from gpufleet.inventory.v1.instance_pb2 import Instance
@@ -51,6 +52,10 @@ class Holds:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._has_report.wait(), FIRST_REPORT_SECONDS)
         self._has_report.set()
+
+    @property
+    def info(self) -> InstanceInfo:
+        return self._monitor.state.info
 
     @property
     def accelerators(self) -> list[Accelerator]:
