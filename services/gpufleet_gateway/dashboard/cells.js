@@ -24,7 +24,13 @@ export function cells({ cells: all, counts }) {
     all.reduce((room, each) => room + (each.card ? 0.5 : 1), 0) > MOST_CELLS
       ? present.map(([state, count]) => h("span", { class: "counted", title: state }, swatch(state), count))
       : cards.map((parts) =>
-          parts[0].card ? h("span", { class: "split" }, parts.map((each) => cell(each, true))) : cell(parts[0]),
+          parts[0].card
+            ? h(
+                "span",
+                { class: "split" },
+                parts.map((each) => cell(each, true)),
+              )
+            : cell(parts[0]),
         );
   const label = present.map(([state, count]) => `${count} ${state}`).join(", ");
   return all.length > 0 && h("span", { class: "cells", role: "img", "aria-label": label }, drawn);

@@ -11,8 +11,8 @@ const LABELS = {
   refused: ["Locked", "warn"],
 };
 
-const [indicator, lost, form, token, refusal] = ["connection", "lost", "sign-in", "token", "refusal"].map((id) =>
-  document.getElementById(id),
+const [indicator, lost, form, token, refusal] = ["connection", "lost", "sign-in", "token", "refusal"].map(
+  (id) => document.getElementById(id),
 );
 
 export function showConnection(fleet, main, onSignedIn) {

@@ -3,8 +3,8 @@
 import { get } from "./api.js";
 import { h, patch } from "./dom.js";
 import { remember } from "./location.js";
-import { hostLinks, note, prose, unavailable, verdict } from "./parts.js";
-import { joined, plural } from "./words.js";
+import { hostLinks, note, prose, tag, unavailable, verdict } from "./parts.js";
+import { plural } from "./words.js";
 
 const FITS = {
   FIT_RUNS: ["Runs", "good"],
@@ -20,7 +20,8 @@ export function cudaQuestion(settings, signal) {
 
   async function refresh() {
     const { cuda } = settings;
-    if (!cuda) return patch(answer, note("Give the version of CUDA that a program or an image was built with."));
+    if (!cuda)
+      return patch(answer, note("Give the version of CUDA that a program or an image was built with."));
     const { reply, error } = await get("drivers:checkCuda", { cuda }, signal);
     if (cuda === settings.cuda) patch(answer, error ? refusal(error) : sortedHosts(reply.groups));
   }
@@ -41,22 +42,24 @@ const refusal = (error) =>
 
 function sortedHosts(groups) {
   if (!groups.length) return note("There are no hosts yet.");
-  return [...Map.groupBy(groups, (group) => (group.fit in FITS ? group.fit : "FIT_UNKNOWN"))].map(([fit, alike]) => {
-    const [title, tone] = FITS[fit];
-    const count = alike.reduce((sum, group) => sum + group.host_count, 0);
-    return h(
-      "section",
-      { class: `notice ${tone}-edge`, "aria-label": title },
-      h("h3", {}, verdict(title, tone), " ", h("span", { class: "tag" }, plural(count, "host"))),
-      alike.map(explained),
-    );
-  });
+  return [...Map.groupBy(groups, (group) => (group.fit in FITS ? group.fit : "FIT_UNKNOWN"))].map(
+    ([fit, alike]) => {
+      const [title, tone] = FITS[fit];
+      const count = alike.reduce((sum, group) => sum + group.host_count, 0);
+      return h(
+        "section",
+        { class: `notice ${tone}-edge`, "aria-label": title },
+        h("h3", {}, verdict(title, tone), " ", tag(plural(count, "host"))),
+        alike.map(explained),
+      );
+    },
+  );
 }
 
-const explained = ({ hosts, host_count: count, model, version, reason, least_driver: least }) =>
+const explained = ({ hosts, host_count: count, model, reason, least_driver: least }) =>
   h(
     "p",
     { class: "fit" },
-    h("span", {}, hostLinks(hosts, count), " ", h("span", { class: "quiet" }, joined(model, version))),
-    h("small", {}, prose(reason), least && ` Least driver: ${least}.`),
+    h("span", {}, hostLinks(hosts, count), " ", model && tag(model)),
+    h("small", {}, prose(reason), least && `; the least driver is ${least}`),
   );

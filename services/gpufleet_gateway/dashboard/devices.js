@@ -12,7 +12,8 @@ export const STATES = {
 };
 
 /** A Kubernetes node may not tell which card a MIG slice is part of. */
-export const isSlice = (device) => Boolean(device.parent_id || (device.profile && device.vendor === "nvidia"));
+export const isSlice = (device) =>
+  Boolean(device.parent_id || (device.profile && device.vendor === "nvidia"));
 
 /** Every accelerator. One that is `aside` takes no work by design: a split card, or a display's GPU. */
 export function devicesOf(instance) {
@@ -41,7 +42,10 @@ export function devicesOf(instance) {
 function sharesOf({ accelerator_ids: ids, replicas, requested }) {
   const total = replicas || 1;
   const taken = (position) => Math.max(0, Math.min(total, requested - position * total));
-  return ids.map((id, position) => [id, { total, taken: requested === undefined ? undefined : taken(position) }]);
+  return ids.map((id, position) => [
+    id,
+    { total, taken: requested === undefined ? undefined : taken(position) },
+  ]);
 }
 
 function stateOf({ status, kubernetes: node }, accelerator, use, shares) {

@@ -5,10 +5,10 @@ import { cudaQuestion } from "./cuda-question.js";
 import { h, patch } from "./dom.js";
 import { fleetLink } from "./location.js";
 import { coalesced } from "./pacing.js";
-import { card, hostLinks, note, prose, toneOf, unavailable, verdict } from "./parts.js";
+import { card, hostLinks, note, prose, table, toneOf, unavailable, verdict } from "./parts.js";
 import { enumWord, joined, naturally, plural, UNKNOWN } from "./words.js";
 
-const REST_MS = 2000;
+const REST_MS = 5000;
 const SEVERITIES = ["SEVERITY_ERROR", "SEVERITY_WARNING", "SEVERITY_INFO"];
 
 const hostCount = (groups) => groups.reduce((sum, group) => sum + group.host_count, 0);
@@ -16,7 +16,11 @@ const bySeverity = (one, other) => SEVERITIES.indexOf(one.severity) - SEVERITIES
 const severityOf = (finding) => enumWord(finding.severity, "SEVERITY");
 
 export function driversPage({ main, fleet, settings, signal }) {
-  const [versions, findings, cuda] = [h("div"), h("div"), cudaQuestion(settings, signal)];
+  const [versions, findings, cuda] = [
+    h("div"),
+    h("div", { class: "findings" }),
+    cudaQuestion(settings, signal),
+  ];
   const load = async () => {
     const { groups, error } = await everyGroup(signal);
     patch(versions, error ? unavailable("Drivers", error) : chart(groups));
@@ -26,12 +30,8 @@ export function driversPage({ main, fleet, settings, signal }) {
   const refresh = coalesced(load, REST_MS, signal);
   main.append(
     h("h1", {}, "Drivers"),
-    h(
-      "div",
-      { class: "pair" },
-      h("div", {}, card("Versions by model", versions)),
-      h("div", {}, card("Will it run here?", cuda.element), card("Findings", findings)),
-    ),
+    h("div", { class: "pair" }, card("Versions by model", versions), card("Will it run here?", cuda.element)),
+    card("Findings", findings),
   );
   fleet.addEventListener("change", refresh, { signal });
   refresh();
@@ -66,7 +66,11 @@ function chart(groups) {
       "div",
       { class: "model" },
       h("h3", {}, model, h("small", {}, vendor)),
-      h("div", {}, bars.map((each) => bar(each, longest))),
+      h(
+        "div",
+        {},
+        bars.map((each) => bar(each, longest)),
+      ),
     );
   });
 }
@@ -83,7 +87,11 @@ function bar(groups, longest) {
     h(
       "span",
       {},
-      h("span", { class: "amount", "--share": hostCount(groups) / longest }, plural(hostCount(groups), "host")),
+      h(
+        "span",
+        { class: "amount", "--share": hostCount(groups) / longest },
+        plural(hostCount(groups), "host"),
+      ),
       codes.length > 0 && h("small", {}, verdict(joined(...codes), tone)),
     ),
   );
@@ -92,13 +100,13 @@ function bar(groups, longest) {
 function findingsOf(groups) {
   const findings = groups.flatMap((group) => group.findings.map((finding) => ({ ...finding, group })));
   if (!findings.length) return note("No driver is odd, past its end of life, or waiting for a reboot.");
-  return findings.sort(bySeverity).map(({ group, ...finding }) =>
-    h(
-      "article",
-      { class: `notice ${toneOf(severityOf(finding))}-edge` },
-      h("h3", {}, verdict(severityOf(finding)), " ", joined(group.model, group.version, `fleet ${group.fleet}`)),
-      h("div", {}, prose(finding.message)),
+  const rows = findings
+    .sort(bySeverity)
+    .map(({ group, ...finding }) => [
+      verdict(severityOf(finding)),
+      [joined(group.model, group.version), h("small", {}, `fleet ${group.fleet}`)],
+      prose(finding.message),
       hostLinks(finding.hosts, finding.host_count),
-    ),
-  );
+    ]);
+  return table(["Severity", "Driver", "Finding", "Hosts"], rows);
 }

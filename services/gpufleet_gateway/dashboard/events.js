@@ -28,6 +28,7 @@ export function eventList(parameters, signal) {
   const element = h("div");
   const load = async () => {
     const { reply, error } = await get("events", parameters, signal);
+    if (error && element.querySelector("li")) return;
     patch(element, error ? unavailable("History", error) : listed(reply, !parameters.instance));
   };
   const refresh = coalesced(load, REST_MS, signal);
@@ -38,7 +39,11 @@ export function eventList(parameters, signal) {
 function listed({ events, next_page_token: more }, withHost) {
   if (!events.length) return note("Nothing has happened yet.");
   return [
-    h("ol", { class: "events" }, events.map((event) => line(event, withHost))),
+    h(
+      "ol",
+      { class: "events" },
+      events.map((event) => line(event, withHost)),
+    ),
     more && note(prose("`gpufleet events` lists the earlier ones.")),
   ];
 }

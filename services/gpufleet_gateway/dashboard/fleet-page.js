@@ -10,10 +10,17 @@ import { kindsLegend, summary } from "./summary.js";
 import { VirtualList } from "./virtual-list.js";
 import { naturally, number, plural } from "./words.js";
 
-const REDRAW_MS = 250;
-const COLUMNS = { name: "Name", fleet: "Fleet", gpu: "GPU", idle: "State", driver: "Driver", health: "Health" };
+const REDRAW_MS = 400;
+const COLUMNS = {
+  name: "Name",
+  fleet: "Fleet",
+  gpu: "GPU",
+  idle: "State",
+  driver: "Driver",
+  health: "Health",
+};
 const FILTERS = [
-  { name: "fleet", label: "Fleet", all: "All fleets", valuesOf: (host) => host.fleet },
+  { name: "fleet", label: "Fleet", all: "All fleets", valuesOf: (host) => [host.fleet] },
   { name: "gpu", label: "GPU", all: "All GPUs", valuesOf: (host) => host.models },
   { name: "driver", label: "Driver", all: "All drivers", valuesOf: (host) => host.versions },
 ];
@@ -21,7 +28,12 @@ const FILTERS = [
 export function fleetPage({ main, fleet, settings, signal }) {
   const list = new VirtualList(row, signal);
   const counts = h("section", { class: "summary", "aria-label": "Summary", onclick: onButton(toggleState) });
-  const header = h("div", { class: "row titles", role: "row", "aria-rowindex": 1, onclick: onButton(sortBy) });
+  const header = h("div", {
+    class: "row titles",
+    role: "row",
+    "aria-rowindex": 1,
+    onclick: onButton(sortBy),
+  });
   const table = h("div", { class: "hosts", role: "table", "aria-label": "Hosts" }, header, list.element);
   const [found, advice] = [h("span", { role: "status" }), h("div")];
   const search = h("input", {
@@ -72,6 +84,7 @@ export function fleetPage({ main, fleet, settings, signal }) {
     patch(header, titles(sort()));
     patch(found, isFiltered ? `${number(shown.length)} of ${plural(ordered.length, "host")}` : "All hosts");
     patch(advice, !shown.length && whyEmpty(fleet));
+    counts.hidden = !ordered.length;
     table.hidden = !shown.length;
     table.ariaRowCount = shown.length + 1;
     list.show(shown);
@@ -101,8 +114,14 @@ const onButton = (act) => (event) => {
 };
 
 function offer(select, { all, valuesOf }, hosts, chosen = "") {
-  const values = [...new Set([chosen, ...hosts.flatMap(valuesOf)])].filter(Boolean).sort(naturally);
-  patch(select, new Option(all, ""), values.map((value) => new Option(value, value)));
+  const seen = new Set([chosen]);
+  for (const host of hosts) for (const value of valuesOf(host)) seen.add(value);
+  const values = [...seen].filter(Boolean).sort(naturally);
+  patch(
+    select,
+    new Option(all, ""),
+    values.map((value) => new Option(value, value)),
+  );
   select.value = chosen;
 }
 
@@ -117,7 +136,8 @@ function titles(sort) {
 }
 
 function row(host) {
-  const column = (name, title, ...content) => h("span", { role: "cell", class: `host-${name}`, title }, content);
+  const column = (name, title, ...content) =>
+    h("span", { role: "cell", class: `host-${name}`, title }, content);
   const isSaidByTag = host.simulated && host.fleet === "simulated";
   return [
     column("name", host.name, h("a", { href: hostLink(host.name) }, host.name)),

@@ -5,7 +5,7 @@ import { sleep } from "./pacing.js";
 import { recordOf } from "./record.js";
 
 const FIRST_RETRY_MS = 500;
-const LONGEST_RETRY_MS = 5000;
+const LONGEST_RETRY_MS = 3000;
 
 /** Dispatches `change` when its hosts change, and `connection` when its connection does. */
 export class Fleet extends EventTarget {
@@ -43,7 +43,7 @@ export class Fleet extends EventTarget {
         this.#report(error.status === 401 ? "refused" : "lost", error);
         if (error.status === 401) return;
       }
-      await sleep(Math.round(retryMs * (0.5 + Math.random() / 2)), signal);
+      await sleep(retryMs * (0.5 + Math.random() / 2));
       retryMs = Math.min(2 * retryMs, LONGEST_RETRY_MS);
     }
   }

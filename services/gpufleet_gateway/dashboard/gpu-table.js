@@ -18,7 +18,14 @@ export function gpuTable(instance, devices, samples) {
     ["Id", ({ accelerator }) => h("small", { class: "id" }, accelerator.id)],
   ];
   const rows = devices.map((device) => columns.map(([, contentOf]) => contentOf(device)));
-  return h("div", { class: "gpus" }, table(columns.map(([title]) => title), rows));
+  return h(
+    "div",
+    { class: "gpus" },
+    table(
+      columns.map(([title]) => title),
+      rows,
+    ),
+  );
 }
 
 function identity({ accelerator: own, number }, devices) {
@@ -40,7 +47,9 @@ function identity({ accelerator: own, number }, devices) {
 }
 
 function state(device, health) {
-  const codes = health?.accelerators.find((each) => each.accelerator_id === device.accelerator.id)?.problem_codes;
+  const codes = health?.accelerators.find(
+    (each) => each.accelerator_id === device.accelerator.id,
+  )?.problem_codes;
   return [
     device.aside
       ? h("span", { class: "quiet" }, device.aside)
@@ -65,7 +74,9 @@ function readingColumns(samples) {
     samples.map((sample) => sample.accelerators.find((each) => each.accelerator_id === accelerator.id) ?? {});
   const latest = (field, show) => (device) => {
     const value = series(device).at(-1)[field];
-    return value === undefined ? h("span", { class: "quiet" }, words.UNKNOWN) : show(Math.round(value), device);
+    if (value !== undefined) return show(Math.round(value), device);
+    // What a slice has no reading of is told by its card's row.
+    return !device.accelerator.parent_id && h("span", { class: "quiet" }, words.UNKNOWN);
   };
   return [
     ["Compute", latest("utilization_percent", (percent, device) => compute(percent, series(device)))],
@@ -78,7 +89,9 @@ function readingColumns(samples) {
 function compute(percent, series) {
   const known = series.map((each) => each.utilization_percent).filter((each) => each !== undefined);
   const values = known.length > 1 ? known : [percent, percent];
-  const line = values.map((value, position) => `${(100 * position) / (values.length - 1)},${100 - value}`).join(" ");
+  const line = values
+    .map((value, position) => `${(100 * position) / (values.length - 1)},${100 - value}`)
+    .join(" ");
   return h(
     "div",
     { class: "trend" },

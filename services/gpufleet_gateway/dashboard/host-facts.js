@@ -5,13 +5,28 @@ import { card, labelled, prose, table, toneOf, verdict } from "./parts.js";
 import { ago, driverVersion, enumWord, gigabytes, joined, NONE, sharing, UNKNOWN } from "./words.js";
 
 const numbersOf = (ids, devices) =>
-  devices.filter((each) => ids.includes(each.accelerator.id)).map((each) => `#${each.number}`).join(" ");
+  devices
+    .filter((each) => ids.includes(each.accelerator.id))
+    .map((each) => `#${each.number}`)
+    .join(" ");
 
 export function facts({ id, address, ssh, status, status_time: since, certificate, kubernetes: node, info }) {
-  const { hostname, os, kernel, wsl, memory_mib: memory, disk_mib: disk, drivers = [], addresses = [] } = info ?? {};
+  const {
+    hostname,
+    os,
+    kernel,
+    wsl,
+    memory_mib: memory,
+    disk_mib: disk,
+    drivers = [],
+    addresses = [],
+  } = info ?? {};
   return labelled([
     ...drivers.map((each) => ["Driver", driver(each)]),
-    ["Status", enumWord(status, "INSTANCE_STATUS") + (since ? ` since ${new Date(since).toLocaleString()}` : "")],
+    [
+      "Status",
+      enumWord(status, "INSTANCE_STATUS") + (since ? ` since ${new Date(since).toLocaleString()}` : ""),
+    ],
     ["Host name", hostname],
     ["System", joined(os, kernel && `Linux ${kernel}`, wsl && "WSL2")],
     ["CPUs", joined(info?.cpu_count, info?.cpu_model, info?.architecture)],
@@ -44,10 +59,9 @@ export function problems({ info }, devices) {
       { class: `notice ${toneOf(severity)}-edge` },
       h("h3", {}, verdict(severity), " ", problem.code, subject && ` (${subject})`),
       labelled(
-        Object.entries({ Seen: problem.message, Cause: problem.cause, Fix: problem.fix }).map(([label, text]) => [
-          label,
-          text && prose(text),
-        ]),
+        Object.entries({ Seen: problem.message, Cause: problem.cause, Fix: problem.fix }).map(
+          ([label, text]) => [label, text && prose(text)],
+        ),
       ),
     );
   };
@@ -63,7 +77,10 @@ export function containers({ usage }, devices) {
     each.owner,
     each.image,
   ]);
-  return rows?.length > 0 && card("Containers", table(["Name", "Project", "GPUs", "State", "Owner", "Image"], rows));
+  return (
+    rows?.length > 0 &&
+    card("Containers", table(["Name", "Project", "GPUs", "State", "Owner", "Image"], rows))
+  );
 }
 
 function containerState({ state, health, exit_code: exitCode }) {

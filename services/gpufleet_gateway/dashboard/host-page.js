@@ -60,7 +60,9 @@ export function hostPage({ main, fleet, name, signal }) {
 
 const isOnline = (instance) => instance?.status === "INSTANCE_STATUS_ONLINE";
 const hasReadings = (instance) =>
-  isOnline(instance) && instance.info?.accelerators.length && instance.info.capabilities.includes("get_readings");
+  isOnline(instance) &&
+  instance.info?.accelerators.length &&
+  instance.info.capabilities.includes("get_readings");
 
 const missing = (name, error) =>
   empty(
@@ -73,7 +75,13 @@ function report(instance, readings) {
   const [host, devices] = [recordOf(instance), devicesOf(instance)];
   const samples = hasReadings(instance) ? readings.samples : [];
   return [
-    h("div", { class: "headline" }, h("h1", {}, host.name), verdict(host.verdict), host.simulated && tag("simulated")),
+    h(
+      "div",
+      { class: "headline" },
+      h("h1", {}, host.name),
+      verdict(host.verdict),
+      host.simulated && tag("simulated"),
+    ),
     note("In the fleet ", h("a", { href: fleetLink({ fleet: host.fleet }) }, host.fleet)),
     h("div", {}, notices(instance), problems(instance, devices)),
     card(
@@ -97,7 +105,11 @@ function notices({ status, status_time: since, status_message: why = "", usage, 
     h("p", { class: `notice ${tone}-edge` }, title && h("strong", {}, title, " "), prose(text));
   return [
     status === "INSTANCE_STATUS_UNREACHABLE"
-      ? notice("bad", `Became unreachable${since ? ` ${ago(since)}` : ""}. These are its last known facts.`, why)
+      ? notice(
+          "bad",
+          `Became unreachable${since ? ` ${ago(since)}` : ""}. These are its last known facts.`,
+          why,
+        )
       : why && notice("plain", "", why),
     usage?.cordon_reason && notice("warn", "Cordoned:", usage.cordon_reason),
     node?.unschedulable_reason && notice("warn", "Not schedulable:", node.unschedulable_reason),

@@ -2,7 +2,11 @@
 
 export function current() {
   const [, page, name, query] = location.hash.match(/^#?\/?([^/?]*)\/?([^?]*)\??(.*)$/);
-  return { page: page || "fleet", name: decoded(name), settings: Object.fromEntries(new URLSearchParams(query)) };
+  return {
+    page: page || "fleet",
+    name: decoded(name),
+    settings: Object.fromEntries(new URLSearchParams(query)),
+  };
 }
 
 function decoded(text) {

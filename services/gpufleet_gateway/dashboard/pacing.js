@@ -1,11 +1,6 @@
 // Keeps a busy fleet from flooding the page, and the page from flooding the server.
 
-export function sleep(ms, signal) {
-  return new Promise((resolve) => {
-    AbortSignal.any([signal, AbortSignal.timeout(ms)]).addEventListener("abort", resolve);
-    if (signal.aborted) resolve();
-  });
-}
+export const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
 /** Runs `work` at once, and then rests. All calls made meanwhile become one more run. */
 export function coalesced(work, restMs, signal) {
@@ -19,7 +14,7 @@ export function coalesced(work, restMs, signal) {
       while (isWanted && !signal.aborted) {
         isWanted = false;
         await work();
-        await sleep(restMs, signal);
+        await sleep(restMs);
       }
     } finally {
       isRunning = false;
@@ -31,6 +26,6 @@ export function coalesced(work, restMs, signal) {
 export async function repeat(work, restMs, signal) {
   while (!signal.aborted) {
     if (!document.hidden) await work();
-    await sleep(restMs, signal);
+    await sleep(restMs);
   }
 }

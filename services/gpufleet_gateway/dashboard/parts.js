@@ -27,18 +27,34 @@ export const labelled = (pairs) =>
   h(
     "dl",
     {},
-    pairs.filter(([, value]) => value?.length).map(([label, value]) => [h("dt", {}, label), h("dd", {}, value)]),
+    pairs
+      .filter(([, value]) => value?.length)
+      .map(([label, value]) => [h("dt", {}, label), h("dd", {}, value)]),
   );
 
 export const table = (titles, rows) =>
   h(
     "table",
     {},
-    h("thead", {}, h("tr", {}, titles.map((title) => h("th", { scope: "col" }, title)))),
+    h(
+      "thead",
+      {},
+      h(
+        "tr",
+        {},
+        titles.map((title) => h("th", { scope: "col" }, title)),
+      ),
+    ),
     h(
       "tbody",
       {},
-      rows.map((row) => h("tr", {}, row.map((cell, column) => h("td", { "data-title": titles[column] }, cell)))),
+      rows.map((row) =>
+        h(
+          "tr",
+          {},
+          row.map((cell, column) => h("td", { "data-title": titles[column] }, cell)),
+        ),
+      ),
     ),
   );
 

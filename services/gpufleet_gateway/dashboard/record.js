@@ -28,7 +28,8 @@ export function recordOf(instance) {
     models: unique(cards.map(words.model)),
     gpus: gpusOf(info, cards),
     versions: drivers.map(words.driverVersion),
-    driver: drivers.map(withStaleness).join(" ") || (info && !instance.kubernetes ? words.NONE : words.UNKNOWN),
+    driver:
+      drivers.map(withStaleness).join(" ") || (info && !instance.kubernetes ? words.NONE : words.UNKNOWN),
     notes: unique([...problems.map((problem) => problem.code), ...notesOf(instance, devices)]).join(", "),
     users: unique(holders.map((holder) => holder.user || holder.name)).join(", "),
     cells: devices.map(({ number, state, card, isPart, shares }) => ({
@@ -52,8 +53,14 @@ const withStaleness = (driver) => words.driverVersion(driver) + (driver.stale ? 
 
 /** Leaves out MIG slices and a display's integrated GPU, where there is anything else. */
 function headline(accelerators) {
-  const cards = orAll(accelerators.filter((each) => !isSlice(each)), accelerators);
-  return orAll(cards.filter((each) => each.allocatable || !each.integrated), cards);
+  const cards = orAll(
+    accelerators.filter((each) => !isSlice(each)),
+    accelerators,
+  );
+  return orAll(
+    cards.filter((each) => each.allocatable || !each.integrated),
+    cards,
+  );
 }
 
 function driversOf(info, cards) {

@@ -1,14 +1,13 @@
 // Which hosts the URL's settings choose, and in what order.
 
-import { compare, sortKey } from "./words.js";
+import { compare, naturally } from "./words.js";
 
 const WORST_FIRST = ["unreachable", "unhealthy", "degraded", "pending", "unverified", "online", "healthy"];
-const SORT_KEYS = new Map([
-  ["name", (host) => host.key],
-  ["fleet", (host) => sortKey(host.fleet)],
-  ["gpu", (host) => sortKey(host.gpus)],
-  ["idle", (host) => -host.counts.idle],
-  ["driver", (host) => sortKey(host.driver)],
+const COLUMNS = new Map([
+  ["fleet", (host) => host.fleet],
+  ["gpu", (host) => host.gpus],
+  ["idle", (host) => host.counts.idle],
+  ["driver", (host) => host.driver],
   ["health", (host) => WORST_FIRST.indexOf(host.verdict)],
 ]);
 
@@ -24,14 +23,19 @@ export function matching(hosts, { q = "", fleet, gpu, driver }) {
 }
 
 export const inState = (hosts, state) =>
-  state ? hosts.filter((host) => (state === "attention" ? host.needsAttention : host.counts[state] > 0)) : hosts;
+  state
+    ? hosts.filter((host) => (state === "attention" ? host.needsAttention : host.counts[state] > 0))
+    : hosts;
 
-/** `sort` names a column, after a dash for the reverse order. */
+/** `sort` names a column, after a dash for the reverse order. Hosts that tie go by name. */
 export function sorted(hosts, sort) {
-  const keyOf = SORT_KEYS.get(sort.replace(/^-/, "")) ?? SORT_KEYS.get("name");
-  const direction = sort.startsWith("-") ? -1 : 1;
-  return hosts
-    .map((host) => ({ host, key: keyOf(host) }))
-    .sort((one, other) => direction * compare(one.key, other.key) || compare(one.host.key, other.host.key))
-    .map(({ host }) => host);
+  const [column, isReversed] = [sort.replace(/^-/, ""), sort.startsWith("-")];
+  const byName = hosts.toSorted((one, other) => compare(one.key, other.key));
+  if (!COLUMNS.has(column)) return isReversed ? byName.reverse() : byName;
+  // A column has few distinct values, so sorting those is cheaper than sorting the hosts again.
+  const groups = Map.groupBy(byName, (host) => String(COLUMNS.get(column)(host)));
+  const values = [...groups.keys()].sort(naturally);
+  const isMostFirst = column === "idle";
+  if (isReversed !== isMostFirst) values.reverse();
+  return values.flatMap((value) => groups.get(value));
 }

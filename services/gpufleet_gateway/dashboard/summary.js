@@ -6,7 +6,10 @@ import { h } from "./dom.js";
 import { number, plural } from "./words.js";
 
 export function summary(hosts, chosen) {
-  const totals = Object.keys(STATES).map((state) => [state, hosts.reduce((sum, host) => sum + host.counts[state], 0)]);
+  const totals = Object.keys(STATES).map((state) => [
+    state,
+    hosts.reduce((sum, host) => sum + host.counts[state], 0),
+  ]);
   const gpus = totals.reduce((sum, [, count]) => sum + count, 0);
   const troubled = hosts.filter((host) => host.needsAttention).length;
   const tile = (state, count, title, ...label) =>
@@ -35,9 +38,15 @@ export function summary(hosts, chosen) {
     h(
       "div",
       { class: "shares", "aria-hidden": "true" },
-      totals.map(([state, count]) => count > 0 && h("span", { class: state, title: state, "--share": count })),
+      totals.map(
+        ([state, count]) => count > 0 && h("span", { class: state, title: state, "--share": count }),
+      ),
     ),
-    h("div", { class: "tiles" }, totals.map(([state, count]) => tile(state, count, STATES[state], swatch(state), state))),
+    h(
+      "div",
+      { class: "tiles" },
+      totals.map(([state, count]) => tile(state, count, STATES[state], swatch(state), state)),
+    ),
   ];
 }
 
@@ -45,6 +54,15 @@ export const kindsLegend = () =>
   h(
     "span",
     { class: "legend" },
-    h("span", {}, h("span", { class: "split" }, ["busy", "idle", "idle"].map((state) => swatch(state, "part"))), "slices"),
+    h(
+      "span",
+      {},
+      h(
+        "span",
+        { class: "split" },
+        ["busy", "idle", "idle"].map((state) => swatch(state, "part")),
+      ),
+      "slices",
+    ),
     h("span", {}, swatch("idle", "shared", { "--taken": 0.25 }), "shared card"),
   );

@@ -15,7 +15,7 @@ const MEANINGS = {
   LINK_TYPE_CROSS_SOCKET: "across sockets",
 };
 const FABRICS = ["LINK_TYPE_NVLINK", "LINK_TYPE_XGMI"];
-const [LABELS, COLUMN, CHIP, LANE] = [150, 46, 34, 32];
+const [LABELS, COLUMN, CHIP, LANE, HEADING] = [150, 46, 34, 32, 28];
 
 const meaning = ({ type, count }) => joined(MEANINGS[type] ?? "another link", count && plural(count, "link"));
 const x = (column) => LABELS + (column + 0.5) * COLUMN;
@@ -36,7 +36,12 @@ export function topology(devices, links) {
       { class: "topology", tabindex: 0, role: "img", "aria-label": inWords.join("; ") },
       svg(
         "svg",
-        { viewBox: `0 0 ${width} ${height}`, "--width": `${width}px` },
+        {
+          viewBox: `0 ${-HEADING} ${width} ${height + HEADING}`,
+          "--width": `${width}px`,
+          "aria-hidden": "true",
+        },
+        shown.map(numaHeading),
         shown.map((device, column) => chip(device, column, y(lanes.length - 1))),
         lanes.map(lane),
       ),
@@ -50,7 +55,9 @@ function lanesOf(links, shown) {
   const lanes = [];
   for (const link of links) {
     const label = meaning(link);
-    const group = shown.flatMap((each, column) => (link.accelerator_ids.includes(each.accelerator.id) ? column : []));
+    const group = shown.flatMap((each, column) =>
+      link.accelerator_ids.includes(each.accelerator.id) ? column : [],
+    );
     if (!group.length) continue;
     const isClearOf = (other) => other.at(-1) < group[0] || group.at(-1) < other[0];
     const fitting = lanes.find((each) => each.label === label && each.groups.every(isClearOf));
@@ -58,6 +65,19 @@ function lanesOf(links, shown) {
     else lanes.push({ label, isFabric: FABRICS.includes(link.type), groups: [group] });
   }
   return lanes;
+}
+
+/** Neighbours on one NUMA node share a rule, and the first of them names it. */
+function numaHeading({ accelerator: { numa_node: node } }, column, shown) {
+  if (node === undefined || shown[column - 1]?.accelerator.numa_node === node) return false;
+  const end = shown.findIndex((each, other) => other > column && each.accelerator.numa_node !== node);
+  const [left, right] = [x(column) - CHIP / 2, x((end < 0 ? shown.length : end) - 1) + CHIP / 2];
+  return svg(
+    "g",
+    { class: "numa" },
+    svg("text", { x: (left + right) / 2, y: -18 }, `NUMA ${node}`),
+    svg("line", { x1: left, x2: right, y1: -7, y2: -7 }),
+  );
 }
 
 const chip = ({ number, state, aside }, column, bottom) =>

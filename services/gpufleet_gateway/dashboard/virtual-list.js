@@ -51,7 +51,8 @@ export class VirtualList {
     this.#rows = new Map(positions.map((position) => [this.#items[position].id, this.#row(position)]));
     for (const [id, { element }] of before) if (!this.#rows.has(id)) element.remove();
     [...this.#rows.values()].forEach(({ element }, place) => {
-      if (this.element.children[place] !== element) this.element.insertBefore(element, this.element.children[place]);
+      if (this.element.children[place] !== element)
+        this.element.insertBefore(element, this.element.children[place]);
     });
     // Moving an element takes its focus away.
     if (focused !== document.activeElement && focused.isConnected) focused.focus({ preventScroll: true });
@@ -69,7 +70,14 @@ export class VirtualList {
 
   #onKey(event) {
     const page = Math.floor(innerHeight / this.#rowHeight) - 2;
-    const steps = { ArrowDown: 1, ArrowUp: -1, PageDown: page, PageUp: -page, End: Infinity, Home: -Infinity };
+    const steps = {
+      ArrowDown: 1,
+      ArrowUp: -1,
+      PageDown: page,
+      PageUp: -page,
+      End: Infinity,
+      Home: -Infinity,
+    };
     if (!(event.key in steps)) return;
     event.preventDefault();
     this.focus(this.#focused + steps[event.key]);
