@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# Without cached bytecode, every command and every process of the tests would compile the project anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install tools run demo test lint format protos proto-image bench constraints
 
@@ -10,6 +12,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "gpufleet needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@$(BIN)/python -m compileall -q libs services
 	@touch $@
 
 # What some tests need beside Python. Without it they skip.

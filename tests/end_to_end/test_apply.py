@@ -23,6 +23,9 @@ from tests.support.processes import Shell
 from tests.support.sshd import USER, servers
 from tests.support.waiting import until
 
+# They share one install, and would race each other for ports.
+pytestmark = pytest.mark.xdist_group("apply")
+
 DRIVER = "570.172.08"
 STATE = ".local/state/gpufleet"
 
