@@ -33,29 +33,30 @@ NOT_NVIDIA = Verdict(Fit.CANNOT, "CUDA needs an NVIDIA GPU")
 def judge(platform: Platform, cuda: Version) -> Verdict:
     if platform.vendor != NVIDIA:
         return NOT_NVIDIA
-    name, has, least = cuda_text(cuda), platform.cuda, tables.least_drivers().get(cuda)
+    has, least = platform.cuda, tables.least_drivers().get(cuda)
     if has < cuda and not least:
-        return Verdict(
-            Fit.UNKNOWN, f"CUDA {name} is not in gpufleet's tables, and {platform.driver_in_words}"
-        )
+        return beyond_tables(platform, cuda)
     if limit := too_new_for_card(platform, cuda) or _too_old_for_card(platform, cuda):
         return limit
     if has >= cuda or not least:
         return Verdict(Fit.RUNS, platform.driver_in_words)
-    driver = numbers(platform.driver)
-    if not has and (platform.wsl or not driver):
+    driver = platform.linux_driver
+    if not has and not driver:
         return Verdict(Fit.UNKNOWN, "the driver's highest CUDA version is unknown")
-    if (
-        has[:1] == cuda[:1]
-        if platform.wsl or not driver
-        else tables.has_minor_version_compatibility(driver, cuda)
-    ):
+    if tables.has_minor_version_compatibility(driver, cuda) if driver else has[0] == cuda[0]:
         fit = Fit.MINOR_VERSION
-    elif "tesla" in platform.brands and not platform.wsl and tables.has_forward_compatibility(driver, cuda):
+    elif platform.is_jetson or (
+        "tesla" in platform.brands and tables.has_forward_compatibility(driver, cuda)
+    ):
         fit = Fit.FORWARD
     else:
         fit = Fit.CANNOT
     return Verdict(fit, platform.driver_in_words, platform.upgrade_to(least))
+
+
+def beyond_tables(platform: Platform, cuda: Version) -> Verdict:
+    reason = f"CUDA {cuda_text(cuda)} is not in gpufleet's tables, and {platform.driver_in_words}"
+    return Verdict(Fit.UNKNOWN, reason)
 
 
 def too_new_for_card(platform: Platform, cuda: Version) -> Verdict | None:

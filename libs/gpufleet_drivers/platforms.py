@@ -16,7 +16,7 @@ _BRANDS = (
     (r"GEFORCE|GTX|RTX.?[0-9]0[5-9]0", {"geforce", "geforcertx"}),
     (r"QUADRO", {"quadro", "quadrortx"}),
     (r"RTX.*SERVER", {"nvidiartx", "nvidia", "tesla"}),
-    (r"RTX", {"nvidiartx"}),
+    (r"RTX|\bT[0-9]{3,4}\b", {"nvidiartx"}),
     (r".", {"nvidia", "tesla"}),
 )
 
@@ -31,13 +31,22 @@ class Platform(NamedTuple):
     driver: str = ""
     # The highest version of CUDA, as the driver itself says.
     reported_cuda: str = ""
-    # The driver is then Windows', whose versions the tables do not have.
     wsl: bool = False
+
+    @property
+    def is_jetson(self) -> bool:
+        return bool(re.search(r"(?i)\b(Orin|Thor|Xavier|nvgpu)\b", self.product or self.model))
+
+    @property
+    def linux_driver(self) -> Version:
+        """Empty unless it is numbered as in the tables, which Windows' and a Jetson's are not."""
+        return () if self.wsl or self.is_jetson else numbers(self.driver)
 
     @property
     def cuda(self) -> Version:
         """The highest version that it is known to support."""
-        return numbers(self.reported_cuda) or (() if self.wsl else tables.highest_cuda(numbers(self.driver)))
+        driver, claimed = self.linux_driver, numbers(self.reported_cuda)
+        return tables.highest_cuda(driver, claimed) if driver else claimed
 
     @property
     def architecture(self) -> tables.Architecture | None:
@@ -56,7 +65,7 @@ class Platform(NamedTuple):
     def upgrade_to(self, linux_driver: str) -> str:
         """What to install here for that driver. Empty if it would not drive the card."""
         branch, architecture = numbers(linux_driver)[0], self.architecture
-        if architecture and architecture.last_branch and branch > architecture.last_branch:
+        if self.is_jetson or (architecture and branch > (architecture.last_branch or branch)):
             return ""
         return str(branch) if self.wsl else linux_driver
 

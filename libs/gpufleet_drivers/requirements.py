@@ -69,6 +69,8 @@ def judge(platform: Platform, expressions: Sequence[str]) -> Verdict:
     built_with = max((numbers(each.value) for each in minimums), default=())
     if built_with in tables.least_drivers() and (limit := cuda.too_new_for_card(platform, built_with)):
         return limit
+    if verdict.fit is not Fit.RUNS and built_with > max(platform.cuda, *tables.least_drivers()):
+        return cuda.beyond_tables(platform, built_with)
     if verdict.fit is not Fit.RUNS or not () < platform.cuda < built_with:
         return verdict
     least = tables.least_drivers().get(built_with)
@@ -109,6 +111,9 @@ def _term_holds(term: _Term, platform: Platform) -> bool | None:
         has = platform.cuda
         if has < wanted and not platform.reported_cuda and wanted not in tables.least_drivers():
             return None
+        if not has and platform.linux_driver:
+            # It is older than every release in the tables.
+            has = (0,)
     else:
         has = numbers(platform.driver if term.key == "driver" else platform.capability)
     return COMPARISONS[term.sign](has, wanted) if has else None

@@ -32,9 +32,17 @@ def least_drivers() -> dict[Version, str]:
     return dict(sorted((numbers(cuda), driver) for cuda, driver in _data()["least_driver"].items()))
 
 
-def highest_cuda(driver: Version) -> Version:
-    """The newest release that a Linux driver is known to support. Empty if there is none."""
-    return max((cuda for cuda, least in least_drivers().items() if numbers(least) <= driver), default=())
+@functools.lru_cache(maxsize=1024)
+def highest_cuda(driver: Version, claimed: Version) -> Version:
+    """The newest release that a Linux driver supports. Empty if that is unknown.
+
+    The claim is that of whichever libcuda was found. It may be a leftover or `cuda-compat`'s, while a
+    container gets the driver's own. So it counts only for what the table does not rule out.
+    """
+    floors = {cuda: numbers(least) for cuda, least in least_drivers().items()}
+    listed = max((cuda for cuda, floor in floors.items() if floor <= driver), default=())
+    is_ruled_out = any(cuda <= claimed and floor[:1] > driver[:1] for cuda, floor in floors.items())
+    return listed if is_ruled_out else max(listed, claimed)
 
 
 def has_minor_version_compatibility(driver: Version, cuda: Version) -> bool:

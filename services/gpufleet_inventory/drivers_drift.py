@@ -21,13 +21,14 @@ class Key(NamedTuple):
     model: str
     order: Version
     version: str
-    wsl: bool
+    # Windows and Jetsons number their drivers in their own ways.
+    system: str
 
     @property
     def position(self) -> str:
         """Text that sorts as the key does."""
         order = ".".join(f"{part:09}" for part in self.order)
-        return "\0".join((self.fleet, self.vendor, self.model, order, self.version, str(self.wsl)))
+        return "\0".join((self.fleet, self.vendor, self.model, order, self.version, self.system))
 
 
 class Drift:
@@ -45,7 +46,7 @@ class Drift:
         self._peers: dict[tuple[object, ...], dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
         for key, members in self._hosts.items():
             for model in (key.model, None) if key.version else ():
-                self._peers[key.fleet, key.vendor, key.wsl, model][key.version].update(members)
+                self._peers[key.fleet, key.vendor, key.system, model][key.version].update(members)
 
     def by_position(self) -> dict[str, Key]:
         return {key.position: key for key in self._hosts}
@@ -80,24 +81,25 @@ class Drift:
         )
 
     def _about_version(self, key: Key, today: date) -> Iterator[tuple[str, str]]:
-        if key.vendor == NVIDIA and not key.wsl and (ended := tables.end_of_life(key.order, today)):
+        if (key.vendor, key.system) == (NVIDIA, "linux") and (ended := tables.end_of_life(key.order, today)):
             yield "driver_end_of_life", ended
         if not key.version:
             return
         # A model may need a driver of its own, so its hosts are compared with each other where they can be.
-        peers, what = self._peers[key.fleet, key.vendor, key.wsl, key.model], key.model or key.vendor
+        peers, what = self._peers[key.fleet, key.vendor, key.system, key.model], key.model or key.vendor
         if sum(map(len, peers.values())) == 1:
-            peers, what = self._peers[key.fleet, key.vendor, key.wsl, None], key.vendor
+            peers, what = self._peers[key.fleet, key.vendor, key.system, None], key.vendor
         usual = max(peers, key=lambda version: (len(peers[version]), numbers(version), version))
-        if usual != key.version:
+        if usual != key.version and len(peers[usual]) == len(peers[key.version]):
+            yield "odd_driver", f"As many of the fleet's {what} hosts have the newer driver {usual}."
+        elif usual != key.version:
             share = f"{len(peers[usual])} of {sum(map(len, peers.values()))}"
             yield "odd_driver", f"The usual driver of the fleet's {what} hosts is {usual}, on {share}."
 
 
 def _key(fleet: str, platform: Platform) -> Key:
-    return Key(
-        fleet, platform.vendor, platform.model, numbers(platform.driver), platform.driver, platform.wsl
-    )
+    system = "wsl" if platform.wsl else "jetson" if platform.is_jetson else "linux"
+    return Key(fleet, platform.vendor, platform.model, numbers(platform.driver), platform.driver, system)
 
 
 def _about_host(host: Host, vendor: str) -> Iterator[tuple[str, str]]:

@@ -1,13 +1,18 @@
 """Drift, the CUDA question, offers and expectations, through a real inventory and real shims."""
 
 import json
+from collections import Counter
+from datetime import date
 
 import pytest
 
 from gpufleet.inventory.v1.fleet_service_pb2 import ApplyFleetRequest, Expectation
 from gpufleet.inventory.v1.fleet_service_pb2_grpc import FleetServiceStub
+from gpufleet_drivers.platforms import Platform
 from gpufleet_inventory import database
 from gpufleet_inventory.cluster_nodes import ClusterNodes
+from gpufleet_inventory.drivers_census import Host
+from gpufleet_inventory.drivers_drift import Drift
 from gpufleet_inventory.drivers_expected import Expected
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.store import Store
@@ -58,6 +63,18 @@ def nodes(tmp_path):
     ]
     path.write_text(json.dumps({"kind": "List", "items": items}))
     return path
+
+
+def test_a_tie_has_no_usual_driver_and_a_jetson_no_branch():
+    drivers = [("H100", NEW), ("H100", "580.65.06"), ("Orin", "36.4.0")]
+    drift = Drift(
+        Host(driver, "lab", 1, Counter([Platform("nvidia", model, driver=driver)]), [], False, False)
+        for model, driver in drivers
+    )
+    groups = (drift.group(key, 1, date(2026, 8, 1)) for key in drift.by_position().values())
+    assert [(*finding.hosts, finding.message) for each in groups for finding in each.findings] == [
+        ("580.65.06", f"As many of the fleet's H100 hosts have the newer driver {NEW}.")
+    ]
 
 
 async def test_drift_and_the_cuda_question(add, run, services, inventory):

@@ -16,6 +16,7 @@ V100 = Platform("nvidia", "V100")
 B200 = Platform("nvidia", "B200", "NVIDIA B200", "10.0")
 GEFORCE = Platform("nvidia", "RTX4090", "NVIDIA GeForce RTX 4090", "8.9")
 WINDOWS = GEFORCE._replace(wsl=True)
+ORIN = Platform("nvidia", "Orin", "Orin (nvgpu)", "8.7")
 WINDOW = "cuda>=12.4 brand=tesla,driver>=470,driver<471"
 
 versions = st.lists(st.integers(0, 999), min_size=3, max_size=3)
@@ -94,6 +95,14 @@ def test_any_range_is_read_or_refused(text):
         (on(H100, "700.1"), "14.0", Fit.UNKNOWN, ""),
         (on(H100, "700.1"), "12.8", Fit.RUNS, ""),
         (on(H100, "700.1", "14.1"), "14.0", Fit.RUNS, ""),
+        (on(H100, "535.183.01", "12.8"), "12.8", Fit.MINOR_VERSION, "570.26"),
+        (on(H100, "580.82.07", "12.4"), "13.0", Fit.RUNS, ""),
+        (on(H100, "565.57.01", "12.7"), "12.7", Fit.RUNS, ""),
+        (on(H100, "570", "12.8"), "12.8", Fit.RUNS, ""),
+        (on(T4._replace(product="NVIDIA T1000 8GB"), "570.26"), "13.0", Fit.CANNOT, "580.65.06"),
+        (on(ORIN, "36.4.0"), "12.6", Fit.UNKNOWN, ""),
+        (on(ORIN, "540.4.0", "12.6"), "12.6", Fit.RUNS, ""),
+        (on(ORIN, "540.4.0", "12.6"), "12.8", Fit.MINOR_VERSION, ""),
         (H100, "12.8", Fit.UNKNOWN, ""),
         (on(WINDOWS, "581.15"), "12.8", Fit.UNKNOWN, ""),
         (on(WINDOWS, "560.94", "12.6"), "12.8", Fit.MINOR_VERSION, "570"),
@@ -127,7 +136,10 @@ def test_the_end_of_a_branch():
         (on(T4, "570.26"), "arch>=8", Fit.CANNOT, ""),
         (on(V100, "580.65.06"), "cuda>=13.0", Fit.CANNOT, ""),
         (on(T4, "570.26"), "cuda>=14", Fit.UNKNOWN, ""),
-        (on(T4, "570.26", "12.8"), "cuda>=14", Fit.CANNOT, ""),
+        (on(T4, "570.26", "12.8"), "cuda>=14", Fit.UNKNOWN, ""),
+        (on(T4, "535.183.01", "12.8"), "cuda>=12.8", Fit.CANNOT, "570.26"),
+        (on(T4, "570.26", "12.2"), "cuda>=12.8", Fit.RUNS, ""),
+        (on(T4, "440.33.01"), "cuda>=12.8", Fit.CANNOT, "570.26"),
         (T4, "cuda>=12", Fit.UNKNOWN, ""),
         (on(T4, "570.26"), "colour=red", Fit.CANNOT, ""),
         (on(T4, "570.26"), "cuda>=12 colour=red", Fit.RUNS, ""),
@@ -136,6 +148,10 @@ def test_the_end_of_a_branch():
 def test_requirements(platform, expression, fit, least):
     verdict = requirements.judge(platform, [expression])
     assert (verdict.fit, verdict.least_driver) == (fit, least)
+
+
+def test_a_driver_that_says_it_lacks_a_version_beyond_the_tables_does_not_start_it():
+    assert requirements.check(on(T4, "570.26", "12.8"), ["cuda>=14"]).fit is Fit.CANNOT
 
 
 def test_the_variables_that_count():
