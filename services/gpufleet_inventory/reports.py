@@ -4,7 +4,9 @@ import asyncio
 
 import tenacity
 
+from gpufleet.common.v1.usage_pb2 import Usage
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE, Instance
+from gpufleet_inventory.events import use_changes
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.observations import Facts, Observation, observed
 from gpufleet_inventory.store import Change
@@ -12,6 +14,8 @@ from gpufleet_rpc import errors, logs
 
 # Bounds the writes that a shim can cause by flooding.
 _BATCH_PAUSE_SECONDS = 0.05
+# For each instance. It bounds how far such a shim's facts lag, too.
+MAX_WAITING = 16
 
 log = logs.logger("inventory")
 
@@ -19,21 +23,36 @@ log = logs.logger("inventory")
 class Reports:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._unstored: dict[str, Observation] = {}
+        # Oldest first.
+        self._unstored: dict[str, list[Observation]] = {}
         self._has_unstored = asyncio.Event()
         # The last reports of instances that turned out to be another one's machine.
         self._duplicates: dict[str, Observation] = {}
 
     def observe(self, instance_id: str, observation: Observation) -> None:
-        earlier = self._unstored.get(instance_id) or self._duplicates.pop(instance_id, None)
-        self._unstored[instance_id] = earlier.followed_by(observation) if earlier else observation
+        """A report replaces the one that waits, unless a hold or a cordon would leave no event then."""
+        waiting = self._unstored.setdefault(instance_id, [])
+        if not waiting and instance_id in self._duplicates:
+            waiting.append(self._duplicates.pop(instance_id))
+        if waiting and (len(waiting) >= MAX_WAITING or not self._undoes_the_last(instance_id, observation)):
+            observation = waiting.pop().followed_by(observation)
+        waiting.append(observation)
         self._has_unstored.set()
+
+    def _undoes_the_last(self, instance_id: str, observation: Observation) -> bool:
+        stored = self._ledger.view.by_id(instance_id) or Instance()
+        told = (each.facts for each in (*self._unstored[instance_id], observation) if each.facts)
+        usages = [stored.usage, *(each.usage or Usage() for each in told)][-3:]
+        if len(usages) < 3:
+            return False
+        before, last, now = map(use_changes.claims, usages)
+        return bool((before ^ last) & (last ^ now))
 
     def discard(self, instance_id: str) -> None:
         """For an instance that is followed no longer. A duplicate of it may now take its place."""
         self._unstored.pop(instance_id, None)
         self._duplicates.pop(instance_id, None)
-        self._unstored = self._duplicates | self._unstored
+        self._unstored = {key: [each] for key, each in self._duplicates.items()} | self._unstored
         self._duplicates = {}
         self._has_unstored.set()
 
@@ -48,10 +67,10 @@ class Reports:
             await asyncio.sleep(_BATCH_PAUSE_SECONDS)
 
     async def _store(self) -> None:
-        """All that is waiting goes in one transaction, and what changes nothing in none."""
+        """Every instance's next report goes in one transaction, and what changes nothing in none."""
         async with self._ledger.writing:
             self._has_unstored.clear()
-            batch = dict(self._unstored)
+            batch = {instance_id: waiting[0] for instance_id, waiting in self._unstored.items()}
             changes: list[tuple[Instance, Instance]] = []
             claimed: dict[str, Instance] = {}
             for instance_id, observation in batch.items():
@@ -62,7 +81,11 @@ class Reports:
             if changes:
                 await self._ledger.commit(Change(updated=[after for _, after in changes]))
             for instance_id, observation in batch.items():
-                if self._unstored[instance_id] is observation:
+                if self._unstored[instance_id][0] is observation:
+                    del self._unstored[instance_id][0]
+                if self._unstored[instance_id]:
+                    self._has_unstored.set()
+                else:
                     del self._unstored[instance_id]
         for before, after in changes:
             _log_change(before, after)

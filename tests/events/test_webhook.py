@@ -81,6 +81,20 @@ async def test_a_new_webhook_starts_from_now_and_outwaits_a_hang(services, inven
     assert {each["kind"] for each in receiver.tried} == {"host_removed"}
 
 
+@pytest.mark.parametrize(
+    ("status", "taken"), [(422, ["host_removed"]), (429, ["host_added", "host_removed"])]
+)
+async def test_only_an_event_that_is_refused_is_passed_over(ledger, receiver, status, taken):
+    receiver.status = status
+    async with webhook.delivering(receiver.url, ledger.history, Store(ledger.engine)):
+        await ledger.commit(Change(added=[Instance(id="id-1", name="one")]))
+        await eventually(lambda: len(receiver.tried) >= webhook.MAX_REFUSALS)
+        receiver.status = 200
+        await ledger.commit(Change(removed_ids=["id-1"]))
+        await eventually(lambda: receiver.taken and receiver.taken[-1]["kind"] == "host_removed")
+    assert [each["kind"] for each in receiver.taken] == taken
+
+
 async def test_flapping_is_held_back_until_something_else_happens(ledger, receiver):
     async with webhook.delivering(receiver.url, ledger.history, Store(ledger.engine)):
         await ledger.commit(Change(added=[Instance(id="id-1", name="one")]))

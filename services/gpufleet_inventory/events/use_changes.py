@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from gpufleet.common.v1.allocation_pb2 import Allocation
-from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT
+from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT, Usage
 from gpufleet.inventory.v1.event_service_pb2 import Actor, Event
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_inventory.events import cards
@@ -25,6 +25,16 @@ def between(before: Instance, after: Instance, has_expired: Callable[[Allocation
         yield new.of_allocation(each, Kind.ALLOCATED, "was made")
     yield from new.projects_beyond(old, Kind.GPUS_TAKEN, "took")
     yield from new.cordons_beyond(old, Kind.CORDONED)
+
+
+def claims(usage: Usage) -> set[tuple[str, ...]]:
+    """The holds and cordons whose coming and going are events."""
+    found: set[tuple[str, ...]] = {("allocation", each.id) for each in usage.allocations}
+    found |= {("cordon",)} if usage.HasField("cordon_reason") else set()
+    for use in usage.accelerators:
+        found |= {("cordon", use.accelerator_id)} if use.HasField("cordon_reason") else set()
+        found |= {("project", each.name) for each in use.holders if each.kind == HOLDER_KIND_PROJECT}
+    return found
 
 
 class _Use:

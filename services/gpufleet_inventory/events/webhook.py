@@ -22,12 +22,19 @@ POST_SECONDS = 10.0
 LONGEST_RETRY_SECONDS = 60.0
 # While nothing else happens, flapping is told of at most this often.
 FLAPPING_PAUSE_SECONDS = 60.0
+MAX_REFUSALS = 5
+# Any other 4xx may be about one event, which must not hold back the rest for good.
+_ABOUT_THE_RECEIVER = (401, 404, 405, 407, 408, 429)
 
 log = logs.logger("inventory")
 
 
 def delivering(url: str | None, history: History, store: Store) -> AbstractAsyncContextManager[None]:
     return lifecycle.in_background(_Webhook(url, history, store).keep_delivering()) if url else nullcontext()
+
+
+class _RefusedError(errors.UnavailableError):
+    pass
 
 
 class _Webhook:
@@ -52,7 +59,7 @@ class _Webhook:
                 if step.has_gap:
                     log.warning("events passed their retention before the webhook took them")
                 for event in step.events:
-                    await _retrying()(self._post, client, event)
+                    await self._deliver(client, event)
                 self._delivered = step.sequence
                 keep = functools.partial(storage.set_counter, name=storage.DELIVERED, value=step.sequence)
                 await _retrying()(self._history.run, keep)
@@ -71,6 +78,17 @@ class _Webhook:
                 self._flapping_due = time.monotonic() + FLAPPING_PAUSE_SECONDS
                 return step
 
+    async def _deliver(self, client: httpx2.AsyncClient, event: Event) -> None:
+        refusals = 0
+        async for attempt in _retrying():
+            with attempt:
+                try:
+                    await self._post(client, event)
+                except _RefusedError as refusal:
+                    if (refusals := refusals + 1) < MAX_REFUSALS:
+                        raise
+                    log.warning("webhook refused an event for good", id=event.id, reason=str(refusal))
+
     async def _post(self, client: httpx2.AsyncClient, event: Event) -> None:
         try:
             # The reply's body is never read, so it cannot be too long or too slow.
@@ -78,13 +96,14 @@ class _Webhook:
                 asyncio.timeout(POST_SECONDS),
                 client.stream("POST", self._url, json=to_dict(event)) as reply,
             ):
-                if reply.is_success:
-                    return
-                reason = f"It answered with the status {reply.status_code}."
+                status = reply.status_code
         except Exception as error:
             # An error's text may quote the URL.
-            reason = f"The request ended in {type(error).__name__}."
-        raise errors.UnavailableError(reason)
+            raise errors.UnavailableError(f"The request ended in {type(error).__name__}.") from None
+        if status // 100 != 2:
+            is_refusal = status // 100 == 4 and status not in _ABOUT_THE_RECEIVER
+            failure = _RefusedError if is_refusal else errors.UnavailableError
+            raise failure(f"It answered with the status {status}.")
 
 
 def _retrying() -> tenacity.AsyncRetrying:

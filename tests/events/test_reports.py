@@ -1,0 +1,40 @@
+import pytest
+
+from gpufleet.common.v1.usage_pb2 import Usage
+from gpufleet.inventory.v1.event_service_pb2 import ListEventsRequest
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_inventory import reports
+from gpufleet_inventory.events.service import Events
+from gpufleet_inventory.observations import Facts, Observation
+from gpufleet_inventory.store import Change
+from gpufleet_rpc import lifecycle
+from tests.support.services import info_of
+from tests.support.waiting import eventually
+
+HELD = Usage(allocations=[{"id": "alloc-1"}])
+
+
+async def kinds_after(ledger, *usages):
+    """All the reports arrive before one is stored."""
+    await ledger.commit(Change(added=[Instance(id="id-1", name="one", info=info_of(driver="1"))]))
+    waiting = reports.Reports(ledger)
+    for usage in usages:
+        waiting.observe("id-1", Observation(Facts(info_of(driver="1"), usage=usage)))
+    waiting.observe("id-1", Observation(Facts(info_of(driver="2"), usage=Usage())))
+    async with lifecycle.in_background(waiting.keep_storing()):
+        await eventually(lambda: ledger.view.find("one").gpu_driver.version == "2")
+    page = await Events(ledger).ListEvents(ListEventsRequest())
+    return [each.kind for each in page.events[::-1] if each.kind not in ("host_added", "driver_changed")]
+
+
+@pytest.mark.parametrize(
+    ("usage", "kinds"),
+    [(HELD, ["allocated", "released"]), (Usage(cordon_reason="fans"), ["cordoned", "uncordoned"])],
+)
+async def test_what_is_undone_at_once_leaves_its_events(ledger, usage, kinds):
+    assert await kinds_after(ledger, usage, Usage(), usage) == kinds * 2
+
+
+async def test_a_flood_of_reports_is_cut_short(ledger, monkeypatch):
+    monkeypatch.setattr(reports, "MAX_WAITING", 2)
+    assert await kinds_after(ledger, *[HELD, Usage()] * 100) == ["allocated", "released"]
