@@ -235,7 +235,9 @@ def test_a_hosts_page(demo, page):
     )
     page.goto(f"{demo.url}#/hosts/sim-h100-1")
     expect(region(page, "GPUs").get_by_role("row").nth(1)).to_contain_text(
-        re.compile(r"foreign.*process python3 \(ada, pid \d+\).*\d%.* of 80 GiB.*°C.*W")
+        re.compile(
+            r"NVIDIA H100 80GB HBM3.*foreign.*process python3 \(ada, pid \d+\).*\d%.* of 80 GiB.*°C.*W"
+        )
     )
     page.goto(f"{demo.url}#/hosts/nobody")
     expect(page.get_by_role("main")).to_contain_text("There is no host named nobody")

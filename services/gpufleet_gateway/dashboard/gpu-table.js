@@ -39,9 +39,10 @@ function identity({ accelerator: own, number }, devices) {
   );
   return h(
     "div",
-    { class: parent ? "identity slice" : "identity", title: own.product },
+    { class: parent ? "identity slice" : "identity" },
     h("span", { class: "quiet" }, `#${number} `),
     h("b", {}, `${words.model(own)}:${words.memory(own)}`),
+    !parent && own.product && h("small", {}, own.product),
     h("small", {}, details),
   );
 }
