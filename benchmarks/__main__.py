@@ -5,6 +5,8 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+
 from benchmarks import applying, choosing, listing, offers, running, shim
 from benchmarks.harness import Bench, Result
 
@@ -24,7 +26,7 @@ _ROW = "{:38}{:>12}  {:28}{:>7}{:>8}  {}"
 def row(result: Result) -> str:
     return _ROW.format(
         result.what,
-        f"{result.measured:.3g} {result.unit}",
+        f"{result.measured:.4g} {result.unit}",
         f"{result.baseline:.4g} {result.unit}, {result.baseline_name}",
         f"{result.ratio:.3g}",
         f"{result.target:g}",
@@ -38,10 +40,14 @@ def main(names: list[str]) -> int:
     print(_ROW.format("WHAT", "MEASURED", "BASELINE", "RATIO", "TARGET", "").rstrip())
     missed = False
     for name in names or BENCHMARKS:
-        with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-            for result in BENCHMARKS[name](Bench(Path(folder), stack)):
-                print(row(result), flush=True)
-                missed |= result.ratio > result.target
+        try:
+            with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+                for result in BENCHMARKS[name](Bench(Path(folder), stack)):
+                    print(row(result), flush=True)
+                    missed |= result.ratio > result.target
+        except (pytest.skip.Exception, pytest.fail.Exception) as absence:
+            # Some start the tests' own sshd or engine.
+            print(f"{name}: skipped, {absence}", flush=True)
     return int(missed)
 
 

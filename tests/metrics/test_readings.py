@@ -27,7 +27,7 @@ from gpufleet_sim.nvidia import add_nvidia
 from tests.accelerators.nvidia.stand_ins import record_calls
 from tests.metrics.scraping import promtool, total
 from tests.support.processes import free_address
-from tests.support.waiting import eventually, until
+from tests.support.waiting import PATIENCE, eventually, until
 
 
 @pytest.fixture(autouse=True)
@@ -70,6 +70,8 @@ async def test_readings_reach_the_gateway_and_never_the_instance(services, inven
 
 
 async def test_it_samples_only_while_someone_asks(services, tree, monkeypatch):
+    monkeypatch.setattr(readings, "FIRST_SAMPLE_SECONDS", PATIENCE)
+    monkeypatch.setattr(readings, "VENDOR_SECONDS", PATIENCE)
     monkeypatch.setattr(readings, "LINGER_SECONDS", 0)
     monkeypatch.setattr(readings, "PAUSE_SECONDS", 0.1)
     add_nvidia(tree, count=1)

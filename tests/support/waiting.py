@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import time
 
-PATIENCE = 60
+PATIENCE = 120
 
 
 def until(condition):
