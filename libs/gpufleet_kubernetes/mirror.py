@@ -96,11 +96,13 @@ class Mirror:
             async with self._connect() as api:
                 if self._nodes_version is None:
                     await self._list(api)
-                async with asyncio.TaskGroup() as group:
-                    group.create_task(self._watch_nodes(api))
-                    group.create_task(self._watch_pods(api))
-        except Exception as raised:
-            error = raised.exceptions[0] if isinstance(raised, ExceptionGroup) else raised
+                watches = [asyncio.create_task(each(api)) for each in (self._watch_nodes, self._watch_pods)]
+                try:
+                    ended, _ = await asyncio.wait(watches, return_when=asyncio.FIRST_COMPLETED)
+                    ended.pop().result()
+                finally:
+                    await lifecycle.abort(*watches)
+        except Exception as error:
             if isinstance(error, errors.GpufleetError):
                 return str(error)
             # Its text is left out, as nobody knows whether it quotes a credential.
@@ -115,7 +117,8 @@ class Mirror:
             return kubeconfig.connect(self._cluster)
 
         try:
-            api = await asyncio.wait_for(lifecycle.in_daemon_thread(connect), _CONNECT_SECONDS)
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                api = await lifecycle.in_daemon_thread(connect)
         except TimeoutError:
             raise errors.UnavailableError("The kubeconfig, or a file that it names, does not open.") from None
         async with contextlib.aclosing(api):

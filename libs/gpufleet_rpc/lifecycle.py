@@ -68,13 +68,25 @@ async def cancel(*tasks: asyncio.Task[None]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
+async def abort(*tasks: asyncio.Task[None]) -> None:
+    """Cancels until they end, as network libraries can swallow a cancellation. For tasks with no clean-up."""
+    pending = set(tasks)
+    while pending:
+        for task in pending:
+            task.cancel()
+        _, pending = await asyncio.wait(pending, timeout=1)
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
 @contextlib.asynccontextmanager
-async def in_background(work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+async def in_background(
+    work: Coroutine[Any, Any, None], stop: Callable[[asyncio.Task[None]], Awaitable[None]] = cancel
+) -> AsyncIterator[None]:
     task = spawn(work)
     try:
         yield
     finally:
-        await cancel(task)
+        await stop(task)
 
 
 async def in_daemon_thread(work: Callable[[], _Result]) -> _Result:

@@ -10,7 +10,7 @@ from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE, Inst
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.store import Change
 from gpufleet_kubernetes.mirror import Mirror, Report
-from gpufleet_rpc import errors, logs
+from gpufleet_rpc import errors, lifecycle, logs
 
 # Bounds the writes that a busy cluster can cause.
 BATCH_PAUSE_SECONDS = 0.2
@@ -32,8 +32,7 @@ class ClusterNodes:
             wait=tenacity.wait_random_exponential(0.5, min=0.5, max=10),
         )
         failure = None
-        async with asyncio.TaskGroup() as group:
-            group.create_task(mirror.follow())
+        async with lifecycle.in_background(mirror.follow(), lifecycle.abort):
             while report := await mirror.next_report():
                 if report.failure and report.failure != failure:
                     log.warning("cluster unreachable", fleet=self._fleet, reason=report.failure)

@@ -49,10 +49,10 @@ class Followers:
         self._tasks[instance.id] = contextvars.Context().run(lifecycle.spawn, self._keep_connected(follower))
 
     async def stop(self, instance_id: str) -> None:
-        await lifecycle.cancel(self._tasks.pop(instance_id))
+        await lifecycle.abort(self._tasks.pop(instance_id))
 
     async def stop_all(self) -> None:
-        await lifecycle.cancel(*self._tasks.values())
+        await lifecycle.abort(*self._tasks.values())
 
     async def _keep_connected(self, follower: "_Follower") -> None:
         async def back_off(seconds: float) -> None:

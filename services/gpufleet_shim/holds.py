@@ -50,7 +50,8 @@ class Holds:
         """Until then, other people's containers are unknown. An engine that hangs blocks nothing for long."""
         await self.ready()
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._has_report.wait(), FIRST_REPORT_SECONDS)
+            async with asyncio.timeout(FIRST_REPORT_SECONDS):
+                await self._has_report.wait()
         self._has_report.set()
 
     @property

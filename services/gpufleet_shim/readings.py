@@ -51,7 +51,8 @@ class Sampler:
             self._sampling = lifecycle.spawn(self._sample_while_wanted())
         if not self._sample.HasField("sample_time"):
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._sampled.wait(), FIRST_SAMPLE_SECONDS)
+                async with asyncio.timeout(FIRST_SAMPLE_SECONDS):
+                    await self._sampled.wait()
         return self._sample
 
     async def aclose(self) -> None:

@@ -30,7 +30,9 @@ log = logs.logger("inventory")
 
 
 def delivering(url: str | None, history: History, store: Store) -> AbstractAsyncContextManager[None]:
-    return lifecycle.in_background(_Webhook(url, history, store).keep_delivering()) if url else nullcontext()
+    if not url:
+        return nullcontext()
+    return lifecycle.in_background(_Webhook(url, history, store).keep_delivering(), lifecycle.abort)
 
 
 class _RefusedError(errors.UnavailableError):
@@ -71,9 +73,8 @@ class _Webhook:
             if step.sequence < self._history.sequence or not all(each.flap_count for each in step.events):
                 return step
             try:
-                await asyncio.wait_for(
-                    self._history.after(step.sequence), self._flapping_due - time.monotonic()
-                )
+                async with asyncio.timeout(self._flapping_due - time.monotonic()):
+                    await self._history.after(step.sequence)
             except TimeoutError:
                 self._flapping_due = time.monotonic() + FLAPPING_PAUSE_SECONDS
                 return step
