@@ -18,6 +18,7 @@ PING_TIMEOUT_SECONDS = 8
 CLOSED = "nothing listens there"
 UNTRUSTED = "its certificate is not from an authority that is trusted here"
 
+_BROKEN_STREAM = r"Stream removed|Received RST_STREAM"
 _TRANSPORT_FAILURES = {
     r"Connection refused": CLOSED,
     r"No such file": "there is no such socket",
@@ -92,6 +93,9 @@ def explain(failure: grpc.RpcError, peer: str) -> errors.GpufleetError:
         for pattern, reason in _TRANSPORT_FAILURES.items():
             if re.search(pattern, details):
                 return errors.UnavailableError(f"Cannot reach {peer}: {reason}.")
+    # A server that is stopping or overloaded cancels the calls that it has not begun.
+    if code == "CANCELLED" or (code in ("UNKNOWN", "INTERNAL") and re.match(_BROKEN_STREAM, details)):
+        return errors.UnavailableError(f"Cannot reach {peer}: it closed the connection.")
     if code == "DEADLINE_EXCEEDED":
         return errors.DeadlineExceededError(f"{subject} did not answer in time.")
     if code == "UNIMPLEMENTED":

@@ -2,6 +2,7 @@ import asyncio
 import socket
 import stat
 
+import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -101,6 +102,19 @@ async def test_a_write_ends_although_its_caller_hangs_up():
         call.cancel()
         asyncio.get_running_loop().call_later(0.3, proceed.set)
     assert finished.is_set()
+
+
+@pytest.mark.parametrize(
+    ("code", "details", "expected"),
+    [
+        ("CANCELLED", "CANCELLED", "UNAVAILABLE"),
+        ("UNKNOWN", "Stream removed", "UNAVAILABLE"),
+        ("INTERNAL", "The server failed.", "INTERNAL"),
+    ],
+)
+def test_a_call_that_a_stopping_server_drops_may_be_repeated(code, details, expected):
+    failure = grpc.aio.AioRpcError(grpc.StatusCode[code], grpc.aio.Metadata(), grpc.aio.Metadata(), details)
+    assert channels.explain(failure, "the inventory").code == expected
 
 
 async def test_a_proxy_variable_does_not_capture_a_channel(monkeypatch):
