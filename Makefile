@@ -25,6 +25,8 @@ tools:
 	test -x .tools/bin/promtool || { mkdir -p .tools/deb && cd .tools/deb && \
 		{ apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus; } && \
 		dpkg-deb -x *.deb . && mv usr/bin/promtool ../bin && cd .. && rm -r deb; }
+	test -d .tools/faketime || { mkdir -p .tools/deb && cd .tools/deb && apt-get download -qq libfaketime && \
+		dpkg-deb -x *.deb . && mv usr/lib/*/faketime .. && cd .. && rm -r deb; }
 	scripts/fetch_docker.sh
 
 run: install

@@ -23,6 +23,15 @@ def tree(tmp_path):
     return Tree(tmp_path / "root")
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    """A server that tests share. One that stops it starts a `Postgres` of its own."""
+    from tests.support.postgres import Postgres
+
+    with contextlib.closing(Postgres()) as server:
+        yield server
+
+
 @pytest.fixture
 def shell(tmp_path):
     from tests.support.processes import Shell
