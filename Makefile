@@ -1,10 +1,11 @@
 PYTHON ?= python3
+SEEDS ?= 20
 BIN := .venv/bin
 INSTALLED := .venv/installed
 # Without cached bytecode, every command and every process of the tests would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install tools run demo test lint format protos proto-image bench constraints
+.PHONY: install tools run demo test faults soak lint format protos proto-image bench constraints
 
 install: $(INSTALLED)
 
@@ -37,6 +38,12 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 4 --dist loadgroup --quiet
+
+faults: install
+	GPUFLEET_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/faults --quiet
+
+soak: install
+	$(BIN)/python -m benchmarks.soak
 
 lint: install
 	$(BIN)/ruff check

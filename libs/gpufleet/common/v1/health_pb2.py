@@ -24,13 +24,14 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgpufleet/common/v1/health.proto\x12\x12gpufleet.common.v1\"\xa8\x01\n\x06Health\x12\x30\n\x06status\x18\x01 \x01(\x0e\x32 .gpufleet.common.v1.HealthStatus\x12;\n\x0c\x61\x63\x63\x65lerators\x18\x02 \x03(\x0b\x32%.gpufleet.common.v1.AcceleratorHealth\x12/\n\x06\x63hecks\x18\x03 \x03(\x0b\x32\x1f.gpufleet.common.v1.HealthCheck\"t\n\x11\x41\x63\x63\x65leratorHealth\x12\x16\n\x0e\x61\x63\x63\x65lerator_id\x18\x01 \x01(\t\x12\x30\n\x06status\x18\x02 \x01(\x0e\x32 .gpufleet.common.v1.HealthStatus\x12\x15\n\rproblem_codes\x18\x03 \x03(\t\"\\\n\x0bHealthCheck\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06vendor\x18\x02 \x01(\t\x12/\n\x06result\x18\x03 \x01(\x0e\x32\x1f.gpufleet.common.v1.CheckResult*\x9f\x01\n\x0cHealthStatus\x12\x1d\n\x19HEALTH_STATUS_UNSPECIFIED\x10\x00\x12\x19\n\x15HEALTH_STATUS_HEALTHY\x10\x01\x12\x1c\n\x18HEALTH_STATUS_UNVERIFIED\x10\x02\x12\x1a\n\x16HEALTH_STATUS_DEGRADED\x10\x03\x12\x1b\n\x17HEALTH_STATUS_UNHEALTHY\x10\x04*w\n\x0b\x43heckResult\x12\x1c\n\x18\x43HECK_RESULT_UNSPECIFIED\x10\x00\x12\x17\n\x13\x43HECK_RESULT_PASSED\x10\x01\x12\x17\n\x13\x43HECK_RESULT_FAILED\x10\x02\x12\x18\n\x14\x43HECK_RESULT_SKIPPED\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgpufleet/common/v1/health.proto\x12\x12gpufleet.common.v1\"\xa8\x01\n\x06Health\x12\x30\n\x06status\x18\x01 \x01(\x0e\x32 .gpufleet.common.v1.HealthStatus\x12;\n\x0c\x61\x63\x63\x65lerators\x18\x02 \x03(\x0b\x32%.gpufleet.common.v1.AcceleratorHealth\x12/\n\x06\x63hecks\x18\x03 \x03(\x0b\x32\x1f.gpufleet.common.v1.HealthCheck\"t\n\x11\x41\x63\x63\x65leratorHealth\x12\x16\n\x0e\x61\x63\x63\x65lerator_id\x18\x01 \x01(\t\x12\x30\n\x06status\x18\x02 \x01(\x0e\x32 .gpufleet.common.v1.HealthStatus\x12\x15\n\rproblem_codes\x18\x03 \x03(\t\"\\\n\x0bHealthCheck\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06vendor\x18\x02 \x01(\t\x12/\n\x06result\x18\x03 \x01(\x0e\x32\x1f.gpufleet.common.v1.CheckResult*\x9f\x01\n\x0cHealthStatus\x12\x1d\n\x19HEALTH_STATUS_UNSPECIFIED\x10\x00\x12\x19\n\x15HEALTH_STATUS_HEALTHY\x10\x01\x12\x1c\n\x18HEALTH_STATUS_UNVERIFIED\x10\x02\x12\x1a\n\x16HEALTH_STATUS_DEGRADED\x10\x03\x12\x1b\n\x17HEALTH_STATUS_UNHEALTHY\x10\x04*w\n\x0b\x43heckResult\x12\x1c\n\x18\x43HECK_RESULT_UNSPECIFIED\x10\x00\x12\x17\n\x13\x43HECK_RESULT_PASSED\x10\x01\x12\x17\n\x13\x43HECK_RESULT_FAILED\x10\x02\x12\x18\n\x14\x43HECK_RESULT_SKIPPED\x10\x03\x42@\n\x12gpufleet.common.v1B\x0bHealthProtoP\x01Z\x1bgpufleet/common/v1;commonv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpufleet.common.v1.health_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\022gpufleet.common.v1B\013HealthProtoP\001Z\033gpufleet/common/v1;commonv1'
   _globals['_HEALTHSTATUS']._serialized_start=439
   _globals['_HEALTHSTATUS']._serialized_end=598
   _globals['_CHECKRESULT']._serialized_start=600

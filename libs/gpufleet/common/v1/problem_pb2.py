@@ -24,13 +24,14 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gpufleet/common/v1/problem.proto\x12\x12gpufleet.common.v1\"\xc4\x01\n\x07Problem\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12.\n\x08severity\x18\x02 \x01(\x0e\x32\x1c.gpufleet.common.v1.Severity\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x1b\n\x0e\x61\x63\x63\x65lerator_id\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06vendor\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\r\n\x05\x63\x61use\x18\x06 \x01(\t\x12\x0b\n\x03\x66ix\x18\x07 \x01(\tB\x11\n\x0f_accelerator_idB\t\n\x07_vendor*a\n\x08Severity\x12\x18\n\x14SEVERITY_UNSPECIFIED\x10\x00\x12\x11\n\rSEVERITY_INFO\x10\x01\x12\x14\n\x10SEVERITY_WARNING\x10\x02\x12\x12\n\x0eSEVERITY_ERROR\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gpufleet/common/v1/problem.proto\x12\x12gpufleet.common.v1\"\xc4\x01\n\x07Problem\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12.\n\x08severity\x18\x02 \x01(\x0e\x32\x1c.gpufleet.common.v1.Severity\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x1b\n\x0e\x61\x63\x63\x65lerator_id\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06vendor\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\r\n\x05\x63\x61use\x18\x06 \x01(\t\x12\x0b\n\x03\x66ix\x18\x07 \x01(\tB\x11\n\x0f_accelerator_idB\t\n\x07_vendor*a\n\x08Severity\x12\x18\n\x14SEVERITY_UNSPECIFIED\x10\x00\x12\x11\n\rSEVERITY_INFO\x10\x01\x12\x14\n\x10SEVERITY_WARNING\x10\x02\x12\x12\n\x0eSEVERITY_ERROR\x10\x03\x42\x41\n\x12gpufleet.common.v1B\x0cProblemProtoP\x01Z\x1bgpufleet/common/v1;commonv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpufleet.common.v1.problem_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\022gpufleet.common.v1B\014ProblemProtoP\001Z\033gpufleet/common/v1;commonv1'
   _globals['_SEVERITY']._serialized_start=255
   _globals['_SEVERITY']._serialized_end=352
   _globals['_PROBLEM']._serialized_start=57

@@ -24,13 +24,14 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*gpufleet/shim/v1/certificate_service.proto\x12\x10gpufleet.shim.v1\".\n\x17RenewCertificateRequest\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\t\"\x1a\n\x18RenewCertificateResponse2\x84\x01\n\x12\x43\x65rtificateService\x12n\n\x10RenewCertificate\x12).gpufleet.shim.v1.RenewCertificateRequest\x1a*.gpufleet.shim.v1.RenewCertificateResponse\"\x03\x90\x02\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*gpufleet/shim/v1/certificate_service.proto\x12\x10gpufleet.shim.v1\".\n\x17RenewCertificateRequest\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\t\"\x1a\n\x18RenewCertificateResponse2\x84\x01\n\x12\x43\x65rtificateService\x12n\n\x10RenewCertificate\x12).gpufleet.shim.v1.RenewCertificateRequest\x1a*.gpufleet.shim.v1.RenewCertificateResponse\"\x03\x90\x02\x02\x42\x46\n\x10gpufleet.shim.v1B\x17\x43\x65rtificateServiceProtoP\x01Z\x17gpufleet/shim/v1;shimv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpufleet.shim.v1.certificate_service_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\020gpufleet.shim.v1B\027CertificateServiceProtoP\001Z\027gpufleet/shim/v1;shimv1'
   _globals['_CERTIFICATESERVICE'].methods_by_name['RenewCertificate']._loaded_options = None
   _globals['_CERTIFICATESERVICE'].methods_by_name['RenewCertificate']._serialized_options = b'\220\002\002'
   _globals['_RENEWCERTIFICATEREQUEST']._serialized_start=64
