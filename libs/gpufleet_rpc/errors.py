@@ -47,9 +47,19 @@ class PermissionDeniedError(GpufleetError):
 
 
 class ResourceExhaustedError(GpufleetError):
-    """A limit was reached."""
+    """Too few accelerators are idle, or none that fit."""
 
     code = "RESOURCE_EXHAUSTED"
+
+
+class TooManyRequestsError(GpufleetError):
+    """The caller asks too often or holds too many streams. Nothing was done."""
+
+    code = "RESOURCE_EXHAUSTED"
+
+    def __init__(self, message: str, retry_after_seconds: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after_seconds = retry_after_seconds
 
 
 class UnimplementedError(GpufleetError):
@@ -70,7 +80,7 @@ class DeadlineExceededError(GpufleetError):
     code = "DEADLINE_EXCEEDED"
 
 
-_BY_CODE = {error.code: error for error in GpufleetError.__subclasses__()}
+_BY_CODE = {each.code: each for each in GpufleetError.__subclasses__() if each is not TooManyRequestsError}
 
 
 def from_code(code: str, message: str) -> GpufleetError:

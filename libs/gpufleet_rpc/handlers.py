@@ -1,4 +1,4 @@
-"""What happens around every call: the request id, the guard, and errors as statuses.
+"""What happens around every call: the request id, the guard, the limits, and errors as statuses.
 
 A method is a read if its proto says `NO_SIDE_EFFECTS`. Any other is guarded as a write, so a new one is
 closed until someone opens it. A method returns a message, or one that is serialized already.
@@ -6,19 +6,23 @@ closed until someone opens it. A method returns a message, or one that is serial
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf import descriptor_pb2, message_factory, unknown_fields
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 
-from gpufleet_rpc import errors, logs, request_ids
+from gpufleet_rpc import errors, limits, logs, request_ids
 from gpufleet_rpc.request_counts import RequestCounts
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Reply = Message | bytes
+
+_LONGEST_ADDRESS = 64
 
 
 @dataclass(slots=True)
@@ -28,6 +32,9 @@ class Call:
     context: Context
     metadata: dict[str, str | bytes]
     is_write: bool
+    # The guard fills these in, for the limits.
+    token_name: str = ""
+    is_unlimited: bool = False
 
     @property
     def is_over_tls(self) -> bool:
@@ -49,6 +56,8 @@ class Handlers:
         self._log = logs.logger(name)
         self._guard = guard
         self._counts = counts or RequestCounts()
+        self._rate = limits.RequestRate(limits.REQUEST_BURST, limits.REQUESTS_PER_SECOND)
+        self._streams = limits.OpenStreams()
         self._writes: set[asyncio.Future[Reply]] = set()
 
     def of(self, service: ServiceDescriptor, implementation: object) -> grpc.GenericRpcHandler:
@@ -62,12 +71,16 @@ class Handlers:
         }
         return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
-    async def admit_read(self, context: Context) -> None:
-        """For the services that come from gRPC's own packages."""
+    @asynccontextmanager
+    async def admitting_read(self, method: str, context: Context, *, is_stream: bool) -> AsyncIterator[None]:
+        """For the services that come from gRPC's own packages. No rate holds for health checks."""
+        call = _call(context, is_write=False)
         try:
-            self._guard(_call(context, is_write=False))
+            self._guard(call)
+            with self._open_stream(method, call) if is_stream else nullcontext():
+                yield
         except errors.GpufleetError as error:
-            await context.abort(grpc.StatusCode[error.code], str(error))
+            await _refuse(context, error)
 
     async def finish_writes(self, seconds: float) -> None:
         if self._writes:
@@ -81,7 +94,7 @@ class Handlers:
         async def handle(data: bytes, context: Context) -> Reply:
             try:
                 with self._counts.counting(method.name):
-                    request = admit(data, context)
+                    request = admit(data, _call(context, writes))
                     return await (self._write(function(request)) if writes else function(request))
             except Exception as error:
                 await self._abort(method, context, error)
@@ -91,28 +104,34 @@ class Handlers:
     def _stream(
         self, method: MethodDescriptor, function: Callable[[Any], AsyncIterator[Reply]]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
-        admit = self._admission(method)
+        admit, writes = self._admission(method), is_write(method)
 
-        async def handle(data: bytes, context: Context) -> AsyncIterator[Reply]:
+        # Not a generator: gRPC would leave one to the garbage collector, still counted as open.
+        async def handle(data: bytes, context: Context) -> None:
             try:
                 with self._counts.counting(method.name):
-                    async for reply in function(admit(data, context)):
-                        # A credential may be revoked while a stream is open.
-                        self._guard(_call(context, is_write(method)))
-                        yield reply
+                    call = _call(context, writes)
+                    request = admit(data, call)
+                    with self._open_stream(method.name, call):
+                        async for reply in function(request):
+                            # A credential may be revoked while a stream is open.
+                            self._guard(call)
+                            await _send(context, reply)
             except Exception as error:
                 await self._abort(method, context, error)
 
-        return grpc.unary_stream_rpc_method_handler(handle, response_serializer=_serialize)
+        return grpc.unary_stream_rpc_method_handler(handle)
 
-    def _admission(self, method: MethodDescriptor) -> Callable[[bytes, Context], Message]:
+    def _admission(self, method: MethodDescriptor) -> Callable[[bytes, Call], Message]:
         request_type, writes = message_factory.GetMessageClass(method.input_type), is_write(method)
 
-        def admit(data: bytes, context: Context) -> Message:
-            call = _call(context, writes)
+        def admit(data: bytes, call: Call) -> Message:
             request_ids.adopt(call.metadata.get(request_ids.HEADER))
             self._log.debug("request", method=method.name)
             self._guard(call)
+            if not call.is_unlimited:
+                # By connection, so that a runaway script does not stop others with its token or address.
+                self._rate.count((call.context.peer(), call.token_name, _forwarded_for(call)))
             try:
                 request = request_type.FromString(data)
             except DecodeError:
@@ -126,6 +145,12 @@ class Handlers:
 
         return admit
 
+    def _open_stream(self, method: str, call: Call) -> AbstractContextManager[None]:
+        if call.is_unlimited:
+            return nullcontext()
+        address = _forwarded_for(call) or _without_port(call.context.peer())
+        return self._streams.holding(method, limits.Caller(call.token_name, address))
+
     async def _write(self, work: Awaitable[Reply]) -> Reply:
         """A caller that hangs up cannot stop a write half-way."""
         task = asyncio.ensure_future(work)
@@ -135,8 +160,10 @@ class Handlers:
 
     async def _abort(self, method: MethodDescriptor, context: Context, error: Exception) -> NoReturn:
         if isinstance(error, errors.GpufleetError):
-            self._log.info("request refused", method=method.name, code=error.code, reason=str(error))
-            await context.abort(grpc.StatusCode[error.code], str(error)[: errors.MAX_MESSAGE_LENGTH])
+            # A flood of requests must not become a flood of lines.
+            log = self._log.debug if isinstance(error, errors.TooManyRequestsError) else self._log.info
+            log("request refused", method=method.name, code=error.code, reason=str(error))
+            await _refuse(context, error)
         self._log.error("request failed", method=method.name, exc_info=error)
         message = f"The server failed. Its log has the cause, under request id {request_ids.current.get()}."
         await context.abort(grpc.StatusCode.INTERNAL, message)
@@ -144,6 +171,30 @@ class Handlers:
 
 def _call(context: Context, is_write: bool) -> Call:
     return Call(context, dict(context.invocation_metadata() or ()), is_write)
+
+
+def _forwarded_for(call: Call) -> str:
+    return str(call.metadata.get(limits.FORWARDED_FOR, ""))[:_LONGEST_ADDRESS]
+
+
+def _without_port(peer: str) -> str:
+    """gRPC writes `ipv4:127.0.0.1:5000`, `ipv6:%5B::1%5D:5000` or `unix:`."""
+    kind, _, place = peer.partition(":")
+    return unquote(place).rpartition(":")[0].strip("[]") or kind
+
+
+async def _refuse(context: Context, error: errors.GpufleetError) -> NoReturn:
+    if isinstance(error, errors.TooManyRequestsError):
+        context.set_trailing_metadata(((limits.RETRY_AFTER, str(error.retry_after_seconds)),))
+    await context.abort(grpc.StatusCode[error.code], str(error)[: errors.MAX_MESSAGE_LENGTH])
+
+
+async def _send(context: Context, reply: Reply) -> None:
+    try:
+        await context.write(_serialize(reply))
+    except grpc.aio.BaseError:
+        # The caller has hung up, or the server is stopping. Neither is a failure.
+        raise asyncio.CancelledError from None
 
 
 def _serialize(reply: Reply) -> bytes:

@@ -77,12 +77,12 @@ class _Guarded:
         method = getattr(self._servicer, name)
 
         async def guarded(request: Any, context: Context) -> Any:
-            await self._handlers.admit_read(context)
-            if not inspect.isasyncgenfunction(method):
-                return await method(request, context)
-            async for reply in method(request, context):
-                await context.write(reply)
-            return None
+            async with self._handlers.admitting_read(name, context, is_stream=name != "Check"):
+                if not inspect.isasyncgenfunction(method):
+                    return await method(request, context)
+                async for reply in method(request, context):
+                    await context.write(reply)
+                return None
 
         return guarded
 

@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from gpufleet_gateway.encoding import dump
 from gpufleet_rpc import request_ids
-from gpufleet_rpc.errors import GpufleetError
+from gpufleet_rpc.errors import GpufleetError, TooManyRequestsError
 
 HTTP_STATUS = {
     "INVALID_ARGUMENT": 400,
@@ -42,7 +42,9 @@ def response(error: Exception) -> Response:
         return Response(body(code, message), error.status_code, error.headers, "application/json")
     if not isinstance(error, GpufleetError):
         error = GpufleetError("The gateway failed. Its log has the cause.")
-    headers = {"WWW-Authenticate": "Bearer"} if error.code == "UNAUTHENTICATED" else None
+    headers = {"WWW-Authenticate": "Bearer"} if error.code == "UNAUTHENTICATED" else {}
+    if isinstance(error, TooManyRequestsError):
+        headers["Retry-After"] = str(error.retry_after_seconds)
     return Response(body(error.code, str(error)), HTTP_STATUS[error.code], headers, "application/json")
 
 

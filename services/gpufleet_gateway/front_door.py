@@ -1,4 +1,4 @@
-"""What every request passes: the Host check, the request id, the log and the count."""
+"""What every request passes: the Host check, the rate limit, the request id, the log and the count."""
 
 import ipaddress
 import re
@@ -9,10 +9,13 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gpufleet_gateway import failures
-from gpufleet_rpc import logs, request_ids
-from gpufleet_rpc.errors import PermissionDeniedError, quoted
+from gpufleet_rpc import limits, logs, request_ids
+from gpufleet_rpc.errors import GpufleetError, PermissionDeniedError, quoted
 from gpufleet_rpc.request_counts import OTHER, RequestCounts
 
+# Below the inventory's, as a request costs more here.
+REQUEST_BURST = 20_000
+REQUESTS_PER_SECOND = 250
 _ALWAYS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 
 log = logs.logger("gateway")
@@ -22,6 +25,7 @@ class FrontDoor:
     def __init__(self, app: ASGIApp, allowed_hosts: Iterable[str], counts: RequestCounts) -> None:
         self._app = app
         self._counts = counts
+        self._rate = limits.RequestRate(REQUEST_BURST, REQUESTS_PER_SECOND)
         self._allowed_hosts = {"localhost", *(host.lower() for host in allowed_hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -34,14 +38,26 @@ class FrontDoor:
                 MutableHeaders(scope=message).update({**_ALWAYS, request_ids.HEADER: request_id})
                 self._counts.record(_route(scope), str(message["status"]), time.perf_counter() - started)
                 routine = scope["method"] == "GET" and message["status"] < 400
-                (log.debug if routine else log.info)(
+                is_flood = limits.RETRY_AFTER in Headers(scope=message)
+                (log.debug if routine or is_flood else log.info)(
                     "request", method=scope["method"], path=scope["path"][:300], status=message["status"]
                 )
             await send(message)
 
-        host = re.sub(r":[0-9]*$", "", headers.get("host", "localhost")).lower()
-        app = self._app if self._is_allowed(host) else failures.response(_wrong_host(host))
+        app = self._app
+        try:
+            self._admit(scope, headers)
+        except GpufleetError as refusal:
+            app = failures.response(refusal)
         await app(scope, receive, send_with_headers)
+
+    def _admit(self, scope: Scope, headers: Headers) -> None:
+        host = re.sub(r":[0-9]*$", "", headers.get("host", "localhost")).lower()
+        if not self._is_allowed(host):
+            raise _wrong_host(host)
+        if scope["path"] != "/healthz":
+            # A hash, as the header is a secret and may be long.
+            self._rate.count((address_of(scope), hash(headers.get("authorization"))))
 
     def _is_allowed(self, host: str) -> bool:
         """A web page can point its own name at this port, but it cannot claim an IP address."""
@@ -50,6 +66,10 @@ class FrontDoor:
         except ValueError:
             return host in self._allowed_hosts
         return True
+
+
+def address_of(scope: Scope) -> str:
+    return str(scope["client"][0]) if scope.get("client") else ""
 
 
 def _route(scope: Scope) -> str:

@@ -47,7 +47,9 @@ def services(
 
 
 def guard(call: Call) -> None:
-    if call.is_write and not call.context.peer().startswith("unix:"):
+    """Whoever may do everything has no limits, so nobody can keep the inventory from its own shim."""
+    call.is_unlimited = call.context.peer().startswith("unix:")
+    if call.is_write and not call.is_unlimited:
         raise PermissionDeniedError(
             "Over plain TCP a shim only reports facts. Run the command on that host, or have the host join."
         )
@@ -57,7 +59,9 @@ def guard_with_tls(call: Call) -> None:
     """Other hosts have certificates from the same authority, so the name counts too."""
     if not call.is_over_tls:
         guard(call)
-    elif tls.INVENTORY_NAME.encode() not in (call.context.peer_identities() or ()):
+    elif tls.INVENTORY_NAME.encode() in (call.context.peer_identities() or ()):
+        call.is_unlimited = True
+    else:
         raise PermissionDeniedError("This shim answers only to its inventory's certificate.")
 
 
