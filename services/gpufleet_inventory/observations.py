@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from gpufleet.common.v1.accelerator_pb2 import GpuDriver
 from gpufleet.common.v1.health_pb2 import Health
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
 from gpufleet.common.v1.usage_pb2 import Usage
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
+
+# A shim keeps to a lower limit for each vendor, so only a faulty one comes here.
+MAX_ACCELERATORS = 1024
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,16 @@ class Facts:
     info: InstanceInfo | None = None
     health: Health | None = None
     usage: Usage | None = None
+
+    def __post_init__(self) -> None:
+        """Cuts the report down to the limit, before any work is done for each of its devices."""
+        parts = [part for part in (self.info, self.health, self.usage) if part is not None]
+        if self.info and len(self.info.accelerators) > MAX_ACCELERATORS:
+            self.info.problems.append(_too_many(len(self.info.accelerators)))
+            self.info.problems.sort(key=lambda problem: -problem.severity)
+            del self.info.links[:]
+        for part in parts:
+            del part.accelerators[MAX_ACCELERATORS:]
 
 
 @dataclass(frozen=True)
@@ -53,6 +67,16 @@ def observed(instance: Instance, observation: Observation) -> Instance:
     elif not result.HasField("info"):
         result.status_message = "Its shim is too old to report facts. Upgrade gpufleet on the host."
     return result
+
+
+def _too_many(count: int) -> Problem:
+    return Problem(
+        code="too_many_accelerators",
+        severity=SEVERITY_WARNING,
+        message=f"Of {count:,} devices, the first {MAX_ACCELERATORS:,} are listed, without their links.",
+        cause=f"The shim reports more devices than the limit of {MAX_ACCELERATORS:,} a host.",
+        fix="Report a bug with the folder that `gpufleet capture` makes on that host.",
+    )
 
 
 def main_driver(info: InstanceInfo) -> GpuDriver | None:
