@@ -89,6 +89,20 @@ async def in_background(
         await stop(task)
 
 
+async def uninterrupted(work: Awaitable[_Result]) -> _Result:
+    """A caller that is cancelled waits for the work to end, and is cancelled only then."""
+    task = asyncio.ensure_future(work)
+    cancellation = None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation:
+        raise cancellation from (None if task.cancelled() else task.exception())
+    return task.result()
+
+
 async def in_daemon_thread(work: Callable[[], _Result]) -> _Result:
     """Like `asyncio.to_thread`, for work that may hang: the process can exit without it."""
     future: concurrent.futures.Future[_Result] = concurrent.futures.Future()
