@@ -77,6 +77,7 @@ class Instance(_message.Message):
     SSH_FIELD_NUMBER: _builtins.int
     KUBERNETES_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
+    OBSERVE_ONLY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Made by the inventory. It never changes, and is never used again."""
     name: _builtins.str
@@ -97,6 +98,10 @@ class Instance(_message.Message):
     """The last known `InstanceInfo.shim_id`. No two instances have the same."""
     blocks: _builtins.int
     """Its accelerators are handed out in this many equal groups. Unset is one accelerator a group."""
+    observe_only: _builtins.bool
+    """Something else, such as Kubernetes, hands out its accelerators. They are shown, and never offered,
+    allocated or given to a container.
+    """
     @_builtins.property
     def health(self) -> _health_pb2.Health:
         """The last known health. Unset when its shim cannot tell."""
@@ -157,10 +162,11 @@ class Instance(_message.Message):
         ssh: _ssh_pb2.SshHost | None = ...,
         kubernetes: _kubernetes_pb2.KubernetesNode | None = ...,
         blocks: _builtins.int | None = ...,
+        observe_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "_shim_id", b"_shim_id", "_status_message", b"_status_message", "blocks", b"blocks", "certificate", b"certificate", "create_time", b"create_time", "gpu_driver", b"gpu_driver", "health", b"health", "info", b"info", "kubernetes", b"kubernetes", "shim_id", b"shim_id", "ssh", b"ssh", "status_message", b"status_message", "status_time", b"status_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "_shim_id", b"_shim_id", "_status_message", b"_status_message", "address", b"address", "blocks", b"blocks", "certificate", b"certificate", "create_time", b"create_time", "fleet", b"fleet", "gpu_driver", b"gpu_driver", "health", b"health", "id", b"id", "info", b"info", "kubernetes", b"kubernetes", "name", b"name", "revision", b"revision", "shim_id", b"shim_id", "simulated", b"simulated", "ssh", b"ssh", "status", b"status", "status_message", b"status_message", "status_time", b"status_time", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "_shim_id", b"_shim_id", "_status_message", b"_status_message", "address", b"address", "blocks", b"blocks", "certificate", b"certificate", "create_time", b"create_time", "fleet", b"fleet", "gpu_driver", b"gpu_driver", "health", b"health", "id", b"id", "info", b"info", "kubernetes", b"kubernetes", "name", b"name", "observe_only", b"observe_only", "revision", b"revision", "shim_id", b"shim_id", "simulated", b"simulated", "ssh", b"ssh", "status", b"status", "status_message", b"status_message", "status_time", b"status_time", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__blocks: _TypeAlias = _typing.Literal["blocks"]  # noqa: Y015
     _WhichOneofArgType__blocks: _TypeAlias = _typing.Literal["_blocks", b"_blocks"]  # noqa: Y015

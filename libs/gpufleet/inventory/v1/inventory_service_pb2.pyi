@@ -373,6 +373,80 @@ class JoinInstanceResponse(_message.Message):
 Global___JoinInstanceResponse: _TypeAlias = JoinInstanceResponse  # noqa: Y015
 
 @_typing.final
+class AutoJoinInstanceRequest(_message.Message):
+    """The request of AutoJoinInstance."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    FLEET_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    CERTIFICATE_REQUEST_FIELD_NUMBER: _builtins.int
+    OBSERVE_ONLY_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """Where the shim will listen: `host:port`."""
+    name: _builtins.str
+    """The name of a new instance, numbered if it is taken. If empty, it is made from the address."""
+    fleet: _builtins.str
+    """The fleet of a new instance. `default` if empty."""
+    request_id: _builtins.str
+    """Makes a retry safe, as in AddInstanceRequest."""
+    certificate_request: _builtins.str
+    """As in JoinInstanceRequest, with the URI `gpufleet://ADDRESS` as a subject alternative name. So
+    whoever has a copy of a host's request cannot send its instance elsewhere.
+    """
+    observe_only: _builtins.bool
+    """As in `Instance`."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        name: _builtins.str = ...,
+        fleet: _builtins.str = ...,
+        request_id: _builtins.str = ...,
+        certificate_request: _builtins.str = ...,
+        observe_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "certificate_request", b"certificate_request", "fleet", b"fleet", "name", b"name", "observe_only", b"observe_only", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AutoJoinInstanceRequest: _TypeAlias = AutoJoinInstanceRequest  # noqa: Y015
+
+@_typing.final
+class AutoJoinInstanceResponse(_message.Message):
+    """The reply of AutoJoinInstance. It holds no facts, as a join token may read none."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    CERTIFICATES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The instance's name."""
+    instance_id: _builtins.str
+    """The instance's id."""
+    certificates: _builtins.str
+    """As in JoinInstanceResponse."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        instance_id: _builtins.str = ...,
+        certificates: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificates", b"certificates", "instance_id", b"instance_id", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AutoJoinInstanceResponse: _TypeAlias = AutoJoinInstanceResponse  # noqa: Y015
+
+@_typing.final
 class GetPublicKeysRequest(_message.Message):
     """The request of GetPublicKeys."""
 

@@ -62,6 +62,11 @@ class InventoryServiceStub:
                 request_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.JoinInstanceRequest.SerializeToString,
                 response_deserializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.JoinInstanceResponse.FromString,
                 _registered_method=True)
+        self.AutoJoinInstance = channel.unary_unary(
+                '/gpufleet.inventory.v1.InventoryService/AutoJoinInstance',
+                request_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AutoJoinInstanceRequest.SerializeToString,
+                response_deserializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AutoJoinInstanceResponse.FromString,
+                _registered_method=True)
         self.GetPublicKeys = channel.unary_unary(
                 '/gpufleet.inventory.v1.InventoryService/GetPublicKeys',
                 request_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.GetPublicKeysRequest.SerializeToString,
@@ -120,6 +125,14 @@ class InventoryServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AutoJoinInstance(self, request, context):
+        """Joins at a host's own request, for which a join token will do. A host that is an instance already
+        goes on as that one if it has the instance's key, and is refused if not.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetPublicKeys(self, request, context):
         """Returns the public halves of the inventory's keys.
         """
@@ -168,6 +181,11 @@ def add_InventoryServiceServicer_to_server(servicer, server):
                     servicer.JoinInstance,
                     request_deserializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.JoinInstanceRequest.FromString,
                     response_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.JoinInstanceResponse.SerializeToString,
+            ),
+            'AutoJoinInstance': grpc.unary_unary_rpc_method_handler(
+                    servicer.AutoJoinInstance,
+                    request_deserializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AutoJoinInstanceRequest.FromString,
+                    response_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AutoJoinInstanceResponse.SerializeToString,
             ),
             'GetPublicKeys': grpc.unary_unary_rpc_method_handler(
                     servicer.GetPublicKeys,
@@ -323,6 +341,33 @@ class InventoryService:
             '/gpufleet.inventory.v1.InventoryService/JoinInstance',
             gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.JoinInstanceRequest.SerializeToString,
             gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.JoinInstanceResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AutoJoinInstance(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpufleet.inventory.v1.InventoryService/AutoJoinInstance',
+            gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AutoJoinInstanceRequest.SerializeToString,
+            gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AutoJoinInstanceResponse.FromString,
             options,
             channel_credentials,
             insecure,

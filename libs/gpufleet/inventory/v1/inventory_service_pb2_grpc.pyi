@@ -46,6 +46,10 @@ class InventoryServiceStub:
     """Starts to follow a shim. The shim need not answer yet."""
     JoinInstance: _grpc.UnaryUnaryMultiCallable[_inventory_service_pb2.JoinInstanceRequest, _inventory_service_pb2.JoinInstanceResponse]
     """Certifies a shim's key, and follows that shim over mutual TLS from now on."""
+    AutoJoinInstance: _grpc.UnaryUnaryMultiCallable[_inventory_service_pb2.AutoJoinInstanceRequest, _inventory_service_pb2.AutoJoinInstanceResponse]
+    """Joins at a host's own request, for which a join token will do. A host that is an instance already
+    goes on as that one if it has the instance's key, and is refused if not.
+    """
     GetPublicKeys: _grpc.UnaryUnaryMultiCallable[_inventory_service_pb2.GetPublicKeysRequest, _inventory_service_pb2.GetPublicKeysResponse]
     """Returns the public halves of the inventory's keys."""
     RemoveInstance: _grpc.UnaryUnaryMultiCallable[_inventory_service_pb2.RemoveInstanceRequest, _inventory_service_pb2.RemoveInstanceResponse]
@@ -71,6 +75,10 @@ class InventoryServiceAsyncStub(InventoryServiceStub):
     """Starts to follow a shim. The shim need not answer yet."""
     JoinInstance: _aio.UnaryUnaryMultiCallable[_inventory_service_pb2.JoinInstanceRequest, _inventory_service_pb2.JoinInstanceResponse]  # type: ignore[assignment]
     """Certifies a shim's key, and follows that shim over mutual TLS from now on."""
+    AutoJoinInstance: _aio.UnaryUnaryMultiCallable[_inventory_service_pb2.AutoJoinInstanceRequest, _inventory_service_pb2.AutoJoinInstanceResponse]  # type: ignore[assignment]
+    """Joins at a host's own request, for which a join token will do. A host that is an instance already
+    goes on as that one if it has the instance's key, and is refused if not.
+    """
     GetPublicKeys: _aio.UnaryUnaryMultiCallable[_inventory_service_pb2.GetPublicKeysRequest, _inventory_service_pb2.GetPublicKeysResponse]  # type: ignore[assignment]
     """Returns the public halves of the inventory's keys."""
     RemoveInstance: _aio.UnaryUnaryMultiCallable[_inventory_service_pb2.RemoveInstanceRequest, _inventory_service_pb2.RemoveInstanceResponse]  # type: ignore[assignment]
@@ -123,6 +131,16 @@ class InventoryServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inventory_service_pb2.JoinInstanceResponse, _abc.Awaitable[_inventory_service_pb2.JoinInstanceResponse]]:
         """Certifies a shim's key, and follows that shim over mutual TLS from now on."""
+
+    @_abc_1.abstractmethod
+    def AutoJoinInstance(
+        self,
+        request: _inventory_service_pb2.AutoJoinInstanceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inventory_service_pb2.AutoJoinInstanceResponse, _abc.Awaitable[_inventory_service_pb2.AutoJoinInstanceResponse]]:
+        """Joins at a host's own request, for which a join token will do. A host that is an instance already
+        goes on as that one if it has the instance's key, and is refused if not.
+        """
 
     @_abc_1.abstractmethod
     def GetPublicKeys(

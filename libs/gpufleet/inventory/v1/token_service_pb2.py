@@ -26,7 +26,7 @@ from google.api import annotations_pb2 as google_dot_api_dot_annotations__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)gpufleet/inventory/v1/token_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x88\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x04role\x18\x02 \x01(\x0e\x32\x1b.gpufleet.inventory.v1.Role\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rsecret_sha256\x18\x04 \x01(\t\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"[\n\x12ListTokensResponse\x12,\n\x06tokens\x18\x01 \x03(\x0b\x32\x1c.gpufleet.inventory.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"x\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x04role\x18\x02 \x01(\x0e\x32\x1b.gpufleet.inventory.v1.Role\x12\x15\n\rsecret_sha256\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"B\n\x13\x43reateTokenResponse\x12+\n\x05token\x18\x01 \x01(\x0b\x32\x1c.gpufleet.inventory.v1.Token\"6\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x15\n\x13RevokeTokenResponse*;\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n\tROLE_READ\x10\x01\x12\x0e\n\nROLE_ADMIN\x10\x02\x32\x95\x03\n\x0cTokenService\x12x\n\nListTokens\x12(.gpufleet.inventory.v1.ListTokensRequest\x1a).gpufleet.inventory.v1.ListTokensResponse\"\x15\x90\x02\x02\x82\xd3\xe4\x93\x02\x0c\x12\n/v1/tokens\x12\x85\x01\n\x0b\x43reateToken\x12).gpufleet.inventory.v1.CreateTokenRequest\x1a*.gpufleet.inventory.v1.CreateTokenResponse\"\x1f\x90\x02\x02\x82\xd3\xe4\x93\x02\x16\"\n/v1/tokens:\x01*b\x05token\x12\x82\x01\n\x0bRevokeToken\x12).gpufleet.inventory.v1.RevokeTokenRequest\x1a*.gpufleet.inventory.v1.RevokeTokenResponse\"\x1c\x90\x02\x02\x82\xd3\xe4\x93\x02\x13*\x11/v1/tokens/{name}BO\n\x15gpufleet.inventory.v1B\x11TokenServiceProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)gpufleet/inventory/v1/token_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x88\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x04role\x18\x02 \x01(\x0e\x32\x1b.gpufleet.inventory.v1.Role\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rsecret_sha256\x18\x04 \x01(\t\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"[\n\x12ListTokensResponse\x12,\n\x06tokens\x18\x01 \x03(\x0b\x32\x1c.gpufleet.inventory.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"x\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x04role\x18\x02 \x01(\x0e\x32\x1b.gpufleet.inventory.v1.Role\x12\x15\n\rsecret_sha256\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"B\n\x13\x43reateTokenResponse\x12+\n\x05token\x18\x01 \x01(\x0b\x32\x1c.gpufleet.inventory.v1.Token\"6\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x15\n\x13RevokeTokenResponse*J\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n\tROLE_READ\x10\x01\x12\x0e\n\nROLE_ADMIN\x10\x02\x12\r\n\tROLE_JOIN\x10\x03\x32\x95\x03\n\x0cTokenService\x12x\n\nListTokens\x12(.gpufleet.inventory.v1.ListTokensRequest\x1a).gpufleet.inventory.v1.ListTokensResponse\"\x15\x90\x02\x02\x82\xd3\xe4\x93\x02\x0c\x12\n/v1/tokens\x12\x85\x01\n\x0b\x43reateToken\x12).gpufleet.inventory.v1.CreateTokenRequest\x1a*.gpufleet.inventory.v1.CreateTokenResponse\"\x1f\x90\x02\x02\x82\xd3\xe4\x93\x02\x16\"\n/v1/tokens:\x01*b\x05token\x12\x82\x01\n\x0bRevokeToken\x12).gpufleet.inventory.v1.RevokeTokenRequest\x1a*.gpufleet.inventory.v1.RevokeTokenResponse\"\x1c\x90\x02\x02\x82\xd3\xe4\x93\x02\x13*\x11/v1/tokens/{name}BO\n\x15gpufleet.inventory.v1B\x11TokenServiceProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,7 +41,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOKENSERVICE'].methods_by_name['RevokeToken']._loaded_options = None
   _globals['_TOKENSERVICE'].methods_by_name['RevokeToken']._serialized_options = b'\220\002\002\202\323\344\223\002\023*\021/v1/tokens/{name}'
   _globals['_ROLE']._serialized_start=692
-  _globals['_ROLE']._serialized_end=751
+  _globals['_ROLE']._serialized_end=766
   _globals['_TOKEN']._serialized_start=132
   _globals['_TOKEN']._serialized_end=268
   _globals['_LISTTOKENSREQUEST']._serialized_start=270
@@ -56,6 +56,6 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REVOKETOKENREQUEST']._serialized_end=667
   _globals['_REVOKETOKENRESPONSE']._serialized_start=669
   _globals['_REVOKETOKENRESPONSE']._serialized_end=690
-  _globals['_TOKENSERVICE']._serialized_start=754
-  _globals['_TOKENSERVICE']._serialized_end=1159
+  _globals['_TOKENSERVICE']._serialized_start=769
+  _globals['_TOKENSERVICE']._serialized_end=1174
 # @@protoc_insertion_point(module_scope)

@@ -32,6 +32,8 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     """Reading facts."""
     ROLE_ADMIN: _Role.ValueType  # 2
     """Everything."""
+    ROLE_JOIN: _Role.ValueType  # 3
+    """AutoJoinInstance, and nothing else."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
     """What a token allows."""
@@ -42,6 +44,8 @@ ROLE_READ: Role.ValueType  # 1
 """Reading facts."""
 ROLE_ADMIN: Role.ValueType  # 2
 """Everything."""
+ROLE_JOIN: Role.ValueType  # 3
+"""AutoJoinInstance, and nothing else."""
 Global___Role: _TypeAlias = Role  # noqa: Y015
 
 @_typing.final
@@ -55,7 +59,9 @@ class Token(_message.Message):
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     SECRET_SHA256_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Spelt like an instance's name. `admin` is the one in the inventory's state folder."""
+    """Spelt like an instance's name. `admin` is the one in the inventory's state folder, and `join` the one
+    that it was started with.
+    """
     role: Global___Role.ValueType
     """What it allows."""
     secret_sha256: _builtins.str
