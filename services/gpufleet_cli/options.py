@@ -128,7 +128,13 @@ state_dir = click.option(
 output = click.option(
     "-o", "--output", type=click.Choice(["text", "json"]), default="text", help="The form of the output."
 )
-database = click.option("--database", metavar="URL", help="By default inventory.db in the state folder.")
+database = click.option(
+    "--database",
+    metavar="URL",
+    envvar="GPUFLEET_DATABASE",
+    show_envvar=True,
+    help="An SQLite file, as sqlite:///PATH, or postgresql://USER@HOST/NAME, which replicas can share.",
+)
 webhook = click.option(
     "--webhook",
     metavar="URL",
