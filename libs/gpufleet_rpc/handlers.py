@@ -30,6 +30,8 @@ class Call:
     """What a guard decides on."""
 
     context: Context
+    # Without its service, such as `ListInstances`.
+    method: str
     metadata: dict[str, str | bytes]
     is_write: bool
     # The guard fills these in, for the limits.
@@ -74,10 +76,10 @@ class Handlers:
     @asynccontextmanager
     async def admitting_read(self, method: str, context: Context, *, is_stream: bool) -> AsyncIterator[None]:
         """For the services that come from gRPC's own packages. No rate holds for health checks."""
-        call = _call(context, is_write=False)
+        call = _call(context, method, is_write=False)
         try:
             self._guard(call)
-            with self._open_stream(method, call) if is_stream else nullcontext():
+            with self._open_stream(call) if is_stream else nullcontext():
                 yield
         except errors.GpufleetError as error:
             await _refuse(context, error)
@@ -94,7 +96,7 @@ class Handlers:
         async def handle(data: bytes, context: Context) -> Reply:
             try:
                 with self._counts.counting(method.name):
-                    request = admit(data, _call(context, writes))
+                    request = admit(data, _call(context, method.name, writes))
                     return await (self._write(function(request)) if writes else function(request))
             except Exception as error:
                 await self._abort(method, context, error)
@@ -110,9 +112,9 @@ class Handlers:
         async def handle(data: bytes, context: Context) -> None:
             try:
                 with self._counts.counting(method.name):
-                    call = _call(context, writes)
+                    call = _call(context, method.name, writes)
                     request = admit(data, call)
-                    with self._open_stream(method.name, call):
+                    with self._open_stream(call):
                         async for reply in function(request):
                             # A credential may be revoked while a stream is open.
                             self._guard(call)
@@ -145,11 +147,11 @@ class Handlers:
 
         return admit
 
-    def _open_stream(self, method: str, call: Call) -> AbstractContextManager[None]:
+    def _open_stream(self, call: Call) -> AbstractContextManager[None]:
         if call.is_unlimited:
             return nullcontext()
         address = _forwarded_for(call) or _without_port(call.context.peer())
-        return self._streams.holding(method, limits.Caller(call.token_name, address))
+        return self._streams.holding(call.method, limits.Caller(call.token_name, address))
 
     async def _write(self, work: Awaitable[Reply]) -> Reply:
         """A caller that hangs up cannot stop a write half-way."""
@@ -169,8 +171,8 @@ class Handlers:
         await context.abort(grpc.StatusCode.INTERNAL, message)
 
 
-def _call(context: Context, is_write: bool) -> Call:
-    return Call(context, dict(context.invocation_metadata() or ()), is_write)
+def _call(context: Context, method: str, is_write: bool) -> Call:
+    return Call(context, method, dict(context.invocation_metadata() or ()), is_write)
 
 
 def _forwarded_for(call: Call) -> str:
