@@ -12,18 +12,18 @@ from gpufleet_documents.nodes import MAX_DEPTH, PLAIN_YAML, Dialect, Node, Place
 from gpufleet_rpc.errors import FailedPreconditionError, quoted
 
 _Document = TypeVar("_Document")
-_MEBIBYTE = 2**20
+DEFAULT_MAX_BYTES = 2**20
 # Up to this size, what is not good JSON is read again as YAML, which allows more and knows every place.
 _MAX_SECOND_READING = 100_000
 _VISIBLE = re.compile(r"\S")
 
 
-def load(path: Path, *, max_bytes: int = _MEBIBYTE) -> Any:
+def load(path: Path, *, max_bytes: int = DEFAULT_MAX_BYTES) -> Any:
     """The file's one document. Keys are always text, and so are dates."""
     return _only(path, load_all(path, max_bytes=max_bytes))
 
 
-def load_all(path: Path, *, max_bytes: int = _MEBIBYTE) -> list[Any]:
+def load_all(path: Path, *, max_bytes: int = DEFAULT_MAX_BYTES) -> list[Any]:
     """Every document that is not empty."""
     text = read_text(path, max_bytes)
     if text.lstrip().startswith(("{", "[")):
@@ -35,12 +35,12 @@ def load_all(path: Path, *, max_bytes: int = _MEBIBYTE) -> list[Any]:
     return [node.plain() for node in _yaml_documents(path, text)]
 
 
-def load_node(path: Path, *, max_bytes: int = _MEBIBYTE) -> Node:
+def load_node(path: Path, *, max_bytes: int = DEFAULT_MAX_BYTES) -> Node:
     """The file's one document, for checking against a schema."""
     return _only(path, _yaml_documents(path, read_text(path, max_bytes)))
 
 
-def load_nodes(path: Path, dialect: Dialect, *, max_bytes: int = _MEBIBYTE) -> list[Node]:
+def load_nodes(path: Path, dialect: Dialect, *, max_bytes: int = DEFAULT_MAX_BYTES) -> list[Node]:
     """Every document that is not empty, for checking against a schema."""
     return _yaml_documents(path, read_text(path, max_bytes), dialect)
 

@@ -7,7 +7,8 @@ from contextvars import ContextVar
 from gpufleet_rpc.errors import InvalidArgumentError
 
 HEADER = "x-request-id"
-_WELL_FORMED = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
+MAX_LENGTH = 128
+_WELL_FORMED = re.compile(rf"[\w.:/=+-]{{1,{MAX_LENGTH}}}", re.ASCII)
 
 current: ContextVar[str | None] = ContextVar("request_id", default=None)
 
@@ -29,5 +30,5 @@ def metadata() -> tuple[tuple[str, str], ...]:
 
 def check(request_id: str) -> None:
     """For the `request_id` field of a write, which is stored."""
-    if len(request_id) > 128 or not request_id.isprintable():
-        raise InvalidArgumentError("A request id holds at most 128 printable characters.")
+    if len(request_id) > MAX_LENGTH or not request_id.isprintable():
+        raise InvalidArgumentError(f"A request id holds at most {MAX_LENGTH} printable characters.")

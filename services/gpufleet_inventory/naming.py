@@ -8,14 +8,15 @@ from gpufleet_rpc.addresses import Address, TcpAddress
 from gpufleet_rpc.errors import InvalidArgumentError, quoted
 
 DEFAULT_FLEET = "default"
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
+MAX_LENGTH = 253
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
 
 def check(name: str, kind: str) -> None:
-    if name and not _NAME.fullmatch(name):
+    if name and (len(name) > MAX_LENGTH or not _NAME.fullmatch(name)):
         raise InvalidArgumentError(
-            f"{quoted(name)} is not a valid {kind} name. Use up to 253 letters, digits, dots, dashes and "
-            "underscores, and start with a letter or digit."
+            f"{quoted(name)} is not a valid {kind} name. Use up to {MAX_LENGTH} letters, digits, dots, "
+            "dashes and underscores, and start with a letter or digit."
         )
 
 

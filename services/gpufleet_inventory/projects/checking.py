@@ -7,21 +7,22 @@ from gpufleet_offers.spec import parse_gpu
 from gpufleet_rpc.errors import InvalidArgumentError, quoted
 
 MAX_CONTAINERS = 2000
-_MAX_OWNER = 128
+MAX_NAME_LENGTH = 128
+MAX_OWNER_LENGTH = 128
 
 
 def check_name(project: str) -> None:
-    if not re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,127}", project):
+    if len(project) > MAX_NAME_LENGTH or not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", project):
         raise InvalidArgumentError(
-            f"{quoted(project)} is not a valid name. Use up to 128 lower-case letters, digits, dashes and "
-            "underscores, and start with a letter or digit."
+            f"{quoted(project)} is not a valid name. Use up to {MAX_NAME_LENGTH} lower-case letters, digits, "
+            "dashes and underscores, and start with a letter or digit."
         )
 
 
 def check_project(project: Project, owner: str) -> None:
     check_name(project.name)
-    if len(owner) > _MAX_OWNER or not owner.isprintable():
-        raise InvalidArgumentError(f"An owner is one line of up to {_MAX_OWNER} characters.")
+    if len(owner) > MAX_OWNER_LENGTH or not owner.isprintable():
+        raise InvalidArgumentError(f"An owner is one line of up to {MAX_OWNER_LENGTH} characters.")
     if not project.services:
         raise InvalidArgumentError(
             f"{project.name} has no service to run. Choose a profile, or remove it with `gpufleet down`."
@@ -31,7 +32,7 @@ def check_project(project: Project, owner: str) -> None:
     if len({service.name for service in project.services}) < len(project.services):
         raise InvalidArgumentError("Two services have the same name.")
     for service in project.services:
-        if not re.fullmatch(r"[A-Za-z0-9._-]{1,128}", service.name):
+        if len(service.name) > MAX_NAME_LENGTH or not re.fullmatch(r"[A-Za-z0-9._-]+", service.name):
             raise InvalidArgumentError(f"{quoted(service.name)} is not a valid service name.")
         if not service.image:
             raise InvalidArgumentError(f"{service.name} names no image.")

@@ -1,0 +1,89 @@
+"""docs/limits.md gives the figures that the code has."""
+
+import pkgutil
+import re
+
+from tests.support.needs import PROJECT
+
+UNITS = {"KiB": 2**10, "MiB": 2**20, "days": 24 * 3600}
+# Each row's figures, in their order. A name without a module is from the one before.
+SOURCES = {
+    "gRPC requests": "rpc.limits:REQUEST_BURST REQUESTS_PER_SECOND",
+    "HTTP requests": "gateway.front_door:REQUEST_BURST REQUESTS_PER_SECOND",
+    "Open streams of one method": "rpc.limits:MAX_STREAMS",
+    "Open streams of one method, without a token": "rpc.limits:MAX_STREAMS_WITHOUT_TOKEN",
+    "Connections to a shim's `/metrics`": "shim.metrics_server:MAX_CONNECTIONS",
+    "A gRPC request": "rpc.server:MAX_REQUEST_BYTES",
+    "An HTTP body": "gateway.decoding:MAX_BODY_BYTES",
+    "Nesting of a JSON body": "gateway.decoding:MAX_NESTING",
+    "A page": "inventory.paging:DEFAULT_PAGE_SIZE MAX_PAGE_SIZE",
+    "A reply": "rpc.channels:MAX_MESSAGE_BYTES",
+    "A name of an instance, a fleet or a token": "inventory.naming:MAX_LENGTH",
+    "A name of a project or a service": "inventory.projects.checking:MAX_NAME_LENGTH",
+    "A request id": "rpc.request_ids:MAX_LENGTH",
+    "A GPU spec": "offers.spec:MAX_LENGTH",
+    "Accelerators that a request names": "offers.choosing:MAX_IDS",
+    "An owner; a cordon's reason": "shim.allocations:MAX_OWNER_LENGTH MAX_REASON_LENGTH",
+    "Devices of one vendor, on a host or a Kubernetes node": "accelerators.limits:MAX_ACCELERATORS",
+    "Devices in a shim's report": "inventory.observations:MAX_ACCELERATORS",
+    "A shim's report": "inventory.dialing:MAX_REPORT_BYTES",
+    "Problems of one vendor": "accelerators.limits:MAX_PROBLEMS",
+    "A name; a sentence": "accelerators.limits:MAX_NAME MAX_SENTENCE",
+    "One vendor's tool; one detection": "accelerators.settings:Settings.tool_seconds Settings.total_seconds",
+    "A tool's output": "accelerators.children:MAX_OUTPUT_BYTES",
+    "A file that detection reads": "accelerators.files:MAX_FILE_BYTES",
+    "A Compose file or an env file": "compose.context:MAX_FILE_BYTES",
+    "A project's files, and files that `extends` reads": "compose.documents:MAX_FILES",
+    "Nesting of YAML; of variables; of `extends`": (
+        "documents.nodes:MAX_DEPTH compose.interpolation:MAX_DEPTH compose.documents:MAX_EXTENDS_DEPTH"
+    ),
+    "What one file's aliases expand to": "documents.yaml_text:_MAX_ALIASED_VALUES",
+    "What aliases, variables, env files and `extends` expand to together": (
+        "compose.context:MAX_EXPANDED_BYTES"
+    ),
+    "Services; replicas of one; containers": (
+        "compose.loading:MAX_SERVICES compose.limits:MAX_REPLICAS compose.loading:MAX_CONTAINERS"
+    ),
+    "A project's containers on one host": "shim.containers.projects:_MAX_CONTAINERS",
+    "Ports of a service": "compose.ports:MAX_PORTS",
+    "GPUs of a service": "compose.gpus:MAX_GPUS",
+    "A project as it is sent": "compose.loading:MAX_PROJECT_BYTES",
+    "A fleet file": "documents.loading:DEFAULT_MAX_BYTES",
+    "A file of Kubernetes nodes": "kubernetes.node_files:MAX_BYTES MAX_NODES",
+    "A request id, by the inventory": "inventory.store:RECEIPT_SECONDS",
+    "An allocation's or a cordon's request id, by a shim": "shim.book:ANSWER_SECONDS MAX_ANSWERS",
+    "The request id of `host accept`, by a shim": "shim.memory:_REMEMBERED_REQUESTS",
+    "Removals that a watch can resume across": "inventory.view:REMEMBERED_REMOVALS",
+}
+
+
+def in_the_code(names):
+    module = None
+    for name in names.split():
+        named_module, _, attribute = name.rpartition(":")
+        module = named_module or module
+        yield pkgutil.resolve_name(f"gpufleet_{module}:{attribute}")
+
+
+def on_the_page():
+    page = (PROJECT / "docs/limits.md").read_text()
+    for table in re.findall(r"(?m)^\| What \| Limit \|.*\n.*\n((?:\|.*\n)+)", page):
+        for row in table.splitlines():
+            what, limit = (cell.strip() for cell in row.split("|")[1:3])
+            figures = re.findall(r"(\d+(?:,\d{3})*) ?(\w*)", limit)
+            yield what, [int(number.replace(",", "")) * UNITS.get(unit, 1) for number, unit in figures]
+
+
+def test_the_page_and_the_code_agree():
+    assert dict(on_the_page()) == {what: list(in_the_code(names)) for what, names in SOURCES.items()}
+
+
+def test_a_limit_that_two_parts_check_is_the_same_in_both():
+    for twins in (
+        "compose.loading:MAX_CONTAINERS inventory.projects.checking:MAX_CONTAINERS",
+        "shim.allocations:MAX_OWNER_LENGTH inventory.projects.checking:MAX_OWNER_LENGTH",
+        "compose.gpus:MAX_GPUS offers.choosing:MAX_IDS",
+        "gateway.decoding:MAX_BODY_BYTES rpc.server:MAX_REQUEST_BYTES",
+    ):
+        one, other = in_the_code(twins)
+        assert one == other, twins
