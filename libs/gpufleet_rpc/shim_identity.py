@@ -28,7 +28,12 @@ class ShimIdentity:
 
     def shim_id(self) -> str:
         """The machine's id goes in, so that clones of one disk image differ."""
-        seed = state_files.read_or_make(self.state_dir / "shim.id", lambda: os.urandom(16).hex().encode())
+        seed = state_files.read_or_make_checked(
+            self.state_dir / "shim.id",
+            lambda: os.urandom(16).hex().encode(),
+            re.compile(rb"[0-9a-f]{32}").fullmatch,
+            "the shim then gets a new id, and takes its containers for someone else's",
+        )
         with contextlib.suppress(OSError):
             seed += Path("/etc/machine-id").read_bytes()
         return hashlib.sha256(seed).hexdigest()[:32]

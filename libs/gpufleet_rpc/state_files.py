@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,21 +10,50 @@ from pathlib import Path
 from gpufleet_rpc.errors import FailedPreconditionError
 
 
+class DamagedError(FailedPreconditionError):
+    def __init__(self, path: Path, remedy: str = "Restore it from a backup.") -> None:
+        super().__init__(f"{path} is damaged, and was left as it is. {remedy}")
+
+
 def write_durably(path: Path, data: bytes) -> None:
     """After a crash the file is whole, old or new. Only its owner can read it."""
     draft = path.with_name(f"{path.name}.new")
-    with open(draft, "wb", opener=_open_private) as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-    _sync_folder(path.parent)
+    with _opened_folder(path.parent) as folder:
+        # Replicas share a folder, and would share the draft. Not every file system can lock one.
+        with suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        try:
+            with open(draft, "wb", opener=_open_private) as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError:
+            # On a full disk it would keep the last of the room.
+            with suppress(OSError):
+                draft.unlink()
+            raise
+        draft.replace(path)
+        os.fsync(folder)
 
 
-def _sync_folder(path: Path) -> None:
+def set_aside(path: Path) -> Path:
+    """Makes room for a new file in the place of a damaged one, which is kept."""
+    try:
+        return path.rename(f"{path}.damaged-{time.time_ns()}")
+    except OSError as error:
+        raise DamagedError(path, f"It could not be set aside: {error.strerror}.") from None
+
+
+def kept_as_damaged(folder: Path) -> list[Path]:
+    """In the folder, and in those that it holds."""
+    return sorted([*folder.glob("*.damaged-*[0-9]"), *folder.glob("*/*.damaged-*[0-9]")])
+
+
+@contextmanager
+def _opened_folder(path: Path) -> Iterator[int]:
     folder = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(folder)
+        yield folder
     finally:
         os.close(folder)
 
@@ -38,10 +68,21 @@ def read_or_make(path: Path, make: Callable[[], bytes]) -> bytes:
             with suppress(FileExistsError):
                 path.hardlink_to(draft)
             draft.unlink()
-            _sync_folder(path.parent)
+            with _opened_folder(path.parent) as folder:
+                os.fsync(folder)
         return path.read_bytes()
     except OSError as error:
         raise FailedPreconditionError(f"Cannot use {path}: {error.strerror}.") from None
+
+
+def read_or_make_checked(
+    path: Path, make: Callable[[], bytes], is_whole: Callable[[bytes], object], loss: str
+) -> bytes:
+    """`loss` is what follows from making it anew."""
+    data = read_or_make(path, make)
+    if not is_whole(data):
+        raise DamagedError(path, f"Restore it, or delete it: {loss}.")
+    return data
 
 
 def make_folder(folder: Path) -> None:

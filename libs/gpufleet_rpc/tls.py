@@ -44,8 +44,6 @@ class ServerTls:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             context.load_cert_chain(self.certificate, self.key, password="")
-            if self.client_authority:
-                context.load_verify_locations(self.client_authority)
         except OSError as error:
             is_content = isinstance(error, ssl.SSLError)
             reason = (
@@ -54,6 +52,8 @@ class ServerTls:
             raise FailedPreconditionError(
                 f"Cannot use {self.certificate} and {self.key}: {reason}."
             ) from None
+        if self.client_authority:
+            _load_authority(context, self.client_authority)
         return context
 
     def for_grpc(self) -> grpc.ServerCredentials:
@@ -118,17 +118,21 @@ class Trust:
 
     def _authorities(self) -> bytes | None:
         if self.ca_cert:
-            try:
-                ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(self.ca_cert)
-                return self.ca_cert.read_bytes()
-            except OSError as error:
-                reason = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
-                raise FailedPreconditionError(f"Cannot use {self.ca_cert}: {reason}.") from None
+            return _load_authority(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), self.ca_cert)
         found: list[bytes] = []
         for path in (self.state_dir / defaults.AUTHORITY, ssl.get_default_verify_paths().cafile):
             with contextlib.suppress(OSError):
                 found += [Path(path).read_bytes()] if path else []
         return b"\n".join(found) or None
+
+
+def _load_authority(context: ssl.SSLContext, path: Path) -> bytes:
+    try:
+        context.load_verify_locations(path)
+        return path.read_bytes()
+    except OSError as error:
+        reason = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
+        raise FailedPreconditionError(f"Cannot use {path}: {reason}.") from None
 
 
 def _speaks_tls(address: TcpAddress) -> bool:

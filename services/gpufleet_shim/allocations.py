@@ -35,9 +35,14 @@ class Allocations:
             )
         choosing.spec_of(request.gpu)
         await self._holds.first_report()
-        async with self._holds.change() as draft:
-            if name not in draft.allocations and name not in draft.answers:
-                self._decide(draft, request, lifetime)
+        try:
+            async with self._holds.change() as draft:
+                if name not in draft.allocations and name not in draft.answers:
+                    self._decide(draft, request, lifetime)
+        except errors.FailedPreconditionError as refusal:
+            # On a full disk, only memory can keep a delayed copy from succeeding. The next save stores it.
+            self._holds.book.answer(name, refusal=[refusal.code, str(refusal)])
+            raise
         answer = draft.answers.get(name)
         if answer and answer.refusal:
             raise errors.from_code(*answer.refusal)

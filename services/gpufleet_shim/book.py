@@ -2,12 +2,12 @@
 
 import json
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from gpufleet_rpc import state_json
 from gpufleet_rpc.errors import FailedPreconditionError
-from gpufleet_rpc.state_files import write_durably
 
 FILE_NAME = "holds.json"
 FORMAT = 1
@@ -15,10 +15,8 @@ FORMAT = 1
 HOST = ""
 ANSWER_SECONDS = 7 * 24 * 3600
 MAX_ANSWERS = 2000
-
-
-class DamagedError(Exception):
-    pass
+# The last second that a message's time can hold, in the year 9999.
+_END_OF_TIME = 253402300799
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,11 @@ class Hold:
     keys: list[str]
     create_time: float
     expire_time: float | None = None
+
+    def __post_init__(self) -> None:
+        _check_keys(self.keys)
+        if not all(0 <= each <= _END_OF_TIME for each in (self.create_time, self.expire_time or 0)):
+            raise ValueError("a hold's time is out of range")
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,10 @@ class Answer:
     # The status and the message of a refusal.
     refusal: list[str] | None = None
 
+    def __post_init__(self) -> None:
+        if self.refusal is not None and len(self.refusal) != 2:
+            raise ValueError("a refusal is a status and a message")
+
 
 @dataclass
 class Book:
@@ -47,6 +54,9 @@ class Book:
     # The reason, by key.
     cordons: dict[str, str] = field(default_factory=dict)
     answers: dict[str, Answer] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _check_keys(self.cordons.keys() - {HOST})
 
     def copy(self) -> "Book":
         return Book(dict(self.allocations), dict(self.projects), dict(self.cordons), dict(self.answers))
@@ -58,44 +68,20 @@ class Book:
 
 
 def load(state_dir: Path) -> Book:
-    path = state_dir / FILE_NAME
-    try:
-        stored = json.loads(path.read_bytes())
-        if stored["format"] > FORMAT:
-            raise FailedPreconditionError(f"{path} was written by a newer gpufleet. Upgrade this one.")
-        return Book(
-            {name: _hold(each) for name, each in stored["allocations"].items()},
-            {name: _hold(each) for name, each in stored["projects"].items()},
-            {key and _key(key): str(reason) for key, reason in stored["cordons"].items()},
-            {
-                name: Answer(float(each["time"]), each["hold"] and _hold(each["hold"]), each["refusal"])
-                for name, each in stored["answers"].items()
-            },
-        )
-    except FileNotFoundError:
-        return Book()
-    except OSError as error:
-        raise FailedPreconditionError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise DamagedError from error
+    return state_json.load(state_dir / FILE_NAME, Book, FORMAT) or Book()
 
 
 def save(state_dir: Path, book: Book) -> None:
     try:
-        write_durably(
-            state_dir / FILE_NAME, json.dumps({"format": FORMAT, **vars(book)}, default=vars).encode()
-        )
+        state_json.save(state_dir / FILE_NAME, book, FORMAT)
     except OSError as error:
         raise FailedPreconditionError(f"The shim cannot save who holds what: {error.strerror}.") from None
 
 
-def _hold(stored: dict[str, Any]) -> Hold:
-    expire_time = stored["expire_time"] and float(stored["expire_time"])
-    return Hold(
-        str(stored["owner"]), list(map(_key, stored["keys"])), float(stored["create_time"]), expire_time
-    )
-
-
-def _key(text: str) -> str:
-    _hardware_id, _address, _partition, _own_id = json.loads(text)
-    return text
+def _check_keys(keys: Iterable[str]) -> None:
+    for key in keys:
+        match json.loads(key):
+            case [str(), str(), int() | None, str()]:
+                pass
+            case _:
+                raise ValueError(f"{key} is no accelerator's key")

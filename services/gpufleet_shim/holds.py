@@ -15,6 +15,7 @@ from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_accelerators.detection import Snapshot
 from gpufleet_accelerators.settings import Settings
 from gpufleet_offers import choosing
+from gpufleet_rpc import lifecycle, state_files
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_shim import book, keys, usage
 from gpufleet_shim.book import Book, Hold
@@ -35,7 +36,7 @@ class Holds:
         self._damage: Problem | None = None
         try:
             self.book = book.load(self._folder)
-        except book.DamagedError:
+        except state_files.DamagedError:
             self.book, self._damage = Book(), _damaged(str(self._folder / book.FILE_NAME))
         monitor.describe_use = self._describe
 
@@ -113,17 +114,13 @@ class Holds:
             self._refuse_if_damaged()
             draft = self.book.copy()
             yield draft
-            if draft == self.book:
-                return
-            saving = asyncio.ensure_future(asyncio.to_thread(book.save, self._folder, draft))
-            try:
-                await asyncio.shield(saving)
-            finally:
-                # Even a cancelled caller waits, or memory would differ from the disk.
-                await asyncio.wait([saving])
-                if not saving.exception():
-                    self.book = draft
-                    self._monitor.publish()
+            if draft != self.book:
+                await lifecycle.uninterrupted(self._adopt(draft))
+
+    async def _adopt(self, draft: Book) -> None:
+        await asyncio.to_thread(book.save, self._folder, draft)
+        self.book = draft
+        self._monitor.publish()
 
     def _as_instance(self, blocks: int) -> Instance:
         state = self._monitor.state

@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import time
 from collections.abc import Iterator
 
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
@@ -10,6 +9,7 @@ from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
 from gpufleet_accelerators import known_hardware
 from gpufleet_accelerators.known_hardware import KnownHardware
 from gpufleet_accelerators.settings import Settings
+from gpufleet_rpc import state_files
 from gpufleet_rpc.errors import FailedPreconditionError
 
 _REMEMBERED_REQUESTS = 100
@@ -59,21 +59,20 @@ class Memory:
                 cause="The disk is full or read-only. After a restart, a lost GPU could go unnoticed.",
                 fix=f"Check the disk with `df -h {self._folder}`.",
             )
-        for path in sorted(self._folder.glob(f"{known_hardware.FILE_NAME}.damaged-*")):
+        for path in state_files.kept_as_damaged(self._folder):
             yield Problem(
                 code="state_damaged",
                 severity=SEVERITY_WARNING,
-                message=f"The shim's memory of its hardware was damaged, and is kept as {path}.",
-                cause="A disk fault or an edit. An accelerator that was lost before then is not reported.",
-                fix="Check that every accelerator is listed, then delete that file.",
+                message=f"A file of the shim's state was damaged, and is kept as {path}.",
+                cause="A disk fault or an edit. A lost GPU or an unfinished deploy may be forgotten.",
+                fix="Check that every accelerator and container is as it should be, then delete that file.",
             )
 
     def _load(self) -> KnownHardware:
         try:
             return known_hardware.load(self._folder)
-        except known_hardware.DamagedError:
-            path = self._folder / known_hardware.FILE_NAME
-            path.rename(f"{path}.damaged-{time.time_ns()}")
+        except state_files.DamagedError:
+            state_files.set_aside(self._folder / known_hardware.FILE_NAME)
             return KnownHardware()
 
     async def _save(self, known: KnownHardware) -> None:

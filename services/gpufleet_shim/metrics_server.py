@@ -9,9 +9,8 @@ from pathlib import Path
 
 import h11
 
-from gpufleet_rpc import exposition, lifecycle, listening, logs, state_files, tokens
+from gpufleet_rpc import exposition, lifecycle, listening, logs, tokens
 from gpufleet_rpc.addresses import TcpAddress
-from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_rpc.tls import ServerTls
 
 TOKEN_FILE = "metrics.token"
@@ -45,10 +44,7 @@ async def serving(
 
 
 def _token_hash(path: Path) -> str:
-    secret = state_files.read_or_make(path, lambda: f"{tokens.new_secret()}\n".encode())
-    if not secret.strip():
-        raise FailedPreconditionError(f"{path} is empty. Delete it, and a new token is made.")
-    return tokens.sha256(secret.decode(errors="replace"))
+    return tokens.sha256(tokens.read_or_make(path))
 
 
 class _Responder:

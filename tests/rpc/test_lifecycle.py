@@ -16,3 +16,20 @@ async def test_a_task_that_swallows_a_cancellation_is_still_stopped():
     async with asyncio.timeout(60), lifecycle.in_background(deaf_once(), lifecycle.abort):
         await asyncio.sleep(0)
     assert swallowed.is_set()
+
+
+async def test_uninterrupted_work_ends_before_its_cancelled_caller_does():
+    may_end, ended = asyncio.Event(), []
+
+    async def work():
+        ended.append(await may_end.wait())
+
+    caller = asyncio.create_task(lifecycle.uninterrupted(work()))
+    for _ in range(3):
+        await asyncio.sleep(0)
+        caller.cancel()
+    await asyncio.sleep(0)
+    assert not caller.done()
+    may_end.set()
+    await asyncio.wait([caller])
+    assert (caller.cancelled(), ended) == (True, [True])

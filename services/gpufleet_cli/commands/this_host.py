@@ -76,7 +76,7 @@ def _detect(settings: Settings) -> Snapshot:
 
 
 def _seen_by_the_shim(settings: Settings) -> InstanceInfo | None:
-    with contextlib.suppress(known_hardware.DamagedError, GpufleetError):
+    with contextlib.suppress(GpufleetError):
         known = known_hardware.load(settings.state_dir)
         if known.root == str(settings.root):
             return known.info

@@ -60,7 +60,12 @@ class Host:
 
     @functools.cached_property
     def _salt(self) -> bytes:
-        return state_files.read_or_make(self.folder / "salt", lambda: os.urandom(32))
+        return state_files.read_or_make_checked(
+            self.folder / "salt",
+            lambda: os.urandom(32),
+            lambda salt: len(salt) == 32,
+            "a deploy then recreates every container",
+        )
 
 
 def engine_url(settings: Settings) -> str | None:

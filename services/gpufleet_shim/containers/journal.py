@@ -2,19 +2,19 @@
 
 import asyncio
 import contextlib
-import dataclasses
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpufleet_docker.engine import Json
 from gpufleet_docker.errors import EngineRefusalError
-from gpufleet_rpc import logs, state_files
+from gpufleet_rpc import lifecycle, logs, state_files, state_json
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_shim.containers import resources
 from gpufleet_shim.containers.host import Host
 from gpufleet_shim.containers.labels import Made
+
+FORMAT = 1
 
 log = logs.logger("shim")
 
@@ -35,6 +35,10 @@ class Journal:
     settings: dict[str, Json] = field(default_factory=dict)
     succeeded: bool = False
 
+    def __post_init__(self) -> None:
+        if any(len(each) != 2 for each in self.resources):
+            raise ValueError("a resource is a kind and a name")
+
 
 def unsettled(host: Host) -> set[str]:
     return {path.stem for path in host.folder.glob("*.json")}
@@ -42,32 +46,30 @@ def unsettled(host: Host) -> set[str]:
 
 async def save(host: Host, project: str, journal: Journal) -> None:
     state_files.make_folder(host.folder)
-    data = json.dumps(dataclasses.asdict(journal)).encode()
-    saving = asyncio.ensure_future(asyncio.to_thread(state_files.write_durably, _path(host, project), data))
     try:
-        await asyncio.shield(saving)
+        # A cancelled deploy is settled next, and its journal must not appear after that.
+        await lifecycle.uninterrupted(
+            asyncio.to_thread(state_json.save, _path(host, project), journal, FORMAT)
+        )
     except OSError as error:
         raise FailedPreconditionError(f"Cannot write to {host.folder}: {error.strerror}.") from None
-    finally:
-        # A cancelled deploy is settled next, and its journal must not appear after that.
-        await asyncio.wait([saving])
 
 
 async def settle(host: Host, project: str, containers: list[Made]) -> list[str]:
     """Returns what could not be done. If the engine is down, the journal stays for the next try."""
     path, failures = _path(host, project), list[str]()
     try:
-        journal = Journal(**json.loads(path.read_bytes()))
-    except FileNotFoundError:
+        journal = state_json.load(path, Journal, FORMAT)
+    except state_files.DamagedError:
+        kept = state_files.set_aside(path)
+        log.warning("a deploy's journal is damaged, so its containers stay as they are", kept_as=str(kept))
         return []
-    except (OSError, ValueError, TypeError):
-        log.warning("a deploy's journal cannot be read, so its containers stay as they are", project=project)
-    else:
+    if journal:
         await (_finish if journal.succeeded else _undo)(host, journal, containers, failures)
         if failures or not journal.succeeded:
             log.info("deploy settled", project=project, undone=not journal.succeeded, failures=failures)
-    with contextlib.suppress(OSError):
-        path.unlink()
+        with contextlib.suppress(OSError):
+            path.unlink()
     return failures
 
 

@@ -1,0 +1,181 @@
+"""Every file of a state folder, damaged in every way, is named to the user and kept."""
+
+import json
+import random
+import re
+
+import pytest
+
+from gpufleet.common.v1.allocation_pb2 import GpuRequest
+from gpufleet.inventory.v1.inventory_service_pb2 import JoinInstanceRequest
+from gpufleet.shim.v1 import workload_service_pb2 as workload
+from gpufleet_accelerators.settings import Settings
+from gpufleet_rpc import keys, state_files, tokens
+from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_rpc.shim_identity import ShimIdentity
+from gpufleet_shim import book
+from gpufleet_shim.containers import journal
+from gpufleet_shim.containers.host import Host
+from gpufleet_sim.nvidia import add_nvidia
+from tests.allocation.test_shim import Shim
+from tests.shim.test_shim import get
+from tests.support.processes import free_address
+from tests.support.services import refused
+
+
+def damaged(whole):
+    """Empty, cut short three ways, overwritten two ways, and of another kind."""
+    noise = random.Random(0).randbytes(len(whole) + 1)
+    return [b"", whole[:3], whole[: len(whole) // 2], whole[:-8], noise, bytes(len(whole) + 1), b"[1]\x01"]
+
+
+def with_wrong_values(value):
+    """Copies of a JSON value, each with one part of the wrong type."""
+    yield from ([[], 7] if isinstance(value, dict) else [{}, "\ud800", float("nan")])
+    if isinstance(value, dict):
+        yield from (value | {key: wrong} for key in value for wrong in with_wrong_values(value[key]))
+    elif isinstance(value, list) and value:
+        yield from ([wrong, *value[1:]] for wrong in with_wrong_values(value[0]))
+
+
+async def refuses_to_start(start, path, contents):
+    whole = path.read_bytes()
+    for content in contents:
+        path.write_bytes(content)
+        with pytest.raises(FailedPreconditionError, match=re.escape(str(path))):
+            await start()
+        assert path.read_bytes() == content
+    path.write_bytes(whole)
+
+
+@pytest.fixture
+async def shim(services, tree):
+    tree.add_host("a")
+    add_nvidia(tree, count=2)
+    shim = await Shim(services, tree).restart()
+    await shim.allocate("kept", "1", lifetime={"seconds": 600})
+    await shim.allocate("given-back", "1")
+    await shim.release("given-back")
+    await shim.release("never-made")
+    await shim.cordon("1")
+    shim.folder = shim.running.state_dir
+    return shim
+
+
+async def test_holds_with_any_wrong_value_are_damaged(shim):
+    path = shim.folder / "holds.json"
+    whole = json.loads(path.read_text())
+    kept = whole["allocations"]["kept"]
+    out_of_range = [{"create_time": 1e300}, {"expire_time": -1e300}, {"keys": ['"abcd"']}, {"keys": ["[1]"]}]
+    for wrong in [
+        *with_wrong_values(whole),
+        *(whole | {"allocations": {"kept": kept | each}} for each in out_of_range),
+        whole | {"cordons": {"gpu": "fan"}},
+        whole | {"answers": {"a": {"time": 1, "hold": None, "refusal": []}}},
+        {"format": 1},
+    ]:
+        path.write_text(json.dumps(wrong))
+        with pytest.raises(state_files.DamagedError):
+            book.load(shim.folder)
+
+
+async def test_damaged_holds_stay_and_nothing_is_handed_out(shim):
+    path = shim.folder / "holds.json"
+    for content in damaged(path.read_bytes()):
+        path.write_bytes(content)
+        await shim.restart()
+        for write in (shim.allocate("new", "1"), shim.release("kept"), shim.cordon()):
+            async with refused("FAILED_PRECONDITION", f"{path} is damaged"):
+                await write
+        assert [each.code for each in (await get(shim.running)).info.problems] == ["holds_damaged"]
+        assert path.read_bytes() == content
+
+
+async def test_damaged_hardware_is_set_aside(shim):
+    path = shim.folder / "hardware.json"
+    whole = json.loads(path.read_text())
+    contents = [*damaged(path.read_bytes()), json.dumps(whole | {"info": "/w=="}).encode()]
+    for content in contents:
+        await shim.running.stop()
+        path.write_bytes(content)
+        problems = (await get((await shim.restart()).running)).info.problems
+    kept = state_files.kept_as_damaged(shim.folder)
+    assert [each.read_bytes() for each in kept] == contents
+    assert all(str(each) in problem.message for each, problem in zip(kept, problems, strict=True))
+
+
+async def test_a_shim_does_not_start_with_a_damaged_id_or_newer_files(shim):
+    await refuses_to_start(
+        shim.restart, shim.folder / "shim.id", damaged((shim.folder / "shim.id").read_bytes())
+    )
+    for name in ("holds.json", "hardware.json"):
+        await refuses_to_start(shim.restart, shim.folder / name, [b'{"format": 2}'])
+
+
+async def test_a_refusal_that_could_not_be_saved_still_stands(shim):
+    await shim.release("kept")
+    (shim.folder / "holds.json.new").mkdir()
+    late = workload.AllocateRequest(allocation_id="late", gpu=GpuRequest(spec="1"))
+    async with refused("FAILED_PRECONDITION", "cannot save"):
+        await shim.stub.Allocate(late)
+    (shim.folder / "holds.json.new").rmdir()
+    await shim.release("anything")
+    await shim.restart()
+    async with refused("FAILED_PRECONDITION", "cannot save"):
+        await shim.stub.Allocate(late)
+
+
+def test_a_damaged_token_is_not_accepted(tmp_path):
+    path = tmp_path / "token"
+    for content in damaged(tokens.read_or_make(path).encode()):
+        path.write_bytes(content)
+        with pytest.raises(state_files.DamagedError):
+            tokens.read_or_make(path)
+        assert path.read_bytes() == content
+    path.write_text("my-own")
+    assert tokens.read_or_make(path) == "my-own"
+
+
+@pytest.fixture
+def host(tmp_path):
+    """Without an engine, which a damaged file must keep from being asked."""
+    host = Host(None, Settings(state_dir=tmp_path), "shim")
+    host.folder.mkdir()
+    return host
+
+
+async def test_a_damaged_journal_is_set_aside_and_a_newer_one_stays(host):
+    path = host.folder / "demo.json"
+    await journal.save(host, "demo", journal.Journal(["a"], ["a"], [["volume", "data"]]))
+    whole = json.loads(path.read_text())
+    contents = damaged(path.read_bytes()) + [json.dumps(each).encode() for each in with_wrong_values(whole)]
+    for content in contents:
+        path.write_bytes(content)
+        assert (await journal.settle(host, "demo", []), journal.unsettled(host)) == ([], set())
+    assert [each.read_bytes() for each in state_files.kept_as_damaged(host.folder.parent)] == contents
+    path.write_text(json.dumps(whole))
+    await refuses_to_start(lambda: journal.settle(host, "demo", []), path, [b'{"format": 2}'])
+
+
+def test_a_damaged_salt_is_not_used(host):
+    for content in damaged(bytes(32)):
+        (host.folder / "salt").write_bytes(content)
+        with pytest.raises(state_files.DamagedError):
+            host.digest("settings")
+
+
+async def test_a_shim_does_not_start_with_damaged_certificates(services, inventory, tree):
+    identity = ShimIdentity(services.folder / "shim-root")
+    request = keys.certificate_request(keys.load_or_make(identity.tls.key), identity.shim_id())
+    joining = JoinInstanceRequest(address=free_address(), name="a", certificate_request=request)
+    identity.complete_join(
+        (await inventory.stub.JoinInstance(joining, metadata=inventory.admin)).certificates
+    )
+
+    async def start():
+        # A start that failed keeps its socket for as long as its process lives.
+        (identity.state_dir / "shim.sock").unlink(missing_ok=True)
+        await services.shim(tree, tls=True)
+
+    for path in vars(identity.tls).values():
+        await refuses_to_start(start, path, damaged(path.read_bytes()))
