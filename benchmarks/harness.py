@@ -24,18 +24,40 @@ class Result:
     baseline: float
     baseline_name: str
     unit: str
-    target: float
+    # None for a figure that is only shown.
+    target: float | None
 
     @property
     def ratio(self) -> float:
         return self.measured / self.baseline
 
+    @property
+    def is_missed(self) -> bool:
+        return self.target is not None and self.ratio > self.target
 
-@dataclass(frozen=True)
+
 class Started:
-    pid: int
-    # What the pattern's group matched: by default, where it listens.
-    said: str
+    def __init__(self, process: "subprocess.Popen[bytes]", log: Path, until: str) -> None:
+        self.process = process
+        self.pid = process.pid
+        self.log = log
+        # What the pattern's group matched: by default, where it listens.
+        self.said = self.wait_for(until)
+
+    def wait_for(self, pattern: str, skip: int = 0) -> str:
+        """What the pattern's group matches in the process's output, after `skip` earlier matches."""
+
+        def matches() -> list[str]:
+            return re.findall(pattern, self.log.read_text())[skip:]
+
+        wait_until(lambda: bool(matches()) or self.process.poll() is not None)
+        if not matches():
+            raise RuntimeError(f"{self.process.args!r} failed:\n{self.log.read_text()}")
+        return matches()[0]
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()
 
 
 class Bench:
@@ -43,22 +65,21 @@ class Bench:
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self.folder = folder
-        self._stack = stack
+        self.stack = stack
         self._started = 0
         self.environment = {name: value for name, value in os.environ.items() if "GPUFLEET" not in name}
         self.environment |= {"GPUFLEET_STATE_DIR": str(folder / "state")}
+        # As the CLI sets them, so that the bare programs run like the services.
+        self.environment |= {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0"}
 
     def start(self, *command: str | Path, until: str = r'"address": "([^"]+)"') -> Started:
         self._started += 1
         log = self.folder / f"{self._started}.log"
         with log.open("w") as file:
             process = subprocess.Popen(command, env=self.environment, stdout=file, stderr=file)
-        self._stack.callback(process.wait)
-        self._stack.callback(process.terminate)
-        wait_until(lambda: bool(re.search(until, log.read_text())) or process.poll() is not None)
-        if not (match := re.search(until, log.read_text())):
-            raise RuntimeError(f"{command} failed:\n{log.read_text()}")
-        return Started(process.pid, match[1])
+        self.stack.callback(process.wait)
+        self.stack.callback(process.terminate)
+        return Started(process, log, until)
 
     def inventory(self) -> str:
         address = self.start(GPUFLEET, "inventory", *ANY_PORT).said
@@ -74,7 +95,7 @@ def wait_until(condition: Callable[[], bool]) -> None:
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError
-        time.sleep(0.1)
+        time.sleep(0.02)
 
 
 def median_ms(rounds: int, *contenders: Callable[[], object]) -> list[float]:

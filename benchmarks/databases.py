@@ -1,0 +1,50 @@
+"""An empty database for one run, and a way to tell whether anything was written to it."""
+
+import sqlite3
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from gpufleet_rpc import state_files
+
+
+@dataclass(frozen=True)
+class Database:
+    url: str
+    # Differs after any write.
+    version: Callable[[], object]
+
+
+@contextmanager
+def sqlite(folder: Path) -> Iterator[Database]:
+    state_files.make_folder(folder)
+    with closing(sqlite3.connect(path := folder / "inventory.db")) as connection:
+        yield Database(f"sqlite:///{path}", lambda: connection.execute("PRAGMA data_version").fetchone())
+
+
+@contextmanager
+def postgresql(server_url: str) -> Iterator[Database]:
+    """A new one on that server, which is dropped afterwards."""
+    import psycopg
+    from psycopg import sql
+
+    name = f"gpufleet_bench_{uuid.uuid4().hex}"
+    server = urlsplit(server_url)
+    url = f"{server.scheme}://{server.netloc}/{name}?{server.query}".rstrip("?")
+
+    def version() -> object:
+        # Each row has the id of the transaction that last wrote it.
+        rows = sql.SQL("SELECT count(*), sum(xmin::text::bigint) FROM {}")
+        with psycopg.connect(url) as connection:
+            tables = connection.execute("SELECT relname FROM pg_stat_user_tables ORDER BY 1").fetchall()
+            return [connection.execute(rows.format(sql.Identifier(*each))).fetchone() for each in tables]
+
+    with psycopg.connect(server_url, autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+        try:
+            yield Database(url, version)
+        finally:
+            connection.execute(f"DROP DATABASE {name} WITH (FORCE)")

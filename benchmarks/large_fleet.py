@@ -1,0 +1,164 @@
+"""An inventory and a gateway over any number of real shims, and a bare program to compare them with."""
+
+import contextlib
+import functools
+import http.client
+import json
+import re
+import resource
+import signal
+import socket
+import sys
+import time
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+import psutil
+
+from benchmarks import databases
+from benchmarks.harness import ANY_PORT, GPUFLEET, Bench, Started, wait_until
+from benchmarks.many_shims import ALL_WATCHED, Host
+from gpufleet.client import Client
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
+from gpufleet.shim.v1.workload_service_pb2 import SetCordonRequest
+from gpufleet.shim.v1.workload_service_pb2_grpc import WorkloadServiceStub
+from gpufleet_rpc import defaults
+
+# A shim holds four files open.
+_SHIMS_A_PROCESS = 2500
+_BARE_FOLLOWER = (sys.executable, Path(__file__).with_name("bare_follower.py"))
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What the bare follower took to hear from every shim."""
+
+    seconds: float
+    bytes_a_host: float
+
+
+class LargeFleet:
+    def __init__(self, bench: Bench, size: int, *, server_url: str | None, joined: bool) -> None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        self.hosts = [Host(number) for number in range(1, size + 1)]
+        self._bench = bench
+        self._state_dir = Path(bench.environment["GPUFLEET_STATE_DIR"])
+        self._joined = joined
+        self._port = _free_port()
+        self._address = bench.environment["GPUFLEET_SERVER"] = f"127.0.0.1:{_free_port()}"
+        self.database = bench.stack.enter_context(
+            databases.postgresql(server_url) if server_url else databases.sqlite(self._state_dir)
+        )
+        self.start_inventory()
+        self.client = bench.stack.enter_context(Client(self._address, state_dir=self._state_dir, token=""))
+        self._gateway = bench.start(GPUFLEET, "gateway", *ANY_PORT).said
+        self.bytes_when_empty = self.inventory.memory_info().rss
+        self._shims = [self._start_shims(first) for first in range(1, size + 1, _SHIMS_A_PROCESS)]
+        for each in self._shims:
+            each.wait_for(ALL_WATCHED)
+        self.wait_until_online()
+
+    def start_inventory(self) -> None:
+        flags = ("--listen", self._address, "--database", self.database.url)
+        self._inventory = self._bench.start(GPUFLEET, "inventory", *flags)
+        self.inventory = psutil.Process(self._inventory.pid)
+
+    def kill_inventory(self) -> None:
+        self._inventory.kill()
+        self._wait_until_shims_rest()
+
+    @contextlib.contextmanager
+    def reconnecting(self) -> Iterator[None]:
+        """Ends when every shim has sent its facts anew, and the inventory has caught up with them.
+
+        The stored status says nothing here, as it is `online` all along.
+        """
+        earlier = [len(re.findall(ALL_WATCHED, each.log.read_text())) for each in self._shims]
+        yield
+        last = [each.wait_for(ALL_WATCHED, skip) for each, skip in zip(self._shims, earlier, strict=True)]
+        hosts, reason = [Host(int(number)) for number in last], uuid.uuid4().hex
+        for host in hosts:
+            self.cordon(host, reason)
+        wait_until(lambda: all(self.client.get_instance(h.name).usage.cordon_reason == reason for h in hosts))
+
+    @functools.cached_property
+    def sweep(self) -> Sweep:
+        """The inventory is down meanwhile, so that the bare follower has the machine to itself."""
+        self.kill_inventory()
+        _, idle_bytes = self._follow_barely([])
+        runs = sorted(self._follow_barely(self.hosts) for _ in range(3))
+        seconds, resident = runs[1]
+        with self.reconnecting():
+            self.start_inventory()
+        return Sweep(seconds, (resident - idle_bytes) / len(self.hosts))
+
+    def cordon(self, host: Host, reason: str) -> None:
+        """At the shim's own socket, so that the inventory learns of it only by following."""
+        socket_path = self._bench.folder / host.name / defaults.SHIM_SOCKET
+        with grpc.insecure_channel(f"unix:{socket_path}", [("grpc.default_authority", "shim")]) as channel:
+            WorkloadServiceStub(channel).SetCordon(SetCordonRequest(cordoned=True, reason=reason), timeout=60)
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """The shims' connections stay open, and the kernel still accepts new ones."""
+        try:
+            for each in self._shims:
+                each.process.send_signal(signal.SIGSTOP)
+            yield
+        finally:
+            for each in self._shims:
+                each.process.send_signal(signal.SIGCONT)
+
+    def wait_until_online(self) -> None:
+        with contextlib.closing(self.client.watch_instances()) as steps:  # type: ignore[type-var]
+            waiting = {host.name for host in self.hosts}
+            while waiting:
+                waiting -= {e.name for e in next(steps).instances if e.status == INSTANCE_STATUS_ONLINE}
+
+    @contextlib.contextmanager
+    def http_get(self, path: str) -> Iterator[http.client.HTTPResponse]:
+        with contextlib.closing(http.client.HTTPConnection(self._gateway, timeout=120)) as connection:
+            connection.request("GET", path)
+            if (response := connection.getresponse()).status != 200:
+                raise RuntimeError(f"{path}: {response.read()!r}")
+            yield response
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[Iterator[dict[str, Any]]]:
+        """Each instance that changes from now on, as the gateway streams it."""
+        with self.http_get("/v1/instances:watch") as response:
+            steps = (json.loads(line[6:]) for line in response if line.startswith(b"data: "))
+            next(step for step in steps if step["synced"])
+            yield (instance for step in steps for instance in step["instances"])
+
+    def _start_shims(self, first: int) -> Started:
+        stop = min(first + _SHIMS_A_PROCESS, len(self.hosts) + 1)
+        numbers = map(str, (self._port, first, stop, int(self._joined)))
+        command = (sys.executable, "-m", "benchmarks.many_shims", self._bench.folder, *numbers)
+        return self._bench.start(*command, until="()")
+
+    def _follow_barely(self, hosts: list[Host]) -> tuple[float, int]:
+        (listing := self._bench.folder / "addresses").write_text(
+            "\n".join(str(host.address(self._port)) for host in hosts)
+        )
+        keys = [self._state_dir / "keys"] if self._joined else []
+        start = time.monotonic()
+        follower = self._bench.start(*_BARE_FOLLOWER, listing, *keys, until="(following)")
+        cost = time.monotonic() - start, psutil.Process(follower.pid).memory_info().rss
+        follower.kill()
+        self._wait_until_shims_rest()
+        return cost
+
+    def _wait_until_shims_rest(self) -> None:
+        """Closing thousands of connections keeps them busy for a moment."""
+        processes = [psutil.Process(each.pid) for each in self._shims]
+        wait_until(lambda: all(each.cpu_percent(0.1) <= 10 for each in processes))
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
