@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from gpufleet_rpc import errors
+from gpufleet_rpc import errors, limits
 from gpufleet_rpc.addresses import Address, UnixAddress
 from gpufleet_rpc.tls import ClientTls
 
@@ -102,7 +102,7 @@ def explain(failure: grpc.RpcError, peer: str) -> errors.GpufleetError:
         return errors.UnimplementedError(
             f"{subject} does not know this request. Check the address, or upgrade gpufleet there."
         )
-    return errors.from_code(code, details)
+    return limits.passed(failure, details, peer) or errors.from_code(code, details)
 
 
 @contextmanager

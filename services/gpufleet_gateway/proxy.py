@@ -10,9 +10,10 @@ from starlette.responses import Response, StreamingResponse
 
 from gpufleet_gateway import decoding, failures
 from gpufleet_gateway.encoding import Encoder
+from gpufleet_gateway.front_door import address_of
 from gpufleet_gateway.routes import Route
 from gpufleet_gateway.upstream import Upstream
-from gpufleet_rpc import errors, request_ids
+from gpufleet_rpc import errors, limits, request_ids
 
 CALL_SECONDS = 35.0
 # Keeps proxies from closing a quiet stream.
@@ -56,7 +57,8 @@ class Proxy:
             raise errors.UnauthenticatedError(
                 "This needs a token, in the header `Authorization: Bearer TOKEN`."
             )
-        return (*request_ids.metadata(), *_credential(request))
+        user = (limits.FORWARDED_FOR, address_of(request.scope))
+        return (*request_ids.metadata(), *_credential(request), user)
 
     async def _stream(self, route: Route, call: Any) -> Response:
         reading = asyncio.ensure_future(self._read(route, call))
