@@ -18,7 +18,7 @@ SOURCES = {
     "Nesting of a JSON body": "gateway.decoding:MAX_NESTING",
     "A page": "inventory.paging:DEFAULT_PAGE_SIZE MAX_PAGE_SIZE",
     "A reply": "rpc.channels:MAX_MESSAGE_BYTES",
-    "A name of an instance, a fleet or a token": "inventory.naming:MAX_LENGTH",
+    "A name of an instance, a fleet or a token": "rpc.names:MAX_LENGTH",
     "A name of a project or a service": "inventory.projects.checking:MAX_NAME_LENGTH",
     "A request id": "rpc.request_ids:MAX_LENGTH",
     "A GPU spec": "offers.spec:MAX_LENGTH",

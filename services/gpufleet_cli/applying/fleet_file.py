@@ -1,7 +1,6 @@
 """The fleet file: dstack's format for SSH fleets, or a Kubernetes cluster."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -11,11 +10,11 @@ from gpufleet.inventory.v1.fleet_service_pb2 import Expectation
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
 from gpufleet_cli.applying import expecting
 from gpufleet_documents import Node, load_node, suggestion
+from gpufleet_rpc import names
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_ssh import routes, user_keys
 from gpufleet_ssh.routes import Login, Route
 
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
 _MAX_BLOCKS = 1024
 _LOGIN_KEYS = ("user", "port", "identity_file", "ssh_key")
 # Each of these may stand at the top, in `ssh_config` or in a host. The innermost counts.
@@ -59,10 +58,6 @@ def read(path: Path) -> FleetFile:
     return _Reader(path).fleet()
 
 
-def tidy_name(text: str, otherwise: str) -> str:
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", text[:240]).strip("._-") or otherwise
-
-
 class _Reader:
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -79,7 +74,7 @@ class _Reader:
             raise kind.expected("fleet", suggestion(kind.written, ["fleet"]))
         known = ("type", "name", "ssh_config", "kubernetes", "expect", *_SHIM_KEYS)
         top = self._fields(document, known, _ONLY_DSTACKS)
-        name = _name(top) or tidy_name(self._path.stem.removesuffix(".dstack"), "fleet")
+        name = _name(top) or names.tidy(self._path.stem.removesuffix(".dstack")) or "fleet"
         if "ssh_config" in top and (cluster := top.get("kubernetes")):
             raise (cluster.key or cluster).place.error("A fleet has `ssh_config` or `kubernetes`, not both.")
         if "ssh_config" in top:
@@ -210,8 +205,8 @@ def _text(fields: _Fields, key: str) -> str:
 
 
 def _name(fields: _Fields) -> str:
-    if (name := _text(fields, "name")) and not _NAME.fullmatch(name):
-        advice = f"Try `{tidy_name(name, 'gpus')}`."
+    if (name := _text(fields, "name")) and not names.is_valid(name):
+        advice = f"Try `{names.tidy(name) or 'gpus'}`."
         raise fields["name"].expected("letters, digits, dots, dashes and underscores", advice)
     return name
 

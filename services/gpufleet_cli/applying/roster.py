@@ -1,7 +1,6 @@
 """The inventory's instances during one apply, kept up to date with what that apply changes."""
 
 import asyncio
-import itertools
 from collections.abc import Iterable
 
 from gpufleet.client import Client
@@ -9,7 +8,8 @@ from gpufleet.errors import AlreadyExistsError
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.inventory_service_pb2 import JoinInstanceResponse
 from gpufleet.inventory.v1.ssh_pb2 import SshHost
-from gpufleet_cli.applying.fleet_file import FleetFile, Host, tidy_name
+from gpufleet_cli.applying.fleet_file import FleetFile, Host
+from gpufleet_rpc import names
 
 
 class Roster:
@@ -70,9 +70,5 @@ class Roster:
         self._by_id.pop(instance.id, None)
 
     def _free_name(self, hostname: str) -> str:
-        base, taken = (
-            tidy_name(hostname, "host"),
-            self._chosen_names | {each.name for each in self._by_id.values()},
-        )
-        names = itertools.chain([base], (f"{base}-{number}" for number in itertools.count(2)))
-        return next(name for name in names if name not in taken)
+        taken = self._chosen_names | {each.name for each in self._by_id.values()}
+        return names.first_free(names.tidy(hostname) or "host", lambda name: name in taken)

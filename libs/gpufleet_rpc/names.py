@@ -1,0 +1,23 @@
+"""What may name an instance, a fleet or a token. A plan must choose the name that the inventory would."""
+
+import itertools
+import re
+from collections.abc import Callable
+
+MAX_LENGTH = 253
+# Leaves room for a number.
+_LONGEST_TIDIED = 240
+
+
+def is_valid(name: str) -> bool:
+    return len(name) <= MAX_LENGTH and bool(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name))
+
+
+def tidy(text: str) -> str:
+    """A valid name made from any text, or an empty one."""
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", text[:_LONGEST_TIDIED]).strip("._-")
+
+
+def first_free(base: str, is_taken: Callable[[str], bool]) -> str:
+    names = itertools.chain([base], (f"{base}-{number}" for number in itertools.count(2)))
+    return next(name for name in names if not is_taken(name))
