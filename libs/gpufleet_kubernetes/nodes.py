@@ -10,6 +10,7 @@ from gpufleet.inventory.v1 import kubernetes_pb2
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
 from gpufleet_accelerators import health, limits, values
 from gpufleet_accelerators.findings import Findings
+from gpufleet_accelerators.main_driver import main_driver
 from gpufleet_kubernetes import dialects, fields, pools, problems, quantities, resources, usage
 from gpufleet_kubernetes.dialects import Labels
 from gpufleet_kubernetes.fields import Object
@@ -184,9 +185,8 @@ def _fill(instance: Instance, vendors: list[Findings], general: list[Problem]) -
     for findings in vendors:
         info.accelerators.extend(findings.accelerators)
         info.drivers.extend([findings.driver] if findings.driver else [])
-    main = min(vendors, key=lambda findings: (-len(findings.accelerators), findings.vendor), default=None)
-    if main and main.driver:
-        instance.gpu_driver.CopyFrom(main.driver)
+    if driver := main_driver(info):
+        instance.gpu_driver.CopyFrom(driver)
     judged = vendors or [Findings("")]
     for findings in judged:
         own = [*general, *findings.problems]

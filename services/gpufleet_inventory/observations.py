@@ -1,14 +1,13 @@
 """What was learnt of a shim, and how that changes its instance."""
 
-from collections import Counter
 from dataclasses import dataclass
 
-from gpufleet.common.v1.accelerator_pb2 import GpuDriver
 from gpufleet.common.v1.health_pb2 import Health
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
 from gpufleet.common.v1.usage_pb2 import Usage
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
+from gpufleet_accelerators.main_driver import main_driver
 
 # A shim keeps to a lower limit for each vendor, so only a faulty one comes here.
 MAX_ACCELERATORS = 1024
@@ -77,16 +76,3 @@ def _too_many(count: int) -> Problem:
         cause=f"The shim reports more devices than the limit of {MAX_ACCELERATORS:,} a host.",
         fix="Report a bug with the folder that `gpufleet capture` makes on that host.",
     )
-
-
-def main_driver(info: InstanceInfo) -> GpuDriver | None:
-    """The driver of the vendor with the most accelerators. Integrated ones count only when alone."""
-    devices = [each for each in info.accelerators if not each.parent_id]
-    candidates = (
-        [each for each in devices if not each.integrated]
-        or [each for each in devices if each.allocatable]
-        or devices
-    )
-    counts = Counter(each.vendor for each in candidates) or Counter(each.vendor for each in info.drivers)
-    vendor = min(counts, key=lambda vendor: (-counts[vendor], vendor), default=None)
-    return next((driver for driver in info.drivers if driver.vendor == vendor), None)
