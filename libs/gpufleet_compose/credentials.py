@@ -3,19 +3,17 @@
 import base64
 import json
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from gpufleet.common.v1.project_pb2 import RegistryCredential
+from gpufleet_docker.images import HUB, registry_at, registry_of
 from gpufleet_rpc.errors import FailedPreconditionError
 
 HELPER_SECONDS = 10.0
-_HUB = "docker.io"
 # What Docker Hub's login is filed under.
 _HUB_SERVER = "https://index.docker.io/v1/"
-_HUB_ALIASES = ("index.docker.io", "registry-1.docker.io")
 
 
 def for_images(images: Iterable[str]) -> list[RegistryCredential]:
@@ -33,19 +31,9 @@ def for_images(images: Iterable[str]) -> list[RegistryCredential]:
         ) from None
 
 
-def registry_of(image: str) -> str:
-    first, slash, _ = image.partition("/")
-    is_host = slash and (first == "localhost" or re.search(r"[.:A-Z]", first))
-    return _host(first) if is_host else _HUB
-
-
-def _host(server: str) -> str:
-    host = server.split("://")[-1].partition("/")[0]
-    return _HUB if host in _HUB_ALIASES else host
-
-
 def _entry(section: Any, registry: str) -> Any:
-    return next((value for server, value in (section or {}).items() if _host(server) == registry), None)
+    entries = (section or {}).items()
+    return next((value for server, value in entries if registry_at(server) == registry), None)
 
 
 def _login(config: Any, registry: str) -> RegistryCredential | None:
@@ -71,7 +59,7 @@ def _from_helper(helper: str, registry: str) -> RegistryCredential | None:
     try:
         answer = subprocess.run(
             [f"docker-credential-{helper}", "get"],
-            input=(_HUB_SERVER if registry == _HUB else registry).encode(),
+            input=(_HUB_SERVER if registry == HUB else registry).encode(),
             capture_output=True,
             timeout=HELPER_SECONDS,
             check=True,

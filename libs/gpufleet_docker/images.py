@@ -2,7 +2,8 @@
 
 import re
 
-_HUB = "docker.io"
+HUB = "docker.io"
+_HUB_ALIASES = (f"index.{HUB}", f"registry-1.{HUB}")
 _NAME = re.compile(r"[\w\[][\w.:\[\]-]*(/\w[\w.-]*)*(:\w[\w.-]*)?(@\w+:\w+)?", re.ASCII)
 
 
@@ -21,6 +22,12 @@ def split_tag(image: str) -> tuple[str, str]:
 
 
 def registry_of(image: str) -> str:
-    host, slash, _ = image.partition("/")
-    is_host = slash and ("." in host or ":" in host or host == "localhost")
-    return host if is_host and host != f"index.{_HUB}" else _HUB
+    first, slash, _ = image.partition("/")
+    is_host = slash and (first == "localhost" or re.search(r"[.:A-Z]", first))
+    return registry_at(first) if is_host else HUB
+
+
+def registry_at(server: str) -> str:
+    """From a host or a URL, as `docker login` takes them."""
+    host = server.split("://")[-1].partition("/")[0]
+    return HUB if host in _HUB_ALIASES else host

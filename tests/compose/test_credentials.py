@@ -22,21 +22,6 @@ def auth(text):
     return {"auth": base64.b64encode(text.encode()).decode()}
 
 
-@pytest.mark.parametrize(
-    ("image", "registry"),
-    [
-        ("ubuntu:24.04", "docker.io"),
-        ("vllm/vllm-openai", "docker.io"),
-        ("index.docker.io/library/ubuntu", "docker.io"),
-        ("localhost/a", "localhost"),
-        ("nas:5000/a@sha256:0", "nas:5000"),
-        ("registry.example/team/a", "registry.example"),
-    ],
-)
-def test_the_registry_of_an_image(image, registry):
-    assert credentials.registry_of(image) == registry
-
-
 def test_only_the_logins_of_the_images_are_taken(folder):
     assert credentials.for_images(["a"]) == []
     auths = {

@@ -39,6 +39,10 @@ def test_json_lines_survive_any_split(values, positions):
     [
         ("busybox", "docker.io", "busybox", "latest"),
         ("nvidia/cuda:12.8.1-base", "docker.io", "nvidia/cuda", "12.8.1-base"),
+        ("index.docker.io/library/a", "docker.io", "index.docker.io/library/a", "latest"),
+        ("registry-1.docker.io/library/a", "docker.io", "registry-1.docker.io/library/a", "latest"),
+        ("NAS/a", "NAS", "NAS/a", "latest"),
+        ("localhost/a", "localhost", "localhost/a", "latest"),
         ("localhost:5000/team/app", "localhost:5000", "localhost:5000/team/app", "latest"),
         ("example.test/app:1@sha256:ab12", "example.test", "example.test/app", "sha256:ab12"),
     ],
