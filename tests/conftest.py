@@ -17,6 +17,17 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--postgresql", action="store_true", help="Run the tests that have an inventory, on PostgreSQL."
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("postgresql"):
+        items[:] = [each for each in items if "database_url" in each.fixturenames]
+
+
 @pytest.fixture
 def tree(tmp_path):
     """An empty root."""
@@ -33,19 +44,35 @@ def postgres():
 
 
 @pytest.fixture
-def shell(tmp_path):
+def database_url(request):
+    """None stands for SQLite, in the state folder."""
+    if request.config.getoption("postgresql"):
+        return request.getfixturevalue("postgres").new_database()
+    return None
+
+
+@pytest.fixture
+def db(database_url, tmp_path):
+    from tests.support.databases import Database
+
+    return Database(database_url, tmp_path / "state")
+
+
+@pytest.fixture
+def shell(tmp_path, database_url):
     from tests.support.processes import Shell
 
     with contextlib.closing(Shell(tmp_path)) as opened:
+        opened.environment |= {"GPUFLEET_DATABASE": database_url} if database_url else {}
         yield opened
 
 
 @pytest.fixture
-async def services(tmp_path):
+async def services(tmp_path, database_url):
     from tests.support.services import Services
 
     async with contextlib.AsyncExitStack() as stack:
-        yield Services(tmp_path, stack)
+        yield Services(tmp_path, stack, database_url)
 
 
 @pytest.fixture

@@ -25,8 +25,10 @@ class Access:
         self._file = state_dir / defaults.ADMIN_TOKEN
         self._ledger = ledger
         self._has_tls = has_tls
-        stored = [*ledger.records(Token).values(), self._read_admin_token()]
-        self._by_hash = {token.secret_sha256: token for token in stored}
+        self._stored = ledger.records(Token)
+        self._admin = self._read_admin_token()
+        self._index()
+        ledger.on_change.append(self._take_in)
 
     def guard(self, call: Call) -> None:
         offered = call.metadata.get("authorization")
@@ -66,7 +68,6 @@ class Access:
                 )
             reply = api.CreateTokenResponse(token=_public(token))
             await self._ledger.commit(Change(saved_records=[token], exchange=Exchange(request, reply)))
-            self._by_hash[token.secret_sha256] = token
             log.info("token created", name=token.name, role=api.Role.Name(token.role))
             return reply
 
@@ -79,14 +80,25 @@ class Access:
                 raise errors.NotFoundError(f"There is no token named {errors.quoted(request.name)}.")
             reply = api.RevokeTokenResponse()
             if token.name == ADMIN:
-                await self._replace_admin_token(token)
-            stored = [] if token.name == ADMIN else [token]
-            await self._ledger.commit(Change(deleted_records=stored, exchange=Exchange(request, reply)))
-            self._by_hash.pop(token.secret_sha256, None)
+                await self._replace_admin_token()
+            await self._ledger.commit(Change(deleted_records=[token], exchange=Exchange(request, reply)))
             log.info("token revoked", name=token.name)
             return reply
 
         return await self._ledger.once(request, revoke)
+
+    async def _take_in(self, change: Change) -> None:
+        names = {each.name for each in change.records if isinstance(each, Token)}
+        try:
+            # It has no record, but its deletion tells every replica that the file is new.
+            if ADMIN in names:
+                self._admin = self._read_admin_token()
+        finally:
+            if names:
+                self._index()
+
+    def _index(self) -> None:
+        self._by_hash = {token.secret_sha256: token for token in (*self._stored.values(), self._admin)}
 
     def _by_name(self) -> dict[str, Token]:
         return {token.name: token for token in self._by_hash.values()}
@@ -101,14 +113,13 @@ class Access:
         token.create_time.FromNanoseconds(self._file.stat().st_mtime_ns)
         return token
 
-    async def _replace_admin_token(self, old: Token) -> None:
+    async def _replace_admin_token(self) -> None:
         try:
             await asyncio.to_thread(state_files.write_durably, self._file, _new_file())
         except OSError as error:
             raise errors.FailedPreconditionError(f"Cannot write {self._file}: {error.strerror}.") from None
-        new = self._read_admin_token()
-        del self._by_hash[old.secret_sha256]
-        self._by_hash[new.secret_sha256] = new
+        self._admin = self._read_admin_token()
+        self._index()
 
 
 def _new_file() -> bytes:

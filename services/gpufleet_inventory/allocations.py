@@ -44,8 +44,7 @@ class Allocations:
         self._placer = placer
         self._dialer = dialer
         # By request id, oldest first.
-        stored = sorted(ledger.records(Placement).values(), key=lambda each: each.touch_time.seconds)
-        self._placements = {each.name: each for each in stored}
+        self._placements = ledger.records(Placement, order=lambda each: each.touch_time.seconds)
         self._in_progress: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def ListAllocations(self, request: api.ListAllocationsRequest) -> Reply:
@@ -72,11 +71,13 @@ class Allocations:
             raise errors.NotFoundError(
                 f"There is no allocation {errors.quoted(request.id)}. `gpufleet allocations` lists them."
             )
-        async with self._dialer.connect(Route.to(instance)) as shim:
-            with self._intents.during(request.id, Kind.RELEASED):
-                await shim.call(
-                    "Release", workload.ReleaseRequest(allocation_id=request.id), workload.ReleaseResponse
-                )
+        async with (
+            self._dialer.connect(Route.to(instance)) as shim,
+            self._intents.during(request.id, Kind.RELEASED),
+        ):
+            await shim.call(
+                "Release", workload.ReleaseRequest(allocation_id=request.id), workload.ReleaseResponse
+            )
         await self._view.until(instance.id, lambda now: not _holds(now, request.id))
         log.info("released", allocation=request.id, instance=instance.name)
         return api.ReleaseResponse()
@@ -90,32 +91,42 @@ class Allocations:
             reason=request.reason,
             request_id=request.request_id,
         )
-        async with self._dialer.connect(Route.to(instance)) as shim:
-            with self._intents.during(instance.id, Kind.CORDONED if asked.cordoned else Kind.UNCORDONED):
-                await shim.call("SetCordon", asked, workload.SetCordonResponse)
+        kind = Kind.CORDONED if asked.cordoned else Kind.UNCORDONED
+        async with self._dialer.connect(Route.to(instance)) as shim, self._intents.during(instance.id, kind):
+            await shim.call("SetCordon", asked, workload.SetCordonResponse)
         await self._view.until(
             instance.id, lambda now: _is_cordoned(now, asked.accelerator_id) == asked.cordoned
         )
         return api.SetCordonResponse()
 
     async def _allocate(self, request: api.AllocateRequest) -> Allocation:
-        placement = self._placements.get(request.request_id)
-        if placement and placement.request != request:
-            raise errors.InvalidArgumentError(
-                f"The request id {request.request_id} was used for another request."
-            )
         refusals: dict[str, errors.GpufleetError] = {}
         while True:
-            placement = placement or await self._place(request, refusals)
+            placement = await self._placement_for(request, refusals)
+            if placement.request != request:
+                raise errors.InvalidArgumentError(
+                    f"The request id {request.request_id} was used for another request."
+                )
             try:
-                with self._intents.during(placement.allocation_id, Kind.ALLOCATED):
+                async with self._intents.during(placement.allocation_id, Kind.ALLOCATED):
                     return await self._ask(placement)
             except _REFUSALS as refusal:
                 refusals[placement.instance_id] = refusal
-                await self._record(forget=placement)
-                placement = None
+                await self._forget(placement)
                 if isinstance(refusal, errors.InvalidArgumentError):
                     raise
+
+    async def _placement_for(
+        self, request: api.AllocateRequest, refusals: dict[str, errors.GpufleetError]
+    ) -> Placement:
+        """Another replica may be at work on the same request, and the first placement stored counts."""
+        try:
+            return self._placements.get(request.request_id) or await self._place(request, refusals)
+        except _REFUSALS:
+            await self._ledger.catch_up()
+            if placement := self._placements.get(request.request_id):
+                return placement
+            raise
 
     async def _place(
         self, request: api.AllocateRequest, refusals: dict[str, errors.GpufleetError]
@@ -139,8 +150,7 @@ class Allocations:
                     allocation_id=f"alloc-{os.urandom(8).hex()}",
                 )
                 placement.touch_time.GetCurrentTime()
-                await self._record(save=placement)
-                return placement
+                return await self._record(placement)
         raise next(iter(refusals.values()), None) or await self._placer.shortage(
             request.gpu, fleet=request.fleet
         )
@@ -186,24 +196,29 @@ class Allocations:
             log.info("allocated", allocation=made.id, instance=instance.name, owner=made.owner)
         return _on(instance, made)
 
-    async def _record(self, *, save: Placement | None = None, forget: Placement | None = None) -> None:
+    async def _record(self, placement: Placement) -> Placement:
         """Old placements go with the same write, unless their allocation may still be held."""
-        async with self._ledger.writing:
+        async with self._ledger.writing():
+            if earlier := self._placements.get(placement.name):
+                return earlier
             cutoff = time.time() - RECEIPT_SECONDS
             old = itertools.takewhile(
                 lambda each: each.touch_time.seconds < cutoff, self._placements.values()
             )
-            saved, deleted = [save] if save else [], [forget] if forget else []
-            for each in old if save else ():
+            saved, deleted = [placement], []
+            for each in old:
                 if self._may_be_held(each):
                     saved.append(copy.deepcopy(each))
                     saved[-1].touch_time.GetCurrentTime()
                 elif each.name not in self._in_progress:
                     deleted.append(each)
             await self._ledger.commit(Change(saved_records=saved, deleted_records=deleted))
-            for each in (*saved, *deleted):
-                self._placements.pop(each.name, None)
-            self._placements |= {each.name: each for each in saved}
+        return placement
+
+    async def _forget(self, placement: Placement) -> None:
+        async with self._ledger.writing():
+            if self._placements.get(placement.name, Placement()).allocation_id == placement.allocation_id:
+                await self._ledger.commit(Change(deleted_records=[placement]))
 
     def _may_be_held(self, placement: Placement) -> bool:
         instance = self._view.by_id(placement.instance_id)

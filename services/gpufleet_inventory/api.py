@@ -47,7 +47,9 @@ class Inventory:
 
     async def AcceptInstanceChanges(self, request: api.AcceptInstanceChangesRequest) -> Reply:
         instance = self._view.find(request.name)
-        async with self._dialer.connect(Route.to(instance)) as shim:
-            with self._intents.during(instance.id, Kind.GPU_REMOVED):
-                forgotten = await shim.accept_changes(request.request_id)
+        async with (
+            self._dialer.connect(Route.to(instance)) as shim,
+            self._intents.during(instance.id, Kind.GPU_REMOVED),
+        ):
+            forgotten = await shim.accept_changes(request.request_id)
         return api.AcceptInstanceChangesResponse(accelerator_ids=forgotten)

@@ -1,8 +1,9 @@
 """The inventory's entry point."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -34,23 +35,31 @@ from gpufleet_inventory.fleets import Fleets
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.metrics import Metrics
 from gpufleet_inventory.offers import Offers
+from gpufleet_inventory.own_hosts import OwnHosts
 from gpufleet_inventory.placing import Placer
 from gpufleet_inventory.projects import Projects
 from gpufleet_inventory.registry import Registry
 from gpufleet_inventory.renewals import Renewals
+from gpufleet_inventory.replica import Replica
 from gpufleet_inventory.store import Store
-from gpufleet_rpc import lifecycle, server
+from gpufleet_rpc import lifecycle, logs, server
 from gpufleet_rpc.addresses import Address, TcpAddress, UnixAddress
+from gpufleet_rpc.errors import GpufleetError
 from gpufleet_rpc.listening import Listen
 from gpufleet_rpc.request_counts import RequestCounts
 from gpufleet_rpc.tls import ServerTls
+
+_RESTART_PAUSE_SECONDS = 2.0
+
+log = logs.logger("inventory")
 
 
 @dataclass(frozen=True)
 class Config:
     state_dir: Path
     listen: Listen
-    database_url: str | None = None
+    # It may hold a password.
+    database_url: str | None = field(default=None, repr=False)
     # The user's own certificate. Otherwise the inventory's authority makes one.
     own_tls: ServerTls | None = None
     # Names for that one, beside this machine's own.
@@ -64,44 +73,65 @@ class Config:
 
 @asynccontextmanager
 async def running(config: Config) -> AsyncIterator[Address]:
-    path = database.locate(config.database_url, config.state_dir)
-    has_tls = config.listen.needs_tls()
-    with database.opened(path) as engine:
-        store = Store(engine)
-        ledger = Ledger(store)
-        access = Access(config.state_dir, ledger, has_tls=has_tls)
-        authority = Authority(config.state_dir, config.certificate_lifetime, _server_names(config))
-        dialer = Dialer(authority)
-        registry, fleets = Registry(ledger, authority, dialer), Fleets(ledger)
-        offers = Offers(ledger.view)
-        placer = Placer(ledger.view, offers)
-        counts = RequestCounts()
-        implementations = {
-            inventory_service_pb2: Inventory(ledger, registry, authority, dialer),
-            fleet_service_pb2: fleets,
-            offer_service_pb2: offers,
-            driver_service_pb2: Drivers(ledger.view, dialer),
-            allocation_service_pb2: Allocations(ledger, placer, dialer),
-            project_service_pb2: Projects(ledger, placer, dialer),
-            metrics_service_pb2: Metrics(ledger.view, dialer, counts),
-            token_service_pb2: access,
-            event_service_pb2: Events(ledger),
-        }
-        services = {
-            service: implementation
-            for proto, implementation in implementations.items()
-            for service in proto.DESCRIPTOR.services_by_name.values()
-        }
-        endpoints = {config.listen.address: (config.own_tls or authority.server_tls) if has_tls else None}
-        endpoints |= {config.socket: None} if config.socket else {}
-        async with (
-            webhook.delivering(config.webhook_url, ledger.history, store),
-            lifecycle.in_background(registry.follow()),
-            lifecycle.in_background(fleets.follow()),
-            lifecycle.in_background(Renewals(ledger, authority, dialer).keep_up()),
-            server.serving("inventory", services, access.guard, endpoints, counts) as bound,
-        ):
-            yield bound[0]
+    async with AsyncExitStack() as stack:
+        address, ledger = await _start(config, stack)
+        again = replace(config, listen=replace(config.listen, address=address))
+        async with lifecycle.in_background(_start_anew_when_superseded(again, ledger, stack)):
+            yield address
+
+
+async def _start_anew_when_superseded(config: Config, ledger: Ledger, stack: AsyncExitStack) -> None:
+    while await ledger.is_superseded.wait():
+        await lifecycle.uninterrupted(stack.aclose())
+        try:
+            _, ledger = await _start(config, stack)
+            log.warning("started anew, as the database was restored or had moved far ahead")
+        except GpufleetError as error:
+            log.error("could not start anew", reason=str(error))
+            await asyncio.sleep(_RESTART_PAUSE_SECONDS)
+
+
+async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, Ledger]:
+    location = database.locate(config.database_url, config.state_dir)
+    has_tls, enter = config.listen.needs_tls(), stack.enter_async_context
+    engine = stack.enter_context(database.opened(location))
+    authority = Authority(config.state_dir, config.certificate_lifetime, _server_names(config))
+    stack.callback(authority.close)
+    if isinstance(location, Path):
+        replica = Replica(engine)
+    else:
+        from gpufleet_inventory import postgres_replica
+
+        replica = await enter(postgres_replica.joined(engine, location, authority.pem))
+    ledger = Ledger(Store(engine, replica))
+    access = Access(config.state_dir, ledger, has_tls=has_tls)
+    dialer, fleets, offers = Dialer(authority), Fleets(ledger), Offers(ledger.view)
+    placer, counts = Placer(ledger.view, offers), RequestCounts()
+    implementations = {
+        inventory_service_pb2: Inventory(ledger, Registry(ledger, authority, dialer), authority, dialer),
+        fleet_service_pb2: fleets,
+        offer_service_pb2: offers,
+        driver_service_pb2: Drivers(ledger.view, dialer),
+        allocation_service_pb2: Allocations(ledger, placer, dialer),
+        project_service_pb2: Projects(ledger, placer, dialer),
+        metrics_service_pb2: Metrics(ledger.view, dialer, counts),
+        token_service_pb2: access,
+        event_service_pb2: Events(ledger),
+    }
+    services = {
+        service: implementation
+        for proto, implementation in implementations.items()
+        for service in proto.DESCRIPTOR.services_by_name.values()
+    }
+    endpoints = {config.listen.address: (config.own_tls or authority.server_tls) if has_tls else None}
+    endpoints |= {config.socket: None} if config.socket else {}
+    await enter(webhook.delivering(config.webhook_url, ledger.history, replica))
+    await enter(OwnHosts(ledger, dialer).following())
+    await enter(fleets.following())
+    await enter(lifecycle.in_background(ledger.keep_up()))
+    await enter(lifecycle.in_background(Renewals(ledger, authority, dialer).keep_up()))
+    bound = await enter(server.serving("inventory", services, access.guard, endpoints, counts))
+    return bound[0], ledger
 
 
 def _server_names(config: Config) -> list[str]:

@@ -1,7 +1,9 @@
 """The inventory's own certificate authority, and the keys that it keeps beside it."""
 
+import contextlib
 import hashlib
 import ipaddress
+import os
 import re
 import socket
 from collections.abc import Iterable, Sequence
@@ -51,21 +53,27 @@ class Authority:
         self._server_names = list(dict.fromkeys(filter(None, map(_general_name, names))))
         if unfit := [name for name in server_names if not _general_name(name)]:
             raise InvalidArgumentError(f"{quoted(unfit[0])} is neither a host name nor an IP address.")
+        # Replicas share the folder and differ in their names, so each serves from a file of its own.
+        self._served = os.fdopen(os.memfd_create("server.pem"), "w+b", buffering=0)
+        self._identities: dict[Path, bytes] = {}
         self.renew_own()
+
+    def close(self) -> None:
+        self._served.close()
 
     @property
     def server_tls(self) -> tls.ServerTls:
-        return tls.ServerTls(self._server_file, self._server_file)
+        path = Path(f"/proc/self/fd/{self._served.fileno()}")
+        return tls.ServerTls(path, path)
 
     def client_tls(self, shim_name: str) -> tls.ClientTls:
-        return tls.ClientTls(self.pem, self._client_identity, shim_name)
+        return tls.ClientTls(self.pem, self._identities[self._client_file], shim_name)
 
     def renew_own(self) -> None:
         self._keep_fresh(self._server_file, self._server_names, ExtendedKeyUsageOID.SERVER_AUTH)
+        self._served.truncate(os.pwrite(self._served.fileno(), self._identities[self._server_file], 0))
         client_names = [x509.DNSName(tls.INVENTORY_NAME)]
-        self._client_identity = self._keep_fresh(
-            self._client_file, client_names, ExtendedKeyUsageOID.CLIENT_AUTH
-        )
+        self._keep_fresh(self._client_file, client_names, ExtendedKeyUsageOID.CLIENT_AUTH)
 
     def certify_shim(self, public_key: str) -> Issued:
         """The name is made from the key, so the inventory trusts a key only while it has it on record."""
@@ -81,23 +89,31 @@ class Authority:
 
     def _keep_fresh(
         self, path: Path, names: Sequence[x509.GeneralName], usage: x509.ObjectIdentifier
-    ) -> bytes:
-        try:
-            identity = path.read_bytes()
-            certificate = x509.load_pem_x509_certificate(identity)
-            named = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-            fits = certificate.issuer == self._name and set(named) == set(names)
-            if fits and datetime.now(UTC) < _renew_time(certificate):
-                return identity
-        except (FileNotFoundError, ValueError, x509.ExtensionNotFound):
-            pass
+    ) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            for identity in (path.read_bytes(), self._identities.get(path, b"")):
+                if self._is_fresh(identity, names):
+                    self._identities[path] = identity
+                    return
         key = keys.new_key()
         identity = self._issue(key.public_key(), names, usage).public_bytes(keys.PEM) + keys.private_pem(key)
+        # Under a name of its own, as replicas may write at the same time.
+        draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
         try:
-            state_files.write_durably(path, identity)
+            state_files.write_durably(draft, identity)
+            draft.replace(path)
         except OSError as error:
             raise FailedPreconditionError(f"Cannot write {path}: {error.strerror}.") from None
-        return identity
+        self._identities[path] = identity
+
+    def _is_fresh(self, identity: bytes, names: Sequence[x509.GeneralName]) -> bool:
+        try:
+            certificate = x509.load_pem_x509_certificate(identity)
+            named = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        except (ValueError, x509.ExtensionNotFound):
+            return False
+        fits = certificate.issuer == self._name and set(named) == set(names)
+        return fits and datetime.now(UTC) < _renew_time(certificate)
 
     def _issue(
         self, key: ec.EllipticCurvePublicKey, names: Iterable[x509.GeneralName], usage: x509.ObjectIdentifier

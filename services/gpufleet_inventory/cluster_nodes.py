@@ -1,11 +1,14 @@
 """Keeps one fleet's instances equal to its cluster's nodes."""
 
 import asyncio
+import copy
 import itertools
 import uuid
+from dataclasses import replace
 
 import tenacity
 
+from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE, Instance, InstanceStatus
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.store import Change
@@ -22,6 +25,7 @@ class ClusterNodes:
     def __init__(self, ledger: Ledger, fleet: str) -> None:
         self._ledger = ledger
         self._fleet = fleet
+        self.saved_fleet: Fleet | None = None
         own = (each for each in ledger.view if each.fleet == fleet and each.HasField("kubernetes"))
         self._id_by_node = {each.kubernetes.name: each.id for each in own}
 
@@ -64,9 +68,13 @@ class ClusterNodes:
         return Change(added=list(added.values()), updated=updated, removed_ids=removed_ids)
 
     async def _store(self, report: Report) -> None:
-        async with self._ledger.writing:
+        async with self._ledger.writing():
             change = self.change_for(report)
-            if not (change.added or change.updated or change.removed_ids):
+            fleet = self._ledger.records(Fleet)[self._fleet]
+            if fleet.status_message != (report.failure or ""):
+                self.saved_fleet = _with_failure(fleet, report.failure)
+                change = replace(change, saved_records=[self.saved_fleet])
+            if not (change.added or change.updated or change.removed_ids or change.saved_records):
                 return
             await self._ledger.commit(change)
             self._id_by_node |= {each.kubernetes.name: each.id for each in change.added}
@@ -89,6 +97,13 @@ def _carried_over(before: Instance, seen: Instance) -> Instance:
         after.ClearField(name)
     after.MergeFrom(seen)
     after.name = before.name
+    return after
+
+
+def _with_failure(fleet: Fleet, failure: str | None) -> Fleet:
+    after = copy.deepcopy(fleet)
+    after.ClearField("status_message")
+    after.MergeFrom(Fleet(status_message=failure))
     return after
 
 

@@ -1,4 +1,4 @@
-"""Opens the database and brings its schema up to date."""
+"""Finds the database, opens it and brings its schema up to date."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,41 +14,117 @@ from alembic.script import ScriptDirectory
 from gpufleet_rpc import state_files
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError
 
+# An SQLite file, or a PostgreSQL database.
+Location = Path | sa.URL
+
 _MIGRATIONS = Path(__file__).with_name("migrations")
 
 
-def locate(url: str | None, state_dir: Path) -> Path:
-    if url is None:
+def locate(url: str | None, state_dir: Path) -> Location:
+    if not url:
         return state_dir / "inventory.db"
     try:
         parsed = sa.make_url(url)
     except (sa.exc.ArgumentError, ValueError):
         parsed = None
+    # A password's bare @ would leave the rest of it in the host's name, and so in messages.
+    if parsed and parsed.get_backend_name() in ("postgresql", "postgres") and "@" not in (parsed.host or ""):
+        return parsed.set(drivername="postgresql")
+    if parsed and parsed.get_backend_name() == "sqlite" and parsed.database not in (None, "", ":memory:"):
+        return Path(str(parsed.database)).resolve()
     # The URL is not repeated, as it may hold a password.
-    if not parsed or parsed.get_backend_name() != "sqlite" or parsed.database in (None, "", ":memory:"):
-        raise InvalidArgumentError("The database must be an SQLite file, such as sqlite:////srv/fleet.db.")
-    return Path(str(parsed.database)).resolve()
+    raise InvalidArgumentError(
+        "The database must be a URL such as sqlite:////srv/fleet.db or postgresql://user@host/gpufleet. "
+        "In a password, write @ as %40."
+    )
+
+
+def describe(location: Location) -> str:
+    if isinstance(location, Path):
+        return str(location)
+    bare = sa.URL.create(
+        "postgresql", location.username, None, location.host, location.port, location.database
+    )
+    return str(bare)
+
+
+def reason(error: Exception) -> str:
+    """Why the database failed, in one line, without the statement and its values."""
+    cause = getattr(error, "orig", None) or getattr(error, "strerror", None) or error
+    return str(cause).partition("\n")[0].rstrip(".")
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[sa.Engine]:
-    refusal = f"Another inventory is using {path}. Stop it, or give this one its own --state-dir."
+def opened(location: Location) -> Iterator[sa.Engine]:
+    """For an inventory, which has an SQLite file to itself."""
     with ExitStack() as held:
-        held.enter_context(state_files.exclusive(path.with_name(f"{path.name}.lock"), refusal))
-        engine = sa.create_engine(sa.URL.create("sqlite", database=str(path)))
-        held.callback(engine.dispose)
+        if isinstance(location, Path):
+            refusal = (
+                f"Another inventory is using {location}. Stop it, or give this one its own --state-dir. "
+                "Replicas need PostgreSQL."
+            )
+            held.enter_context(state_files.exclusive(location.with_name(f"{location.name}.lock"), refusal))
+        engine = held.enter_context(connected(location))
+        migrate(engine, location)
+        yield engine
+
+
+@contextmanager
+def connected(location: Location, *, only_reads: bool = False) -> Iterator[sa.Engine]:
+    """Each transaction reads one snapshot."""
+    if isinstance(location, Path):
+        engine = sa.create_engine(sa.URL.create("sqlite", database=str(location)))
+        begin = "BEGIN" if only_reads else "BEGIN IMMEDIATE"
         sa.event.listen(engine, "connect", _leave_transactions_to_us)
-        sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
-        try:
-            if not path.exists():
-                path.touch(0o600)
-            _migrate(engine, path)
+        sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(begin))
+    else:
+        from gpufleet_inventory import postgres
+
+        engine = postgres.engine(location)
+    try:
+        yield engine
+    finally:
+        engine.dispose()
+
+
+@contextmanager
+def failing_as(action: str) -> Iterator[None]:
+    try:
+        yield
+    except (sa.exc.DBAPIError, OSError) as error:
+        raise FailedPreconditionError(f"Cannot {action}: {reason(error)}.") from None
+
+
+def migrate(engine: sa.Engine, location: Location, schema: str = "head") -> None:
+    with failing_as(f"open the database {describe(location)}"):
+        if isinstance(location, Path):
+            state_files.make_folder(location.parent)
+            if not location.exists():
+                location.touch(0o600)
+            _upgrade(engine, location, schema)
             with engine.raw_connection() as connection:
                 connection.cursor().execute("PRAGMA journal_mode = WAL")
-        except (sa.exc.DBAPIError, OSError) as error:
-            reason = error.strerror if isinstance(error, OSError) else error.orig
-            raise FailedPreconditionError(f"Cannot open the database {path}: {reason}.") from None
-        yield engine
+        else:
+            from gpufleet_inventory import postgres
+
+            with postgres.holding(engine, postgres.Lock.MIGRATING):
+                _upgrade(engine, location, schema)
+
+
+def schema_of(connection: sa.Connection, location: Location) -> str | None:
+    """None for an empty database. One that this release cannot use is refused."""
+    known = {script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()}
+    found = MigrationContext.configure(connection).get_current_heads()
+    if not known.issuperset(found):
+        raise FailedPreconditionError(
+            f"The database {describe(location)} is from a newer release of gpufleet, and was left as it is. "
+            "Upgrade gpufleet to open it."
+        )
+    if not found and sa.inspect(connection).get_table_names():
+        raise FailedPreconditionError(
+            f"The database {describe(location)} is not gpufleet's, and was left as it is."
+        )
+    return found[0] if found else None
 
 
 def _leave_transactions_to_us(connection: Any, _record: object) -> None:
@@ -57,18 +133,15 @@ def _leave_transactions_to_us(connection: Any, _record: object) -> None:
     connection.execute("PRAGMA synchronous = FULL")
 
 
-def _migrate(engine: sa.Engine, path: Path) -> None:
+def _upgrade(engine: sa.Engine, location: Location, schema: str) -> None:
+    with engine.begin() as connection:
+        schema_of(connection, location)
+        config = _config()
+        config.attributes["connection"] = connection
+        alembic.command.upgrade(config, schema)
+
+
+def _config() -> alembic.config.Config:
     config = alembic.config.Config()
     config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
-    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
-    with engine.begin() as connection:
-        found = MigrationContext.configure(connection).get_current_heads()
-        if not known.issuperset(found):
-            raise FailedPreconditionError(
-                f"The database {path} is from a newer release of gpufleet, and was left as it is. "
-                "Upgrade gpufleet to open it."
-            )
-        if not found and sa.inspect(connection).get_table_names():
-            raise FailedPreconditionError(f"The database {path} is not gpufleet's, and was left as it is.")
-        config.attributes["connection"] = connection
-        alembic.command.upgrade(config, "head")
+    return config

@@ -1,7 +1,9 @@
 """The fleets that were applied, and the clusters behind them."""
 
 import asyncio
+import contextlib
 import contextvars
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -29,25 +31,24 @@ class Fleets:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._fleets = ledger.records(Fleet)
-        self._followed: dict[str, tuple[Mirror, asyncio.Task[None]]] = {}
+        self._followed: dict[str, tuple[ClusterNodes, asyncio.Task[None]]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        # The mirror that an apply has loaded, while its change is committed.
+        self._loaded: dict[str, Mirror | None] = {}
 
-    async def follow(self) -> None:
-        """Follows every cluster, until cancelled."""
-        for fleet in self._fleets.values():
-            if fleet.HasField("kubernetes") and fleet.name not in self._followed:
-                self._start(fleet.name, Mirror(fleet.kubernetes))
+    @contextlib.asynccontextmanager
+    async def following(self) -> AsyncIterator[None]:
+        """Follows the clusters in this replica's shares."""
+        await self._follow_own()
         try:
-            await asyncio.Event().wait()
+            with self._ledger.listening(self._take_in, self._follow_own):
+                yield
         finally:
-            await lifecycle.cancel(*(task for _, task in self._followed.values()))
+            await lifecycle.cancel(*self._tasks)
 
     async def ListFleets(self, request: api.ListFleetsRequest) -> Reply:
         fleets, token = paging.page(self._fleets, request)
-        reply = api.ListFleetsResponse(fleets=fleets, next_page_token=token)
-        for fleet in reply.fleets:
-            if fleet.name in self._followed and (failure := self._followed[fleet.name][0].failure):
-                fleet.status_message = failure
-        return reply
+        return api.ListFleetsResponse(fleets=fleets, next_page_token=token)
 
     async def ApplyFleet(self, request: api.ApplyFleetRequest) -> Reply:
         if not request.name:
@@ -66,14 +67,13 @@ class Fleets:
                 raise errors.FailedPreconditionError(report.failure)
             reply = api.ApplyFleetResponse(fleet=fleet)
             change = self._change(fleet.name, report, expected)
-            await self._ledger.commit(
-                replace(change, saved_records=[fleet], exchange=Exchange(request, reply))
-            )
-            self._fleets[fleet.name] = fleet
-            self._ledger.expectations[fleet.name] = expected
-            await self._stop(fleet.name)
-            if mirror:
-                self._start(fleet.name, mirror)
+            self._loaded = {fleet.name: mirror}
+            try:
+                await self._ledger.commit(
+                    replace(change, saved_records=[fleet], exchange=Exchange(request, reply))
+                )
+            finally:
+                self._loaded = {}
             log.info("fleet applied", fleet=fleet.name, nodes=len(report.nodes))
             return reply
 
@@ -88,8 +88,6 @@ class Fleets:
             await self._ledger.commit(
                 replace(change, deleted_records=[fleet], exchange=Exchange(request, reply))
             )
-            del self._fleets[fleet.name], self._ledger.expectations[fleet.name]
-            await self._stop(fleet.name)
             log.info("fleet removed", fleet=fleet.name)
             return reply
 
@@ -99,14 +97,34 @@ class Fleets:
         members = (each for each in self._ledger.view if each.fleet == name)
         return expected.imposed(ClusterNodes(self._ledger, name).change_for(report), members)
 
-    def _start(self, name: str, mirror: Mirror) -> None:
-        following = ClusterNodes(self._ledger, name).follow(mirror)
-        # An empty context, as the task outlives the request that started it.
-        self._followed[name] = mirror, contextvars.Context().run(lifecycle.spawn, following)
+    async def _take_in(self, change: Change) -> None:
+        fleets = [each for each in change.records if isinstance(each, Fleet)]
+        for fleet in fleets:
+            # Unless the follower itself has saved its status, the fleet was applied or removed.
+            if fleet.name in self._followed and fleet is not self._followed[fleet.name][0].saved_fleet:
+                self._stop(fleet.name)
+        if fleets:
+            await self._follow_own()
 
-    async def _stop(self, name: str) -> None:
+    async def _follow_own(self) -> None:
+        for name, fleet in self._fleets.items():
+            if not self._ledger.replica.covers(name):
+                self._stop(name)
+            elif fleet.HasField("kubernetes") and name not in self._followed:
+                self._start(name, self._loaded.get(name) or Mirror(fleet.kubernetes))
+
+    def _start(self, name: str, mirror: Mirror) -> None:
+        nodes = ClusterNodes(self._ledger, name)
+        # An empty context, as the task outlives the request that started it.
+        task = contextvars.Context().run(lifecycle.spawn, nodes.follow(mirror))
+        self._followed[name] = nodes, task
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _stop(self, name: str) -> None:
+        """It does not wait, as it may be that very task which has brought the news."""
         if followed := self._followed.pop(name, None):
-            await lifecycle.cancel(followed[1])
+            followed[1].cancel()
 
 
 def _checked(cluster: KubernetesCluster) -> KubernetesCluster:

@@ -1,7 +1,8 @@
 """The one way to change anything: stored first, and then shown."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -9,56 +10,141 @@ from google.protobuf.message import Message
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet_inventory.drivers_expected import Expectations
 from gpufleet_inventory.events.history import History
-from gpufleet_inventory.store import Change, Store
+from gpufleet_inventory.journal import SupersededError
+from gpufleet_inventory.store import Change, Store, Stored
 from gpufleet_inventory.view import View
 from gpufleet_rpc import errors, logs, request_ids
 from gpufleet_rpc.handlers import Reply
+from gpufleet_rpc.lifecycle import uninterrupted
 
 _Resource = TypeVar("_Resource", bound=Message)
+Listener = Callable[[Change], Awaitable[None]]
 
 log = logs.logger("inventory")
 
 
 class Ledger:
     def __init__(self, store: Store) -> None:
+        self.replica = store.replica
         self.view = View(*store.load())
         self.history = History(store, self.view)
-        # Held from reading the view until `commit` returns.
-        self.writing = asyncio.Lock()
+        # Told of every change, whichever replica made it, before anyone writes again.
+        self.on_change: list[Listener] = []
+        # What it holds cannot be brought up to date, and it writes nothing more.
+        self.is_superseded = asyncio.Event()
         self._store = store
+        self._records: dict[type[Any], dict[str, Any]] = {}
         self.expectations = Expectations(self.records(Fleet).values())
 
-    def records(self, kind: type[_Resource]) -> dict[str, _Resource]:
-        """By name. It blocks, so it is for the start; whoever owns a kind keeps it in memory."""
-        stored: list[Any] = self._store.records(kind)
-        return {each.name: each for each in stored}
+    def records(
+        self, kind: type[_Resource], order: Callable[[_Resource], int] = lambda _: 0
+    ) -> Mapping[str, _Resource]:
+        """By name, and kept up to date, with the last saved at the end. The first call blocks."""
+        if kind not in self._records:
+            stored: list[Any] = sorted(self._store.records(kind), key=order)
+            self._records[kind] = {each.name: each for each in stored}
+        return self._records[kind]
+
+    @contextlib.contextmanager
+    def listening(self, on_change: Listener, on_new_shares: Callable[[], Awaitable[None]]) -> Iterator[None]:
+        self.on_change.append(on_change)
+        self.replica.on_new_shares.append(on_new_shares)
+        try:
+            yield
+        finally:
+            self.on_change.remove(on_change)
+            self.replica.on_new_shares.remove(on_new_shares)
+
+    @contextlib.asynccontextmanager
+    async def writing(self) -> AsyncIterator[None]:
+        """Held from reading the view until `commit` returns. Inside, the view is what the database holds."""
+        async with self.replica.turn:
+            position = self._store.position
+            try:
+                await uninterrupted(self.replica.lock_writes())
+                await uninterrupted(self._catch_up())
+                position = self._store.position
+                yield
+            finally:
+                await uninterrupted(self.replica.unlock_writes(has_written=self._store.position != position))
 
     async def once(self, request: Any, write: Callable[[], Awaitable[Message]]) -> Reply:
         """Runs a write under the lock, unless its request id has a reply already."""
         request_ids.check(request.request_id)
-        async with self.writing:
+        async with self.writing():
             if request.request_id:
-                earlier = await asyncio.to_thread(self._store.earlier_reply, request.request_id, request)
-                if earlier is not None:
+                reading = asyncio.to_thread(self._store.earlier_reply, request.request_id, request)
+                if (earlier := await uninterrupted(reading)) is not None:
                     return earlier
             return await write()
 
     async def commit(self, change: Change) -> None:
         """Gives the change's instances their revisions. Nobody may alter them afterwards."""
+        # Even a cancelled caller must wait, or the view would miss what the database holds.
+        await uninterrupted(self._commit(change))
+
+    async def catch_up(self) -> None:
+        """Shows all that other replicas have stored by now."""
+        async with self.replica.turn:
+            await uninterrupted(self._catch_up())
+
+    async def keep_up(self) -> None:
+        """Until cancelled."""
+        failure = None
+        while True:
+            await self.replica.wait_for_news()
+            try:
+                async with self.replica.turn:
+                    await uninterrupted(self.replica.rebalance())
+                await self.catch_up()
+            except SupersededError:
+                return
+            except errors.GpufleetError as error:
+                if str(error) != failure:
+                    log.error("database unreachable", reason=(failure := str(error)))
+            else:
+                if failure:
+                    log.info("database online")
+                failure = None
+
+    async def _commit(self, change: Change) -> None:
         instances = [*change.added, *change.updated]
         for number, instance in enumerate(instances, self.view.revision + 1):
             instance.revision = number
         revision = self.view.revision + (len(instances) or bool(change.removed_ids))
         entry = self.history.entry_for(change)
-        storing = asyncio.ensure_future(asyncio.to_thread(self._store.apply, change, revision, entry))
         try:
-            # Even a cancelled caller must wait, or the view would miss what the database holds.
-            await asyncio.shield(storing)
+            await asyncio.to_thread(self._store.apply, change, revision, entry)
         except errors.UnavailableError as error:
             log.error("a change could not be stored", reason=str(error))
             raise
-        finally:
-            await asyncio.wait([storing])
-            if not storing.exception() and revision != self.view.revision:
-                self.view.advance(revision, instances, change.removed_ids)
-                self.history.advance(entry)
+        await self._show(Stored(change, revision, entry))
+
+    async def _catch_up(self) -> None:
+        known = (self.view.revision, self.history.sequence, list(self._records))
+        try:
+            news = await asyncio.to_thread(self._store.news, *known)
+        except SupersededError:
+            self.is_superseded.set()
+            raise
+        if news:
+            await self._show(news)
+
+    async def _show(self, stored: Stored) -> None:
+        change = stored.change
+        for each in change.records:
+            self._records.get(type(each), {}).pop(each.name, None)
+        for each in change.saved_records:
+            self._records.get(type(each), {})[each.name] = each
+        if any(isinstance(each, Fleet) for each in change.records):
+            self.expectations = Expectations(self.records(Fleet).values())
+        if stored.revision != self.view.revision:
+            # Another replica may have added one and removed it again.
+            removed_ids = [each for each in change.removed_ids if self.view.by_id(each)]
+            self.view.advance(stored.revision, [*change.added, *change.updated], removed_ids)
+        self.history.advance(stored.history)
+        for listener in list(self.on_change):
+            try:
+                await listener(change)
+            except Exception:
+                log.exception("a stored change could not be acted on")

@@ -13,9 +13,7 @@ from gpufleet.inventory.v1.ssh_pb2 import SshHost
 from gpufleet_inventory import naming
 from gpufleet_inventory.authority import Authority, read_request
 from gpufleet_inventory.dialing import Dialer, Route
-from gpufleet_inventory.following import Followers
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.reports import Reports
 from gpufleet_inventory.store import Change, Exchange
 from gpufleet_offers import holders
 from gpufleet_rpc import errors, logs
@@ -35,18 +33,6 @@ class Registry:
         self._view = ledger.view
         self._authority = authority
         self._dialer = dialer
-        self._reports = Reports(ledger)
-        self._followers = Followers(dialer, self._reports.observe)
-
-    async def follow(self) -> None:
-        """Follows every shim and stores what changes, until cancelled."""
-        for instance in self._view:
-            if instance.address:
-                self._followers.start(instance)
-        try:
-            await self._reports.keep_storing()
-        finally:
-            await self._followers.stop_all()
 
     async def add(self, request: api.AddInstanceRequest) -> Reply:
         address = _check(request)
@@ -98,7 +84,6 @@ class Registry:
             _check_removable(instance, force=request.force)
             reply = api.RemoveInstanceResponse()
             await self._ledger.commit(Change(removed_ids=[instance.id], exchange=Exchange(request, reply)))
-            await self._stop_following(instance)
             log.info("instance removed", instance=instance.name)
             return reply
 
@@ -132,25 +117,18 @@ class Registry:
         return instance
 
     async def _enter(self, instance: Instance, exchange: Exchange) -> None:
-        """Stores an instance that is new or has joined again, and follows it afresh."""
+        """Stores an instance that is new or has joined again. Being pending has it followed afresh."""
         self._check_unique(instance)
         instance.status = instance_pb2.INSTANCE_STATUS_PENDING
         instance.status_time.GetCurrentTime()
         is_new = self._view.by_id(instance.id) is None
         added, updated = ([instance], []) if is_new else ([], [instance])
         await self._ledger.commit(Change(added, updated, exchange=exchange))
-        if not is_new:
-            await self._stop_following(instance)
-        self._followers.start(instance)
         log.info(
             "instance added" if is_new else "instance joined again",
             instance=instance.name,
             address=instance.address,
         )
-
-    async def _stop_following(self, instance: Instance) -> None:
-        await self._followers.stop(instance.id)
-        self._reports.discard(instance.id)
 
     def _check_unique(self, instance: Instance) -> None:
         if self._view.is_taken(instance.name) and self._view.find(instance.name).id != instance.id:

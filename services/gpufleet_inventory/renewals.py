@@ -32,14 +32,15 @@ class Renewals:
                 await asyncio.to_thread(self._authority.renew_own)
             except (GpufleetError, OSError) as error:
                 log.error("the inventory's certificates could not be renewed", reason=str(error))
-            await asyncio.gather(*(self._renew(each) for each in self._ledger.view if _is_due(each)))
+            own = (each for each in self._ledger.view if self._ledger.replica.covers(each.id))
+            await asyncio.gather(*map(self._renew, filter(_is_due, own)))
 
     async def _renew(self, instance: Instance) -> None:
         try:
             async with self._slots, self._dialer.connect(Route.to(instance)) as shim:
                 issued = self._authority.certify_shim(instance.certificate.public_key)
                 await shim.renew_certificate(issued.pem)
-            async with self._ledger.writing:
+            async with self._ledger.writing():
                 now = copy.deepcopy(self._ledger.view.by_id(instance.id))
                 if now and now.certificate.name == issued.record.name:
                     now.certificate.CopyFrom(issued.record)

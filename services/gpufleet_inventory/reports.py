@@ -1,6 +1,7 @@
 """Stores what the shims report."""
 
 import asyncio
+from collections.abc import Iterable
 
 import tenacity
 
@@ -48,13 +49,15 @@ class Reports:
         before, last, now = map(use_changes.claims, usages)
         return bool((before ^ last) & (last ^ now))
 
-    def discard(self, instance_id: str) -> None:
-        """For an instance that is followed no longer. A duplicate of it may now take its place."""
-        self._unstored.pop(instance_id, None)
-        self._duplicates.pop(instance_id, None)
+    def discard(self, instance_ids: Iterable[str]) -> None:
+        """For instances that are followed no longer. A duplicate of one may now take its place."""
+        for instance_id in instance_ids:
+            self._unstored.pop(instance_id, None)
+            self._duplicates.pop(instance_id, None)
         self._unstored = {key: [each] for key, each in self._duplicates.items()} | self._unstored
         self._duplicates = {}
-        self._has_unstored.set()
+        if self._unstored:
+            self._has_unstored.set()
 
     async def keep_storing(self) -> None:
         retrying = tenacity.AsyncRetrying(
@@ -68,7 +71,7 @@ class Reports:
 
     async def _store(self) -> None:
         """Every instance's next report goes in one transaction, and what changes nothing in none."""
-        async with self._ledger.writing:
+        async with self._ledger.writing():
             self._has_unstored.clear()
             batch = {instance_id: waiting[0] for instance_id, waiting in self._unstored.items()}
             changes: list[tuple[Instance, Instance]] = []

@@ -1,7 +1,7 @@
 """Reads and writes the database. Every method blocks, and is one transaction."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -11,11 +11,15 @@ from google.protobuf.message import DecodeError, Message
 from sqlmodel import Session, col, delete, insert, select, update
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_inventory import database, journal
 from gpufleet_inventory.events import storage
-from gpufleet_inventory.tables import Counter, InstanceRow, Receipt, Record
+from gpufleet_inventory.replica import Replica
+from gpufleet_inventory.tables import Counter, InstanceRow, JournalRow, Receipt, Record
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError, quoted
 
 RECEIPT_SECONDS = 7 * 24 * 3600
+# The name of a counter.
+REVISION = "revision"
 
 _Resource = TypeVar("_Resource", bound=Message)
 _Result = TypeVar("_Result")
@@ -41,28 +45,59 @@ class Change:
     deleted_records: Sequence[Any] = ()
     exchange: Exchange | None = None
 
+    @property
+    def records(self) -> list[Any]:
+        return [*self.saved_records, *self.deleted_records]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A change that the database holds."""
+
+    change: Change
+    revision: int
+    history: storage.Entry
+
 
 class Store:
-    def __init__(self, engine: sa.Engine) -> None:
+    """Only `run` may be called while another method runs."""
+
+    def __init__(self, engine: sa.Engine, replica: Replica | None = None) -> None:
+        self.replica = replica or Replica(engine)
         self._engine = engine
+        # The number of the last change that it has read or written.
+        self.position = self.run(journal.last)
 
     def load(self) -> tuple[list[Instance], int]:
         """Every instance in order of revision, and the revision of the last change."""
-        with self._transaction() as session:
-            rows = session.exec(
-                select(InstanceRow.name, InstanceRow.data).order_by(col(InstanceRow.revision))
-            )
-            return [_decode(Instance, *row) for row in rows], session.get_one(Counter, "revision").value
+        with _transaction(self._engine) as session:
+            return _instances_after(session, -1), session.get_one(Counter, REVISION).value
 
     def records(self, kind: type[_Resource]) -> list[_Resource]:
-        with self._transaction() as session:
+        with _transaction(self._engine) as session:
             rows = session.exec(
                 select(Record.name, Record.data).where(Record.type == kind.DESCRIPTOR.full_name)
             )
             return [_decode(kind, *row) for row in rows]
 
+    def news(self, revision: int, sequence: int, kinds: Iterable[type[Any]]) -> Stored | None:
+        """What others have written, as one change in which nothing counts as added."""
+        with _transaction(self.replica.session()) as session:
+            if not (rows := journal.after(session, self.position)):
+                return None
+            saved, deleted = _records_now(session, (key for row in rows for key in row.records), kinds)
+            updated = _instances_after(session, revision)
+            removed_ids = [each for row in rows for each in row.removed_ids]
+            history = storage.read(session, sequence, [*removed_ids, *(each.id for each in updated)])
+            revision, position = session.get_one(Counter, REVISION).value, rows[-1].number
+        self.position = position
+        return Stored(Change((), updated, removed_ids, saved, deleted), revision, history)
+
     def apply(self, change: Change, revision: int, history: storage.Entry | None = None) -> None:
-        with self._transaction() as session:
+        keys = [(each.DESCRIPTOR.full_name, each.name) for each in change.records]
+        with _transaction(self.replica.session()) as session:
+            row = JournalRow(number=self.position + 1, removed_ids=list(change.removed_ids), records=keys)
+            journal.append(session, row)
             # First, so that an instance may take the name of one that leaves.
             for removed_id in change.removed_ids:
                 session.exec(delete(InstanceRow).where(col(InstanceRow.id) == removed_id))
@@ -70,20 +105,21 @@ class Store:
                 session.exec(insert(InstanceRow), params=list(map(_row, change.added)))
             if change.updated:
                 session.exec(update(InstanceRow), params=list(map(_row, change.updated)))
+            for kind, name in keys:
+                session.exec(delete(Record).where(col(Record.type) == kind, col(Record.name) == name))
             for each in change.saved_records:
-                session.merge(
+                session.add(
                     Record(type=each.DESCRIPTOR.full_name, name=each.name, data=each.SerializeToString())
                 )
-            for each in change.deleted_records:
-                session.delete(session.get_one(Record, (each.DESCRIPTOR.full_name, each.name)))
             if change.exchange and change.exchange.request.request_id:
                 _keep_receipt(session, change.exchange)
             if history:
                 storage.write(session, history)
-            session.exec(update(Counter).where(col(Counter.name) == "revision").values(value=revision))
+            session.exec(update(Counter).where(col(Counter.name) == REVISION).values(value=revision))
+        self.position += 1
 
     def earlier_reply(self, request_id: str, request: Message) -> bytes | None:
-        with self._transaction() as session:
+        with _transaction(self.replica.session()) as session:
             receipt = session.get(Receipt, request_id)
             if receipt is None:
                 return None
@@ -95,16 +131,41 @@ class Store:
             return receipt.reply
 
     def run(self, work: Callable[[Session], _Result]) -> _Result:
-        with self._transaction() as session:
+        with _transaction(self._engine) as session:
             return work(session)
 
-    @contextmanager
-    def _transaction(self) -> Iterator[Session]:
-        try:
-            with Session(self._engine) as session, session.begin():
-                yield session
-        except sa.exc.DBAPIError as error:
-            raise UnavailableError(f"The inventory's database failed: {error.orig}.") from None
+
+@contextmanager
+def unavailable_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except sa.exc.DBAPIError as error:
+        raise UnavailableError(f"The inventory's database failed: {database.reason(error)}.") from None
+
+
+@contextmanager
+def _transaction(bind: sa.Engine | sa.Connection) -> Iterator[Session]:
+    with unavailable_on_failure(), Session(bind) as session, session.begin():
+        yield session
+
+
+def _instances_after(session: Session, revision: int) -> list[Instance]:
+    query = select(InstanceRow.name, InstanceRow.data).where(InstanceRow.revision > revision)
+    return [_decode(Instance, *row) for row in session.exec(query.order_by(col(InstanceRow.revision)))]
+
+
+def _records_now(
+    session: Session, keys: Iterable[Sequence[str]], kinds: Iterable[type[Any]]
+) -> tuple[list[Any], list[Any]]:
+    """Those that are there, and the names of those that are gone."""
+    by_type, saved, deleted = {kind.DESCRIPTOR.full_name: kind for kind in kinds}, [], []
+    for type_name, name in dict.fromkeys(map(tuple, keys)):
+        if kind := by_type.get(type_name):
+            if row := session.get(Record, (type_name, name)):
+                saved.append(_decode(kind, name, row.data))
+            else:
+                deleted.append(kind(name=name))
+    return saved, deleted
 
 
 def _row(instance: Instance) -> dict[str, object]:

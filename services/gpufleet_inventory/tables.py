@@ -1,6 +1,6 @@
 """The database's tables. A change here needs a migration."""
 
-from sqlmodel import BigInteger, Field, SQLModel
+from sqlmodel import JSON, BigInteger, Field, SQLModel
 
 
 class InstanceRow(SQLModel, table=True):
@@ -8,7 +8,7 @@ class InstanceRow(SQLModel, table=True):
 
     id: str = Field(primary_key=True)
     name: str = Field(unique=True, index=True)
-    revision: int = Field(sa_type=BigInteger)
+    revision: int = Field(sa_type=BigInteger, index=True)
     # The whole `Instance` as binary protobuf, so a new fact needs no column and an unknown one is kept.
     data: bytes
 
@@ -25,6 +25,18 @@ class Record(SQLModel, table=True):
 class Counter(SQLModel, table=True):
     name: str = Field(primary_key=True)
     value: int = Field(sa_type=BigInteger)
+
+
+class JournalRow(SQLModel, table=True):
+    """One change. The instances that it added or updated are found by their revisions."""
+
+    __tablename__ = "journal"
+
+    number: int = Field(primary_key=True, sa_type=BigInteger, sa_column_kwargs={"autoincrement": False})
+    removed_ids: list[str] = Field(default_factory=list, sa_type=JSON)
+    # The type and the name of each that it saved or deleted.
+    records: list[tuple[str, str]] = Field(default_factory=list, sa_type=JSON)
+    is_restore: bool = False
 
 
 class Receipt(SQLModel, table=True):

@@ -120,7 +120,9 @@ def store(shell, added=(), removed_ids=()):
     shell.state_dir.mkdir(mode=0o700, exist_ok=True)
     for revision, each in enumerate(added, 1):
         each.revision = revision
-    with database.opened(database.locate(None, shell.state_dir)) as engine:
+    with database.opened(
+        database.locate(shell.environment.get("GPUFLEET_DATABASE"), shell.state_dir)
+    ) as engine:
         Store(engine).apply(Change(added=added, removed_ids=removed_ids), revision=HOSTS)
 
 

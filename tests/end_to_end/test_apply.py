@@ -5,7 +5,6 @@ import json
 import os
 import pty
 import shutil
-import sqlite3
 import subprocess
 
 import psutil
@@ -18,6 +17,7 @@ from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
 from gpufleet_ssh import tunnel
 from tests.ssh.installs import BASE, copy_builds, pack_dependencies
+from tests.support.databases import Database
 from tests.support.needs import PROJECT
 from tests.support.processes import Shell
 from tests.support.sshd import USER, servers
@@ -73,11 +73,11 @@ class Lab:
 
     def remember_as_busy(self):
         self.inventory.stop()
-        with contextlib.closing(sqlite3.connect(self.shell.state_dir / "inventory.db")) as database, database:
-            [(data,)] = database.execute("SELECT data FROM instance")
-            instance = Instance.FromString(data)
-            instance.usage.accelerators.add().holders.add(name="train")
-            database.execute("UPDATE instance SET data = ?", [instance.SerializeToString()])
+        database = Database(self.shell.environment.get("GPUFLEET_DATABASE"), self.shell.state_dir)
+        [(data,)] = database.execute("SELECT data FROM instance")
+        instance = Instance.FromString(data)
+        instance.usage.accelerators.add().holders.add(name="train")
+        database.execute("UPDATE instance SET data = :data", data=instance.SerializeToString())
         self.start_inventory()
 
     def instances(self):

@@ -38,8 +38,8 @@ def client(inventory):
 
 
 @pytest.fixture
-def ledger(tmp_path):
-    with database.opened(tmp_path / "ledger.db") as engine:
+def ledger(db):
+    with database.opened(db.location) as engine:
         opened = Ledger(Store(engine))
         opened.restarted = lambda: Ledger(Store(engine))
         opened.engine = engine

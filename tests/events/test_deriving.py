@@ -98,10 +98,11 @@ async def test_a_project_keeps_its_gpu_through_a_renumbering(ledger):
         return holding(amd(node, "a"), usage=Usage(accelerators=[use]))
 
     intents.caller.set("ci")
-    with ledger.history.intents.during("web", Kind.GPUS_TAKEN):
+    async with ledger.history.intents.during("web", Kind.GPUS_TAKEN):
         await live_through(ledger, holding(amd(128, "a")), held(128), held(129))
-    with pytest.raises(UnavailableError), ledger.history.intents.during("web", Kind.GPUS_RETURNED):
-        raise UnavailableError
+    with pytest.raises(UnavailableError):
+        async with ledger.history.intents.during("web", Kind.GPUS_RETURNED):
+            raise UnavailableError
     events = await live_through(ledger, holding(amd(129, "a")))
     assert [(each.kind, each.project, each.actor.owner, each.actor.token_name) for each in events] == [
         ("gpus_taken", "web", "lab", "ci"),

@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import sqlite3
-from contextlib import closing
 
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.services import info_of, refused
@@ -120,19 +118,14 @@ async def test_a_hosts_text_stays_text(services, inventory, story, run):
     assert len((await run("events")).stdout.splitlines()) == 3
 
 
-async def test_a_failed_transaction_stores_neither_change_nor_event(services, inventory, story):
-    def execute(statement):
-        with closing(sqlite3.connect(inventory.state_dir / "inventory.db", timeout=30)) as db, db:
-            return db.execute(statement).fetchall()
-
+async def test_a_failed_transaction_stores_neither_change_nor_event(services, inventory, story, db):
     peer = await services.peer("watch")
     # The first is written before the events, the second is theirs, and the third comes after.
     for write in ("INSERT ON instance", "INSERT ON event", "UPDATE ON counter"):
-        execute(f"CREATE TRIGGER full BEFORE {write} BEGIN SELECT RAISE(ABORT, 'disk full'); END")
-        async with refused("UNAVAILABLE", "disk full"):
-            await inventory.add(peer.address, "one")
-        execute("DROP TRIGGER full")
-        assert execute("SELECT id FROM instance UNION SELECT id FROM event") == []
+        with db.full(write):
+            async with refused("UNAVAILABLE", "disk full"):
+                await inventory.add(peer.address, "one")
+        assert db.execute("SELECT id FROM instance UNION SELECT id FROM event") == []
     await inventory.add(peer.address, "one")
     assert [(each.sequence, each.kind) for each in await story.events()] == [(1, "host_added")]
 

@@ -1,60 +1,81 @@
-import sqlite3
 import stat
-from contextlib import closing
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 from sqlmodel import SQLModel
 
+from gpufleet.inventory.v1.event_service_pb2 import ListEventsRequest
+from gpufleet.inventory.v1.event_service_pb2_grpc import EventServiceStub
 from gpufleet_inventory import database
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError
+from tests.support.databases import Database
+from tests.support.processes import free_address
 from tests.support.services import info_of, refused
 from tests.support.waiting import eventually
 
 
-def execute(path, statement):
-    with closing(sqlite3.connect(path, timeout=30)) as connection, connection:
-        connection.execute(statement)
+def assert_refused_and_untouched(db, words):
+    def contents():
+        if db.is_sqlite:
+            return db.location.read_bytes()
+        return db.execute("SELECT relname, xmin::text FROM pg_class ORDER BY 1")
 
-
-def assert_refused_and_untouched(path, words):
-    before = path.read_bytes()
-    with pytest.raises(FailedPreconditionError, match=words), database.opened(path):
+    before = contents()
+    with pytest.raises(FailedPreconditionError, match=words), database.opened(db.location):
         pass
-    assert path.read_bytes() == before
+    assert contents() == before
 
 
-def test_the_migrations_make_the_tables_that_the_code_expects(tmp_path):
-    with database.opened(tmp_path / "db") as engine, engine.connect() as connection:
+def test_the_migrations_make_the_tables_that_the_code_expects(db):
+    with database.opened(db.location) as engine, engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), SQLModel.metadata) == []
-        assert connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
+        assert not db.is_sqlite or connection.exec_driver_sql("PRAGMA journal_mode").scalar() == "wal"
     assert SQLModel.metadata.tables
 
 
-def test_a_database_from_a_newer_release_is_left_alone(tmp_path):
-    with database.opened(tmp_path / "db"):
-        pass
-    execute(tmp_path / "db", "UPDATE alembic_version SET version_num = '9999'")
-    assert_refused_and_untouched(tmp_path / "db", "newer release")
+def test_a_database_from_a_newer_release_is_left_alone(db):
+    with database.opened(db.location):
+        db.execute("UPDATE alembic_version SET version_num = '9999'")
+    assert_refused_and_untouched(db, "newer release")
 
 
-def test_another_programs_database_is_left_alone(tmp_path):
-    execute(tmp_path / "db", "CREATE TABLE photos (name)")
-    assert_refused_and_untouched(tmp_path / "db", "not gpufleet's")
+def test_another_programs_database_is_left_alone(db, tmp_path):
+    (tmp_path / "state").mkdir()
+    db.execute("CREATE TABLE photos (name text)")
+    assert_refused_and_untouched(db, "not gpufleet's")
 
 
 def test_a_file_that_is_no_database_is_left_alone(tmp_path):
-    (tmp_path / "db").write_text("a diary " * 100)
-    assert_refused_and_untouched(tmp_path / "db", "not a database")
+    (tmp_path / "inventory.db").write_text("a diary " * 100)
+    assert_refused_and_untouched(Database(None, tmp_path), "not a database")
 
 
-def test_a_database_serves_one_inventory(tmp_path):
-    with database.opened(tmp_path / "db"):
-        assert_refused_and_untouched(tmp_path / "db", "Another inventory")
+def test_an_sqlite_file_serves_one_inventory(tmp_path):
+    with database.opened(tmp_path / "inventory.db"):
+        assert_refused_and_untouched(Database(None, tmp_path), "Another inventory")
 
 
-@pytest.mark.parametrize("url", ["fleet.db", "sqlite://", "mysql://me:hunter2@db/fleet", "a://b:c"])
+@pytest.mark.parametrize("url", ["postgres://me:hunter2@{}/fleet", "postgresql://{}/fleet?password=hunter2"])
+def test_a_server_that_is_down_is_named_without_the_password(tmp_path, url):
+    location = database.locate(url.format(address := free_address()), tmp_path)
+    with (
+        pytest.raises(FailedPreconditionError, match=f"{address}/fleet: .*refused") as refusal,
+        database.opened(location),
+    ):
+        pass
+    assert "hunter2" not in str(refusal.value)
+
+
+async def test_a_name_that_no_database_can_hold_is_just_not_found(inventory):
+    async with refused("NOT_FOUND"):
+        await EventServiceStub(inventory.channel).ListEvents(ListEventsRequest(instance="a\0b"))
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["fleet.db", "sqlite://", "mysql://me:hunter2@db/fleet", "a://b:c", "postgresql://me:p@hunter2@db/fleet"],
+)
 def test_a_bad_url_is_refused_and_not_repeated(tmp_path, url):
     with pytest.raises(InvalidArgumentError, match="such as sqlite:") as refusal:
         database.locate(url, tmp_path)
@@ -68,15 +89,14 @@ async def test_state_is_private_and_the_token_lasts(services, inventory):
     assert (await services.inventory()).token == inventory.token
 
 
-async def test_what_cannot_be_stored_is_not_shown_and_is_stored_later(services, inventory, capsys):
-    peer, path = await services.peer("watch"), inventory.state_dir / "inventory.db"
+async def test_what_cannot_be_stored_is_not_shown_and_is_stored_later(services, inventory, db, capsys):
+    peer = await services.peer("watch")
     await inventory.add(peer.address, "a")
     before = await inventory.when("a", lambda instance: instance.HasField("info"))
-    execute(path, "CREATE TRIGGER full BEFORE UPDATE ON counter BEGIN SELECT RAISE(ABORT, 'disk full'); END")
-    peer.report(info_of(driver="580.82.07"))
-    await eventually(lambda: "could not be stored" in "".join(capsys.readouterr()))
-    async with refused("UNAVAILABLE", "disk full"):
-        await inventory.remove("a")
-    assert await inventory.get("a") == before
-    execute(path, "DROP TRIGGER full")
+    with db.full():
+        peer.report(info_of(driver="580.82.07"))
+        await eventually(lambda: "could not be stored" in "".join(capsys.readouterr()))
+        async with refused("UNAVAILABLE", "disk full"):
+            await inventory.remove("a")
+        assert await inventory.get("a") == before
     await inventory.when("a", lambda instance: instance.gpu_driver.version == "580.82.07")

@@ -1,5 +1,4 @@
 import asyncio
-import sqlite3
 from contextlib import closing
 
 import pytest
@@ -99,16 +98,12 @@ async def test_fields_of_a_newer_shim_survive_a_restart_and_count_as_changes(ser
     assert [(field.field_number, field.data) for field in UnknownFieldSet(stored.info)] == [(999, 42)]
 
 
-async def test_nothing_is_written_at_rest_or_by_a_restart(services, inventory):
+async def test_nothing_is_written_at_rest_or_by_a_restart(services, inventory, db):
     polled, watched = await services.peer("get"), await services.peer("watch")
     for name, peer in (("polled", polled), ("watched", watched)):
         await inventory.add(peer.address, name)
         await inventory.when(name, online)
-    with closing(sqlite3.connect(inventory.state_dir / "inventory.db")) as database:
-
-        def commits():
-            return database.execute("PRAGMA data_version").fetchone()
-
+    with db.counting_commits() as commits:
         before = commits()
         watched.report(info_of())
         await more_rounds(polled)

@@ -38,7 +38,7 @@ async def test_a_read_token_reads_and_does_nothing_else(inventory):
             await inventory.channel.unary_unary(route.grpc_path)(b"", metadata=BEARER)
 
 
-async def test_tokens_and_their_revocation_outlast_a_restart(services, inventory, tmp_path):
+async def test_tokens_and_their_revocation_outlast_a_restart(services, inventory, db):
     await create(inventory, "ops", api.ROLE_ADMIN)
     await create(inventory, "gone", secret="another")
     await revoke(inventory, "gone")
@@ -48,7 +48,7 @@ async def test_tokens_and_their_revocation_outlast_a_restart(services, inventory
     assert [(each.name, each.secret_sha256) for each in listed.tokens] == [("admin", ""), ("ops", "")]
     async with refused("UNAUTHENTICATED", "revoked"):
         await read(inventory, (("authorization", "Bearer another"),))
-    stored = b"".join(path.read_bytes() for path in inventory.state_dir.glob("inventory.db*"))
+    stored = repr(db.contents()).encode()
     assert (sha256(SECRET).encode() in stored, SECRET.encode() in stored) == (True, False)
 
 

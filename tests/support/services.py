@@ -106,8 +106,8 @@ class Peer(Running):
 
 
 class Services:
-    def __init__(self, folder, stack):
-        self.folder, self._stack = folder, stack
+    def __init__(self, folder, stack, database_url=None):
+        self.folder, self._stack, self.database_url = folder, stack, database_url
 
     async def _own_stack(self):
         return await self._stack.enter_async_context(contextlib.AsyncExitStack())
@@ -122,7 +122,9 @@ class Services:
 
     async def inventory(self, listen=ANY_PORT, tls=False, **options):
         stack, state_dir = await self._own_stack(), self.folder / "state"
-        config = inventory.Config(state_dir, Listen(listen, tls), **options)
+        config = inventory.Config(
+            state_dir, Listen(listen, tls), **{"database_url": self.database_url} | options
+        )
         address = await stack.enter_async_context(inventory.running(config))
         running = Inventory(stack, address)
         running.state_dir, running.token = state_dir, (state_dir / "admin.token").read_text().strip()

@@ -45,7 +45,7 @@ class Step:
 class History:
     def __init__(self, store: Store, view: View) -> None:
         self.changed = Signal()
-        self.intents = intents.Intents()
+        self.intents = intents.Intents(store.replica)
         self._store = store
         self._view = view
         self._reading = asyncio.Lock()
@@ -83,7 +83,7 @@ class History:
             if baseline:
                 self._baselines[instance_id] = baseline
             else:
-                del self._baselines[instance_id]
+                self._baselines.pop(instance_id, None)
         if stored.events:
             self._flapping.note(stored.events)
             self._recent += stored.events
@@ -96,7 +96,8 @@ class History:
             await self.changed.wait()
         last, has_gap = self.sequence, False
         if self._recent and self._recent[0].sequence <= sequence + 1:
-            unseen = list(itertools.islice(reversed(self._recent), last - sequence))[::-1]
+            latest_first = reversed(self._recent)
+            unseen = list(itertools.takewhile(lambda event: event.sequence > sequence, latest_first))[::-1]
             replaced = {event.replaced_id for event in unseen}
             events = [event for event in unseen if event.id not in replaced][:STEP_EVENTS]
         else:

@@ -14,6 +14,7 @@ from gpufleet_rpc import logs
 
 RETENTION_SECONDS = 90 * 24 * 3600
 MAX_EVENTS = 100_000
+_IDS_A_QUERY = 1000
 
 # The names of counters.
 HISTORY_ID = "history_id"
@@ -43,24 +44,43 @@ def write(session: Session, entry: Entry) -> None:
     session.exec(insert(EventRow), params=list(map(_row, entry.events)))
     for replaced_id in filter(None, (event.replaced_id for event in entry.events)):
         session.exec(delete(EventRow).where(col(EventRow.id) == replaced_id))
-    set_counter(session, LAST, entry.events[-1].sequence)
+    raise_counter(session, LAST, entry.events[-1].sequence)
     _forget_old(session, entry.events[-1].sequence)
+
+
+def read(session: Session, sequence: int, instance_ids: Iterable[str]) -> Entry:
+    """What other replicas have added since, by changing these instances."""
+    events, _ = following(session, sequence, session.get_one(Counter, LAST).value, None)
+    changed: dict[str, Instance | None] = dict.fromkeys(instance_ids)
+    ids = list(changed)
+    for start in range(0, len(ids), _IDS_A_QUERY):
+        changed |= baselines(session, ids[start : start + _IDS_A_QUERY])
+    return Entry(events, changed)
 
 
 def counters(session: Session) -> dict[str, int]:
     return dict(session.exec(select(Counter.name, Counter.value)).all())
 
 
-def set_counter(session: Session, name: str, value: int) -> None:
-    session.merge(Counter(name=name, value=value))
+def raise_counter(session: Session, name: str, value: int) -> None:
+    """It never goes down, so a replica that wakes from a pause cannot set it back."""
+    counter = session.get(Counter, name) or Counter(name=name, value=value)
+    counter.value = max(counter.value, value)
+    session.add(counter)
 
 
-def baselines(session: Session) -> dict[str, Instance]:
-    return {row.instance_id: Instance.FromString(row.data) for row in session.exec(select(Baseline))}
+def baselines(session: Session, instance_ids: Collection[str] = ()) -> dict[str, Instance]:
+    query = select(Baseline)
+    if instance_ids:
+        query = query.where(col(Baseline.instance_id).in_(instance_ids))
+    return {row.instance_id: Instance.FromString(row.data) for row in session.exec(query)}
 
 
 def ids_named(session: Session, name: str) -> set[str]:
     """The instances that have, or once had, this name or id."""
+    # PostgreSQL cannot even compare such a text.
+    if "\0" in name:
+        return set()
     named = (col(EventRow.instance) == name) | (col(EventRow.instance_id) == name)
     return set(session.exec(select(EventRow.instance_id).where(named).distinct()))
 
@@ -80,7 +100,7 @@ def newest(
     return _decode(session.exec(query.order_by(col(EventRow.sequence).desc()).limit(limit)))
 
 
-def following(session: Session, sequence: int, last: int, limit: int) -> tuple[list[Event], bool]:
+def following(session: Session, sequence: int, last: int, limit: int | None) -> tuple[list[Event], bool]:
     """Oldest first, and whether some between have been forgotten."""
     query = select(EventRow.data).where(EventRow.sequence > sequence, EventRow.sequence <= last)
     events = _decode(session.exec(query.order_by(col(EventRow.sequence)).limit(limit)))

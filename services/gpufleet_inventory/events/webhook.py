@@ -4,7 +4,8 @@ import asyncio
 import functools
 import ssl
 import time
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
 
 import httpx2
@@ -14,7 +15,7 @@ import gpufleet
 from gpufleet.inventory.v1.event_service_pb2 import Event
 from gpufleet_inventory.events import storage
 from gpufleet_inventory.events.history import History, Step
-from gpufleet_inventory.store import Store
+from gpufleet_inventory.replica import Replica
 from gpufleet_rpc import errors, lifecycle, logs
 from gpufleet_rpc.json_form import to_dict
 
@@ -25,14 +26,31 @@ FLAPPING_PAUSE_SECONDS = 60.0
 MAX_REFUSALS = 5
 # Any other 4xx may be about one event, which must not hold back the rest for good.
 _ABOUT_THE_RECEIVER = (401, 404, 405, 407, 408, 429)
+_SHARE_KEY = "webhook"
 
 log = logs.logger("inventory")
 
 
-def delivering(url: str | None, history: History, store: Store) -> AbstractAsyncContextManager[None]:
-    if not url:
-        return nullcontext()
-    return lifecycle.in_background(_Webhook(url, history, store).keep_delivering(), lifecycle.abort)
+@asynccontextmanager
+async def delivering(url: str | None, history: History, replica: Replica) -> AsyncIterator[None]:
+    """One replica delivers at a time."""
+    webhook = _Webhook(url, history) if url else None
+    tasks: list[asyncio.Task[None]] = []
+
+    async def start_or_stop() -> None:
+        if not replica.covers(_SHARE_KEY):
+            await lifecycle.abort(*tasks)
+            tasks.clear()
+        elif webhook and not tasks:
+            tasks.append(lifecycle.spawn(webhook.keep_delivering()))
+
+    await start_or_stop()
+    replica.on_new_shares.append(start_or_stop)
+    try:
+        yield
+    finally:
+        replica.on_new_shares.remove(start_or_stop)
+        await lifecycle.abort(*tasks)
 
 
 class _RefusedError(errors.UnavailableError):
@@ -40,15 +58,16 @@ class _RefusedError(errors.UnavailableError):
 
 
 class _Webhook:
-    def __init__(self, url: str, history: History, store: Store) -> None:
-        """It blocks, so it is for the start: a new webhook gets what happens from then on."""
+    def __init__(self, url: str, history: History) -> None:
         self._url = _parse(url)
         self._history = history
-        self._delivered = store.run(storage.counters).get(storage.DELIVERED, history.sequence)
-        store.run(functools.partial(storage.set_counter, name=storage.DELIVERED, value=self._delivered))
+        # A new webhook gets what happens from now on.
+        self._delivered = history.sequence
         self._flapping_due = 0.0
 
     async def keep_delivering(self) -> None:
+        counters: dict[str, int] = await _retrying()(self._history.run, storage.counters)
+        await self._advance(counters.get(storage.DELIVERED, self._delivered))
         async with httpx2.AsyncClient(
             verify=await asyncio.to_thread(ssl.create_default_context),
             # A proxy's loopback is not ours.
@@ -62,9 +81,12 @@ class _Webhook:
                     log.warning("events passed their retention before the webhook took them")
                 for event in step.events:
                     await self._deliver(client, event)
-                self._delivered = step.sequence
-                keep = functools.partial(storage.set_counter, name=storage.DELIVERED, value=step.sequence)
-                await _retrying()(self._history.run, keep)
+                await self._advance(step.sequence)
+
+    async def _advance(self, sequence: int) -> None:
+        self._delivered = sequence
+        keep = functools.partial(storage.raise_counter, name=storage.DELIVERED, value=sequence)
+        await _retrying()(self._history.run, keep)
 
     async def _next_step(self) -> Step:
         """An event that is held back gives its replacement time to come."""

@@ -51,28 +51,16 @@ class Footprints:
     @asynccontextmanager
     async def editing(self, project: str, host: Instance) -> AsyncIterator[HostPlacement]:
         """What is changed in the record is stored at the end. An empty one is forgotten."""
-        async with self._ledger.writing:
+        async with self._ledger.writing():
             records = self._by_shim(project)
             record = records.setdefault(host.shim_id, HostPlacement(shim_id=host.shim_id))
             yield record
             kept = [each for each in records.values() if each != HostPlacement(shim_id=each.shim_id)]
             before = self._records.get(project, ProjectPlacement(name=project))
-            if (after := ProjectPlacement(name=project, hosts=kept)) == before:
-                return
-            # First, as a commit goes through even if its caller is cancelled.
-            self._keep(after)
-            try:
+            if (after := ProjectPlacement(name=project, hosts=kept)) != before:
                 await self._ledger.commit(
                     Change(saved_records=[after]) if kept else Change(deleted_records=[after])
                 )
-            except Exception:
-                self._keep(before)
-                raise
-
-    def _keep(self, placement: ProjectPlacement) -> None:
-        self._records[placement.name] = placement
-        if not placement.hosts:
-            del self._records[placement.name]
 
     def _by_shim(self, project: str) -> dict[str, HostPlacement]:
         stored = self._records.get(project, ProjectPlacement())

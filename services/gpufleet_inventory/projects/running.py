@@ -45,7 +45,7 @@ class Run:
                 return
 
     async def _choose(self, refusals: dict[str, errors.GpufleetError]) -> Instance:
-        async with self._context.turns.lock(self._name):
+        async with self._context.turns.holding(self._name):
             if self._name_is_in_use():
                 raise errors.AlreadyExistsError(
                     f"The name {self._name} is in use. Choose another, or run `gpufleet down {self._name}`."

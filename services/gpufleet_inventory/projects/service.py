@@ -24,7 +24,8 @@ _DEPLOY_KINDS = (Kind.GPUS_TAKEN, Kind.GPUS_RETURNED)
 
 class Projects:
     def __init__(self, ledger: Ledger, placer: Placer, dialer: Dialer) -> None:
-        self._context = Context(ledger.view, placer, Footprints(ledger), Hosts(ledger.view, dialer), Turns())
+        hosts = Hosts(ledger.view, dialer)
+        self._context = Context(ledger.view, placer, Footprints(ledger), hosts, Turns(ledger))
         self._intents = ledger.history.intents
 
     async def ListContainers(self, request: api.ListContainersRequest) -> Reply:
@@ -40,13 +41,13 @@ class Projects:
         checking.check_project(request.project, request.owner)
         deploy, reply = Deploy(self._context, request), api.DeployProjectResponse
         name, kinds = request.project.name, () if request.validate_only else _DEPLOY_KINDS
-        with self._intents.during(name, *kinds):
+        async with self._intents.during(name, *kinds):
             async for news in self._context.turns.take(name, deploy.carry_out, is_breakable=True):
                 yield reply(plan=news) if isinstance(news, api.Plan) else reply(progress=news)
 
     async def RunContainer(self, request: api.RunContainerRequest) -> AsyncIterator[Reply]:
         checking.check_project(request.project, request.owner)
-        with self._intents.during(request.project.name, Kind.GPUS_TAKEN):
+        async with self._intents.during(request.project.name, Kind.GPUS_TAKEN):
             async for progress in Run(self._context, request).carry_out():
                 yield api.RunContainerResponse(progress=progress)
 
@@ -58,8 +59,8 @@ class Projects:
         if request.validate_only:
             yield reply(plan=plan)
             return
-        self._context.turns.break_off(request.project)
-        with self._intents.during(request.project, Kind.GPUS_RETURNED):
+        await self._context.turns.break_off(request.project)
+        async with self._intents.during(request.project, Kind.GPUS_RETURNED):
             async for news in self._context.turns.take(request.project, removal.carry_out):
                 yield reply(plan=news) if isinstance(news, api.Plan) else reply(progress=news)
 

@@ -1,0 +1,196 @@
+"""A replica on PostgreSQL.
+
+One session holds its shares, as advisory locks, and makes all its writes. So a replica that has lost its
+shares has lost the means to write as well, and it drops what it knew of them before it gets a new session.
+"""
+
+import asyncio
+import contextlib
+import json
+import math
+import os
+import time
+import zlib
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import psycopg
+import sqlalchemy as sa
+
+from gpufleet_inventory import postgres, replica
+from gpufleet_inventory.postgres import OUR_LOCKS, Lock
+from gpufleet_inventory.replica import SHARES, Replica
+from gpufleet_inventory.store import unavailable_on_failure
+from gpufleet_rpc import errors, lifecycle, logs
+
+_CHANNEL = "gpufleet"
+_CHANGED = "changed"
+_TELLING_SECONDS = 1.0
+# Bounds what a busy replica's writes cost the others.
+_NEWS_PAUSE_SECONDS = 0.01
+
+log = logs.logger("inventory")
+
+
+@contextlib.asynccontextmanager
+async def joined(engine: sa.Engine, url: sa.URL, authority: bytes) -> AsyncIterator[Replica]:
+    member = _Member(engine, url, authority)
+    try:
+        await member.rebalance()
+        async with lifecycle.in_background(member.keep_listening(), lifecycle.abort):
+            yield member
+    finally:
+        async with member.turn:
+            member.leave()
+
+
+class _Member(Replica):
+    def __init__(self, engine: sa.Engine, url: sa.URL, authority: bytes) -> None:
+        super().__init__(engine)
+        self._shares = frozenset()
+        self._url = url
+        self._authority = _key(authority)
+        self._id = os.urandom(8).hex()
+        self._session: sa.Connection | None = None
+        self._has_news = asyncio.Event()
+        self._rebalance_due = 0.0
+
+    def session(self) -> sa.Connection:
+        # Used again, a broken connection would quietly reconnect, without its locks.
+        if self._session is None or self._session.invalidated:
+            raise errors.UnavailableError("The inventory has lost its connection to the database.")
+        return self._session
+
+    def leave(self) -> None:
+        if session := self._session:
+            self._session = None
+            session.invalidate()
+            session.close()
+
+    async def rebalance(self) -> None:
+        if time.monotonic() < self._rebalance_due:
+            return
+        locks = await self._ask_or_rejoin(f"SELECT kind, key FROM ({OUR_LOCKS}) AS locks")
+        self._rebalance_due = time.monotonic() + replica.HEARTBEAT_SECONDS / 2
+        due = math.ceil(SHARES / sum(kind == Lock.MEMBER for kind, _ in locks))
+        free = set(range(SHARES)) - {key for kind, key in locks if kind == Lock.SHARE}
+        each_share = "SELECT share FROM unnest(CAST(:shares AS integer[])) AS share WHERE"
+        if surplus := sorted(self._shares)[due:]:
+            await self._hold(self._shares.difference(surplus))
+            await self._ask(f"{each_share} pg_advisory_unlock({Lock.SHARE}, share)", shares=surplus)
+        elif wanted := sorted(free)[: due - len(self._shares)]:
+            won = await self._ask(f"{each_share} pg_try_advisory_lock({Lock.SHARE}, share)", shares=wanted)
+            await self._hold(self._shares.union(share for (share,) in won))
+
+    async def lock_writes(self) -> None:
+        await self._ask_or_rejoin(f"SELECT pg_advisory_lock({Lock.WRITING}, 0)")
+
+    async def unlock_writes(self, *, has_written: bool) -> None:
+        notify = f", pg_notify('{_CHANNEL}', :payload)" if has_written else ""
+        with contextlib.suppress(errors.UnavailableError):
+            await self._ask(
+                f"SELECT pg_advisory_unlock({Lock.WRITING}, 0){notify}", payload=self._payload(_CHANGED, None)
+            )
+
+    async def claim(self, name: str) -> bool:
+        async with self.turn:
+            asking = self._ask_or_rejoin(f"SELECT pg_try_advisory_lock({Lock.CLAIM}, {_key(name.encode())})")
+            [(is_won,)] = await lifecycle.uninterrupted(asking)
+            return bool(is_won)
+
+    async def unclaim(self, name: str) -> None:
+        async with self.turn:
+            with contextlib.suppress(errors.UnavailableError):
+                asking = self._ask(f"SELECT pg_advisory_unlock({Lock.CLAIM}, {_key(name.encode())})")
+                await lifecycle.uninterrupted(asking)
+
+    async def tell(self, topic: str, message: object) -> None:
+        def notify() -> None:
+            with contextlib.suppress(sa.exc.SQLAlchemyError), self.engine.begin() as connection:
+                connection.execute(sa.select(sa.func.pg_notify(_CHANNEL, self._payload(topic, message))))
+
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(lifecycle.in_daemon_thread(notify), _TELLING_SECONDS)
+
+    async def wait_for_news(self) -> None:
+        await asyncio.sleep(_NEWS_PAUSE_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(replica.HEARTBEAT_SECONDS):
+                await self._has_news.wait()
+        self._has_news.clear()
+
+    async def keep_listening(self) -> None:
+        """What is missed between connections is found at the next heartbeat."""
+        while True:
+            with contextlib.suppress(psycopg.Error, TimeoutError):
+                await self._listen()
+            await asyncio.sleep(replica.HEARTBEAT_SECONDS)
+
+    async def _listen(self) -> None:
+        listener = await psycopg.AsyncConnection.connect(autocommit=True, **postgres.settings(self._url))
+        try:
+            statement = f"SELECT pg_advisory_lock_shared({Lock.LISTENING}, 0); LISTEN {_CHANNEL}"
+            while True:
+                async with asyncio.timeout(postgres.ANSWER_SECONDS):
+                    await listener.execute(statement)
+                async for each in listener.notifies(timeout=replica.HEARTBEAT_SECONDS):
+                    self._hear(each.payload)
+                statement = postgres.ending_the_stuck()
+        finally:
+            await listener.close()
+
+    def _hear(self, payload: str) -> None:
+        try:
+            sender, topic, message = json.loads(payload)
+            if sender != self._id and topic == _CHANGED:
+                self._has_news.set()
+            elif sender != self._id and topic in self.on_message:
+                self.on_message[topic](message)
+        except (ValueError, TypeError, KeyError):
+            log.warning("a notification that no replica would send was passed over")
+
+    def _payload(self, topic: str, message: object) -> str:
+        return json.dumps([self._id, topic, message])
+
+    async def _hold(self, shares: frozenset[int]) -> None:
+        if shares != self._shares:
+            self._shares = shares
+            log.info("shares changed", held=len(shares), of=SHARES)
+            for listener in self.on_new_shares:
+                await listener()
+
+    async def _ask_or_rejoin(self, statement: str) -> Sequence[Any]:
+        with contextlib.suppress(errors.UnavailableError):
+            return await self._ask(statement)
+        await self._hold(frozenset())
+        await asyncio.to_thread(self._join)
+        return await self._ask(statement)
+
+    def _join(self) -> None:
+        with unavailable_on_failure():
+            self._session = self.engine.connect()
+        self._execute(postgres.ending_when_silent())
+        self._execute(f"SELECT pg_advisory_lock_shared({Lock.MEMBER}, {self._authority})")
+        members = f"SELECT 1 FROM ({OUR_LOCKS}) AS locks WHERE kind = {Lock.MEMBER}"
+        if self._execute(f"{members} AND key <> {self._authority}"):
+            self.leave()
+            raise errors.UnavailableError(
+                "A replica with another certificate authority is using the database. "
+                "Give every replica the same state folder."
+            )
+
+    async def _ask(self, statement: str, **values: object) -> Sequence[Any]:
+        return await asyncio.to_thread(self._execute, statement, **values)
+
+    def _execute(self, statement: str, **values: object) -> Sequence[Any]:
+        try:
+            with unavailable_on_failure(), self.session().begin():
+                return self.session().execute(sa.text(statement), values).all()
+        except errors.UnavailableError:
+            # Nobody knows which locks it holds now.
+            self.leave()
+            raise
+
+
+def _key(name: bytes) -> int:
+    return zlib.crc32(name) >> 1

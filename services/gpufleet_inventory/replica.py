@@ -1,0 +1,59 @@
+"""An inventory's place among those that use one database. This one is alone, as it is on SQLite."""
+
+import asyncio
+import zlib
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import sqlalchemy as sa
+
+# Hosts, clusters and the webhook fall into these by their keys. Replicas of two releases must agree on it.
+SHARES = 256
+# How often it looks at the database, if nobody tells it to.
+HEARTBEAT_SECONDS = 1.0
+
+
+def share_of(key: str) -> int:
+    return zlib.crc32(key.encode()) % SHARES
+
+
+class Replica:
+    def __init__(self, engine: sa.Engine) -> None:
+        self.engine = engine
+        # Held for every use of `session`, and while the shares change.
+        self.turn = asyncio.Lock()
+        # Each has dropped what is no longer this replica's by the time it returns.
+        self.on_new_shares: list[Callable[[], Awaitable[None]]] = []
+        # By topic.
+        self.on_message: dict[str, Callable[[Any], None]] = {}
+        self._shares = frozenset(range(SHARES))
+
+    def covers(self, key: str) -> bool:
+        return share_of(key) in self._shares
+
+    def session(self) -> sa.Engine | sa.Connection:
+        """Where changes are written."""
+        return self.engine
+
+    async def rebalance(self) -> None:
+        """Needs the turn. Takes the shares that are due to it, and gives up the rest."""
+
+    async def lock_writes(self) -> None:
+        """Needs the turn. Keeps the other replicas from writing."""
+
+    async def unlock_writes(self, *, has_written: bool) -> None:
+        """Needs the turn."""
+
+    async def claim(self, name: str) -> bool:
+        """Keeps a name from the other replicas, unless one of them has it."""
+        return True
+
+    async def unclaim(self, name: str) -> None:
+        pass
+
+    async def tell(self, topic: str, message: object) -> None:
+        """Passes a little JSON to the other replicas. It may be lost."""
+
+    async def wait_for_news(self) -> None:
+        """Until the database may have changed, and at most a heartbeat."""
+        await asyncio.sleep(HEARTBEAT_SECONDS)
