@@ -45,6 +45,7 @@ class Access:
                 f"The token {token.name} may only read. This needs an admin token."
             )
         intents.caller.set(token.name)
+        call.token_name = token.name
 
     async def ListTokens(self, request: api.ListTokensRequest) -> Reply:
         listed, next_page_token = paging.page(self._by_name(), request)
@@ -104,26 +105,18 @@ class Access:
         return {token.name: token for token in self._by_hash.values()}
 
     def _read_admin_token(self) -> Token:
-        secret = state_files.read_or_make(self._file, _new_file).decode(errors="replace")
-        if not secret.strip():
-            raise errors.FailedPreconditionError(
-                f"{self._file} is empty. Delete it, and a new token is made."
-            )
+        secret = tokens.read_or_make(self._file)
         token = Token(name=ADMIN, role=api.ROLE_ADMIN, secret_sha256=tokens.sha256(secret))
         token.create_time.FromNanoseconds(self._file.stat().st_mtime_ns)
         return token
 
     async def _replace_admin_token(self) -> None:
         try:
-            await asyncio.to_thread(state_files.write_durably, self._file, _new_file())
+            await asyncio.to_thread(state_files.write_durably, self._file, tokens.new_file())
         except OSError as error:
             raise errors.FailedPreconditionError(f"Cannot write {self._file}: {error.strerror}.") from None
         self._admin = self._read_admin_token()
         self._index()
-
-
-def _new_file() -> bytes:
-    return f"{tokens.new_secret()}\n".encode()
 
 
 def _public(token: Token) -> Token:

@@ -97,11 +97,8 @@ class Authority:
                     return
         key = keys.new_key()
         identity = self._issue(key.public_key(), names, usage).public_bytes(keys.PEM) + keys.private_pem(key)
-        # Under a name of its own, as replicas may write at the same time.
-        draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}")
         try:
-            state_files.write_durably(draft, identity)
-            draft.replace(path)
+            state_files.write_durably(path, identity)
         except OSError as error:
             raise FailedPreconditionError(f"Cannot write {path}: {error.strerror}.") from None
         self._identities[path] = identity

@@ -98,11 +98,12 @@ class Rig:
     def project(self, text):
         return gpufleet_compose.load([self.file(text)], environment={}).project
 
+    def client(self, token=""):
+        return Client(str(self.inventory.address), token=token, state_dir=self.inventory.state_dir)
+
     async def call(self, method, *arguments, token="", **options):
         def call():
-            with Client(
-                str(self.inventory.address), token=token, state_dir=self.inventory.state_dir
-            ) as client:
+            with self.client(token) as client:
                 result = getattr(client, method)(*arguments, **options)
                 return list(result) if hasattr(result, "__next__") else result
 

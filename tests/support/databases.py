@@ -4,7 +4,7 @@ import contextlib
 
 import sqlalchemy as sa
 
-from gpufleet_inventory import database
+from gpufleet_inventory import database, postgres
 
 _RAISING = "RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'disk full'; END $$"
 
@@ -23,6 +23,11 @@ class Database:
     def contents(self):
         tables = ("instance", "record", "counter", "receipt", "event", "baseline")
         return {name: sorted(map(tuple, self.execute(f"SELECT * FROM {name}"))) for name in tables}
+
+    def shares(self):
+        """By the process id of the session that holds them."""
+        locks = f"({postgres.OUR_LOCKS}) AS locks WHERE kind = {postgres.Lock.SHARE}"
+        return dict(self.execute(f"SELECT pid, array_agg(key) FROM {locks} GROUP BY pid"))
 
     @contextlib.contextmanager
     def full(self, write="UPDATE ON counter"):

@@ -47,6 +47,15 @@ class Running:
 
 
 class Inventory(Running):
+    def use(self, channel, state_dir):
+        self.channel, self.stub = channel, InventoryServiceStub(channel)
+        self.state_dir, self.token = state_dir, (state_dir / "admin.token").read_text().strip()
+        self.admin = (("authorization", f"Bearer {self.token}"),)
+
+    async def instances(self, **fields):
+        request = api.ListInstancesRequest(**{"page_size": 1000} | fields)
+        return list((await self.stub.ListInstances(request, wait_for_ready=True)).instances)
+
     async def add(self, address, name="", **fields):
         request = api.AddInstanceRequest(address=str(address), name=name, **fields)
         return (await self.stub.AddInstance(request, metadata=self.admin)).instance
@@ -127,11 +136,8 @@ class Services:
         )
         address = await stack.enter_async_context(inventory.running(config))
         running = Inventory(stack, address)
-        running.state_dir, running.token = state_dir, (state_dir / "admin.token").read_text().strip()
-        running.admin = (("authorization", f"Bearer {running.token}"),)
         running.tls = ClientTls((state_dir / "keys/ca.crt").read_bytes()) if tls else None
-        running.channel = await self._stack.enter_async_context(channels.connect(address, running.tls))
-        running.stub = InventoryServiceStub(running.channel)
+        running.use(await self._stack.enter_async_context(channels.connect(address, running.tls)), state_dir)
         return running
 
     async def gateway(self, inventory_address, tls=False, **config):
