@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gpufleet.common.v1.project_pb2 import Project
-from gpufleet_compose.credentials import registry_of
+from gpufleet_docker.images import registry_of
 from gpufleet_inventory.projects.grouping import Replica
 
 
