@@ -13,7 +13,7 @@ import grpc
 from gpufleet_rpc import errors
 
 REQUEST_BURST = 30_000
-REQUESTS_PER_SECOND = 1000
+REQUESTS_PER_SECOND = 500
 MAX_STREAMS = 1000
 # Addresses are easily had, where tokens come from an admin.
 MAX_STREAMS_WITHOUT_TOKEN = 4000
