@@ -1,6 +1,8 @@
 """How the client's calls travel: the channel, the token and the retries."""
 
-from collections.abc import Iterator
+import warnings
+import weakref
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -14,6 +16,7 @@ from gpufleet_rpc.addresses import Address
 from gpufleet_rpc.tls import ClientTls, Trust
 
 Reply = TypeVar("Reply", bound=Message)
+Item = TypeVar("Item")
 
 
 class Connection:
@@ -23,6 +26,8 @@ class Connection:
         self._token = token
         self._timeout = timeout
         self._resources = ExitStack()
+        # Left until the interpreter ends, a channel that has streamed waits for ever for its own thread.
+        weakref.finalize(self, self._resources.close)
         self._channels: dict[ClientTls | None, Any] = {}
         self._working: tuple[Any, bool] | None = None
 
@@ -47,7 +52,7 @@ class Connection:
         )
         return retrying(attempt)
 
-    def stream(self, request: Message, reply_type: type[Reply]) -> Iterator[Reply]:
+    def stream(self, request: Message, reply_type: type[Reply]) -> Generator[Reply, None, None]:
         with self._prepared(_method_that_takes(request)) as (channel, path, metadata):
             replies = channel.unary_stream(path)(request.SerializeToString(), metadata=metadata)
             try:
@@ -86,6 +91,19 @@ class Connection:
             return (self._trust.state_dir / defaults.ADMIN_TOKEN).read_text(errors="replace")
         except OSError:
             return ""
+
+
+def must_be_iterated(name: str, stream: Iterator[Item]) -> Generator[Item, None, None]:
+    """For a stream that changes something. Like a coroutine that nobody awaits, it warns if dropped."""
+
+    def items() -> Generator[Item, None, None]:
+        reminder.detach()
+        yield from stream
+
+    generator = items()
+    message = f"The result of {name}() was never iterated, so nothing was done."
+    reminder = weakref.finalize(generator, warnings.warn, message, RuntimeWarning, 2)
+    return generator
 
 
 def _method_that_takes(request: Message) -> Any:

@@ -1,20 +1,24 @@
 """A blocking, typed client of the inventory."""
 
 import os
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self
 
-from gpufleet._connection import Connection, Reply
+from gpufleet._connection import Connection, Reply, must_be_iterated
+from gpufleet._following import Follower
 from gpufleet.common.v1.allocation_pb2 import Allocation, GpuRequest
 from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.common.v1.project_pb2 import Progress, Project, RegistryCredential
+from gpufleet.common.v1.readings_pb2 import Readings
+from gpufleet.errors import GpufleetError
 from gpufleet.inventory.v1 import allocation_service_pb2 as _allocations
 from gpufleet.inventory.v1 import driver_service_pb2 as _drivers
 from gpufleet.inventory.v1 import event_service_pb2 as _events
 from gpufleet.inventory.v1 import fleet_service_pb2 as _fleets
 from gpufleet.inventory.v1 import inventory_service_pb2 as _instances
+from gpufleet.inventory.v1 import metrics_service_pb2 as _metrics
 from gpufleet.inventory.v1 import offer_service_pb2 as _offers
 from gpufleet.inventory.v1 import project_service_pb2 as _projects
 from gpufleet.inventory.v1 import token_service_pb2 as _tokens
@@ -37,7 +41,8 @@ class Client:
     `server` defaults to $GPUFLEET_SERVER, then 127.0.0.1:7411. `token` defaults to $GPUFLEET_TOKEN, then
     the file admin.token in `state_dir`; an empty one means that file. Beyond loopback it uses TLS, unless
     `insecure` allows a server without. `ca_cert` defaults to $GPUFLEET_CA_CERT, then the authority in
-    `state_dir` and the system's. `timeout` is in seconds, for each call.
+    `state_dir` and the system's. `timeout` is in seconds, for each call that is no stream. Threads may
+    share a client.
     """
 
     def __init__(
@@ -83,12 +88,37 @@ class Client:
 
     def watch_instances(
         self, *, fleet: str = "", vendor: str = "", gpu: str = "", driver: str = "", resume_token: str = ""
-    ) -> Iterator[_instances.WatchInstancesResponse]:
+    ) -> Generator[_instances.WatchInstancesResponse, None, None]:
         """The fleet, and then each change, until the inventory goes away and `UnavailableError` is raised."""
         request = _instances.WatchInstancesRequest(
             resume_token=resume_token, fleet=fleet, vendor=vendor, gpu=gpu, driver=driver
         )
         return self._connection.stream(request, _instances.WatchInstancesResponse)
+
+    def follow_instances(
+        self,
+        *,
+        fleet: str = "",
+        vendor: str = "",
+        gpu: str = "",
+        driver: str = "",
+        on_disconnect: Callable[[GpufleetError], object] | None = None,
+    ) -> Generator[list[Instance], None, None]:
+        """The whole list, now and after each change. Once begun, it outlasts lost connections."""
+        filters = {"fleet": fleet, "vendor": vendor, "gpu": gpu, "driver": driver}
+        follower = Follower(
+            lambda resume_token: self.watch_instances(resume_token=resume_token, **filters),
+            lambda: self.list_instances(**filters),
+        )
+        return follower.states(on_disconnect)
+
+    def get_instance_readings(self, name: str) -> Readings:
+        """What its accelerators are doing now. `sample_time` is unset until there is a sample: ask again."""
+        request = _metrics.GetInstanceReadingsRequest(name=name)
+        return self._connection.call(request, _metrics.GetInstanceReadingsResponse).readings
+
+    def get_metrics(self) -> _metrics.GetMetricsResponse:
+        return self._connection.call(_metrics.GetMetricsRequest(), _metrics.GetMetricsResponse)
 
     def add_instance(
         self, address: str, *, name: str = "", fleet: str = "", simulated: bool = False, request_id: str = ""
@@ -120,6 +150,26 @@ class Client:
             blocks=blocks,
         )
         return self._write(request, _instances.JoinInstanceResponse, request_id)
+
+    def auto_join_instance(
+        self,
+        address: str,
+        certificate_request: str,
+        *,
+        name: str = "",
+        fleet: str = "",
+        observe_only: bool = False,
+        request_id: str = "",
+    ) -> _instances.AutoJoinInstanceResponse:
+        """A host's own request to join, or to go on as the instance with its key. A join token will do."""
+        request = _instances.AutoJoinInstanceRequest(
+            address=address,
+            certificate_request=certificate_request,
+            name=name,
+            fleet=fleet,
+            observe_only=observe_only,
+        )
+        return self._write(request, _instances.AutoJoinInstanceResponse, request_id)
 
     def get_public_keys(self) -> _instances.GetPublicKeysResponse:
         return self._connection.call(_instances.GetPublicKeysRequest(), _instances.GetPublicKeysResponse)
@@ -218,6 +268,7 @@ class Client:
         return self._write(request, _allocations.AllocateResponse, request_id, _SLOW_SECONDS).allocation
 
     def release(self, allocation_id: str) -> None:
+        """It is safe to repeat."""
         self._connection.call(
             _allocations.ReleaseRequest(id=allocation_id), _allocations.ReleaseResponse, _SLOW_SECONDS
         )
@@ -244,31 +295,34 @@ class Client:
 
     def deploy_project(
         self, project: Project, *, owner: str = "", validate_only: bool = False, plan_id: str = ""
-    ) -> Iterator[_projects.DeployProjectResponse]:
+    ) -> Generator[_projects.DeployProjectResponse, None, None]:
         """The plan, and then the progress. Here and below, nothing is sent until it is iterated."""
         request = _projects.DeployProjectRequest(
             project=project, owner=owner, origin=_origin(), validate_only=validate_only, plan_id=plan_id
         )
-        return self._connection.stream(request, _projects.DeployProjectResponse)
+        replies = self._connection.stream(request, _projects.DeployProjectResponse)
+        return must_be_iterated("deploy_project", replies)
 
     def run_container(
         self, project: Project, *, owner: str = "", detach: bool = False
     ) -> Generator[Progress, None, None]:
         """`project` has one service with one replica."""
         request = _projects.RunContainerRequest(project=project, owner=owner, origin=_origin(), detach=detach)
-        return (each.progress for each in self._connection.stream(request, _projects.RunContainerResponse))
+        replies = self._connection.stream(request, _projects.RunContainerResponse)
+        return must_be_iterated("run_container", (each.progress for each in replies))
 
     def remove_project(
         self, name: str, *, volumes: bool = False, validate_only: bool = False, plan_id: str = ""
-    ) -> Iterator[_projects.RemoveProjectResponse]:
+    ) -> Generator[_projects.RemoveProjectResponse, None, None]:
         request = _projects.RemoveProjectRequest(
             project=name, volumes=volumes, validate_only=validate_only, plan_id=plan_id
         )
-        return self._connection.stream(request, _projects.RemoveProjectResponse)
+        replies = self._connection.stream(request, _projects.RemoveProjectResponse)
+        return must_be_iterated("remove_project", replies)
 
     def stream_logs(
         self, name: str, services: Iterable[str] = (), *, follow: bool = False, tail: int | None = None
-    ) -> Iterator[_projects.StreamLogsResponse]:
+    ) -> Generator[_projects.StreamLogsResponse, None, None]:
         """`name` is a project's or a container's."""
         request = _projects.StreamLogsRequest(project=name, services=services, follow=follow, tail=tail)
         return self._connection.stream(request, _projects.StreamLogsResponse)
@@ -293,7 +347,7 @@ class Client:
 
     def watch_events(
         self, *, instance: str = "", resume_token: str = ""
-    ) -> Iterator[_events.WatchEventsResponse]:
+    ) -> Generator[_events.WatchEventsResponse, None, None]:
         """What happens after `resume_token`, or from now, until `UnavailableError` is raised."""
         request = _events.WatchEventsRequest(resume_token=resume_token, instance=instance)
         return self._connection.stream(request, _events.WatchEventsResponse)
@@ -302,9 +356,11 @@ class Client:
         for page in self._pages(_tokens.ListTokensRequest(), _tokens.ListTokensResponse):
             yield from page.tokens
 
-    def create_token(self, name: str, *, admin: bool = False) -> tuple[_tokens.Token, str]:
+    def create_token(
+        self, name: str, *, role: _tokens.Role.ValueType = _tokens.ROLE_READ
+    ) -> tuple[_tokens.Token, str]:
         """Returns the token and its secret, which is made here and never sent."""
-        secret, role = tokens.new_secret(), _tokens.ROLE_ADMIN if admin else _tokens.ROLE_READ
+        secret = tokens.new_secret()
         request = _tokens.CreateTokenRequest(name=name, role=role, secret_sha256=tokens.sha256(secret))
         return self._write(request, _tokens.CreateTokenResponse, "").token, secret
 

@@ -9,6 +9,7 @@ from gpufleet_rpc.errors import (
     NotFoundError,
     PermissionDeniedError,
     ResourceExhaustedError,
+    TooManyRequestsError,
     UnauthenticatedError,
     UnavailableError,
     UnimplementedError,
@@ -23,7 +24,12 @@ __all__ = [
     "NotFoundError",
     "PermissionDeniedError",
     "ResourceExhaustedError",
+    "TooManyRequestsError",
     "UnauthenticatedError",
     "UnavailableError",
     "UnimplementedError",
 ]
+
+# Tracebacks and pickles name the public module, not the one that defines the classes.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

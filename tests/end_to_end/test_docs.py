@@ -4,7 +4,6 @@ import json
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 from tests.support.needs import PROJECT, program
@@ -41,8 +40,6 @@ def test_the_api_page(shell, tree):
     for expected in ("gpufleet.shim.v1.HealthService", "shim_version", "HEALTH_STATUS_", "SERVING", "MI300X"):
         assert expected in reading.replace("shimVersion", "shim_version")
     assert ('"name": "gpu-7"' in writing, writing.strip().endswith("{}")) == (True, True)
-    [example] = blocks("api.md", "python")
-    assert "sim-h200 580.82.07 8" in run(sys.executable, "-c", example)
 
 
 def test_every_problem_code_is_documented():

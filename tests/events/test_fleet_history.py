@@ -3,6 +3,7 @@
 import asyncio
 import json
 
+from gpufleet.inventory.v1.token_service_pb2 import ROLE_ADMIN
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.services import info_of, refused
 from tests.support.waiting import eventually
@@ -77,7 +78,7 @@ async def test_a_gpu_is_lost_and_back_under_its_hardware_id(services, inventory,
 
 async def test_holds_and_cordons_say_by_whom(services, inventory, story, tree, client, run):
     await add_host(services, inventory, tree)
-    _, secret = await asyncio.to_thread(client.create_token, "ci", admin=True)
+    _, secret = await asyncio.to_thread(client.create_token, "ci", role=ROLE_ADMIN)
     held = json.loads((await run("allocate", "--gpu", "1", "--owner", "lab", "-o", "json")).stdout)
     await run("release", held["id"], GPUFLEET_TOKEN=secret)
     await run("allocate", "--gpu", "2", "--owner", "batch", "--expires", "0.5s")

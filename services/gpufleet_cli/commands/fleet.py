@@ -2,19 +2,17 @@
 
 import contextlib
 import sys
-import time
 from collections.abc import Iterator
 
 import click
 
 from gpufleet.client import Client
-from gpufleet.errors import UnavailableError, UnimplementedError
+from gpufleet.errors import GpufleetError
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_cli import options
 from gpufleet_cli.output import print_json, print_lines, remark
 from gpufleet_cli.text import fleet as text
 
-_RETRY_SECONDS = 1.0
 _EMPTY = (
     "The fleet is empty. Run `gpufleet shim` on a host and then `gpufleet host add HOST:7412` here, "
     "or try `gpufleet simulate --hosts 10`."
@@ -74,34 +72,15 @@ def fleet(client: Client, verbose: bool, watch: bool, output: str, **filters: st
 
 
 def _states(client: Client, filters: dict[str, str]) -> Iterator[list[Instance]]:
-    """The fleet after each change. Once it has been seen, it outlasts a restart of the inventory."""
-    has_connected = is_connected = False
-    while True:
-        try:
-            for instances in _watch(client, filters):
-                if has_connected and not is_connected:
-                    remark("Connected again.")
-                has_connected = is_connected = True
-                yield instances
-        except UnavailableError as error:
-            if not has_connected:
-                raise
-            if is_connected:
-                remark(f"{error} What is shown may be out of date. Trying again.")
-            is_connected = False
-        time.sleep(_RETRY_SECONDS)
+    is_connected = True
 
+    def on_disconnect(error: GpufleetError) -> None:
+        nonlocal is_connected
+        is_connected = False
+        remark(f"{error} What is shown may be out of date. Trying again.")
 
-def _watch(client: Client, filters: dict[str, str]) -> Iterator[list[Instance]]:
-    instances: dict[str, Instance] = {}
-    try:
-        for step in client.watch_instances(**filters):
-            if step.reset:
-                instances.clear()
-            for removed_id in step.removed_ids:
-                instances.pop(removed_id, None)
-            instances |= {instance.id: instance for instance in step.instances}
-            if step.synced:
-                yield sorted(instances.values(), key=lambda instance: instance.name)
-    except UnimplementedError:
-        yield list(client.list_instances(**filters))
+    for instances in client.follow_instances(on_disconnect=on_disconnect, **filters):
+        if not is_connected:
+            remark("Connected again.")
+        is_connected = True
+        yield instances

@@ -3,7 +3,7 @@
 import click
 
 from gpufleet.client import Client
-from gpufleet.inventory.v1.token_service_pb2 import RevokeTokenResponse
+from gpufleet.inventory.v1.token_service_pb2 import RevokeTokenResponse, Role
 from gpufleet_cli import options
 from gpufleet_cli.output import print_json, print_lines, print_message, remark
 from gpufleet_cli.text import layout, words
@@ -21,7 +21,7 @@ def token() -> None:
 @options.client
 def create(client: Client, name: str, role: str, output: str) -> None:
     """Make a token and print it. It cannot be shown again."""
-    made, secret = client.create_token(name, admin=role == "admin")
+    made, secret = client.create_token(name, role=Role.Value(f"ROLE_{role.upper()}"))
     if output == "json":
         print_json(token=made, secret=secret)
     else:
