@@ -5,5 +5,7 @@ modules:
       use: [STANDARD, COMMENTS]
     breaking:
       use: [FILE]
-  # google/api/*.proto, which `make protos` and `make lint` take from googleapis-common-protos.
-  - path: build/googleapis
+  # Google's HTTP annotations, unchanged from the Python package googleapis-common-protos 1.76.0.
+  - path: third_party/googleapis
+    lint:
+      ignore: [third_party/googleapis]

@@ -1,6 +1,5 @@
 """Generates Python from protos/. With --check, fails if the committed code is stale instead."""
 
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -12,16 +11,8 @@ from google.protobuf.descriptor_pb2 import FileDescriptorSet
 PROJECT = Path(__file__).resolve().parent.parent
 PROTOS = PROJECT / "protos"
 LIBS = PROJECT / "libs"
-GOOGLEAPIS = PROJECT / "build" / "googleapis"
+GOOGLEAPIS = PROJECT / "third_party" / "googleapis"
 DESCRIPTORS = Path("gpufleet", "descriptors.binpb")
-
-
-def stage_googleapis() -> None:
-    """Puts the imported protos where protoc and buf can find them with no network."""
-    staged = GOOGLEAPIS / "google" / "api"
-    staged.mkdir(parents=True, exist_ok=True)
-    for name in ("annotations.proto", "http.proto"):
-        shutil.copy(Path(sysconfig.get_path("purelib"), "google", "api", name), staged)
 
 
 def protoc(*arguments: str | Path) -> None:
@@ -93,7 +84,6 @@ def check() -> None:
 
 
 if __name__ == "__main__":
-    stage_googleapis()
     if "--check" in sys.argv:
         check()
     else:

@@ -96,7 +96,9 @@ def _installed_files() -> Iterator[tuple[str, bytes]]:
     roots = {Path(spec.origin).parents[1] for spec in specs if spec and spec.origin}
     for folder in (marker.parent for root in roots for marker in root.glob("gpufleet*/__init__.py")):
         for path in folder.rglob("*"):
-            if path.suffix not in (".pyc", ".pyi") and not path.name.startswith(".") and path.is_file():
+            # An editable install lacks the protos, and is the same build all the same.
+            is_needed = path.suffix not in (".pyc", ".pyi") and not path.is_relative_to(folder / "protos")
+            if is_needed and not path.name.startswith(".") and path.is_file():
                 yield str(path.relative_to(folder.parent)), path.read_bytes()
 
 
