@@ -29,6 +29,9 @@ tools:
 	test -d .tools/faketime || { mkdir -p .tools/deb && cd .tools/deb && apt-get download -qq libfaketime && \
 		dpkg-deb -x *.deb . && mv usr/lib/*/faketime .. && cd .. && rm -r deb; }
 	scripts/fetch_docker.sh
+	cmp -s examples/typescript/package-lock.json .tools/typescript/installed || { mkdir -p .tools/typescript && \
+		cp examples/typescript/package*.json .tools/typescript && cd .tools/typescript && \
+		npm ci --ignore-scripts --no-audit --no-fund && cp package-lock.json installed; }
 
 run: install
 	$(BIN)/gpufleet up
