@@ -17,6 +17,7 @@ from starlette.responses import Response
 from gpufleet_gateway import failures, metrics, openapi, pages, routes
 from gpufleet_gateway.encoding import dump
 from gpufleet_gateway.front_door import FrontDoor
+from gpufleet_gateway.http_protocol import HttpProtocol
 from gpufleet_gateway.proxy import Proxy
 from gpufleet_gateway.upstream import Upstream
 from gpufleet_rpc import defaults, listening
@@ -51,6 +52,7 @@ async def running(config: Config) -> AsyncIterator[TcpAddress]:
         server = _Server(
             uvicorn.Config(
                 FrontDoor(_application(proxy, counts), hosts, counts),
+                http=HttpProtocol,
                 log_config=None,
                 access_log=False,
                 server_header=False,

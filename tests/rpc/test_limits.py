@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import types
 
@@ -17,12 +18,15 @@ from gpufleet.inventory.v1.inventory_service_pb2_grpc import InventoryServiceStu
 from gpufleet.shim.v1 import instance_info_service_pb2 as info_api
 from gpufleet.shim.v1.instance_info_service_pb2_grpc import InstanceInfoServiceStub
 from gpufleet_gateway import front_door
+from gpufleet_gateway.http_protocol import MAX_HEAD_BYTES
 from gpufleet_inventory import paging
 from gpufleet_inventory.observations import MAX_ACCELERATORS
 from gpufleet_rpc import channels, errors, limits
 from gpufleet_rpc.addresses import UnixAddress
 from gpufleet_rpc.request_counts import RequestCounts
 from gpufleet_rpc.server import serving
+from gpufleet_rpc.tls import ClientTls
+from tests.inventory.test_joining import Host
 from tests.support.services import ANY_PORT, info_of, refused
 from tests.support.waiting import eventually
 
@@ -236,6 +240,32 @@ async def test_a_flooded_shim_still_serves_its_owner_and_its_inventory(
         if any(each.status == ONLINE and each.info.hostname == "gpu-1" for each in step.instances):
             break
         assert not any(each.status_message for each in step.instances)
+
+
+async def test_a_shim_has_no_limit_for_its_inventorys_certificate(few_streams, services, inventory):
+    host = Host(services, "gpu-1")
+    name = (await host.join(inventory)).certificate.name
+    await host.start()
+    keys = inventory.state_dir / "keys"
+    identity = (keys / "client.pem").read_bytes()
+    async with channels.connect(
+        host.address, ClientTls((keys / "ca.crt").read_bytes(), identity, name)
+    ) as channel:
+        watch = InstanceInfoServiceStub(channel).WatchInstanceInfo
+        held = [await opened(watch(info_api.WatchInstanceInfoRequest())) for _ in range(5)]
+        assert not any(each.done() for each in held)
+
+
+@pytest.mark.parametrize("start", [b"GET /", b"GET / HTTP/1.1\r\nA: "])
+async def test_a_request_head_that_never_ends_is_refused(services, inventory, start):
+    gateway = await services.gateway(inventory.address)
+    for _ in range(3):
+        assert (await gateway.http.get("/healthz", headers={"a": "b" * (MAX_HEAD_BYTES - 500)})).is_success
+    reader, writer = await asyncio.open_connection(gateway.address.host, gateway.address.port)
+    with contextlib.closing(writer):
+        writer.write(start.ljust(MAX_HEAD_BYTES + 1, b"a"))
+        head, _, body = (await reader.read()).partition(b"\r\n\r\n")
+    assert (head.split()[1], "limit of 64 KiB" in json.loads(body)["message"]) == (b"431", True)
 
 
 @pytest.mark.parametrize("serves", ["watch", "get"])

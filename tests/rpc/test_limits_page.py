@@ -5,7 +5,7 @@ import re
 
 from tests.support.needs import PROJECT
 
-UNITS = {"KiB": 2**10, "MiB": 2**20, "days": 24 * 3600}
+UNITS = {"KiB": 2**10, "MiB": 2**20, "hour": 3600, "days": 24 * 3600}
 # Each row's figures, in their order. A name without a module is from the one before.
 SOURCES = {
     "gRPC requests": "rpc.limits:REQUEST_BURST REQUESTS_PER_SECOND",
@@ -14,6 +14,7 @@ SOURCES = {
     "Open streams of one method, without a token": "rpc.limits:MAX_STREAMS_WITHOUT_TOKEN",
     "Connections to a shim's `/metrics`": "shim.metrics_server:MAX_CONNECTIONS",
     "A gRPC request": "rpc.server:MAX_REQUEST_BYTES",
+    "An HTTP request's URL and headers": "gateway.http_protocol:MAX_HEAD_BYTES",
     "An HTTP body": "gateway.decoding:MAX_BODY_BYTES",
     "Nesting of a JSON body": "gateway.decoding:MAX_NESTING",
     "A page": "inventory.paging:DEFAULT_PAGE_SIZE MAX_PAGE_SIZE",
@@ -52,6 +53,7 @@ SOURCES = {
     "A file of Kubernetes nodes": "kubernetes.node_files:MAX_BYTES MAX_NODES",
     "A request id, by the inventory": "inventory.store:RECEIPT_SECONDS",
     "An allocation's or a cordon's request id, by a shim": "shim.book:ANSWER_SECONDS MAX_ANSWERS",
+    "The request id of `run`, by a shim": "shim.containers.running:_RECEIPT_SECONDS",
     "The request id of `host accept`, by a shim": "shim.memory:_REMEMBERED_REQUESTS",
     "Removals that a watch can resume across": "inventory.view:REMEMBERED_REMOVALS",
 }

@@ -1,0 +1,44 @@
+"""uvicorn's HTTP parser, with a limit on a request's head, which it would otherwise keep at any length."""
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from gpufleet_gateway import failures
+from gpufleet_rpc import request_ids
+
+MAX_HEAD_BYTES = 64 * 2**10
+
+
+class HttpProtocol(HttpToolsProtocol):
+    # How much may still come before the parser must hand something on. That bounds trailers too.
+    _room = MAX_HEAD_BYTES
+
+    def data_received(self, data: bytes) -> None:
+        while data and not self.transport.is_closing():
+            if not self._room:
+                self._refuse()
+                return
+            piece, data = data[: self._room], data[self._room :]
+            self._room -= len(piece)
+            super().data_received(piece)
+
+    def on_headers_complete(self) -> None:
+        self._room = MAX_HEAD_BYTES
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._room = MAX_HEAD_BYTES
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._room = MAX_HEAD_BYTES
+        super().on_message_complete()
+
+    def _refuse(self) -> None:
+        request_ids.adopt(None)
+        reason = f"The URL and the headers are larger than the limit of {MAX_HEAD_BYTES >> 10} KiB."
+        body = failures.body("INVALID_ARGUMENT", reason)
+        self.transport.write(
+            b"HTTP/1.1 431 Request Header Fields Too Large\r\ncontent-type: application/json\r\n"
+            b"content-length: %d\r\nconnection: close\r\n\r\n%b" % (len(body), body)
+        )
+        self.transport.close()
