@@ -260,7 +260,7 @@ class Client:
     ) -> Allocation:
         """Reserves by id, `all`, or a spec such as `H100:2`. A `request_id` makes it repeatable."""
         wanted = GpuRequest(
-            spec="" if gpu == "all" else gpu, all=gpu == "all", accelerator_ids=accelerator_ids
+            spec="" if gpu == "all" else gpu, all=gpu == "all", accelerator_ids=_several(accelerator_ids)
         )
         request = _allocations.AllocateRequest(gpu=wanted, instance=instance, fleet=fleet, owner=owner)
         if lifetime is not None:
@@ -324,7 +324,9 @@ class Client:
         self, name: str, services: Iterable[str] = (), *, follow: bool = False, tail: int | None = None
     ) -> Generator[_projects.StreamLogsResponse, None, None]:
         """`name` is a project's or a container's."""
-        request = _projects.StreamLogsRequest(project=name, services=services, follow=follow, tail=tail)
+        request = _projects.StreamLogsRequest(
+            project=name, services=_several(services), follow=follow, tail=tail
+        )
         return self._connection.stream(request, _projects.StreamLogsResponse)
 
     def list_events(
@@ -379,6 +381,11 @@ class Client:
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
+
+
+def _several(names: Iterable[str]) -> Iterable[str]:
+    """A string passes for an iterable of strings, and GPU "12" must not become GPUs 1 and 2."""
+    return [names] if isinstance(names, str) else names
 
 
 def _origin() -> _projects.Origin:

@@ -33,12 +33,14 @@ def check_examples(shell, examples):
     assert (done.stderr, done.stdout) == ("", expected)
 
 
-def test_the_examples_print_what_the_page_says(shell, tree):
+def test_the_examples_and_other_calls_on_the_demo(shell, tree):
     assert len(ON_THE_DEMO) + 1 == PAGE.count("```python")
     server = shell.up("--demo", "--root", tree.root).places["Inventory"]
     # A program ends even with its client and a watch left open.
     check_examples(shell, [*ON_THE_DEMO, ("next(watch := client.watch_instances())", "")])
-    with Client(server, token="") as client:
+    with Client(server, token="", state_dir=shell.state_dir) as client:
+        gpu = client.get_instance("sim-h200").info.accelerators[0].id
+        assert client.allocate(accelerator_ids=gpu, instance="sim-h200").accelerator_ids == [gpu]
         assert until(lambda: client.get_instance_readings("sim-h200").accelerators)[0].power_watts > 0
         assert "gpufleet_gpus" in [gauge.name for gauge in client.get_metrics().gauges]
 

@@ -92,7 +92,7 @@ export class Inventory {
   }
 }
 
-/** grpc-js reports some broken connections as CANCELLED or INTERNAL. */
+/** RESOURCE_EXHAUSTED is a busy inventory. grpc-js calls some broken connections CANCELLED or INTERNAL. */
 function isPassing({ code }: ServiceError): boolean {
   return [status.UNAVAILABLE, status.RESOURCE_EXHAUSTED, status.CANCELLED, status.INTERNAL].includes(code);
 }
