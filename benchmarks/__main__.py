@@ -46,7 +46,9 @@ _ROW = "{:48}{:>12}  {:32}{:>8}{:>8}  {}"
     help="A size of fleet. It may be repeated.",
 )
 @click.option("--database", metavar="URL", help="A PostgreSQL server, on which it makes and drops databases.")
-@click.option("--joined", is_flag=True, help="Have the hosts join, so that they are followed over mutual TLS.")
+@click.option(
+    "--joined", is_flag=True, help="Have the hosts join, so that they are followed over mutual TLS."
+)
 def main(names: tuple[str, ...], sizes: tuple[int, ...], database: str | None, joined: bool) -> None:
     """Run the named benchmarks, or all. `scale` is the last four, which are what the options apply to."""
     names = names or (*BENCHMARKS, "scale")

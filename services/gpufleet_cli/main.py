@@ -30,6 +30,8 @@ _MODULE_OF_COMMAND = {
     "delete": "apply",
     "token": "token",
     "join": "join",
+    "backup": "backup",
+    "restore": "backup",
     "detect": "this_host",
     "doctor": "this_host",
     "capture": "this_host",

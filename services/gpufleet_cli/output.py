@@ -20,11 +20,11 @@ def remark(text: str) -> None:
 
 
 def print_json(*, one_line: bool = False, **fields: "str | Message | Iterable[Message]") -> None:
-    _dump({name: _plain(value) for name, value in fields.items()}, one_line)
+    print_plain({name: _plain(value) for name, value in fields.items()}, one_line=one_line)
 
 
 def print_message(message: "Message") -> None:
-    _dump(_plain(message), one_line=False)
+    print_plain(_plain(message))
 
 
 def _plain(value: "str | Message | Iterable[Message]") -> object:
@@ -35,7 +35,7 @@ def _plain(value: "str | Message | Iterable[Message]") -> object:
     return list(map(to_dict, value)) if isinstance(value, Iterable) else to_dict(value)
 
 
-def _dump(value: object, one_line: bool) -> None:
+def print_plain(value: object, *, one_line: bool = False) -> None:
     import json
 
     click.echo(json.dumps(value, indent=None if one_line else 2))

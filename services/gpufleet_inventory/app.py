@@ -22,6 +22,7 @@ from gpufleet_accelerators.addresses import own_addresses
 from gpufleet_accelerators.children import Children
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.settings import Settings
+from gpufleet_inventory import backups as backups
 from gpufleet_inventory import database
 from gpufleet_inventory.access import Access
 from gpufleet_inventory.allocations import Allocations

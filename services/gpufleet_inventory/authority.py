@@ -17,13 +17,15 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from gpufleet.inventory.v1.instance_pb2 import Certificate
-from gpufleet_rpc import defaults, keys, state_files, tls
+from gpufleet_rpc import defaults, keys, logs, state_files, tls
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, quoted
 
 DEFAULT_LIFETIME = timedelta(days=365)
 _AUTHORITY_LIFETIME = timedelta(days=30 * 365)
 # A host's clock may lag, as WSL2's does after sleep.
 _BACKDATING = timedelta(days=1)
+
+log = logs.logger("inventory")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Authority:
         self._key = keys.load_or_make(key_file)
         self._name = keys.subject(f"gpufleet authority {_fingerprint(self._key.public_key())[:8]}")
         self.pem = state_files.read_or_make(own_certificate, self._self_signed)
+        if not _certificate_of(self.pem, keys.private_pem(self._key)):
+            raise state_files.DamagedError(own_certificate)
         names = ("localhost", "127.0.0.1", "::1", socket.gethostname(), *server_names)
         self._server_names = list(dict.fromkeys(filter(None, map(_general_name, names))))
         if unfit := [name for name in server_names if not _general_name(name)]:
@@ -90,8 +94,8 @@ class Authority:
     def _keep_fresh(
         self, path: Path, names: Sequence[x509.GeneralName], usage: x509.ObjectIdentifier
     ) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            for identity in (path.read_bytes(), self._identities.get(path, b"")):
+        if stored := _read_identity(path):
+            for identity in (stored, self._identities.get(path, b"")):
                 if self._is_fresh(identity, names):
                     self._identities[path] = identity
                     return
@@ -104,13 +108,12 @@ class Authority:
         self._identities[path] = identity
 
     def _is_fresh(self, identity: bytes, names: Sequence[x509.GeneralName]) -> bool:
-        try:
-            certificate = x509.load_pem_x509_certificate(identity)
-            named = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
-        except (ValueError, x509.ExtensionNotFound):
+        certificate = _certificate_of(identity, identity)
+        if certificate is None or certificate.issuer != self._name:
             return False
-        fits = certificate.issuer == self._name and set(named) == set(names)
-        return fits and datetime.now(UTC) < _renew_time(certificate)
+        named = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        now = datetime.now(UTC)
+        return set(named) == set(names) and certificate.not_valid_before_utc <= now < _renew_time(certificate)
 
     def _issue(
         self, key: ec.EllipticCurvePublicKey, names: Iterable[x509.GeneralName], usage: x509.ObjectIdentifier
@@ -164,6 +167,24 @@ def read_request(text: str) -> tuple[str, str]:
     except (ValueError, exceptions.UnsupportedAlgorithm, x509.InvalidVersion):
         pass
     raise InvalidArgumentError("The certificate request is not what `gpufleet join request` prints.")
+
+
+def _read_identity(path: Path) -> bytes | None:
+    with contextlib.suppress(FileNotFoundError):
+        if _certificate_of(identity := path.read_bytes(), identity):
+            return identity
+        log.error("a damaged file was set aside, and is made anew", kept=str(state_files.set_aside(path)))
+    return None
+
+
+def _certificate_of(certificate_pem: bytes, key_pem: bytes) -> x509.Certificate | None:
+    """None unless both are whole, and belong together."""
+    try:
+        certificate = x509.load_pem_x509_certificate(certificate_pem)
+        key = serialization.load_pem_private_key(key_pem, password=None)
+        return certificate if certificate.public_key() == key.public_key() else None
+    except (ValueError, TypeError, exceptions.UnsupportedAlgorithm, x509.InvalidVersion):
+        return None
 
 
 def _renew_time(certificate: x509.Certificate) -> datetime:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import alembic.command
 import alembic.config
@@ -11,6 +10,7 @@ import sqlalchemy as sa
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
+from gpufleet_inventory import sqlite
 from gpufleet_rpc import state_files
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError
 
@@ -59,11 +59,15 @@ def opened(location: Location) -> Iterator[sa.Engine]:
     """For an inventory, which has an SQLite file to itself."""
     with ExitStack() as held:
         if isinstance(location, Path):
+            if sqlite.is_damaged(location):
+                raise state_files.DamagedError(
+                    location, "`gpufleet restore` sets it aside, and restores a backup."
+                )
             refusal = (
                 f"Another inventory is using {location}. Stop it, or give this one its own --state-dir. "
                 "Replicas need PostgreSQL."
             )
-            held.enter_context(state_files.exclusive(location.with_name(f"{location.name}.lock"), refusal))
+            held.enter_context(sqlite.exclusive(location, refusal))
         engine = held.enter_context(connected(location))
         migrate(engine, location)
         yield engine
@@ -73,10 +77,7 @@ def opened(location: Location) -> Iterator[sa.Engine]:
 def connected(location: Location, *, only_reads: bool = False) -> Iterator[sa.Engine]:
     """Each transaction reads one snapshot."""
     if isinstance(location, Path):
-        engine = sa.create_engine(sa.URL.create("sqlite", database=str(location)))
-        begin = "BEGIN" if only_reads else "BEGIN IMMEDIATE"
-        sa.event.listen(engine, "connect", _leave_transactions_to_us)
-        sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(begin))
+        engine = sqlite.engine(location, only_reads=only_reads)
     else:
         from gpufleet_inventory import postgres
 
@@ -98,9 +99,7 @@ def failing_as(action: str) -> Iterator[None]:
 def migrate(engine: sa.Engine, location: Location, schema: str = "head") -> None:
     with failing_as(f"open the database {describe(location)}"):
         if isinstance(location, Path):
-            state_files.make_folder(location.parent)
-            if not location.exists():
-                location.touch(0o600)
+            sqlite.create(location)
             _upgrade(engine, location, schema)
             with engine.raw_connection() as connection:
                 connection.cursor().execute("PRAGMA journal_mode = WAL")
@@ -125,12 +124,6 @@ def schema_of(connection: sa.Connection, location: Location) -> str | None:
             f"The database {describe(location)} is not gpufleet's, and was left as it is."
         )
     return found[0] if found else None
-
-
-def _leave_transactions_to_us(connection: Any, _record: object) -> None:
-    """Left alone, sqlite3 would run a migration outside any transaction."""
-    connection.isolation_level = None
-    connection.execute("PRAGMA synchronous = FULL")
 
 
 def _upgrade(engine: sa.Engine, location: Location, schema: str) -> None:

@@ -2,6 +2,7 @@
 
 import enum
 import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -73,6 +74,14 @@ def ending_the_stuck() -> str:
         AND usename = current_user AND wait_event_type = 'Client'
         AND state_change < clock_timestamp() - interval '{SILENCE_SECONDS} seconds'
     """
+
+
+def members_without(authority: bytes) -> str:
+    return f"SELECT 1 FROM ({OUR_LOCKS}) AS locks WHERE kind = {Lock.MEMBER} AND key <> {key_of(authority)}"
+
+
+def key_of(name: bytes) -> int:
+    return zlib.crc32(name) >> 1
 
 
 @contextmanager

@@ -10,7 +10,6 @@ import json
 import math
 import os
 import time
-import zlib
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ import psycopg
 import sqlalchemy as sa
 
 from gpufleet_inventory import postgres, replica
-from gpufleet_inventory.postgres import OUR_LOCKS, Lock
+from gpufleet_inventory.postgres import OUR_LOCKS, Lock, key_of
 from gpufleet_inventory.replica import SHARES, Replica
 from gpufleet_inventory.store import unavailable_on_failure
 from gpufleet_rpc import errors, lifecycle, logs
@@ -49,7 +48,7 @@ class _Member(Replica):
         super().__init__(engine)
         self._shares = frozenset()
         self._url = url
-        self._authority = _key(authority)
+        self._authority = authority
         self._id = os.urandom(8).hex()
         self._session: sa.Connection | None = None
         self._has_news = asyncio.Event()
@@ -94,14 +93,16 @@ class _Member(Replica):
 
     async def claim(self, name: str) -> bool:
         async with self.turn:
-            asking = self._ask_or_rejoin(f"SELECT pg_try_advisory_lock({Lock.CLAIM}, {_key(name.encode())})")
+            asking = self._ask_or_rejoin(
+                f"SELECT pg_try_advisory_lock({Lock.CLAIM}, {key_of(name.encode())})"
+            )
             [(is_won,)] = await lifecycle.uninterrupted(asking)
             return bool(is_won)
 
     async def unclaim(self, name: str) -> None:
         async with self.turn:
             with contextlib.suppress(errors.UnavailableError):
-                asking = self._ask(f"SELECT pg_advisory_unlock({Lock.CLAIM}, {_key(name.encode())})")
+                asking = self._ask(f"SELECT pg_advisory_unlock({Lock.CLAIM}, {key_of(name.encode())})")
                 await lifecycle.uninterrupted(asking)
 
     async def tell(self, topic: str, message: object) -> None:
@@ -170,9 +171,8 @@ class _Member(Replica):
         with unavailable_on_failure():
             self._session = self.engine.connect()
         self._execute(postgres.ending_when_silent())
-        self._execute(f"SELECT pg_advisory_lock_shared({Lock.MEMBER}, {self._authority})")
-        members = f"SELECT 1 FROM ({OUR_LOCKS}) AS locks WHERE kind = {Lock.MEMBER}"
-        if self._execute(f"{members} AND key <> {self._authority}"):
+        self._execute(f"SELECT pg_advisory_lock_shared({Lock.MEMBER}, {key_of(self._authority)})")
+        if self._execute(postgres.members_without(self._authority)):
             self.leave()
             raise errors.UnavailableError(
                 "A replica with another certificate authority is using the database. "
@@ -190,7 +190,3 @@ class _Member(Replica):
             # Nobody knows which locks it holds now.
             self.leave()
             raise
-
-
-def _key(name: bytes) -> int:
-    return zlib.crc32(name) >> 1

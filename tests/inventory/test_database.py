@@ -46,9 +46,47 @@ def test_another_programs_database_is_left_alone(db, tmp_path):
     assert_refused_and_untouched(db, "not gpufleet's")
 
 
-def test_a_file_that_is_no_database_is_left_alone(tmp_path):
-    (tmp_path / "inventory.db").write_text("a diary " * 100)
-    assert_refused_and_untouched(Database(None, tmp_path), "not a database")
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda _: b"",
+        lambda _: b"a diary " * 100,
+        lambda data: data[:9000],
+        lambda data: data[:8192] + b"\xff" * 4096 + data[12288:],
+    ],
+)
+def test_a_damaged_file_is_left_alone(tmp_path, damage):
+    db = Database(None, tmp_path)
+    with database.opened(db.location):
+        pass
+    db.location.write_bytes(damage(db.location.read_bytes()))
+    assert_refused_and_untouched(db, "is damaged")
+
+
+def test_an_empty_file_that_was_never_used_is_a_new_database(tmp_path):
+    (tmp_path / "inventory.db").touch()
+    with database.opened(tmp_path / "inventory.db"):
+        assert Database(None, tmp_path).execute("SELECT * FROM instance") == []
+
+
+@pytest.mark.parametrize("name", ["admin.token", "keys/ca.crt", "keys/ca.key"])
+async def test_a_damaged_key_stops_the_start_and_is_left_alone(services, inventory, name):
+    await inventory.stop()
+    path = inventory.state_dir / name
+    path.write_bytes(half := path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(FailedPreconditionError, match=f"{name} is damaged"):
+        await services.inventory()
+    assert path.read_bytes() == half
+
+
+@pytest.mark.parametrize("name", ["server.pem", "client.pem"])
+async def test_a_damaged_certificate_is_kept_and_made_anew(services, inventory, name):
+    await inventory.stop()
+    path = inventory.state_dir / "keys" / name
+    path.write_bytes(cut := path.read_bytes()[:-60])
+    await services.inventory()
+    assert [each.read_bytes() for each in path.parent.glob(f"{name}.damaged-*")] == [cut]
+    assert path.read_bytes().endswith(b"-----END PRIVATE KEY-----\n")
 
 
 def test_an_sqlite_file_serves_one_inventory(tmp_path):

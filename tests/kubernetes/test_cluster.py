@@ -8,6 +8,7 @@ import json
 import pytest
 
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE
+from tests.kubernetes.conftest import Fleets
 from tests.support.kubernetes import GPU, Cluster, container, gpu_node, node, pod
 from tests.support.services import refused
 from tests.support.waiting import eventually
@@ -206,6 +207,30 @@ async def test_without_the_right_to_read_pods_use_is_unknown(cluster, inventory,
     assert "pods_unreadable" in [problem.code for problem in blind.info.problems]
     cluster.patch("ClusterRole", "narrow", rules=rules("nodes", "pods"))
     await inventory.when("a", lambda seen: holders(seen) == [["default/job"], []])
+
+
+async def test_replicas_follow_a_cluster_once_whichever_it_was_applied_to(
+    cluster, kubeconfig, services, postgres, monkeypatch
+):
+    monkeypatch.setattr("gpufleet_inventory.replica.HEARTBEAT_SECONDS", 0.1)
+    services.database_url = postgres.new_database()
+    replicas, names = [await services.inventory() for _ in range(2)], []
+    for number, asked in enumerate(replicas):
+        names.append(f"n{number}")
+        cluster.create(gpu_node(names[-1]))
+        await Fleets(asked).apply(kubeconfig)
+        for each in replicas:
+            await names_become(each, names)
+    for name in ("x", "y"):
+        await replicas.pop(0).stop()
+        replicas.append(await services.inventory())
+        cluster.create(node(name))
+        names.append(name)
+        for each in replicas:
+            await names_become(each, names)
+    await Fleets(replicas[0]).remove()
+    await names_become(replicas[1], [])
+    assert await Fleets(replicas[1]).list() == []
 
 
 async def test_nodes_keep_their_facts_while_the_server_restarts(cluster, kubeconfig, inventory, fleets):

@@ -1,0 +1,65 @@
+"""An SQLite file: its connections, its one inventory, and its damage."""
+
+import sqlite3
+from contextlib import AbstractContextManager, closing
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+
+from gpufleet_rpc import state_files
+
+_DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+
+
+def engine(path: Path, *, only_reads: bool) -> sa.Engine:
+    made = sa.create_engine(sa.URL.create("sqlite", database=str(path)))
+    begin = "BEGIN" if only_reads else "BEGIN IMMEDIATE"
+    sa.event.listen(made, "connect", _leave_transactions_to_us)
+    sa.event.listen(made, "begin", lambda connection: connection.exec_driver_sql(begin))
+    return made
+
+
+def exclusive(path: Path, refusal: str) -> AbstractContextManager[None]:
+    return state_files.exclusive(_lock_file(path), refusal)
+
+
+def is_damaged(path: Path) -> bool:
+    """SQLite itself would take an emptied file for a new one, and would write around a bad page."""
+    try:
+        if not path.stat().st_size:
+            return _lock_file(path).exists()
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as connection:
+            return connection.execute("PRAGMA quick_check(1)").fetchall() != [("ok",)]
+    except OSError:
+        return False
+    except (sqlite3.Error, UnicodeDecodeError) as error:
+        # An error without a name is Python's, about text that it cannot decode.
+        return getattr(error, "sqlite_errorname", _DAMAGE[0]).startswith(_DAMAGE)
+
+
+def set_aside(path: Path) -> Path:
+    with exclusive(path, f"{path} is damaged, and an inventory is using it. Stop that one first."):
+        kept = state_files.set_aside(path)
+        for suffix in ("-wal", "-shm"):
+            if (companion := Path(f"{path}{suffix}")).exists():
+                companion.rename(f"{kept}{suffix}")
+    return kept
+
+
+def create(path: Path) -> None:
+    """Never empty, not even after a crash, so that an empty one is known to be damaged."""
+    with closing(sqlite3.connect(":memory:")) as blank:
+        blank.execute("PRAGMA user_version = 0")
+        if not path.exists():
+            state_files.read_or_make(path, blank.serialize)
+
+
+def _lock_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.lock")
+
+
+def _leave_transactions_to_us(connection: Any, _record: object) -> None:
+    """Left alone, sqlite3 would run a migration outside any transaction."""
+    connection.isolation_level = None
+    connection.execute("PRAGMA synchronous = FULL")

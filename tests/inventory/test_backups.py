@@ -1,0 +1,192 @@
+import asyncio
+import contextlib
+import json
+import random
+import stat
+import subprocess
+import zipfile
+
+import pytest
+
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_inventory import backups, database
+from gpufleet_inventory.authority import DEFAULT_LIFETIME, Authority
+from gpufleet_inventory.backups import archive
+from gpufleet_inventory.ledger import Ledger
+from gpufleet_inventory.store import Change, Store
+from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_sim.nvidia import add_nvidia
+from tests.allocation.test_fleet import allocate
+from tests.events.conftest import Story
+from tests.inventory.test_following import online
+from tests.inventory.test_joining import Host
+from tests.support.databases import Database
+from tests.support.processes import GPUFLEET
+from tests.support.services import Services
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def command(run, database_url):
+    async def invoke(*arguments, **options):
+        return await run(*arguments, **{"GPUFLEET_DATABASE": database_url} | options)
+
+    return invoke
+
+
+@pytest.fixture
+async def stopped_fleet(tmp_path):
+    """A state folder, and its backup."""
+    Authority(folder := tmp_path / "old", DEFAULT_LIFETIME).close()
+    with database.opened(folder / "inventory.db") as engine:
+        await Ledger(Store(engine)).commit(Change(added=[Instance(id="id-1", name="one")]))
+    backups.back_up(None, folder, tmp_path / "backup")
+    return folder, tmp_path / "backup"
+
+
+def comparable(db):
+    contents = db.contents()
+    return contents | {"counter": [row for row in contents["counter"] if row[0] != "history_id"]}
+
+
+async def names_become(inventory, names):
+    async def check():
+        with contextlib.suppress(Exception):
+            return await inventory.names() == names
+
+    await eventually(check)
+
+
+async def test_a_fleet_moves_to_the_other_kind_of_database_with_its_trust(
+    services, inventory, command, db, postgres, tmp_path
+):
+    host = Host(services, "a")
+    add_nvidia(host.tree, count=2)
+    await host.join(inventory)
+    await host.start()
+    await inventory.when("a", online)
+    held = await allocate(inventory, "1", request_id="r")
+    made = json.loads((await command("backup", tmp_path / "backup", "-o", "json")).stdout)
+    assert (made["instance_count"], made["event_count"]) == (1, len(await Story(inventory).events()))
+    assert stat.S_IMODE((tmp_path / "backup").stat().st_mode) == 0o600
+
+    url, state_dir = postgres.new_database() if db.is_sqlite else None, tmp_path / "new/state"
+    await command("restore", tmp_path / "backup", "--state-dir", state_dir, GPUFLEET_DATABASE=url)
+    assert comparable(Database(url, state_dir)) == comparable(db)
+    modes = {(path.is_dir(), stat.S_IMODE(path.stat().st_mode)) for path in state_dir.rglob("*")}
+    assert modes == {(True, 0o700), (False, 0o600)}
+    await inventory.stop()
+    async with contextlib.AsyncExitStack() as stack:
+        moved = await Services(tmp_path / "new", stack, url).inventory()
+        assert moved.token == inventory.token
+        assert await allocate(moved, "1", request_id="r") == held
+        assert (await allocate(moved, "1")).accelerator_ids != held.accelerator_ids
+
+
+async def test_a_backup_under_writes_is_one_moment(inventory, command, tmp_path):
+    async def keep_adding():
+        for number in range(100_000):
+            await inventory.add(f"unix:/nowhere/{number}", f"n{number}", simulated=True)
+
+    adding = asyncio.ensure_future(keep_adding())
+    await eventually(inventory.names)
+    await command("backup", tmp_path / "backup")
+    assert adding.cancel()
+    backups.restore(None, tmp_path / "copy", tmp_path / "backup", force=False)
+    rows = Database(None, tmp_path / "copy").contents()
+    assert {row[0] for row in rows["instance"]} == {row[2] for row in rows["event"]}
+    assert dict(rows["counter"])["revision"] == max(row[2] for row in rows["instance"])
+
+
+async def test_a_serving_inventory_takes_up_a_restore_and_what_it_replaced_is_kept(
+    inventory, command, stopped_fleet
+):
+    folder, backup = stopped_fleet
+    replaced = await inventory.add("unix:/nowhere", "newer", simulated=True)
+    assert "--force" in (await command("restore", backup, status=1)).stderr
+    assert await inventory.names() == ["newer"]
+
+    [kept] = json.loads((await command("restore", backup, "--force", "-o", "json")).stdout)["kept_files"]
+    await names_become(inventory, ["one"])
+    assert (inventory.state_dir / "keys/ca.key").read_bytes() == (folder / "keys/ca.key").read_bytes()
+    assert (await inventory.add("unix:/nowhere", "later", simulated=True)).revision > replaced.revision
+
+    await command("restore", kept, "--force")
+    await names_become(inventory, ["newer"])
+    assert (await inventory.get("newer")).id == replaced.id
+
+
+async def test_a_write_that_a_restore_overtakes_is_refused(stopped_fleet):
+    folder, backup = stopped_fleet
+    with database.opened(folder / "inventory.db") as engine:
+        ledger = Ledger(Store(engine))
+        async with ledger.writing():
+            backups.restore(None, folder, backup, force=True)
+            with pytest.raises(Exception, match="database failed"):
+                await ledger.commit(Change(removed_ids=["id-1"]))
+    assert len(Database(None, folder).contents()["instance"]) == 1
+
+
+def test_a_damaged_database_is_set_aside_by_a_restore(stopped_fleet):
+    folder, backup = stopped_fleet
+    (folder / "inventory.db").write_bytes(b"noise" * 1000)
+    [kept] = backups.restore(None, folder, backup, force=False).kept
+    assert kept.read_bytes() == b"noise" * 1000
+    assert len(Database(None, folder).contents()["instance"]) == 1
+
+
+def test_a_backup_goes_through_a_pipe(stopped_fleet, shell, db):
+    piped = subprocess.run(
+        f"{GPUFLEET} backup - --state-dir old --database '' | {GPUFLEET} restore -",
+        shell=True,
+        env=shell.environment,
+        cwd=shell.folder,
+        capture_output=True,
+        text=True,
+    )
+    assert "Restored 1 instance, 1 event and the keys" in piped.stdout, piped.stderr
+    assert comparable(db) == comparable(Database(None, stopped_fleet[0]))
+
+
+def test_a_damaged_backup_is_refused_or_gives_the_same(stopped_fleet, tmp_path):
+    def unpacked(data):
+        (tmp_path / "changed").write_bytes(data)
+        with (tmp_path / "changed").open("rb") as file:
+            return archive.unpack(file, tmp_path / "db"), (tmp_path / "db").read_bytes()
+
+    chance, data, refusals = random.Random(7), stopped_fleet[1].read_bytes(), 0
+    whole = unpacked(data)
+    # The directory at its end has no checksum.
+    for place in [*chance.sample(range(len(data)), 100), *range(len(data) - 260, len(data))]:
+        for changed in (data[:place], data[:place] + bytes([chance.randrange(256)]) + data[place + 1 :]):
+            try:
+                assert unpacked(changed) == whole
+            except FailedPreconditionError:
+                refusals += 1
+    assert refusals > 360
+
+
+async def test_mistakes_are_named_and_change_nothing(inventory, command, stopped_fleet, tmp_path, db):
+    await inventory.add("unix:/nowhere", "a", simulated=True)
+    with zipfile.ZipFile(tmp_path / "newer", "w") as newer:
+        newer.writestr("gpufleet-backup", "2\n")
+    before = stopped_fleet[1].read_bytes()
+    for words, arguments in {
+        "exists": ("backup", stopped_fleet[1]),
+        "No such file": ("backup", tmp_path / "absent/backup"),
+        "--state-dir": ("backup", tmp_path / "b", "--state-dir", tmp_path / "absent"),
+        "not a whole backup": ("restore", __file__, "--force"),
+        "newer release": ("restore", tmp_path / "newer", "--force"),
+    }.items():
+        assert words in (await command(*arguments, status=1)).stderr
+    assert (stopped_fleet[1].read_bytes(), (tmp_path / "absent").exists()) == (before, False)
+    assert [row[1] for row in db.contents()["instance"]] == ["a"]
+
+
+async def test_the_keys_must_be_those_of_the_replicas(services, postgres, stopped_fleet, tmp_path):
+    await services.inventory(database_url=(url := postgres.new_database()))
+    folder, backup = stopped_fleet
+    with pytest.raises(FailedPreconditionError, match="their --state-dir"):
+        backups.back_up(url, folder, tmp_path / "mixed")
+    with pytest.raises(FailedPreconditionError, match="their --state-dir"):
+        backups.restore(url, folder, backup, force=True)
