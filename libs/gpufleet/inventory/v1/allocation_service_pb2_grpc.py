@@ -69,8 +69,9 @@ class AllocationServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Allocate(self, request, context):
-        """Reserves all that is asked or nothing. RESOURCE_EXHAUSTED says that too little is idle. After
-        UNAVAILABLE or DEADLINE_EXCEEDED it may have been made: repeat the request with the same id.
+        """Reserves all that is asked or nothing. RESOURCE_EXHAUSTED says that too little is idle, unless
+        it has the trailer `retry-after`, which marks a limit on requests. After UNAVAILABLE or
+        DEADLINE_EXCEEDED it may have been made: repeat the request with the same id.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
