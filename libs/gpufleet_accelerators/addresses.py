@@ -24,10 +24,17 @@ def own_addresses(machine: Machine) -> list[str]:
     return [str(each) for each in found if not (each.is_loopback or each.is_link_local)][:MAX_ADDRESSES]
 
 
+def _table(machine: Machine, name: str) -> str:
+    """proc/net shows the reader's own network, which in a container is not that of the mounted host."""
+    if not machine.is_real and (table := machine.read(f"proc/1/net/{name}")) is not None:
+        return table
+    return machine.read(f"proc/net/{name}") or ""
+
+
 def _ipv4(machine: Machine) -> Iterator[IPv4Address]:
     routes = sorted(_routes(machine), key=lambda route: -route[1].prefixlen)
     wsl = machine.is_wsl
-    trie = machine.read("proc/net/fib_trie") or ""
+    trie = _table(machine, "fib_trie")
     for text in set(re.findall(r"-- ([0-9.]{7,15})\n(?:[ \t]+/.*\n)*?[ \t]+/32 host LOCAL", trie)):
         with contextlib.suppress(ValueError):
             address = IPv4Address(text)
@@ -45,7 +52,7 @@ def _is_wsl_internal(address: IPv4Address, network: IPv4Network | None) -> bool:
 
 def _routes(machine: Machine) -> Iterator[tuple[str, IPv4Network]]:
     """The subnets that are attached directly, each with its interface."""
-    for line in (machine.read("proc/net/route") or "").splitlines()[1:5000]:
+    for line in _table(machine, "route").splitlines()[1:5000]:
         with contextlib.suppress(ValueError):
             interface, destination, gateway, _, _, _, _, mask, *_ = line.split()
             if int(mask, 16) and not int(gateway, 16):
@@ -57,7 +64,7 @@ def _native(digits: str) -> IPv4Address:
 
 
 def _ipv6(machine: Machine) -> Iterator[IPv6Address]:
-    for line in (machine.read("proc/net/if_inet6") or "").splitlines():
+    for line in _table(machine, "if_inet6").splitlines():
         with contextlib.suppress(ValueError):
             digits, _, _, _, flags, interface = line.split()
             lasting = not int(flags, 16) & _TEMPORARY_DEPRECATED_OR_TENTATIVE

@@ -72,7 +72,7 @@ class Scrubber:
         if re.fullmatch(r"proc/[0-9]+/status", path):
             uid = processes.UID.search(text)
             return f"Uid:\t{_UID if int(uid[1]) else 0}" if uid else ""
-        match path:
+        match path.replace("proc/1/net/", "proc/net/"):
             case "proc/sys/kernel/hostname" | "etc/hostname":
                 return HOSTNAME
             case "proc/net/fib_trie":

@@ -9,7 +9,7 @@ from gpufleet.common.v1.health_pb2 import HEALTH_STATUS_HEALTHY
 from tests.support.hosts import detect
 
 
-def add_network(tree, *interfaces):
+def add_network(tree, *interfaces, folder="proc/net"):
     """Each is a name, an address and the length of its prefix."""
     trie, routes = ["Local:"], ["Iface\tDestination\tGateway\tFlags\tRefCnt\tUse\tMetric\tMask"]
     for name, address, length in interfaces:
@@ -20,8 +20,8 @@ def add_network(tree, *interfaces):
             routes.append(
                 f"{name}\t{network[::-1].hex()}\t00000000\t0001\t0\t0\t0\t{mask[::-1].hex()}\t0\t0\t0"
             )
-    tree.write("proc/net/fib_trie", "\n".join([*trie, "     |-- 10.0.0.255\n        /32 link BROADCAST"]))
-    tree.write("proc/net/route", "\n".join(routes))
+    tree.write(f"{folder}/fib_trie", "\n".join([*trie, "     |-- 10.0.0.255\n        /32 link BROADCAST"]))
+    tree.write(f"{folder}/route", "\n".join(routes))
 
 
 def test_a_host_with_no_accelerator_is_an_ordinary_host(tree):
@@ -98,6 +98,12 @@ def test_only_the_hosts_own_addresses_are_listed(tree):
         f"20010db8{7:024x} 02 40 00 00 eno1\n20010db8{8:024x} 02 40 00 01 eno1",
     )
     assert detect(tree).info.addresses == ["10.0.0.7", "172.20.1.5", "2001:db8::7"]
+
+
+def test_a_mounted_host_has_its_own_addresses_and_not_the_containers(tree):
+    add_network(tree, ("eno1", "10.0.0.7", 24), folder="proc/1/net")
+    add_network(tree, ("eth0", "172.18.0.5", 16))
+    assert detect(tree).info.addresses == ["10.0.0.7"]
 
 
 @pytest.mark.parametrize(
