@@ -79,6 +79,8 @@ def _obstacle(instance: Instance) -> str:
         return (
             "it is unreachable" if instance.status == INSTANCE_STATUS_UNREACHABLE else "it is not online yet"
         )
+    if instance.observe_only:
+        return "it is only observed"
     if instance.usage.cordon_reason:
         return f"it is cordoned ({instance.usage.cordon_reason})"
     if instance.HasField("kubernetes") and not instance.kubernetes.schedulable:

@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import NameOID
 
 from gpufleet_rpc import state_files
+from gpufleet_rpc.addresses import TcpAddress
 from gpufleet_rpc.errors import FailedPreconditionError
 
 PEM = serialization.Encoding.PEM
@@ -36,6 +37,14 @@ def subject(common_name: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
 
 
-def certificate_request(key: ec.EllipticCurvePrivateKey, common_name: str) -> str:
-    request = x509.CertificateSigningRequestBuilder(subject(common_name)).sign(key, hashes.SHA256())
-    return request.public_bytes(PEM).decode()
+def place(address: TcpAddress) -> x509.GeneralName:
+    return x509.UniformResourceIdentifier(f"gpufleet://{address}")
+
+
+def certificate_request(
+    key: ec.EllipticCurvePrivateKey, common_name: str, address: TcpAddress | None = None
+) -> str:
+    request = x509.CertificateSigningRequestBuilder(subject(common_name))
+    if address:
+        request = request.add_extension(x509.SubjectAlternativeName([place(address)]), critical=False)
+    return request.sign(key, hashes.SHA256()).public_bytes(PEM).decode()

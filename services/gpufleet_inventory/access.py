@@ -16,12 +16,17 @@ from gpufleet_rpc.handlers import Call, Reply
 
 # The token in the state folder's file.
 ADMIN = "admin"
+# The token that the inventory was started with.
+JOIN = "join"
+_JOIN_METHOD = "AutoJoinInstance"
+_SHORTEST_JOIN_TOKEN = 32
 
 log = logs.logger("inventory")
 
 
 class Access:
-    def __init__(self, state_dir: Path, ledger: Ledger, *, has_tls: bool) -> None:
+    def __init__(self, state_dir: Path, ledger: Ledger, *, has_tls: bool, join_token: str | None) -> None:
+        self._given = [] if join_token is None else [_join_token(join_token)]
         self._file = state_dir / defaults.ADMIN_TOKEN
         self._ledger = ledger
         self._has_tls = has_tls
@@ -33,6 +38,8 @@ class Access:
     def guard(self, call: Call) -> None:
         offered = call.metadata.get("authorization")
         if offered is None:
+            if call.method == _JOIN_METHOD:
+                raise errors.UnauthenticatedError("This needs a join token. Set GPUFLEET_TOKEN.")
             if call.is_write or (self._has_tls and call.is_over_tls):
                 raise _missing("the admin token" if call.is_write else "a token, such as the admin token")
             return
@@ -40,10 +47,7 @@ class Access:
         token = self._by_hash.get(tokens.sha256(secret)) if scheme.lower() == "bearer" else None
         if token is None:
             raise errors.UnauthenticatedError("The token is not valid for this inventory, or was revoked.")
-        if call.is_write and token.role != api.ROLE_ADMIN:
-            raise errors.PermissionDeniedError(
-                f"The token {token.name} may only read. This needs an admin token."
-            )
+        _check_role(token, call)
         intents.caller.set(token.name)
         call.token_name = token.name
 
@@ -55,8 +59,8 @@ class Access:
         token = Token(name=request.name, role=request.role, secret_sha256=request.secret_sha256.lower())
         token.create_time.GetCurrentTime()
         naming.check(token.name or " ", "token")
-        if token.role not in (api.ROLE_READ, api.ROLE_ADMIN):
-            raise errors.InvalidArgumentError("A token's role is ROLE_READ or ROLE_ADMIN.")
+        if token.role not in (api.ROLE_READ, api.ROLE_ADMIN, api.ROLE_JOIN):
+            raise errors.InvalidArgumentError("A token's role is ROLE_READ, ROLE_ADMIN or ROLE_JOIN.")
         if not re.fullmatch(r"[0-9a-f]{64}", token.secret_sha256) or token.secret_sha256 == tokens.sha256(""):
             raise errors.InvalidArgumentError(
                 "secret_sha256 must be the SHA-256 of a secret, as 64 hex digits."
@@ -79,6 +83,10 @@ class Access:
             token = self._by_name().get(request.name)
             if token is None:
                 raise errors.NotFoundError(f"There is no token named {errors.quoted(request.name)}.")
+            if token in self._given:
+                raise errors.FailedPreconditionError(
+                    "The inventory was started with this token. Change GPUFLEET_JOIN_TOKEN, and restart it."
+                )
             reply = api.RevokeTokenResponse()
             if token.name == ADMIN:
                 await self._replace_admin_token()
@@ -99,7 +107,8 @@ class Access:
                 self._index()
 
     def _index(self) -> None:
-        self._by_hash = {token.secret_sha256: token for token in (*self._stored.values(), self._admin)}
+        known = (*self._given, *self._stored.values(), self._admin)
+        self._by_hash = {token.secret_sha256: token for token in known}
 
     def _by_name(self) -> dict[str, Token]:
         return {token.name: token for token in self._by_hash.values()}
@@ -117,6 +126,27 @@ class Access:
             raise errors.FailedPreconditionError(f"Cannot write {self._file}: {error.strerror}.") from None
         self._admin = self._read_admin_token()
         self._index()
+
+
+def _check_role(token: Token, call: Call) -> None:
+    is_joining = call.method == _JOIN_METHOD
+    if token.role == api.ROLE_JOIN:
+        if not is_joining:
+            raise errors.PermissionDeniedError(f"The token {token.name} may only join a host.")
+    elif call.is_write and token.role != api.ROLE_ADMIN:
+        needed = "a join token" if is_joining else "an admin token"
+        raise errors.PermissionDeniedError(f"The token {token.name} may only read. This needs {needed}.")
+
+
+def _join_token(secret: str) -> Token:
+    if not re.fullmatch(rf"[!-~]{{{_SHORTEST_JOIN_TOKEN},}}", secret.strip()):
+        raise errors.InvalidArgumentError(
+            f"A join token is at least {_SHORTEST_JOIN_TOKEN} random ASCII characters, with no spaces. "
+            "Make one with `openssl rand -hex 24`."
+        )
+    token = Token(name=JOIN, role=api.ROLE_JOIN, secret_sha256=tokens.sha256(secret))
+    token.create_time.GetCurrentTime()
+    return token
 
 
 def _public(token: Token) -> Token:

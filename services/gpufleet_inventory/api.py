@@ -36,6 +36,9 @@ class Inventory:
     async def JoinInstance(self, request: api.JoinInstanceRequest) -> Reply:
         return await self._registry.join(request)
 
+    async def AutoJoinInstance(self, request: api.AutoJoinInstanceRequest) -> Reply:
+        return await self._registry.auto_join(request)
+
     async def GetPublicKeys(self, _request: object) -> Reply:
         tunnel_key = await asyncio.to_thread(self._dialer.tunnel_public_key)
         return api.GetPublicKeysResponse(

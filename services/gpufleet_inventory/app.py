@@ -70,6 +70,8 @@ class Config:
     socket: UnixAddress | None = None
     # Where events are posted. It may hold a secret.
     webhook_url: str | None = field(default=None, repr=False)
+    # A secret with which hosts may join by themselves.
+    join_token: str | None = field(default=None, repr=False)
 
 
 @asynccontextmanager
@@ -105,7 +107,7 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, Ledger
 
         replica = await enter(postgres_replica.joined(engine, location, authority.pem))
     ledger = Ledger(Store(engine, replica))
-    access = Access(config.state_dir, ledger, has_tls=has_tls)
+    access = Access(config.state_dir, ledger, has_tls=has_tls, join_token=config.join_token)
     dialer, fleets, offers = Dialer(authority), Fleets(ledger), Offers(ledger.view)
     placer, counts = Placer(ledger.view, offers), RequestCounts()
     implementations = {

@@ -24,6 +24,8 @@ def require(instance: Instance, capability: str) -> None:
     name = instance.name
     if instance.HasField("kubernetes"):
         refusal = f"{name} is a Kubernetes node, and its accelerators are left to Kubernetes. Use a pod."
+    elif instance.observe_only and capability in ("allocate", "containers"):
+        refusal = f"{name} is only observed, and its accelerators are handed out elsewhere."
     elif instance.status != INSTANCE_STATUS_ONLINE:
         refusal = f"{name} is not online. {instance.status_message}".strip()
     elif capability not in instance.info.capabilities:

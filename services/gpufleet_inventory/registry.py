@@ -10,7 +10,7 @@ from gpufleet.inventory.v1 import instance_pb2
 from gpufleet.inventory.v1 import inventory_service_pb2 as api
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.ssh_pb2 import SshHost
-from gpufleet_inventory import naming
+from gpufleet_inventory import auto_join, naming
 from gpufleet_inventory.authority import Authority, read_request
 from gpufleet_inventory.dialing import Dialer, Route
 from gpufleet_inventory.ledger import Ledger
@@ -39,41 +39,56 @@ class Registry:
         info = InstanceInfo() if request.simulated and request.name else await self._introduction(address)
 
         async def add() -> api.AddInstanceResponse:
-            instance = self._new(request, info.hostname, address)
+            instance = _new(request.name or self._free_name(info.hostname, address), request.fleet, address)
             instance.simulated = request.simulated
             if info.shim_id:
                 instance.shim_id = info.shim_id
             reply = api.AddInstanceResponse(instance=instance)
+            self._check_unique(instance)
             await self._enter(reply.instance, Exchange(request, reply))
             return reply
 
         return await self._ledger.once(request, add)
 
     async def join(self, request: api.JoinInstanceRequest) -> Reply:
-        address = _check(request)
-        if not isinstance(address, TcpAddress):
-            raise errors.InvalidArgumentError(
-                "A host joins at host:port. Add a socket with `gpufleet host add`."
-            )
+        address = _check_joining(request)
         if request.HasField("blocks") and not request.blocks:
             raise errors.InvalidArgumentError("blocks must be at least 1.")
         _check_ssh(request.ssh)
         shim_id, public_key = read_request(request.certificate_request)
 
         async def join() -> api.JoinInstanceResponse:
-            instance = (
-                self._again(request, address) if request.instance_id else self._new(request, "", address)
-            )
-            issued = self._authority.certify_shim(public_key)
-            instance.MergeFrom(Instance(shim_id=shim_id, certificate=issued.record))
+            if request.instance_id:
+                instance = self._again(request, address)
+            else:
+                instance = _new(request.name or self._free_name("", address), request.fleet, address)
+            certificates = self._certify(instance, shim_id, public_key)
             if request.HasField("ssh"):
                 instance.ssh.CopyFrom(request.ssh)
             if request.HasField("blocks"):
                 instance.blocks = request.blocks
-            reply = api.JoinInstanceResponse(
-                instance=instance, certificates=issued.pem + self._authority.pem.decode()
-            )
+            reply = api.JoinInstanceResponse(instance=instance, certificates=certificates)
+            self._check_unique(instance)
             await self._enter(reply.instance, Exchange(request, reply))
+            return reply
+
+        return await self._ledger.once(request, join)
+
+    async def auto_join(self, request: api.AutoJoinInstanceRequest) -> Reply:
+        """The address may be one that another instance had. Only that one's key can answer for it there."""
+        address = _check_joining(request)
+        shim_id, public_key = auto_join.read_request_for(address, request.certificate_request)
+
+        async def join() -> api.AutoJoinInstanceResponse:
+            known = auto_join.own_instance(self._view, shim_id, public_key)
+            instance = known or _new(self._free_name(request.name, address), request.fleet, address)
+            instance.address, instance.observe_only = str(address), request.observe_only
+            instance.ClearField("status_message")
+            certificates = self._certify(instance, shim_id, public_key)
+            reply = api.AutoJoinInstanceResponse(
+                name=instance.name, instance_id=instance.id, certificates=certificates
+            )
+            await self._enter(instance, Exchange(request, reply))
             return reply
 
         return await self._ledger.once(request, join)
@@ -96,17 +111,14 @@ class Registry:
                 return (await shim.poll()).info or InstanceInfo()
         return InstanceInfo()
 
-    def _new(
-        self, request: api.AddInstanceRequest | api.JoinInstanceRequest, hostname: str, address: Address
-    ) -> Instance:
-        instance = Instance(
-            id=str(uuid.uuid4()),
-            name=request.name or naming.choose(hostname, address, self._view.is_taken),
-            fleet=request.fleet or naming.DEFAULT_FLEET,
-            address=str(address),
-        )
-        instance.create_time.GetCurrentTime()
-        return instance
+    def _free_name(self, wanted: str, address: Address) -> str:
+        return naming.choose(wanted, address, self._view.is_taken)
+
+    def _certify(self, instance: Instance, shim_id: str, public_key: str) -> str:
+        """Returns what the host must store."""
+        issued = self._authority.certify_shim(public_key)
+        instance.MergeFrom(Instance(shim_id=shim_id, certificate=issued.record))
+        return issued.pem + self._authority.pem.decode()
 
     def _again(self, request: api.JoinInstanceRequest, address: Address) -> Instance:
         instance = copy.deepcopy(self._view.find(request.instance_id))
@@ -118,7 +130,6 @@ class Registry:
 
     async def _enter(self, instance: Instance, exchange: Exchange) -> None:
         """Stores an instance that is new or has joined again. Being pending has it followed afresh."""
-        self._check_unique(instance)
         instance.status = instance_pb2.INSTANCE_STATUS_PENDING
         instance.status_time.GetCurrentTime()
         is_new = self._view.by_id(instance.id) is None
@@ -143,10 +154,27 @@ class Registry:
                 )
 
 
-def _check(request: api.AddInstanceRequest | api.JoinInstanceRequest) -> Address:
+def _new(name: str, fleet: str, address: Address) -> Instance:
+    instance = Instance(
+        id=str(uuid.uuid4()), name=name, fleet=fleet or naming.DEFAULT_FLEET, address=str(address)
+    )
+    instance.create_time.GetCurrentTime()
+    return instance
+
+
+def _check(
+    request: api.AddInstanceRequest | api.JoinInstanceRequest | api.AutoJoinInstanceRequest,
+) -> Address:
     naming.check(request.name, "instance")
     naming.check(request.fleet, "fleet")
     return parse_address(request.address)
+
+
+def _check_joining(request: api.JoinInstanceRequest | api.AutoJoinInstanceRequest) -> TcpAddress:
+    address = _check(request)
+    if not isinstance(address, TcpAddress):
+        raise errors.InvalidArgumentError("A host joins at host:port. Add a socket with `gpufleet host add`.")
+    return address
 
 
 def _check_ssh(ssh: SshHost) -> None:

@@ -83,5 +83,5 @@ def _tls(listen: Listen, identity: ShimIdentity) -> ServerTls | None:
     if not listen.needs_tls():
         return None
     if not identity.has_joined:
-        raise listen.refusal("Get a certificate with `gpufleet join request`.")
+        raise listen.refusal("Get a certificate with `gpufleet join auto` or `gpufleet join request`.")
     return identity.tls

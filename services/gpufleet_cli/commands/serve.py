@@ -48,6 +48,13 @@ def shim(
 @options.listen(defaults.INVENTORY)
 @options.database
 @options.webhook
+@click.option(
+    "--join-token",
+    metavar="SECRET",
+    envvar="GPUFLEET_JOIN_TOKEN",
+    show_envvar=True,
+    help="Let hosts join with this token. Prefer the variable, as other users can see a flag.",
+)
 @options.own_certificate
 @options.tls_name
 @click.option(
@@ -65,6 +72,7 @@ def inventory(
     listen: Address,
     database: str | None,
     webhook: str | None,
+    join_token: str | None,
     tls: bool,
     own_tls: ServerTls | None,
     tls_name: tuple[str, ...],
@@ -78,7 +86,14 @@ def inventory(
 
     lifetime = timedelta(days=certificate_days)
     config = app.Config(
-        state_dir, Listen(listen, tls, insecure), database, own_tls, tls_name, lifetime, webhook_url=webhook
+        state_dir,
+        Listen(listen, tls, insecure),
+        database,
+        own_tls,
+        tls_name,
+        lifetime,
+        webhook_url=webhook,
+        join_token=join_token,
     )
     _serve("inventory", app.running(config), log_level)
 

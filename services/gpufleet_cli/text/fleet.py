@@ -36,7 +36,7 @@ def row(instance: Instance, *, verbose: bool) -> list[str]:
         words.enum_word(instance, "status"),
         words.UNKNOWN if is_gone else words.enum_word(instance.health, "status"),
         ", ".join(
-            filter(None, (*_node_notes(instance), _cordons(instance), "" if is_gone else _busy(instance)))
+            filter(None, (*_scheduling(instance), _cordons(instance), "" if is_gone else _busy(instance)))
         ),
     ]
 
@@ -65,8 +65,10 @@ def _drivers(instance: Instance) -> str:
     return words.UNKNOWN if is_untold else words.drivers(instance.info)
 
 
-def _node_notes(instance: Instance) -> Iterator[str]:
+def _scheduling(instance: Instance) -> Iterator[str]:
     node = instance.kubernetes
+    if instance.observe_only:
+        yield "observe only"
     if node.not_ready:
         yield "not ready"
     if node.cordoned:
