@@ -113,6 +113,7 @@ class Cluster:
             f"--token-auth-file={self.folder / 'tokens.csv'}",
             f"--client-ca-file={self.folder / 'clients.crt'}",
             "--authorization-mode=RBAC",
+            "--allow-privileged",
             "--endpoint-reconciler-type=none",
             f"--service-account-key-file={self.folder / 'accounts.key'}",
             f"--service-account-signing-key-file={self.folder / 'accounts.key'}",

@@ -1,0 +1,11 @@
+import contextlib
+
+import pytest
+
+from tests.deployment.processes import Site
+
+
+@pytest.fixture
+def site(tmp_path, postgres):
+    with contextlib.closing(Site(tmp_path, postgres)) as opened:
+        yield opened
