@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from pathlib import Path
+from typing import Any
 
 import grpc
 import uvloop
@@ -22,12 +23,12 @@ async def follow(addresses: list[str], keys: Path | None) -> None:
 
     async def watch(address: str) -> None:
         async with turns:
-            channel = (
+            channel: Any = (
                 grpc.aio.secure_channel(address, credentials, options)
                 if keys
                 else grpc.aio.insecure_channel(address, options)
             )
-            call = channel.unary_stream(_WATCH)(b"")  # type: ignore[var-annotated]
+            call = channel.unary_stream(_WATCH)(b"")
             await call.read()
         await answered.wait()
         await call.read()

@@ -138,7 +138,7 @@ class LargeFleet:
     def _start_shims(self, first: int) -> Started:
         stop = min(first + _SHIMS_A_PROCESS, len(self.hosts) + 1)
         numbers = map(str, (self._port, first, stop, int(self._joined)))
-        command = (sys.executable, "-m", "benchmarks.many_shims", self._bench.folder, *numbers)
+        command = (sys.executable, "-m", "benchmarks.many_shims", str(self._bench.folder), *numbers)
         return self._bench.start(*command, until="()")
 
     def _follow_barely(self, hosts: list[Host]) -> tuple[float, int]:
