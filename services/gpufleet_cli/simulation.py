@@ -137,7 +137,9 @@ class _Simulation:
         await asyncio.gather(*map(self.stop_shim, list(self._shims)))
 
     async def _start(self, name: str, host: fleet.SimulatedHost, refresh_seconds: float) -> Instance:
-        config = shim.Config(Settings(state_dir=self._folder / name), refresh_seconds=refresh_seconds)
+        # With the real root, it would use this machine's Docker.
+        settings = Settings(root=self._folder / name, state_dir=self._folder / name)
+        config = shim.Config(settings, refresh_seconds=refresh_seconds)
         running = shim.running(config, host, SimulatedMeter())
         return await self._add(name, await self._stack(name).enter_async_context(running))
 
