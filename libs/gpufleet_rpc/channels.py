@@ -13,7 +13,7 @@ from gpufleet_rpc.tls import ClientTls
 
 MAX_MESSAGE_BYTES = 4 * 2**20
 CONNECT_SECONDS = 8
-PING_EVERY_SECONDS = 20
+PING_EVERY_SECONDS = 15
 PING_TIMEOUT_SECONDS = 8
 CLOSED = "nothing listens there"
 UNTRUSTED = "its certificate is not from an authority that is trusted here"

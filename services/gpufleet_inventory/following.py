@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import functools
+import math
 import random
 import time
 from collections.abc import Callable
@@ -22,17 +23,18 @@ CONNECTS_PER_SECOND = 1000
 RETRIES_PER_SECOND = 150
 # A connection that ends sooner does not reset the back-off.
 _LASTING_SECONDS = 5.0
+_TURN_SECONDS = 0.04
 
 
 class _Pace:
+    """Turns that a busy event loop has missed are not made up for, so it takes on only what it can do."""
+
     def __init__(self, per_second: float) -> None:
-        self._interval = 1 / per_second
-        self._next = 0.0
+        self._turns = asyncio.Semaphore(math.ceil(per_second * _TURN_SECONDS))
 
     async def wait_for_turn(self) -> None:
-        now = time.monotonic()
-        self._next = max(self._next + self._interval, now)
-        await asyncio.sleep(self._next - now)
+        await self._turns.acquire()
+        asyncio.get_running_loop().call_later(_TURN_SECONDS, self._turns.release)
 
 
 class Followers:
@@ -96,6 +98,8 @@ class _Follower:
             try:
                 async for facts in shim.watch():
                     self._report(facts)
+                    # The next report may be days away.
+                    del facts
             except errors.UnavailableError:
                 raise
             except errors.GpufleetError:

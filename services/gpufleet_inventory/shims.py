@@ -42,8 +42,7 @@ class Shim:
                 async with asyncio.timeout(FIRST_REPORT_SECONDS) as first_report:
                     async for data in call:
                         first_report.reschedule(None)
-                        reply = self._decode(info_api.WatchInstanceInfoResponse, data)
-                        yield Facts(_part(reply, "info"), _part(reply, "health"), _part(reply, "usage"))
+                        yield self._facts(data)
         except TimeoutError:
             raise errors.DeadlineExceededError(f"No report came from {self._peer}.") from None
         finally:
@@ -108,6 +107,11 @@ class Shim:
                     yield self._decode(reply_type, data)
         finally:
             call.cancel()
+
+    def _facts(self, data: bytes) -> Facts:
+        """Apart from `watch`, whose variables would keep every host's last report in memory."""
+        reply = self._decode(info_api.WatchInstanceInfoResponse, data)
+        return Facts(_part(reply, "info"), _part(reply, "health"), _part(reply, "usage"))
 
     @contextmanager
     def _workload_errors(self) -> Iterator[None]:

@@ -101,7 +101,9 @@ class View:
     def _put(self, instance: Instance) -> None:
         if earlier := self._by_id.pop(instance.id, None):
             self._unindex(earlier.instance)
-        self._by_id[instance.id] = Entry(instance, instance.SerializeToString())
+        # A message that was edited holds on to all that it ever held. One that is parsed anew does not.
+        data = instance.SerializeToString()
+        self._by_id[instance.id] = Entry(Instance.FromString(data), data)
         bisect.insort(self._names, instance.name)
         for index, key in self._keys(instance):
             index[key] = instance.id
