@@ -1,0 +1,121 @@
+"""The small fleet that each release stores. `python -m tests.compatibility.lab` adds this release's copy.
+
+Its keys are made for this purpose alone.
+"""
+
+import asyncio
+import contextlib
+import json
+import shutil
+import tempfile
+import uuid
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import gpufleet
+from gpufleet.client import Client
+from gpufleet.inventory.v1.fleet_service_pb2 import Expectation
+from gpufleet_inventory import backups
+from gpufleet_rpc import state_json
+from gpufleet_rpc.addresses import parse_address
+from gpufleet_rpc.json_form import to_dict
+from gpufleet_shim.containers import journal
+from gpufleet_sim.nvidia import add_nvidia
+from gpufleet_sim.tree import Tree
+from tests.inventory.test_following import online, unreachable
+from tests.inventory.test_joining import Host
+from tests.projects.rig import Rig, compose
+from tests.support.docker import private_engine
+from tests.support.processes import Shell
+from tests.support.services import Services
+
+RELEASES = Path(__file__).with_name("releases")
+ADDRESS = "gpu-1.example:7412"
+JOURNAL = journal.Journal(["a"], ["a"], [["network", "next_default"]], ["a"], ["b"], {"b": {"Memory": 1}})
+_LEFT_OUT = shutil.ignore_patterns("*.lock", "*.sock", "server.pem")
+
+
+@contextlib.contextmanager
+def portable_host(services):
+    """Nothing that it stores tells of the machine, and `ADDRESS` leads to it."""
+    host = Host(services, "gpu-1")
+    with (
+        contextlib.chdir(services.folder),
+        mock.patch("gpufleet_rpc.shim_identity.Path", lambda _: Path("no-machine-id")),
+        mock.patch("gpufleet_sim.nvidia._uuid", lambda seed: uuid.uuid5(uuid.NAMESPACE_OID, Path(seed).name)),
+        mock.patch(
+            "gpufleet_inventory.dialing.parse_address",
+            lambda text: host.address if text == ADDRESS else parse_address(text),
+        ),
+    ):
+        host.tree = Tree(Path("gpu-1"))
+        yield host
+
+
+def answers(client):
+    lists = {
+        "instances": client.list_instances(),
+        "fleets": client.list_fleets(),
+        "tokens": (each for each in client.list_tokens() if each.name != "admin"),
+        "allocations": client.list_allocations(),
+        "containers": client.list_containers(),
+        "events": client.list_events().events,
+    }
+    return {name: list(map(to_dict, each)) for name, each in lists.items()}
+
+
+def repeated_requests(client):
+    """The first time, these are what fills the fleet."""
+    replies = [
+        client.apply_fleet("lab", expect=Expectation(driver=">=570"), request_id="applied"),
+        client.allocate("2", owner="training", request_id="held"),
+        client.allocate("1", owner="testing", request_id="released"),
+    ]
+    return list(map(to_dict, replies))
+
+
+async def _live(services, host, engine):
+    add_nvidia(host.tree, count=6)
+    inventory = await services.inventory(certificate_lifetime=timedelta(days=29 * 365))
+    await host.join(inventory, address=ADDRESS, fleet="lab")
+    shim = await services.shim(host.tree, host.address, tls=True, docker_host=engine.url)
+    await inventory.when("gpu-1", online)
+    rig = Rig(services, Shell(services.folder), {})
+    rig.use(inventory)
+    await rig.deploy(
+        compose(web="x-gpu: '1', network_mode: none, volumes: ['data:/data']") + "volumes: {data: }"
+    )
+
+    def fill():
+        with Client(str(inventory.address), token=inventory.token) as client:
+            client.release(repeated_requests(client)[-1]["id"])
+            idle = client.get_instance("gpu-1").info.accelerators[-1].id
+            client.cordon("gpu-1", accelerator_id=idle, reason="fans")
+            return {"read_token": client.create_token("grafana")[1], "replies": repeated_requests(client)}
+
+    expected = await asyncio.to_thread(fill)
+    add_nvidia(host.tree, count=6, driver="580.82.07")
+    await inventory.when("gpu-1", lambda now: now.gpu_driver.version == "580.82.07")
+    await shim.stop()
+    await inventory.when("gpu-1", unreachable)
+    with Client(str(inventory.address), token=inventory.token) as client:
+        return expected | {"answers": await asyncio.to_thread(answers, client)}
+
+
+async def _write(release, folder):
+    async with contextlib.AsyncExitStack() as stack:
+        services = Services(folder, stack)
+        with private_engine(nvidia_hook=True) as engine, portable_host(services) as host:
+            expected = await _live(services, host, engine)
+            await stack.aclose()
+    state_json.save(folder / "shim-gpu-1/containers/next.json", JOURNAL, journal.FORMAT)
+    for name in ("state", "shim-gpu-1"):
+        shutil.copytree(folder / name, release / name, ignore=_LEFT_OUT)
+    backups.back_up(None, folder / "state", release / "backup.zip")
+    (release / "expected.json").write_text(f"{json.dumps(expected, indent=1)}\n")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        asyncio.run(_write(RELEASES / gpufleet.__version__, Path(scratch)))

@@ -1,0 +1,84 @@
+"""What each release stored opens whole. The files under `releases` never change."""
+
+import asyncio
+import json
+import shutil
+
+import pytest
+
+import gpufleet
+from gpufleet.client import Client
+from gpufleet_inventory import backups
+from gpufleet_rpc import state_files, state_json
+from gpufleet_rpc.json_form import to_dict
+from gpufleet_shim.containers import journal
+from gpufleet_sim.nvidia import add_nvidia
+from tests.compatibility import lab
+from tests.inventory.test_following import online
+
+
+@pytest.fixture(params=sorted(each.name for each in lab.RELEASES.iterdir()))
+def release(request, monkeypatch):
+    # They outlive what is kept for some days.
+    monkeypatch.setattr("gpufleet_inventory.events.storage._cutoff_ns", lambda: 0)
+    monkeypatch.setattr("gpufleet_inventory.store.RECEIPT_SECONDS", 10**9)
+    monkeypatch.setattr("gpufleet_shim.book.ANSWER_SECONDS", 10**9)
+    return lab.RELEASES / request.param
+
+
+def holds_all_of(now, then):
+    """A later release may add fields."""
+    if isinstance(then, dict):
+        return all(name in now and holds_all_of(now[name], each) for name, each in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(holds_all_of, now, then))
+    return now == then
+
+
+def test_this_release_has_left_its_files():
+    assert (lab.RELEASES / gpufleet.__version__).is_dir()
+
+
+@pytest.mark.parametrize("source", ["state", "backup.zip"])
+async def test_a_fleet_opens_whole_and_goes_on(release, source, services, tmp_path):
+    expected = json.loads((release / "expected.json").read_text())
+    shutil.copytree(release / "shim-gpu-1", tmp_path / "shim-gpu-1")
+    if source == "state":
+        shutil.copytree(release / source, tmp_path / "state")
+        services.database_url = None
+    else:
+        backups.restore(services.database_url, tmp_path / "state", release / source, force=False)
+
+    with lab.portable_host(services) as host:
+        inventory = await services.inventory()
+        assert inventory.token == (release / "state/admin.token").read_text().strip()
+        with Client(str(inventory.address), token=expected["read_token"]) as reader:
+            assert await asyncio.to_thread(reader.get_instance, "gpu-1")
+        with Client(str(inventory.address), token=inventory.token) as client:
+            answers = await asyncio.to_thread(lab.answers, client)
+            # It names the address, which the test has redirected.
+            del expected["answers"]["instances"][0]["status_message"]
+            del expected["answers"]["instances"][0]["revision"]
+            assert holds_all_of(answers, expected["answers"]), answers
+
+            # With one card fewer, which only the shim's memory can miss.
+            add_nvidia(host.tree, count=5, driver="580.82.07")
+            await host.start()
+            now, [then] = to_dict(await inventory.when("gpu-1", online)), expected["answers"]["instances"]
+            assert now["shim_id"] == then["shim_id"]
+            lost = [each["accelerator_id"] for each in now["info"]["problems"] if each["code"] == "gpu_lost"]
+            assert lost == [then["info"]["accelerators"][-1]["id"]]
+            then["usage"]["accelerators"][-1] = {"accelerator_id": lost[0], "cordon_reason": "fans"}
+            for part in ("allocations", "accelerators"):
+                assert holds_all_of(now["usage"][part], then["usage"][part]), now["usage"]
+            assert holds_all_of(await asyncio.to_thread(lab.repeated_requests, client), expected["replies"])
+            plan = await asyncio.to_thread(
+                next, client.remove_project("app", volumes=True, validate_only=True)
+            )
+            assert "app_data" in str(plan)
+    assert not state_files.kept_as_damaged(host.shim.state_dir)
+
+
+def test_an_unfinished_deploy_is_read_whole(release):
+    path = release / "shim-gpu-1/containers/next.json"
+    assert state_json.load(path, journal.Journal, journal.FORMAT) == lab.JOURNAL
