@@ -19,9 +19,11 @@ class Request(Protocol):
 
 
 def size(request: Request) -> int:
-    if request.page_size < 0:
-        raise InvalidArgumentError(f"page_size must be from 1 to {MAX_PAGE_SIZE}.")
-    return min(request.page_size or DEFAULT_PAGE_SIZE, MAX_PAGE_SIZE)
+    if not 0 <= request.page_size <= MAX_PAGE_SIZE:
+        raise InvalidArgumentError(
+            f"page_size must be from 1 to {MAX_PAGE_SIZE}. next_page_token leads to the rest."
+        )
+    return request.page_size or DEFAULT_PAGE_SIZE
 
 
 def token(last: str) -> str:

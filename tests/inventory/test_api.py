@@ -75,7 +75,9 @@ async def test_large_hosts_come_in_replies_that_a_default_client_takes(services,
     ]
 
 
-@pytest.mark.parametrize("fields", [{"page_size": -1}, {"page_token": "junk"}, {"page_token": "é"}])
+@pytest.mark.parametrize(
+    "fields", [{"page_size": -1}, {"page_size": 1001}, {"page_token": "junk"}, {"page_token": "é"}]
+)
 async def test_a_bad_page_is_refused(inventory, fields):
     async with refused("INVALID_ARGUMENT", next(iter(fields))):
         await inventory.names(**fields)

@@ -290,8 +290,8 @@ async def test_a_request_that_is_too_large_is_not_taken_for_a_lack_of_gpus(inven
     assert "is larger than the limit of 1 MiB" in result.stderr
 
 
-def test_a_page_past_the_limit_leads_to_the_rest():
+def test_the_largest_page_leads_to_the_rest():
     items = {f"{number:04}": number for number in range(paging.MAX_PAGE_SIZE + 1)}
-    first, token = paging.page(items, api.ListInstancesRequest(page_size=10**9))
+    first, token = paging.page(items, api.ListInstancesRequest(page_size=paging.MAX_PAGE_SIZE))
     rest = paging.page(items, api.ListInstancesRequest(page_token=token))
     assert (len(first), rest) == (paging.MAX_PAGE_SIZE, ([paging.MAX_PAGE_SIZE], ""))

@@ -149,7 +149,7 @@ class ListEventsRequest(_message.Message):
     INSTANCE_FIELD_NUMBER: _builtins.int
     SINCE_TIME_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """At most this many events: 100 if 0, and 1000 if more than that."""
+    """At most this many events, from 1 to 1000. 0 stands for 100."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
     instance: _builtins.str

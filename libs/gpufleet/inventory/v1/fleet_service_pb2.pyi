@@ -94,7 +94,7 @@ class ListFleetsRequest(_message.Message):
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """At most this many fleets: 100 if 0, and 1000 if more than that."""
+    """At most this many fleets, from 1 to 1000. 0 stands for 100."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
     def __init__(

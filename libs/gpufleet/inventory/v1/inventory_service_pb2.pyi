@@ -33,7 +33,7 @@ class ListInstancesRequest(_message.Message):
     GPU_FIELD_NUMBER: _builtins.int
     DRIVER_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """At most this many instances: 100 if 0, and 1000 if more than that."""
+    """At most this many instances, from 1 to 1000. 0 stands for 100."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
     fleet: _builtins.str

@@ -230,7 +230,7 @@ class ListOffersRequest(_message.Message):
     DRIVER_FIELD_NUMBER: _builtins.int
     CUDA_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
-    """At most this many offers: 100 if 0, and 1000 if more than that."""
+    """At most this many offers, from 1 to 1000. 0 stands for 100."""
     page_token: _builtins.str
     """The `next_page_token` of the page before."""
     gpu: _builtins.str
