@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from gpufleet_accelerators.runtimes import RUNTIMES
 from gpufleet_compose.claims import Wish, by_ids
 from gpufleet_compose.context import Context
 from gpufleet_compose.devices import cdi_wish
@@ -23,12 +24,7 @@ from gpufleet_documents import Node
 from gpufleet_offers.spec import VENDORS
 
 MAX_GPUS = 256
-# From a runtime to its vendor, and the variable by which it picks accelerators.
-RUNTIMES = {
-    "nvidia": ("nvidia", "NVIDIA_VISIBLE_DEVICES"),
-    "amd": ("amd", "AMD_VISIBLE_DEVICES"),
-    "habana": ("intel", "HABANA_VISIBLE_DEVICES"),
-}
+RUNTIME_NAMES = {name for name, _ in RUNTIMES.values()}
 _NO_GPU = ("", "none", "void")
 _DRIVER = choice(VENDORS | {"habana": "intel", "cdi": "cdi", "": ""})
 _NVIDIA_CAPABILITIES = ("nvidia", "compute", "compat32", "graphics", "utility", "video", "display")
@@ -86,7 +82,7 @@ def with_runtime(
 ) -> list[Wish]:
     """Takes the variables that pick accelerators out of `environment`, since the shim sets them."""
     runtime = service.get("runtime")
-    for name, (vendor, variable) in RUNTIMES.items():
+    for vendor, (name, variable) in RUNTIMES.items():
         is_set = variable in environment
         # Vendors' images set the variable to `all`.
         picked = (environment.pop(variable, "all") or "").strip()

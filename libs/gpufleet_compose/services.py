@@ -130,7 +130,7 @@ class ServiceReader:
             self.context.warn(key_place(given["ports"]), "With `network_mode: host`, `ports` does nothing.")
         host_config = translate(given, container.HOST_CONFIG)
         host_config |= container.security(given.get("security_opt"), self.context)
-        if host_config.get("Runtime") in gpus.RUNTIMES:
+        if host_config.get("Runtime") in gpus.RUNTIME_NAMES:
             del host_config["Runtime"]
         lines = [key if value is None else f"{key}={value}" for key, value in sorted(variables.items())]
         rest = {

@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 import click
 
 from gpufleet.client import Client
-from gpufleet.errors import UnavailableError
+from gpufleet.errors import TooManyRequestsError, UnavailableError
 from gpufleet.inventory.v1.event_service_pb2 import Event
 from gpufleet_cli import options
 from gpufleet_cli.output import print_json, print_lines, remark
@@ -73,7 +73,7 @@ def _news(client: Client, host: str, resume_token: str) -> Iterator[list[Event]]
                     remark("Some events are missing here: the inventory no longer has them.")
                 is_connected, resume_token = True, step.resume_token
                 yield list(step.events)
-        except UnavailableError as error:
+        except (UnavailableError, TooManyRequestsError) as error:
             if is_connected:
                 remark(f"{error} Trying again.")
             is_connected = False

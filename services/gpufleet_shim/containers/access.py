@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.project_pb2 import GpuClaim
+from gpufleet_accelerators.runtimes import RUNTIMES
 from gpufleet_docker.engine import Json
 from gpufleet_offers import choosing
 from gpufleet_rpc.errors import FailedPreconditionError
@@ -50,7 +51,7 @@ class Access:
     def _hide_all(self) -> None:
         """A vendor's runtime may be the engine's default, and then an image's variable would decide."""
         has_gaudi = any(map(reach.is_gaudi, self._host.holds.accelerators))
-        for vendor, (_, variable) in reach.RUNTIMES.items():
+        for vendor, (_, variable) in RUNTIMES.items():
             if vendor == "nvidia" or variable in self._given or (vendor == "intel" and has_gaudi):
                 self._set(variable, "void")
 

@@ -5,15 +5,10 @@ from collections.abc import Iterable, Iterator
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet_accelerators.files import Files
+from gpufleet_accelerators.runtimes import RUNTIMES
 from gpufleet_docker.engine import Json
 
 WSL_NODE = "/dev/dxg"
-# Each vendor's container runtime, and the variable that it takes its devices from.
-RUNTIMES = {
-    "nvidia": ("nvidia", "NVIDIA_VISIBLE_DEVICES"),
-    "amd": ("amd", "AMD_VISIBLE_DEVICES"),
-    "intel": ("habana", "HABANA_VISIBLE_DEVICES"),
-}
 _CDI_VENDORS = {"nvidia.com": "nvidia", "amd.com": "amd", "intel.com": "intel", "habana.ai": "intel"}
 
 
