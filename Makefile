@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 # Without cached bytecode, every command and every process of the tests would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install tools run demo test faults soak lint format protos proto-image bench constraints
+.PHONY: install tools run demo test test-postgresql faults soak lint format protos proto-image bench constraints
 
 install: $(INSTALLED)
 
@@ -47,6 +47,9 @@ faults: install
 
 soak: install
 	$(BIN)/python -m benchmarks.soak
+
+test-postgresql: install
+	$(BIN)/pytest --numprocesses 4 --dist loadgroup --quiet --postgresql
 
 lint: install
 	$(BIN)/ruff check

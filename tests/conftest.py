@@ -25,7 +25,8 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("postgresql"):
-        items[:] = [each for each in items if "database_url" in each.fixturenames]
+        # The tests of replicas run on PostgreSQL anyway.
+        items[:] = [e for e in items if "database_url" in e.fixturenames and "postgres" not in e.fixturenames]
 
 
 @pytest.fixture
