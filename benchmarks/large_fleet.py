@@ -114,7 +114,7 @@ class LargeFleet:
                 each.process.send_signal(signal.SIGCONT)
 
     def wait_until_online(self) -> None:
-        with contextlib.closing(self.client.watch_instances()) as steps:  # type: ignore[type-var]
+        with contextlib.closing(self.client.watch_instances()) as steps:
             waiting = {host.name for host in self.hosts}
             while waiting:
                 waiting -= {e.name for e in next(steps).instances if e.status == INSTANCE_STATUS_ONLINE}

@@ -21,6 +21,15 @@ RECEIPT_SECONDS = 7 * 24 * 3600
 # The name of a counter.
 REVISION = "revision"
 
+# Every write runs these. Built once and run past the ORM, they cost less than half.
+_ADD_INSTANCE = insert(InstanceRow)
+_UPDATE_INSTANCE = update(InstanceRow).where(col(InstanceRow.id) == sa.bindparam("key"))
+_REMOVE_INSTANCE = delete(InstanceRow).where(col(InstanceRow.id) == sa.bindparam("key"))
+_SET_REVISION = update(Counter).where(col(Counter.name) == REVISION)
+_ADD_RECEIPT = insert(Receipt)
+_FIND_RECEIPT = select(Receipt).where(Receipt.request_id == sa.bindparam("key"))
+_FORGET_RECEIPTS = delete(Receipt).where(col(Receipt.unix_time) < sa.bindparam("before"))
+
 _Resource = TypeVar("_Resource", bound=Message)
 _Result = TypeVar("_Result")
 
@@ -98,13 +107,14 @@ class Store:
         with _transaction(self.replica.session()) as session:
             row = JournalRow(number=self.position + 1, removed_ids=list(change.removed_ids), records=keys)
             journal.append(session, row)
+            run = session.connection().execute
             # First, so that an instance may take the name of one that leaves.
-            for removed_id in change.removed_ids:
-                session.exec(delete(InstanceRow).where(col(InstanceRow.id) == removed_id))
+            if change.removed_ids:
+                run(_REMOVE_INSTANCE, [{"key": each} for each in change.removed_ids])
             if change.added:
-                session.exec(insert(InstanceRow), params=list(map(_row, change.added)))
+                run(_ADD_INSTANCE, [{"id": each.id, **_columns(each)} for each in change.added])
             if change.updated:
-                session.exec(update(InstanceRow), params=list(map(_row, change.updated)))
+                run(_UPDATE_INSTANCE, [{"key": each.id, **_columns(each)} for each in change.updated])
             for kind, name in keys:
                 session.exec(delete(Record).where(col(Record.type) == kind, col(Record.name) == name))
             for each in change.saved_records:
@@ -112,15 +122,15 @@ class Store:
                     Record(type=each.DESCRIPTOR.full_name, name=each.name, data=each.SerializeToString())
                 )
             if change.exchange and change.exchange.request.request_id:
-                _keep_receipt(session, change.exchange)
+                _keep_receipt(session.connection(), change.exchange)
             if history:
                 storage.write(session, history)
-            session.exec(update(Counter).where(col(Counter.name) == REVISION).values(value=revision))
+            run(_SET_REVISION, {"value": revision})
         self.position += 1
 
     def earlier_reply(self, request_id: str, request: Message) -> bytes | None:
         with _transaction(self.replica.session()) as session:
-            receipt = session.get(Receipt, request_id)
+            receipt = session.connection().execute(_FIND_RECEIPT, {"key": request_id}).first()
             if receipt is None:
                 return None
             same_type = receipt.request_type == request.DESCRIPTOR.full_name
@@ -128,7 +138,7 @@ class Store:
                 raise InvalidArgumentError(
                     f"The request id {quoted(request_id)} was used for another request."
                 )
-            return receipt.reply
+            return bytes(receipt.reply)
 
     def run(self, work: Callable[[Session], _Result]) -> _Result:
         with _transaction(self._engine) as session:
@@ -168,9 +178,8 @@ def _records_now(
     return saved, deleted
 
 
-def _row(instance: Instance) -> dict[str, object]:
-    data = instance.SerializeToString()
-    return {"id": instance.id, "name": instance.name, "revision": instance.revision, "data": data}
+def _columns(instance: Instance) -> dict[str, object]:
+    return {"name": instance.name, "revision": instance.revision, "data": instance.SerializeToString()}
 
 
 def _decode(kind: type[_Resource], name: str, data: bytes) -> _Resource:
@@ -180,15 +189,14 @@ def _decode(kind: type[_Resource], name: str, data: bytes) -> _Resource:
         raise FailedPreconditionError(f"The database's record of {quoted(name)} is damaged.") from None
 
 
-def _keep_receipt(session: Session, exchange: Exchange) -> None:
+def _keep_receipt(connection: sa.Connection, exchange: Exchange) -> None:
     now = int(time.time())
-    session.exec(delete(Receipt).where(col(Receipt.unix_time) < now - RECEIPT_SECONDS))
-    session.add(
-        Receipt(
-            request_id=exchange.request.request_id,
-            request_type=exchange.request.DESCRIPTOR.full_name,
-            request=exchange.request.SerializeToString(),
-            reply=exchange.reply.SerializeToString(),
-            unix_time=now,
-        )
-    )
+    connection.execute(_FORGET_RECEIPTS, {"before": now - RECEIPT_SECONDS})
+    receipt = {
+        "request_id": exchange.request.request_id,
+        "request_type": exchange.request.DESCRIPTOR.full_name,
+        "request": exchange.request.SerializeToString(),
+        "reply": exchange.reply.SerializeToString(),
+        "unix_time": now,
+    }
+    connection.execute(_ADD_RECEIPT, receipt)
