@@ -25,7 +25,10 @@ def run(start: Callable[[contextlib.AsyncExitStack], Awaitable[None]], *, fast_l
     if fast_loop:
         import uvloop
 
-        uvloop.run(_until_signalled(start))
+        from gpufleet_rpc import many_connections
+
+        with many_connections.prepared():
+            uvloop.run(_until_signalled(start))
     else:
         asyncio.run(_until_signalled(start))
 
