@@ -102,7 +102,9 @@ def shared_node():
 
 
 def crowded_node():
-    return node("crowded", count=64)
+    made = node("crowded", count=64)
+    made.observe_only = True
+    return made
 
 
 def marked_up_node():
@@ -314,6 +316,11 @@ def test_ten_thousand_hosts_keep_the_page_small_and_searchable(cluster, page):
     expect(names(page)).to_have_text(["node-777", *(f"node-777{digit}" for digit in range(10))])
     page.get_by_role("searchbox").fill("crowded")
     expect(row(page, "crowded").get_by_role("img", name="64 idle")).to_have_text("64")
+
+
+def test_an_observed_host_is_marked(cluster, page):
+    page.goto(cluster)
+    expect(row(page, "crowded")).to_contain_text("observe only")
 
 
 def test_shared_cards_show_their_shares(cluster, page):

@@ -75,7 +75,8 @@ function gpusOf(info, cards) {
   return !info || info.problems.some((problem) => problem.vendor) ? words.UNKNOWN : words.NONE;
 }
 
-function* notesOf({ kubernetes: node, usage, info }, devices) {
+function* notesOf({ kubernetes: node, usage, info, observe_only: isObserved }, devices) {
+  if (isObserved) yield "observe only";
   if (usage?.cordon_reason || node?.cordoned) yield "cordoned";
   if (node?.not_ready) yield "not ready";
   if (node && !(node.schedulable || node.not_ready || node.cordoned)) yield "tainted";
