@@ -58,8 +58,10 @@ def test_a_simulated_host_replays_without_its_details(tree, tmp_path, model):
 
 def test_a_mounted_host_replays_without_its_addresses(tree, tmp_path):
     tree.add_host("mounted")
-    add_network(tree, ("eth0", "10.44.55.66", 24), ("docker0", "10.77.88.1", 24), folder="proc/1/net")
-    assert "10.77.88.1" not in assert_replays(tree, tmp_path)
+    add_network(tree, ("eth0", "10.44.55.66", 24), folder="proc/1/net")
+    subnet_in_routes = "00372c0a"
+    assert subnet_in_routes in everything_in(tree.root)
+    assert subnet_in_routes not in assert_replays(tree, tmp_path)
 
 
 @pytest.mark.parametrize("name", [*corpus_names("*/hosts/*"), *corpus_names("amd/kfd/*")])
