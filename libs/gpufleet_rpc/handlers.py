@@ -158,7 +158,18 @@ class Handlers:
         task = asyncio.ensure_future(work)
         self._writes.add(task)
         task.add_done_callback(self._writes.discard)
-        return await asyncio.shield(task)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            task.add_done_callback(self._log_unheard)
+            raise
+
+    def _log_unheard(self, write: asyncio.Future[Reply]) -> None:
+        error = None if write.cancelled() else write.exception()
+        if isinstance(error, errors.GpufleetError):
+            self._log.info("request refused after its caller left", code=error.code, reason=str(error))
+        elif error:
+            self._log.error("request failed after its caller left", exc_info=error)
 
     async def _abort(self, method: MethodDescriptor, context: Context, error: Exception) -> NoReturn:
         if isinstance(error, errors.GpufleetError):

@@ -64,4 +64,7 @@ class _Stderr:
 class _LibraryLogs(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = logging.ERROR if record.levelno >= logging.ERROR else logging.WARNING
+        # gRPC's word for a caller that left just as its reply was being sent.
+        if record.getMessage().startswith("ExecuteBatchError"):
+            level = logging.DEBUG
         structlog.get_logger(library=record.name).log(level, record.getMessage(), exc_info=record.exc_info)

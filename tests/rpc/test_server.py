@@ -86,7 +86,7 @@ async def test_a_crash_tells_the_caller_nothing_but_the_request_id():
         assert "secret" not in await call.details()
 
 
-async def test_a_write_ends_although_its_caller_hangs_up():
+async def test_a_write_ends_although_its_caller_hangs_up(capsys):
     started, proceed, finished = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     class Slow:
@@ -94,7 +94,7 @@ async def test_a_write_ends_although_its_caller_hangs_up():
             started.set()
             await proceed.wait()
             finished.set()
-            return api.AcceptChangesResponse()
+            raise FailedPreconditionError("The disk is full.")
 
     async with serve(ANY_PORT, Slow()) as [address], channels.connect(address) as channel:
         call = InstanceInfoServiceStub(channel).AcceptChanges(api.AcceptChangesRequest())
@@ -102,6 +102,7 @@ async def test_a_write_ends_although_its_caller_hangs_up():
         call.cancel()
         asyncio.get_running_loop().call_later(0.3, proceed.set)
     assert finished.is_set()
+    assert "The disk is full." in "".join(capsys.readouterr())
 
 
 @pytest.mark.parametrize(
