@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from google.protobuf.message import Message
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from gpufleet.common.v1.health_pb2 import Health
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
@@ -23,6 +26,8 @@ class Facts:
 
     def __post_init__(self) -> None:
         """Cuts the report down to the limit, before any work is done for each of its devices."""
+        for each in (*self.usage.allocations, *self.usage.containers) if self.usage else ():
+            _clear_impossible_times(each)
         parts = [part for part in (self.info, self.health, self.usage) if part is not None]
         if self.info and len(self.info.accelerators) > MAX_ACCELERATORS:
             self.info.problems.append(_too_many(len(self.info.accelerators)))
@@ -66,6 +71,16 @@ def observed(instance: Instance, observation: Observation) -> Instance:
     elif not result.HasField("info"):
         result.status_message = "Its shim is too old to report facts. Upgrade gpufleet on the host."
     return result
+
+
+def _clear_impossible_times(message: Message) -> None:
+    """They have no form in JSON, so one would spoil every list that has the host in it."""
+    for field, value in message.ListFields():
+        if isinstance(value, Timestamp):
+            try:
+                value.ToDatetime()
+            except (ValueError, OverflowError):
+                message.ClearField(field.name)
 
 
 def _too_many(count: int) -> Problem:
