@@ -4,8 +4,9 @@ import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
+import sqlalchemy as sa
 from google.protobuf.message import DecodeError
-from sqlmodel import Session, col, delete, func, insert, select
+from sqlmodel import Session, col, delete, func, insert, select, update
 
 from gpufleet.inventory.v1.event_service_pb2 import Event
 from gpufleet.inventory.v1.instance_pb2 import Instance
@@ -21,6 +22,13 @@ HISTORY_ID = "history_id"
 LAST = "last_event"
 FORGOTTEN = "last_forgotten_event"
 DELIVERED = "last_delivered_event"
+
+# Built once, as most writes run them.
+_ADD_EVENT = insert(EventRow)
+_REMOVE_EVENT = delete(EventRow).where(col(EventRow.id) == sa.bindparam("key"))
+_SET_LAST = update(Counter).where(col(Counter.name) == LAST)
+# The sum keeps the database from answering by a walk down the whole primary key.
+_NEWEST_OLD = select(func.max(col(EventRow.sequence) + 0)).where(EventRow.unix_ns < sa.bindparam("before"))
 
 log = logs.logger("inventory")
 
@@ -41,10 +49,11 @@ def write(session: Session, entry: Entry) -> None:
             session.add(Baseline(instance_id=instance_id, data=baseline.SerializeToString()))
     if not entry.events:
         return
-    session.exec(insert(EventRow), params=list(map(_row, entry.events)))
-    for replaced_id in filter(None, (event.replaced_id for event in entry.events)):
-        session.exec(delete(EventRow).where(col(EventRow.id) == replaced_id))
-    raise_counter(session, LAST, entry.events[-1].sequence)
+    run = session.connection().execute
+    run(_ADD_EVENT, list(map(_row, entry.events)))
+    if replaced := [{"key": event.replaced_id} for event in entry.events if event.replaced_id]:
+        run(_REMOVE_EVENT, replaced)
+    run(_SET_LAST, {"value": entry.events[-1].sequence})
     _forget_old(session, entry.events[-1].sequence)
 
 
@@ -109,16 +118,16 @@ def following(session: Session, sequence: int, last: int, limit: int | None) -> 
 
 def _forget_old(session: Session, last: int) -> None:
     """It goes with a write, so that an inventory at rest makes none. Lists leave out what is overdue."""
-    forgotten = session.get_one(Counter, FORGOTTEN)
-    sequence, is_old = col(EventRow.sequence), col(EventRow.unix_ns) < _cutoff_ns()
-    # The sum keeps the database from answering by a walk down the whole primary key.
-    if newest_old := session.exec(select(func.max(sequence + 0)).where(is_old)).one():
-        session.exec(delete(EventRow).where(is_old))
-        forgotten.value = max(forgotten.value, newest_old)
-    surplus = select(sequence).order_by(sequence.desc()).offset(MAX_EVENTS).limit(1)
-    if last > MAX_EVENTS and (newest_surplus := session.exec(surplus).first()):
-        session.exec(delete(EventRow).where(sequence <= newest_surplus))
-        forgotten.value = max(forgotten.value, newest_surplus)
+    cutoff_ns = _cutoff_ns()
+    if newest_old := session.connection().scalar(_NEWEST_OLD, {"before": cutoff_ns}):
+        session.exec(delete(EventRow).where(col(EventRow.unix_ns) < cutoff_ns))
+        raise_counter(session, FORGOTTEN, newest_old)
+    if last > MAX_EVENTS:
+        sequence = col(EventRow.sequence)
+        surplus = select(sequence).order_by(sequence.desc()).offset(MAX_EVENTS).limit(1)
+        if newest_surplus := session.exec(surplus).first():
+            session.exec(delete(EventRow).where(sequence <= newest_surplus))
+            raise_counter(session, FORGOTTEN, newest_surplus)
 
 
 def _cutoff_ns() -> int:
