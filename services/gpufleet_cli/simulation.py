@@ -5,8 +5,10 @@ import contextlib
 import re
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from gpufleet.client import Client
 from gpufleet.errors import FailedPreconditionError, GpufleetError, NotFoundError
@@ -29,6 +31,11 @@ _CHANGING_SECONDS = 0.5
 _WAIT_SECONDS = 10.0
 # Adding or removing more takes long enough to deserve a word.
 _MANY_HOSTS = 100
+_PROGRESS_SECONDS = 10.0
+# The next shims start while the inventory stores one.
+_AT_ONCE = 4
+
+_Item = TypeVar("_Item")
 
 
 @contextlib.asynccontextmanager
@@ -52,13 +59,22 @@ async def demo(client: Client) -> AsyncIterator[list[Instance]]:
 
 
 @contextlib.asynccontextmanager
-async def servers(client: Client, numbers: Sequence[int], fleet_name: str) -> AsyncIterator[None]:
-    async with _simulation(client, fleet_name) as simulation:
+async def servers(
+    client: Client, numbers: Sequence[int], fleet_name: str, *, is_quiet: bool
+) -> AsyncIterator[None]:
+    async with _simulation(client, fleet_name, is_quiet=is_quiet) as simulation:
         originals = [await simulation.detect(model) for model in fleet.SERVERS]
-        if len(numbers) > _MANY_HOSTS:
-            remark(f"Adding {len(numbers)} simulated hosts.")
-        for number in numbers:
-            await simulation.add_host(f"sim-{number:05}", originals[(number - 1) % len(originals)])
+        waiting_numbers = _with_progress("Adding", numbers, is_quiet=is_quiet)
+
+        async def add_hosts() -> None:
+            for number in waiting_numbers:
+                await simulation.add_host(f"sim-{number:05}", originals[(number - 1) % len(originals)])
+
+        adders = [asyncio.create_task(add_hosts()) for _ in range(_AT_ONCE)]
+        try:
+            await asyncio.gather(*adders)
+        finally:
+            await lifecycle.cancel(*adders)
         yield
 
 
@@ -80,7 +96,9 @@ def remove_leftovers(client: Client) -> None:
 
 
 @contextlib.asynccontextmanager
-async def _simulation(client: Client, fleet_name: str) -> AsyncIterator["_Simulation"]:
+async def _simulation(
+    client: Client, fleet_name: str, *, is_quiet: bool = False
+) -> AsyncIterator["_Simulation"]:
     with (
         tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, ignore_cleanup_errors=True) as folder,
         state_files.exclusive(Path(folder, "lock"), "running"),
@@ -89,7 +107,7 @@ async def _simulation(client: Client, fleet_name: str) -> AsyncIterator["_Simula
         try:
             yield simulation
         finally:
-            await simulation.stop()
+            await simulation.stop(is_quiet=is_quiet)
 
 
 class _Simulation:
@@ -128,12 +146,12 @@ class _Simulation:
     async def stop_shim(self, name: str) -> None:
         await self._shims.pop(name).aclose()
 
-    async def stop(self) -> None:
+    async def stop(self, *, is_quiet: bool) -> None:
         results = await asyncio.gather(*self._additions, return_exceptions=True)
         # With the inventory gone they stay listed, until the next simulation clears them away.
         with contextlib.suppress(GpufleetError):
             ids = [result.id for result in results if isinstance(result, Instance)]
-            await asyncio.to_thread(_remove, self._client, ids)
+            await asyncio.to_thread(_remove, self._client, ids, is_quiet=is_quiet)
         await asyncio.gather(*map(self.stop_shim, list(self._shims)))
 
     async def _start(self, name: str, host: fleet.SimulatedHost, refresh_seconds: float) -> Instance:
@@ -159,9 +177,17 @@ def _borrow_gpus(client: Client, name: str) -> None:
         client.release(client.allocate("2", instance=name, owner="demo").id)
 
 
-def _remove(client: Client, ids: list[str]) -> None:
-    if len(ids) > _MANY_HOSTS:
-        remark(f"Removing {len(ids)} simulated hosts.")
-    for instance_id in ids:
+def _with_progress(doing: str, hosts: Sequence[_Item], *, is_quiet: bool) -> Iterator[_Item]:
+    """A simulation's processes keep about one pace, so the first speaks for all."""
+    due = 0.0
+    for done, host in enumerate(hosts):
+        if not is_quiet and len(hosts) > _MANY_HOSTS and time.monotonic() >= due:
+            remark(f"{doing} simulated hosts: {done / len(hosts):.0%}")
+            due = time.monotonic() + _PROGRESS_SECONDS
+        yield host
+
+
+def _remove(client: Client, ids: list[str], *, is_quiet: bool = False) -> None:
+    for instance_id in _with_progress("Removing", ids, is_quiet=is_quiet):
         with contextlib.suppress(NotFoundError):
             client.remove_instance(instance_id, force=True)

@@ -5,7 +5,9 @@ import fcntl
 import os
 import pty
 import re
+import select
 import signal
+import socket
 import struct
 import subprocess
 import termios
@@ -185,7 +187,8 @@ def test_the_demo(shell, tree):
 
 
 def test_simulated_hosts_are_distinct_and_leave_with_their_simulation(shell):
-    with Client(shell.inventory().address) as client:
+    with Client(shell.inventory().address) as client, socket.create_server(("127.0.0.1", 0)) as engine:
+        shell.environment["DOCKER_HOST"] = f"tcp://127.0.0.1:{engine.getsockname()[1]}"
         simulations = []
         for count in (7, 2):
             simulations.append(shell.start("simulate", "--hosts", count))
@@ -193,6 +196,7 @@ def test_simulated_hosts_are_distinct_and_leave_with_their_simulation(shell):
         until(lambda: sum(each.info.simulated for each in client.list_instances()) == 9)
         ids = {gpu.hardware_id for each in client.list_instances() for gpu in each.info.accelerators}
         assert len(ids) == 9 * 8
+        assert not select.select([engine], [], [], 0)[0], "a simulated shim called the machine's Docker"
         for _impatient in range(20):
             simulations[0].popen.send_signal(signal.SIGINT)
             time.sleep(0.005)

@@ -1,6 +1,7 @@
 """`gpufleet simulate`."""
 
 import asyncio
+import math
 import os
 import signal
 import sys
@@ -47,7 +48,8 @@ def simulate(
             _stop_with_parent()
         first = worker_from or await asyncio.to_thread(simulation.next_free_number, client)
         numbers = range(first, first + hosts)
-        shares = [numbers[start : start + HOSTS_PER_PROCESS] for start in range(0, hosts, HOSTS_PER_PROCESS)]
+        size = math.ceil(hosts / math.ceil(hosts / HOSTS_PER_PROCESS))
+        shares = [numbers[start : start + size] for start in range(0, hosts, size)]
         flags = [
             "--fleet",
             fleet,
@@ -62,7 +64,10 @@ def simulate(
         stack.push_async_callback(_stop_workers, workers)
         for share in shares[1:]:
             workers.append(await _start_worker(share, flags))
-        await stack.enter_async_context(simulation.servers(client, shares[0], fleet))
+        is_worker = worker_from is not None
+        await stack.enter_async_context(simulation.servers(client, shares[0], fleet, is_quiet=is_worker))
+        # So that they remove their hosts while this one removes its own.
+        stack.callback(_terminate, workers)
         for worker in workers:
             if not (worker.stdout and await worker.stdout.readline()):
                 raise FailedPreconditionError("A process with some of the simulated hosts failed.")
@@ -80,10 +85,14 @@ async def _start_worker(numbers: range, flags: list[str]) -> asyncio.subprocess.
     )
 
 
-async def _stop_workers(workers: list[asyncio.subprocess.Process]) -> None:
+def _terminate(workers: list[asyncio.subprocess.Process]) -> None:
     for worker in workers:
         with suppress(ProcessLookupError):
             worker.terminate()
+
+
+async def _stop_workers(workers: list[asyncio.subprocess.Process]) -> None:
+    _terminate(workers)
     await asyncio.gather(*(worker.wait() for worker in workers))
 
 
