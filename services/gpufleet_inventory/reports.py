@@ -1,6 +1,7 @@
 """Stores what the shims report."""
 
 import asyncio
+import itertools
 from collections.abc import Iterable
 
 import tenacity
@@ -15,6 +16,8 @@ from gpufleet_rpc import errors, logs
 
 # Bounds the writes that a shim can cause by flooding.
 _BATCH_PAUSE_SECONDS = 0.05
+# So that reads go on while the whole fleet changes at once.
+MAX_BATCH = 200
 # For each instance. It bounds how far such a shim's facts lag, too.
 MAX_WAITING = 16
 
@@ -70,10 +73,11 @@ class Reports:
             await asyncio.sleep(_BATCH_PAUSE_SECONDS)
 
     async def _store(self) -> None:
-        """Every instance's next report goes in one transaction, and what changes nothing in none."""
+        """Many instances' next reports go in one transaction, and what changes nothing in none."""
         async with self._ledger.writing():
             self._has_unstored.clear()
-            batch = {instance_id: waiting[0] for instance_id, waiting in self._unstored.items()}
+            longest_waiting = itertools.islice(self._unstored.items(), MAX_BATCH)
+            batch = {instance_id: waiting[0] for instance_id, waiting in longest_waiting}
             changes: list[tuple[Instance, Instance]] = []
             claimed: dict[str, Instance] = {}
             for instance_id, observation in batch.items():
@@ -84,12 +88,13 @@ class Reports:
             if changes:
                 await self._ledger.commit(Change(updated=[after for _, after in changes]))
             for instance_id, observation in batch.items():
-                if self._unstored[instance_id][0] is observation:
-                    del self._unstored[instance_id][0]
-                if self._unstored[instance_id]:
-                    self._has_unstored.set()
-                else:
-                    del self._unstored[instance_id]
+                waiting = self._unstored.pop(instance_id)
+                if waiting[0] is observation:
+                    del waiting[0]
+                if waiting:
+                    self._unstored[instance_id] = waiting
+            if self._unstored:
+                self._has_unstored.set()
         for before, after in changes:
             _log_change(before, after)
 

@@ -35,6 +35,27 @@ async def test_what_is_undone_at_once_leaves_its_events(ledger, usage, kinds):
     assert await kinds_after(ledger, usage, Usage(), usage) == kinds * 2
 
 
+async def test_a_host_that_floods_does_not_keep_others_out_of_a_full_batch(ledger, monkeypatch):
+    monkeypatch.setattr(reports, "MAX_BATCH", 1)
+    await ledger.commit(Change(added=[Instance(id=name, name=name) for name in ("loud", "b", "c")]))
+    waiting, batches = reports.Reports(ledger), []
+
+    async def note(change):
+        batches.append([each.name for each in change.updated])
+
+    ledger.on_change.append(note)
+    for name, usage in [
+        ("loud", Usage()),
+        *[("loud", HELD), ("loud", Usage())] * 4,
+        ("b", HELD),
+        ("c", HELD),
+    ]:
+        waiting.observe(name, Observation(Facts(info_of(), usage=usage)))
+    async with lifecycle.in_background(waiting.keep_storing()):
+        await eventually(lambda: len(batches) >= 4)
+    assert batches[:4] == [["loud"], ["b"], ["c"], ["loud"]]
+
+
 async def test_a_flood_of_reports_is_cut_short(ledger, monkeypatch):
     monkeypatch.setattr(reports, "MAX_WAITING", 2)
     assert await kinds_after(ledger, *[HELD, Usage()] * 100) == ["allocated", "released"]
