@@ -6,7 +6,7 @@ closed until someone opens it. A method returns a message, or one that is serial
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn
 from urllib.parse import unquote
@@ -107,20 +107,23 @@ class Handlers:
         self, method: MethodDescriptor, function: Callable[[Any], AsyncIterator[Reply]]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         admit, writes = self._admission(method), is_write(method)
+        can_resume = "resume_token" in method.input_type.fields_by_name
 
         # Not a generator: gRPC would leave one to the garbage collector, still counted as open.
         async def handle(data: bytes, context: Context) -> None:
-            try:
-                with self._counts.counting(method.name):
-                    call = _call(context, method.name, writes)
-                    request = admit(data, call)
-                    with self._open_stream(call):
+            # gRPC sends a status only after the last reply. Until that is read, the stream counts as open.
+            with ExitStack() as held:
+                try:
+                    with self._counts.counting(method.name):
+                        call = _call(context, method.name, writes)
+                        request = admit(data, call)
+                        held.enter_context(self._open_stream(call))
                         async for reply in function(request):
                             # A credential may be revoked while a stream is open.
                             self._guard(call)
-                            await _send(context, reply)
-            except Exception as error:
-                await self._abort(method, context, error)
+                            await _send(context, reply, limits.STALLED_SECONDS if can_resume else None)
+                except Exception as error:
+                    await self._abort(method, context, error)
 
         return grpc.unary_stream_rpc_method_handler(handle)
 
@@ -202,9 +205,14 @@ async def _refuse(context: Context, error: errors.GpufleetError) -> NoReturn:
     await context.abort(grpc.StatusCode[error.code], str(error)[: errors.MAX_MESSAGE_LENGTH])
 
 
-async def _send(context: Context, reply: Reply) -> None:
+async def _send(context: Context, reply: Reply, seconds: float | None) -> None:
     try:
-        await context.write(_serialize(reply))
+        async with asyncio.timeout(seconds):
+            await context.write(_serialize(reply))
+    except TimeoutError:
+        raise errors.UnavailableError(
+            f"The watch was dropped, as nothing was read for {seconds:g} s. Resume it with its last token."
+        ) from None
     except grpc.aio.BaseError:
         # The caller has hung up, or the server is stopping. Neither is a failure.
         raise asyncio.CancelledError from None

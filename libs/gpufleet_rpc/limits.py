@@ -17,6 +17,8 @@ REQUESTS_PER_SECOND = 500
 MAX_STREAMS = 1000
 # Addresses are easily had, where tokens come from an admin.
 MAX_STREAMS_WITHOUT_TOKEN = 4000
+# How long a watcher may take nothing before it is dropped.
+STALLED_SECONDS = 60
 MAX_REMEMBERED_CALLERS = 4096
 # Marks a refusal by a limit, as RESOURCE_EXHAUSTED alone says that too few GPUs are idle.
 RETRY_AFTER = "retry-after"

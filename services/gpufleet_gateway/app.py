@@ -20,7 +20,7 @@ from gpufleet_gateway.front_door import FrontDoor
 from gpufleet_gateway.http_protocol import HttpProtocol
 from gpufleet_gateway.proxy import Proxy
 from gpufleet_gateway.upstream import Upstream
-from gpufleet_rpc import defaults, listening
+from gpufleet_rpc import defaults, limits, listening
 from gpufleet_rpc.addresses import Address, TcpAddress
 from gpufleet_rpc.errors import GpufleetError
 from gpufleet_rpc.listening import Listen
@@ -65,6 +65,9 @@ async def running(config: Config) -> AsyncIterator[TcpAddress]:
         server.config.load()
         server.config.ssl = tls.for_http() if tls else None
         sockets = listening.bind(address)
+        for each in sockets:
+            # The kernel drops a client that takes nothing for this long. It alone sees a slow one's progress.
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * limits.STALLED_SECONDS))
         serving = asyncio.create_task(server.serve(sockets))
         try:
             yield TcpAddress(address.host, sockets[0].getsockname()[1])

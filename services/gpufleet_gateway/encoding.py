@@ -1,7 +1,9 @@
 """From a reply to JSON. Converting is slow in Python, so each instance's JSON is remembered."""
 
+import asyncio
 import json
 from collections import OrderedDict
+from collections.abc import Iterable
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
@@ -10,6 +12,8 @@ from google.protobuf.message import Message
 from gpufleet_rpc.json_form import to_dict
 
 MAX_REMEMBERED_BYTES = 256 * 2**20
+# Each takes half a millisecond, and a first listing must not hold up the watches.
+_CONVERSIONS_A_TURN = 10
 
 
 def dump(value: object) -> bytes:
@@ -21,19 +25,28 @@ class Encoder:
         self._remembered: OrderedDict[str, tuple[int, bytes]] = OrderedDict()
         self._room = max_bytes
 
-    def encode(self, reply: Message) -> bytes:
+    async def encode(self, reply: Message) -> bytes:
         """Empties the reply's lists of resources."""
         lists: list[bytes] = []
         names = [field.name for field, _ in reply.ListFields() if _is_list_of_resources(field)]
         for name in names:
-            lists += (dump(name), b":[", b",".join(map(self._resource, getattr(reply, name))), b"],")
+            lists += (dump(name), b":[", b",".join(await self._resources(getattr(reply, name))), b"],")
             reply.ClearField(name)
         rest = {name: value for name, value in to_dict(reply).items() if name not in names}
         if lists and not rest:
             lists[-1] = b"]"
         return b"".join((b"{", *lists, dump(rest)[1:]))
 
-    def _resource(self, resource: Any) -> bytes:
+    async def _resources(self, resources: Iterable[Message]) -> list[bytes]:
+        texts, conversions = [], 0
+        for resource in resources:
+            text, is_new = self._resource(resource)
+            texts.append(text)
+            if is_new and (conversions := conversions + 1) % _CONVERSIONS_A_TURN == 0:
+                await asyncio.sleep(0)
+        return texts
+
+    def _resource(self, resource: Any) -> tuple[bytes, bool]:
         # A revision would do, until a database is restored from a backup and uses its revisions again.
         fingerprint = hash(resource.SerializeToString())
         known, text = self._remembered.pop(resource.id, (None, b""))
@@ -44,7 +57,7 @@ class Encoder:
         self._remembered[resource.id] = (fingerprint, text)
         while self._room < 0:
             self._room += len(self._remembered.popitem(last=False)[1][1])
-        return text
+        return text, known != fingerprint
 
 
 def _is_list_of_resources(field: FieldDescriptor) -> bool:

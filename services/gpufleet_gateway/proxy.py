@@ -41,7 +41,7 @@ class Proxy:
         with self._upstream.explained():
             reply = await channel.unary_unary(route.grpc_path)(data, timeout=CALL_SECONDS, metadata=metadata)
         return Response(
-            self._encode(route, route.reply_type.FromString(reply)), media_type="application/json"
+            await self._encode(route, route.reply_type.FromString(reply)), media_type="application/json"
         )
 
     async def ask(self, grpc_path: str, request: Request, seconds: float) -> bytes:
@@ -99,10 +99,10 @@ class Proxy:
             return b""
         reply = route.reply_type.FromString(data)
         resume_at = b"id: %b\n" % token.encode() if (token := getattr(reply, "resume_token", "")) else b""
-        return b"%bdata: %b\n\n" % (resume_at, self._encode(route, reply))
+        return b"%bdata: %b\n\n" % (resume_at, await self._encode(route, reply))
 
-    def _encode(self, route: Route, reply: Any) -> bytes:
-        return self._encoder.encode(getattr(reply, route.reply_field) if route.reply_field else reply)
+    async def _encode(self, route: Route, reply: Any) -> bytes:
+        return await self._encoder.encode(getattr(reply, route.reply_field) if route.reply_field else reply)
 
 
 def _credential(request: Request) -> list[tuple[str, str]]:

@@ -17,6 +17,8 @@ from gpufleet_rpc.channels import MAX_MESSAGE_BYTES
 
 # Fits the limit that gRPC clients have by default.
 MAX_PAGE_BYTES = MAX_MESSAGE_BYTES - 2**16
+# A watcher that stops reading holds on to one step.
+STEP_BYTES = 2**18
 
 
 def passes(instance: Instance, filters: ListInstancesRequest | WatchInstancesRequest) -> bool:
@@ -40,7 +42,7 @@ def list_page(view: View, request: ListInstancesRequest) -> bytes:
     matching = (
         entry for entry in view.after_name(paging.position(request)) if passes(entry.instance, request)
     )
-    page, more = next(_pages(matching, paging.size(request)))
+    page, more = next(_pages(matching, paging.size(request), MAX_PAGE_BYTES))
     rest = ListInstancesResponse(next_page_token=paging.token(page[-1].instance.name) if more else "")
     return _repeated(ListInstancesResponse.INSTANCES_FIELD_NUMBER, page) + rest.SerializeToString()
 
@@ -69,19 +71,19 @@ def _steps(
         yield WatchInstancesResponse(removed_ids=gone[:MAX_PAGE_SIZE]).SerializeToString()
         del gone[:MAX_PAGE_SIZE]
     rest = WatchInstancesResponse(reset=removed is None, removed_ids=gone)
-    for page, more in _pages(iter(matching), MAX_PAGE_SIZE):
+    for page, more in _pages(iter(matching), MAX_PAGE_SIZE, STEP_BYTES):
         if not more:
             rest.synced, rest.resume_token = True, resume_token
         yield _repeated(WatchInstancesResponse.INSTANCES_FIELD_NUMBER, page) + rest.SerializeToString()
         rest.Clear()
 
 
-def _pages(entries: Iterator[Entry], size: int) -> Iterator[tuple[list[Entry], bool]]:
+def _pages(entries: Iterator[Entry], size: int, max_bytes: int) -> Iterator[tuple[list[Entry], bool]]:
     """At least one page, each with whether more follow."""
     page: list[Entry] = []
     page_bytes = 0
     for entry in entries:
-        if page and (len(page) == size or page_bytes + len(entry.data) > MAX_PAGE_BYTES):
+        if page and (len(page) == size or page_bytes + len(entry.data) > max_bytes):
             yield page, True
             page, page_bytes = [], 0
         page.append(entry)

@@ -227,11 +227,11 @@ def test_every_error_has_an_http_status():
 
 
 @pytest.mark.parametrize("room", [0, 400, 2**20])
-def test_remembered_json_is_never_outdated(room):
+async def test_remembered_json_is_never_outdated(room):
     encoder = Encoder(room)
     for fleet in ("a", "a", "b"):
         reply = api.ListInstancesResponse(
             instances=[Instance(id=str(n), revision=1, fleet=fleet) for n in range(9)]
         )
         expected = to_dict(reply)
-        assert json.loads(encoder.encode(reply)) == expected
+        assert json.loads(await encoder.encode(reply)) == expected

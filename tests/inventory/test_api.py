@@ -67,10 +67,10 @@ async def test_large_hosts_come_in_replies_that_a_default_client_takes(services,
     page = await inventory.stub.ListInstances(api.ListInstancesRequest(page_size=1000))
     assert (len(page.instances), bool(page.next_page_token)) == (2, True)
     watch = inventory.stub.WatchInstances(api.WatchInstancesRequest())
-    steps = [await watch.read() for _ in range(3)]
+    steps = [await watch.read() for _ in range(5)]
     assert [(step.reset, len(step.instances), step.synced) for step in steps] == [
-        (True, 2, False),
-        (False, 2, False),
+        (True, 1, False),
+        *[(False, 1, False)] * 3,
         (False, 1, True),
     ]
 

@@ -12,6 +12,7 @@ SOURCES = {
     "HTTP requests": "gateway.front_door:REQUEST_BURST REQUESTS_PER_SECOND",
     "Open streams of one method": "rpc.limits:MAX_STREAMS",
     "Open streams of one method, without a token": "rpc.limits:MAX_STREAMS_WITHOUT_TOKEN",
+    "A watcher, or an HTTP client, that reads nothing": "rpc.limits:STALLED_SECONDS",
     "Connections to a shim's `/metrics`": "shim.metrics_server:MAX_CONNECTIONS",
     "A gRPC request": "rpc.server:MAX_REQUEST_BYTES",
     "An HTTP request's URL and headers": "gateway.http_protocol:MAX_HEAD_BYTES",
