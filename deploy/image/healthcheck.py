@@ -23,7 +23,8 @@ def check_grpc(target: str) -> None:
     token = (state_dir / defaults.ADMIN_TOKEN).read_text().strip() if tls else None
     metadata = (("authorization", f"Bearer {token}"),) if token else ()
     with channels.connect_blocking(address, tls) as channel, channels.explained(target):
-        reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), _SECONDS, metadata)
+        check = health_pb2_grpc.HealthStub(channel).Check  # type: ignore[attr-defined]
+        reply = check(health_pb2.HealthCheckRequest(), _SECONDS, metadata)
     if reply.status != reply.SERVING:
         sys.exit(f"{target} is stopping.")
 
