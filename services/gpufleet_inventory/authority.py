@@ -22,8 +22,10 @@ from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, q
 
 DEFAULT_LIFETIME = timedelta(days=365)
 _AUTHORITY_LIFETIME = timedelta(days=30 * 365)
-# A host's clock may lag, as WSL2's does after sleep.
+# A host's clock may lag, as WSL2's does after sleep. Browsers refuse a certificate that spans years.
 _BACKDATING = timedelta(days=1)
+# For what the inventory cannot replace by itself, should its own clock turn out to have been ahead.
+_LONG_AGO = datetime(2020, 1, 1, tzinfo=UTC)
 
 log = logs.logger("inventory")
 
@@ -85,9 +87,9 @@ class Authority:
         assert isinstance(key, ec.EllipticCurvePublicKey)
         name = f"{_fingerprint(key)}.{tls.SHIM_NAME}"
         names = [x509.DNSName(name), x509.DNSName(tls.SHIM_NAME)]
-        certificate = self._issue(key, names, ExtendedKeyUsageOID.SERVER_AUTH)
+        certificate = self._issue(key, names, ExtendedKeyUsageOID.SERVER_AUTH, _LONG_AGO)
         record = Certificate(name=name, public_key=public_key)
-        record.renew_time.FromDatetime(_renew_time(certificate))
+        record.renew_time.FromDatetime(self._renew_time(certificate))
         record.expire_time.FromDatetime(certificate.not_valid_after_utc)
         return Issued(certificate.public_bytes(keys.PEM).decode(), record)
 
@@ -113,13 +115,24 @@ class Authority:
             return False
         named = certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
         now = datetime.now(UTC)
-        return set(named) == set(names) and certificate.not_valid_before_utc <= now < _renew_time(certificate)
+        return set(named) == set(names) and certificate.not_valid_before_utc <= now < self._renew_time(
+            certificate
+        )
+
+    def _renew_time(self, certificate: x509.Certificate) -> datetime:
+        """After a third of its life, so that a host may be off for the other two."""
+        return certificate.not_valid_after_utc - self.lifetime * 2 / 3
 
     def _issue(
-        self, key: ec.EllipticCurvePublicKey, names: Iterable[x509.GeneralName], usage: x509.ObjectIdentifier
+        self,
+        key: ec.EllipticCurvePublicKey,
+        names: Iterable[x509.GeneralName],
+        usage: x509.ObjectIdentifier,
+        start: datetime | None = None,
     ) -> x509.Certificate:
         return (
             self._builder(keys.subject("gpufleet"), key, self.lifetime, is_authority=False)
+            .not_valid_before(start or datetime.now(UTC) - _BACKDATING)
             .add_extension(x509.SubjectAlternativeName(names), critical=False)
             .add_extension(x509.ExtendedKeyUsage([usage]), critical=False)
             .sign(self._key, hashes.SHA256())
@@ -127,12 +140,11 @@ class Authority:
 
     def _self_signed(self) -> bytes:
         builder = self._builder(self._name, self._key.public_key(), _AUTHORITY_LIFETIME, is_authority=True)
-        return builder.sign(self._key, hashes.SHA256()).public_bytes(keys.PEM)
+        return builder.not_valid_before(_LONG_AGO).sign(self._key, hashes.SHA256()).public_bytes(keys.PEM)
 
     def _builder(
         self, subject: x509.Name, key: ec.EllipticCurvePublicKey, lifetime: timedelta, *, is_authority: bool
     ) -> x509.CertificateBuilder:
-        now = datetime.now(UTC)
         usage = x509.KeyUsage(
             digital_signature=True,
             content_commitment=False,
@@ -146,8 +158,7 @@ class Authority:
         )
         return (
             x509.CertificateBuilder(self._name, subject, key, x509.random_serial_number())
-            .not_valid_before(now - _BACKDATING)
-            .not_valid_after(now + lifetime)
+            .not_valid_after(datetime.now(UTC) + lifetime)
             .add_extension(x509.BasicConstraints(is_authority, 0 if is_authority else None), critical=True)
             .add_extension(usage, critical=True)
             .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
@@ -185,12 +196,6 @@ def _certificate_of(certificate_pem: bytes, key_pem: bytes) -> x509.Certificate 
         return certificate if certificate.public_key() == key.public_key() else None
     except (ValueError, TypeError, exceptions.UnsupportedAlgorithm, x509.InvalidVersion):
         return None
-
-
-def _renew_time(certificate: x509.Certificate) -> datetime:
-    """After a third of its life, so that a host may be off for the other two."""
-    issued = certificate.not_valid_before_utc + _BACKDATING
-    return issued + (certificate.not_valid_after_utc - issued) / 3
 
 
 def _public_pem(key: ec.EllipticCurvePublicKey) -> bytes:
