@@ -2,9 +2,7 @@
 
 import asyncio
 import copy
-import itertools
 import os
-import time
 import weakref
 
 import tenacity
@@ -18,7 +16,7 @@ from gpufleet_inventory import paging, placing
 from gpufleet_inventory.dialing import Dialer, Route
 from gpufleet_inventory.events.kinds import Kind
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.store import RECEIPT_SECONDS, Change
+from gpufleet_inventory.placements import Placements
 from gpufleet_offers import choosing
 from gpufleet_rpc import errors, logs, request_ids
 from gpufleet_rpc.handlers import Reply
@@ -38,13 +36,11 @@ log = logs.logger("inventory")
 
 class Allocations:
     def __init__(self, ledger: Ledger, placer: placing.Placer, dialer: Dialer) -> None:
-        self._ledger = ledger
         self._view = ledger.view
         self._intents = ledger.history.intents
         self._placer = placer
         self._dialer = dialer
-        # By request id, oldest first.
-        self._placements = ledger.records(Placement, order=lambda each: each.touch_time.seconds)
+        self._placements = Placements(ledger, self._may_be_held)
         self._in_progress: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def ListAllocations(self, request: api.ListAllocationsRequest) -> Reply:
@@ -64,9 +60,7 @@ class Allocations:
             return api.AllocateResponse(allocation=await self._allocate(request))
 
     async def Release(self, request: api.ReleaseRequest) -> Reply:
-        placed = (each.instance_id for each in self._placements.values() if each.allocation_id == request.id)
-        holding = (each.id for each in self._view if _holds(each, request.id))
-        instance = self._view.by_id(next(itertools.chain(placed, holding), None))
+        instance = await self._holder_of(request.id)
         if instance is None:
             raise errors.NotFoundError(
                 f"There is no allocation {errors.quoted(request.id)}. `gpufleet allocations` lists them."
@@ -99,6 +93,12 @@ class Allocations:
         )
         return api.SetCordonResponse()
 
+    async def _holder_of(self, allocation_id: str) -> Instance | None:
+        """A placement spares a search of the fleet, and knows of what is not reported yet."""
+        if placement := await self._placements.of_allocation(allocation_id):
+            return self._view.by_id(placement.instance_id)
+        return next((each for each in self._view if _holds(each, allocation_id)), None)
+
     async def _allocate(self, request: api.AllocateRequest) -> Allocation:
         refusals: dict[str, errors.GpufleetError] = {}
         while True:
@@ -112,20 +112,21 @@ class Allocations:
                     return await self._ask(placement)
             except _REFUSALS as refusal:
                 refusals[placement.instance_id] = refusal
-                await self._forget(placement)
+                await self._placements.forget(placement)
                 if isinstance(refusal, errors.InvalidArgumentError):
                     raise
 
     async def _placement_for(
         self, request: api.AllocateRequest, refusals: dict[str, errors.GpufleetError]
     ) -> Placement:
-        """Another replica may be at work on the same request, and the first placement stored counts."""
+        if earlier := await self._placements.of_request(request.request_id):
+            return earlier
         try:
-            return self._placements.get(request.request_id) or await self._place(request, refusals)
+            return await self._place(request, refusals)
         except _REFUSALS:
-            await self._ledger.catch_up()
-            if placement := self._placements.get(request.request_id):
-                return placement
+            # Another replica may have taken the last GPUs for this very request.
+            if earlier := await self._placements.of_request(request.request_id):
+                return earlier
             raise
 
     async def _place(
@@ -150,7 +151,7 @@ class Allocations:
                     allocation_id=f"alloc-{os.urandom(8).hex()}",
                 )
                 placement.touch_time.GetCurrentTime()
-                return await self._record(placement)
+                return await self._placements.save(placement)
         raise next(iter(refusals.values()), None) or await self._placer.shortage(
             request.gpu, fleet=request.fleet
         )
@@ -196,31 +197,9 @@ class Allocations:
             log.info("allocated", allocation=made.id, instance=instance.name, owner=made.owner)
         return _on(instance, made)
 
-    async def _record(self, placement: Placement) -> Placement:
-        """Old placements go with the same write, unless their allocation may still be held."""
-        async with self._ledger.writing():
-            if earlier := self._placements.get(placement.name):
-                return earlier
-            cutoff = time.time() - RECEIPT_SECONDS
-            old = itertools.takewhile(
-                lambda each: each.touch_time.seconds < cutoff, self._placements.values()
-            )
-            saved, deleted = [placement], []
-            for each in old:
-                if self._may_be_held(each):
-                    saved.append(copy.deepcopy(each))
-                    saved[-1].touch_time.GetCurrentTime()
-                elif each.name not in self._in_progress:
-                    deleted.append(each)
-            await self._ledger.commit(Change(saved_records=saved, deleted_records=deleted))
-        return placement
-
-    async def _forget(self, placement: Placement) -> None:
-        async with self._ledger.writing():
-            if self._placements.get(placement.name, Placement()).allocation_id == placement.allocation_id:
-                await self._ledger.commit(Change(deleted_records=[placement]))
-
     def _may_be_held(self, placement: Placement) -> bool:
+        if placement.name in self._in_progress:
+            return True
         instance = self._view.by_id(placement.instance_id)
         is_silent = instance is not None and instance.status != INSTANCE_STATUS_ONLINE
         return is_silent or (instance is not None and _holds(instance, placement.allocation_id))

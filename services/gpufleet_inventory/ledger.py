@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
+from sqlmodel import Session
 
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet_inventory.drivers_expected import Expectations
@@ -18,6 +19,7 @@ from gpufleet_rpc.handlers import Reply
 from gpufleet_rpc.lifecycle import uninterrupted
 
 _Resource = TypeVar("_Resource", bound=Message)
+_Result = TypeVar("_Result")
 Listener = Callable[[Change], Awaitable[None]]
 
 log = logs.logger("inventory")
@@ -33,15 +35,14 @@ class Ledger:
         # What it holds cannot be brought up to date, and it writes nothing more.
         self.is_superseded = asyncio.Event()
         self._store = store
+        self._running = asyncio.Lock()
         self._records: dict[type[Any], dict[str, Any]] = {}
         self.expectations = Expectations(self.records(Fleet).values())
 
-    def records(
-        self, kind: type[_Resource], order: Callable[[_Resource], int] = lambda _: 0
-    ) -> Mapping[str, _Resource]:
-        """By name, and kept up to date, with the last saved at the end. The first call blocks."""
+    def records(self, kind: type[_Resource]) -> Mapping[str, _Resource]:
+        """By name, and kept up to date. The first call blocks, so it is for the start."""
         if kind not in self._records:
-            stored: list[Any] = sorted(self._store.records(kind), key=order)
+            stored: list[Any] = self._store.records(kind)
             self._records[kind] = {each.name: each for each in stored}
         return self._records[kind]
 
@@ -82,6 +83,11 @@ class Ledger:
         """Gives the change's instances their revisions. Nobody may alter them afterwards."""
         # Even a cancelled caller must wait, or the view would miss what the database holds.
         await uninterrupted(self._commit(change))
+
+    async def run(self, work: Callable[[Session], _Result]) -> _Result:
+        """A transaction on rows that are not kept in memory. One at a time, which leaves threads free."""
+        async with self._running:
+            return await uninterrupted(asyncio.to_thread(self._store.run, work))
 
     async def catch_up(self) -> None:
         """Shows all that other replicas have stored by now."""

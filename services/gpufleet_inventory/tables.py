@@ -49,6 +49,16 @@ class Receipt(SQLModel, table=True):
     unix_time: int = Field(sa_type=BigInteger, index=True)
 
 
+class PlacementRow(SQLModel, table=True):
+    __tablename__ = "placement"
+
+    request_id: str = Field(primary_key=True)
+    allocation_id: str = Field(index=True)
+    unix_time: int = Field(sa_type=BigInteger, index=True)
+    # The whole `Placement` as binary protobuf.
+    data: bytes
+
+
 class EventRow(SQLModel, table=True):
     __tablename__ = "event"
 

@@ -150,7 +150,7 @@ async def test_old_placements_go_unless_they_are_held(inventory, add_host, run, 
     await add_host("a", count=4)
     held, released = [await allocate(inventory, "1", request_id=name) for name in ("held", "released")]
     await run("release", released.id)
-    monkeypatch.setattr("gpufleet_inventory.allocations.RECEIPT_SECONDS", -5)
+    monkeypatch.setattr("gpufleet_inventory.placements.RECEIPT_SECONDS", -5)
     await allocate(inventory, "1")
     assert await allocate(inventory, "1", request_id="held") == held
     await run("release", released.id, status=1)

@@ -12,6 +12,7 @@ from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT, AcceleratorUsage, Holder, Usage
 from gpufleet.inventory.v1 import event_service_pb2 as api
+from gpufleet.inventory.v1.allocation_service_pb2 import Placement
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE as ONLINE
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_PENDING as PENDING
@@ -22,6 +23,7 @@ from gpufleet_inventory.events import flapping, intents, storage
 from gpufleet_inventory.events.kinds import Kind
 from gpufleet_inventory.events.service import Events
 from gpufleet_inventory.ledger import Ledger
+from gpufleet_inventory.placements import Placements
 from gpufleet_inventory.store import Change, Store
 from gpufleet_rpc.errors import UnavailableError
 from tests.support.services import info_of
@@ -171,7 +173,7 @@ async def test_a_slow_watcher_catches_up_and_is_told_of_a_gap(ledger, monkeypatc
 
 
 async def test_a_database_of_the_first_schema_opens_whole(tmp_path):
-    old, fleet = host(revision=7), Fleet(name="lab")
+    old, fleet, placed = host(revision=7), Fleet(name="lab"), Placement(name="p", allocation_id="alloc-1")
     config = alembic.config.Config()
     config.set_main_option("script_location", str(database._MIGRATIONS))
     engine = sa.create_engine(f"sqlite:///{tmp_path}/old.db")
@@ -184,6 +186,9 @@ async def test_a_database_of_the_first_schema_opens_whole(tmp_path):
         execute(
             "INSERT INTO record VALUES (?, 'lab', ?)", (fleet.DESCRIPTOR.full_name, fleet.SerializeToString())
         )
+        execute(
+            "INSERT INTO record VALUES (?, 'p', ?)", (placed.DESCRIPTOR.full_name, placed.SerializeToString())
+        )
         receipt = (request.DESCRIPTOR.full_name, request.SerializeToString(), b"reply")
         execute("INSERT INTO receipt VALUES ('r', ?, ?, ?, 0)", receipt)
         execute("UPDATE counter SET value = 7")
@@ -193,5 +198,6 @@ async def test_a_database_of_the_first_schema_opens_whole(tmp_path):
         ledger = Ledger(Store(upgraded))
         assert (list(ledger.view), ledger.view.revision, ledger.records(Fleet)) == ([old], 7, {"lab": fleet})
         assert Store(upgraded).earlier_reply("r", request) == b"reply"
+        assert await Placements(ledger, bool).of_allocation("alloc-1") == placed
         assert await listed(ledger, instance="one") == []
         assert [each.from_value for each in await live_through(ledger, host("580.2"))] == ["570.1"]
