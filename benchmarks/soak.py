@@ -17,6 +17,8 @@ import pytest
 from benchmarks.churn import Churn
 from benchmarks.harness import Bench
 
+# They fill the caches, and the garbage that waits for its collector, within the warm-up.
+_UNPAUSED_ROUNDS = 400
 _ROW = "{:32}{:>22}{:>14}{:>14}  {}"
 
 
@@ -58,7 +60,7 @@ def main(minutes: float, pause: float) -> None:
                 number = next(numbers)
                 for fleet in fleets.values():
                     fleet.play_round(number)
-                time.sleep(pause)
+                time.sleep(pause if number >= _UNPAUSED_ROUNDS else 0)
                 samples.append(_sample(fleets))
             tenths.append(_medians(samples))
             print(f"\nAfter {tenth * minutes / 10:g} minutes and {number + 1} rounds:")
