@@ -95,8 +95,8 @@ class Reports:
                     self._unstored[instance_id] = waiting
             if self._unstored:
                 self._has_unstored.set()
-        for before, after in changes:
-            _log_change(before, after)
+            for before, after in changes:
+                _log_change(before, after)
 
     def _once_a_machine(
         self, instance: Instance, observation: Observation, claimed: dict[str, Instance]
