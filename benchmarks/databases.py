@@ -1,14 +1,17 @@
-"""An empty database for one run, and a way to tell whether anything was written to it."""
+"""A database for one run: making it, filling it, and telling whether anything was written to it."""
 
+import functools
 import sqlite3
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from gpufleet_rpc import state_files
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_inventory import database
+from gpufleet_inventory.store import Change, Store
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,19 @@ class Database:
     version: Callable[[], object]
 
 
+def fill(url: str | None, state_dir: Path, instances: list[Instance]) -> None:
+    """In one transaction, while no inventory runs. Their revisions count from 1."""
+    with database.opened(database.locate(url, state_dir)) as engine:
+        Store(engine).apply(Change(added=instances), revision=len(instances))
+
+
 @contextmanager
 def sqlite(folder: Path) -> Iterator[Database]:
-    state_files.make_folder(folder)
-    with closing(sqlite3.connect(path := folder / "inventory.db")) as connection:
-        yield Database(f"sqlite:///{path}", lambda: connection.execute("PRAGMA data_version").fetchone())
+    path = folder / "inventory.db"
+    with ExitStack() as held:
+        # Not before the inventory has made the file.
+        connection = functools.cache(lambda: held.enter_context(closing(sqlite3.connect(path))))
+        yield Database(f"sqlite:///{path}", lambda: connection().execute("PRAGMA data_version").fetchone())
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """An inventory and a gateway over any number of real shims, and a bare program to compare them with."""
 
 import contextlib
-import functools
 import http.client
 import json
 import re
@@ -23,10 +22,12 @@ from benchmarks import databases
 from benchmarks.harness import ANY_PORT, GPUFLEET, Bench, Started, wait_until
 from benchmarks.many_shims import ALL_WATCHED, Host
 from gpufleet.client import Client
-from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_PENDING, Instance
 from gpufleet.shim.v1.workload_service_pb2 import SetCordonRequest
 from gpufleet.shim.v1.workload_service_pb2_grpc import WorkloadServiceStub
-from gpufleet_rpc import defaults
+from gpufleet_inventory.authority import DEFAULT_LIFETIME, Authority, read_request
+from gpufleet_rpc import defaults, keys
+from gpufleet_rpc.shim_identity import ShimIdentity
 
 # A shim holds four files open.
 _SHIMS_A_PROCESS = 2500
@@ -53,14 +54,19 @@ class LargeFleet:
         self.database = bench.stack.enter_context(
             databases.postgresql(server_url) if server_url else databases.sqlite(self._state_dir)
         )
+        self._shims: list[Started] = []
+        self.start_inventory()
+        self.bytes_when_empty = self.inventory.memory_info().rss
+        self.kill_inventory()
+        databases.fill(self.database.url, self._state_dir, list(self._instances()))
+        self._shims = [self._start_shims(first) for first in range(1, size + 1, _SHIMS_A_PROCESS)]
+        for each in self._shims:
+            each.wait_for("(serving)")
+        self.sweep = self._bare_sweep()
         self.start_inventory()
         self.client = bench.stack.enter_context(Client(self._address, state_dir=self._state_dir, token=""))
         self._gateway = bench.start(GPUFLEET, "gateway", *ANY_PORT).said
-        self.bytes_when_empty = self.inventory.memory_info().rss
-        self._shims = [self._start_shims(first) for first in range(1, size + 1, _SHIMS_A_PROCESS)]
-        for each in self._shims:
-            each.wait_for(ALL_WATCHED)
-        self.wait_until_online()
+        self._wait_until_online()
 
     def start_inventory(self) -> None:
         flags = ("--listen", self._address, "--database", self.database.url)
@@ -85,17 +91,6 @@ class LargeFleet:
             self.cordon(host, reason)
         wait_until(lambda: all(self.client.get_instance(h.name).usage.cordon_reason == reason for h in hosts))
 
-    @functools.cached_property
-    def sweep(self) -> Sweep:
-        """The inventory is down meanwhile, so that the bare follower has the machine to itself."""
-        self.kill_inventory()
-        _, idle_bytes = self._follow_barely([])
-        runs = sorted(self._follow_barely(self.hosts) for _ in range(3))
-        seconds, resident = runs[1]
-        with self.reconnecting():
-            self.start_inventory()
-        return Sweep(seconds, (resident - idle_bytes) / len(self.hosts))
-
     def cordon(self, host: Host, reason: str) -> None:
         """At the shim's own socket, so that the inventory learns of it only by following."""
         socket_path = self._bench.folder / host.name / defaults.SHIM_SOCKET
@@ -113,12 +108,6 @@ class LargeFleet:
             for each in self._shims:
                 each.process.send_signal(signal.SIGCONT)
 
-    def wait_until_online(self) -> None:
-        with contextlib.closing(self.client.watch_instances()) as steps:
-            waiting = {host.name for host in self.hosts}
-            while waiting:
-                waiting -= {e.name for e in next(steps).instances if e.status == INSTANCE_STATUS_ONLINE}
-
     @contextlib.contextmanager
     def http_get(self, path: str) -> Iterator[http.client.HTTPResponse]:
         with contextlib.closing(http.client.HTTPConnection(self._gateway, timeout=120)) as connection:
@@ -135,19 +124,44 @@ class LargeFleet:
             next(step for step in steps if step["synced"])
             yield (instance for step in steps for instance in step["instances"])
 
+    def _instances(self) -> Iterator[Instance]:
+        """As `host add` or `host join` leaves them. One write each would take minutes."""
+        authority = Authority(self._state_dir, DEFAULT_LIFETIME)
+        for revision, host in enumerate(self.hosts, start=1):
+            instance = Instance(id=str(uuid.uuid4()), name=host.name, fleet="default", revision=revision)
+            instance.address, instance.status = str(host.address(self._port)), INSTANCE_STATUS_PENDING
+            if self._joined:
+                identity = ShimIdentity(self._bench.folder / host.name)
+                request = keys.certificate_request(keys.load_or_make(identity.tls.key), identity.shim_id())
+                issued = authority.certify_shim(read_request(request)[1])
+                identity.complete_join(issued.pem + authority.pem.decode())
+                instance.certificate.CopyFrom(issued.record)
+            yield instance
+
+    def _wait_until_online(self) -> None:
+        with contextlib.closing(self.client.watch_instances()) as steps:
+            waiting = {host.name for host in self.hosts}
+            while waiting:
+                waiting -= {e.name for e in next(steps).instances if e.status == INSTANCE_STATUS_ONLINE}
+
     def _start_shims(self, first: int) -> Started:
         stop = min(first + _SHIMS_A_PROCESS, len(self.hosts) + 1)
-        numbers = map(str, (self._port, first, stop, int(self._joined)))
+        numbers = map(str, (self._port, first, stop))
         command = (sys.executable, "-m", "benchmarks.many_shims", str(self._bench.folder), *numbers)
         return self._bench.start(*command, until="()")
+
+    def _bare_sweep(self) -> Sweep:
+        _, idle_bytes = self._follow_barely([])
+        _, (seconds, resident), _ = sorted(self._follow_barely(self.hosts) for _ in range(3))
+        return Sweep(seconds, (resident - idle_bytes) / len(self.hosts))
 
     def _follow_barely(self, hosts: list[Host]) -> tuple[float, int]:
         (listing := self._bench.folder / "addresses").write_text(
             "\n".join(str(host.address(self._port)) for host in hosts)
         )
-        keys = [self._state_dir / "keys"] if self._joined else []
+        folder_of_keys = [self._state_dir / "keys"] if self._joined else []
         start = time.monotonic()
-        follower = self._bench.start(*_BARE_FOLLOWER, listing, *keys, until="(following)")
+        follower = self._bench.start(*_BARE_FOLLOWER, listing, *folder_of_keys, until="(following)")
         cost = time.monotonic() - start, psutil.Process(follower.pid).memory_info().rss
         follower.kill()
         self._wait_until_shims_rest()

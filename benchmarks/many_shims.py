@@ -1,6 +1,6 @@
 """A process of real shims over simulated hardware, each on a loopback address of its own.
 
-It adds them to the inventory. Whenever all of them have sent a watcher their facts, it names the last one.
+Whenever all of them have sent a watcher their facts, it names the last one.
 """
 
 import asyncio
@@ -16,9 +16,8 @@ from unittest import mock
 
 import uvloop
 
-from gpufleet.client import Client
 from gpufleet_accelerators.settings import Settings
-from gpufleet_rpc import keys, logs
+from gpufleet_rpc import logs
 from gpufleet_rpc.addresses import TcpAddress
 from gpufleet_rpc.listening import Listen
 from gpufleet_rpc.shim_identity import ShimIdentity
@@ -60,32 +59,25 @@ def _telling_when_watched(count: int) -> type[api.InstanceInfo]:
     return InstanceInfo
 
 
-def _join(client: Client, name: str, address: TcpAddress, identity: ShimIdentity) -> None:
-    request = keys.certificate_request(keys.load_or_make(identity.tls.key), identity.shim_id())
-    identity.complete_join(client.join_instance(str(address), request, name=name).certificates)
-
-
-async def serve(folder: Path, port: int, hosts: list[Host], *, joined: bool) -> None:
+async def serve(folder: Path, port: int, hosts: list[Host]) -> None:
     originals = [model.build(folder / hosts[0].name / model.name).detect() for model in fleet.SERVERS]
     async with AsyncExitStack() as stack:
         stack.enter_context(mock.patch.object(api, "InstanceInfo", _telling_when_watched(len(hosts))))
-        client = stack.enter_context(Client(timeout=120))
+        # Real shims have a disk and a process each. These must not wait for one another's syncs or garbage.
+        stack.enter_context(mock.patch("os.fsync", lambda _file: None))
         for host in hosts:
-            address, settings = host.address(port), Settings(folder / host.name, folder / host.name)
-            if joined:
-                await asyncio.to_thread(_join, client, host.name, address, ShimIdentity(settings.state_dir))
-            config = app.Config(settings, Listen(address, tls=joined), refresh_seconds=_LIFE_SECONDS)
+            own = folder / host.name
+            listen = Listen(host.address(port), tls=ShimIdentity(own).has_joined)
+            config = app.Config(Settings(root=own, state_dir=own), listen, refresh_seconds=_LIFE_SECONDS)
             hardware = fleet.copy_of(originals[host.number % len(originals)], host.name)
             await stack.enter_async_context(app.running(config, hardware))
-            if not joined:
-                await asyncio.to_thread(client.add_instance, str(address), name=host.name, simulated=True)
-            # A real shim has a process to itself, and never waits for a collection of thousands of others.
             gc.freeze()
+        print("serving", flush=True)
         await asyncio.Event().wait()
 
 
 if __name__ == "__main__":
     signal.alarm(_LIFE_SECONDS)
     logs.configure("warning")
-    port, first, stop, joined = map(int, sys.argv[2:])
-    uvloop.run(serve(Path(sys.argv[1]), port, [*map(Host, range(first, stop))], joined=bool(joined)))
+    port, first, stop = map(int, sys.argv[2:])
+    uvloop.run(serve(Path(sys.argv[1]), port, [*map(Host, range(first, stop))]))

@@ -8,15 +8,14 @@ from pathlib import Path
 
 import grpc
 
+from benchmarks import databases
 from benchmarks.harness import Bench, Result, median_ms
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
 from gpufleet.inventory.v1.inventory_service_pb2 import GetInstanceRequest
 from gpufleet.inventory.v1.inventory_service_pb2_grpc import InventoryServiceStub
 from gpufleet.inventory.v1.offer_service_pb2 import ListOffersRequest
 from gpufleet.inventory.v1.offer_service_pb2_grpc import OfferServiceStub
-from gpufleet_inventory import database
 from gpufleet_inventory.paging import DEFAULT_PAGE_SIZE
-from gpufleet_inventory.store import Change, Store
 from gpufleet_sim.fleet import SERVERS
 
 INSTANCES = 10_000
@@ -28,7 +27,7 @@ _REQUESTS = {
 
 
 def first_page(bench: Bench) -> Iterator[Result]:
-    _fill(Path(bench.environment["GPUFLEET_STATE_DIR"]), list(_instances(bench.folder)))
+    databases.fill(None, Path(bench.environment["GPUFLEET_STATE_DIR"]), list(_instances(bench.folder)))
     with grpc.insecure_channel(bench.inventory(), [("grpc.enable_http_proxy", 0)]) as channel:
         inventory, offers = InventoryServiceStub(channel), OfferServiceStub(channel)
         one = GetInstanceRequest(name="node-1")
@@ -63,9 +62,3 @@ def _instances(folder: Path) -> Iterator[Instance]:
         for each in chance.sample(list(instance.info.accelerators), chance.randrange(9)):
             instance.usage.accelerators.add(accelerator_id=each.id).holders.add(name="train")
         yield instance
-
-
-def _fill(state_dir: Path, instances: list[Instance]) -> None:
-    state_dir.mkdir(mode=0o700)
-    with database.opened(database.locate(None, state_dir)) as engine:
-        Store(engine).apply(Change(added=instances), revision=len(instances))
