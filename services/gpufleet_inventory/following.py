@@ -87,6 +87,9 @@ class _Follower:
                 await self._follow(shim)
         except errors.GpufleetError as error:
             self._fail(str(error))
+        except asyncio.CancelledError as cancellation:
+            # tenacity keeps it in a cycle, where its frames would keep the call, and that the connection.
+            raise cancellation.with_traceback(None) from None
         except Exception:
             logs.logger("inventory").exception("following failed", address=str(self._route.address))
             self._fail("The inventory failed to follow it. Its log has the cause.")

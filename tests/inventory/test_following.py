@@ -1,6 +1,8 @@
 import asyncio
+import gc
 from contextlib import closing
 
+import psutil
 import pytest
 from google.protobuf.unknown_fields import UnknownFieldSet
 from structlog.testing import capture_logs
@@ -205,3 +207,20 @@ def test_the_main_driver_is_that_of_the_most_accelerators(accelerators, vendor):
         drivers=[GpuDriver(vendor=name) for name in ("amd", "intel", "nvidia")],
     )
     assert getattr(main_driver(info), "vendor", None) == vendor
+
+
+async def test_a_removed_hosts_connection_ends_without_the_garbage_collector(services, inventory):
+    peer = await services.peer("watch")
+    await inventory.add(peer.address, "a")
+    await inventory.when("a", lambda instance: instance.HasField("info"))
+
+    def connections():
+        return [each for each in psutil.Process().net_connections() if each.raddr[1:] == (peer.address.port,)]
+
+    assert connections()
+    gc.disable()
+    try:
+        await inventory.remove("a")
+        await eventually(lambda: not connections())
+    finally:
+        gc.enable()
