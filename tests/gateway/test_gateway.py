@@ -235,3 +235,12 @@ async def test_remembered_json_is_never_outdated(room):
         )
         expected = to_dict(reply)
         assert json.loads(await encoder.encode(reply)) == expected
+
+
+async def test_new_instances_take_the_place_of_those_that_are_listed_no_more(monkeypatch):
+    encoder = Encoder()
+    for number in range(20):
+        listed = [Instance(id="lasting"), Instance(id=f"passing-{number}")]
+        await encoder.encode(api.ListInstancesResponse(instances=listed))
+        monkeypatch.setattr("gpufleet_gateway.encoding.UNASKED_SECONDS", 0)
+    assert list(encoder._remembered) == ["lasting", "passing-19"]
