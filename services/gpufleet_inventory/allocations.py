@@ -95,8 +95,9 @@ class Allocations:
 
     async def _holder_of(self, allocation_id: str) -> Instance | None:
         """A placement spares a search of the fleet, and knows of what is not reported yet."""
-        if placement := await self._placements.of_allocation(allocation_id):
-            return self._view.by_id(placement.instance_id)
+        placement = await self._placements.of_allocation(allocation_id)
+        if placement and (asked := self._view.by_id(placement.instance_id)):
+            return asked
         return next((each for each in self._view if _holds(each, allocation_id)), None)
 
     async def _allocate(self, request: api.AllocateRequest) -> Allocation:

@@ -199,3 +199,13 @@ async def test_the_commands(add_host, run):
     await run("release", made["id"])
     repeated = await run(*everything, status=1)
     assert (repeated.stdout, f"{made['id']}, which was released" in repeated.stderr) == ("", True)
+
+
+async def test_an_allocation_is_released_on_a_host_that_was_removed_and_added_again(inventory, add_host):
+    shim, made = await add_host("a", count=1), await allocate(inventory, "1")
+    await inventory.remove("a", force=True)
+    await inventory.add(f"unix:{shim.state_dir}/shim.sock")
+    await inventory.when("a", online)
+    stub = AllocationServiceStub(inventory.channel)
+    await stub.Release(api.ReleaseRequest(id=made.id), metadata=inventory.admin)
+    assert not (await inventory.get("a")).usage.allocations
