@@ -1,13 +1,14 @@
 """Who may do what in the inventory: the guard, and the TokenService behind it."""
 
 import asyncio
+import contextlib
 import copy
 import re
 from pathlib import Path
 
 from gpufleet.inventory.v1 import token_service_pb2 as api
 from gpufleet.inventory.v1.token_service_pb2 import Token
-from gpufleet_inventory import naming, paging
+from gpufleet_inventory import naming, paging, replica
 from gpufleet_inventory.events import intents
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.store import Change, Exchange
@@ -95,6 +96,16 @@ class Access:
             return reply
 
         return await self._ledger.once(request, revoke)
+
+    async def keep_reading_admin_token(self) -> None:
+        """A replica that replaces the file may fail to tell so, and a shared folder may show it late."""
+        while True:
+            await asyncio.sleep(replica.HEARTBEAT_SECONDS)
+            with contextlib.suppress(OSError, ValueError, errors.GpufleetError):
+                secret = await asyncio.to_thread(self._file.read_text)
+                if tokens.sha256(secret) != self._admin.secret_sha256:
+                    self._admin = self._read_admin_token()
+                    self._index()
 
     async def _take_in(self, change: Change) -> None:
         names = {each.name for each in change.records if isinstance(each, Token)}

@@ -85,12 +85,14 @@ async def running(config: Config) -> AsyncIterator[Address]:
 
 async def _start_anew_when_superseded(config: Config, ledger: Ledger, stack: AsyncExitStack) -> None:
     while await ledger.is_superseded.wait():
-        await lifecycle.uninterrupted(stack.aclose())
         try:
+            await lifecycle.uninterrupted(stack.aclose())
             _, ledger = await _start(config, stack)
             log.warning("started anew, as the database was restored or had moved far ahead")
-        except GpufleetError as error:
-            log.error("could not start anew", reason=str(error))
+        except Exception as error:
+            log.error(
+                "could not start anew", reason=str(error), exc_info=not isinstance(error, GpufleetError)
+            )
             await asyncio.sleep(_RESTART_PAUSE_SECONDS)
 
 
@@ -133,6 +135,7 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, Ledger
     await enter(fleets.following())
     await enter(lifecycle.in_background(ledger.keep_up()))
     await enter(lifecycle.in_background(Renewals(ledger, authority, dialer).keep_up()))
+    await enter(lifecycle.in_background(access.keep_reading_admin_token()))
     bound = await enter(server.serving("inventory", services, access.guard, endpoints, counts))
     return bound[0], ledger
 

@@ -1,7 +1,7 @@
 """Finds the database, opens it and brings its schema up to date."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import alembic.command
@@ -14,8 +14,8 @@ from gpufleet_inventory import sqlite
 from gpufleet_rpc import state_files
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError
 
-# An SQLite file, or a PostgreSQL database.
-Location = Path | sa.URL
+# An SQLite file, or the settings for a PostgreSQL database.
+Location = Path | Mapping[str, str]
 
 _MIGRATIONS = Path(__file__).with_name("migrations")
 
@@ -23,29 +23,28 @@ _MIGRATIONS = Path(__file__).with_name("migrations")
 def locate(url: str | None, state_dir: Path) -> Location:
     if not url:
         return state_dir / "inventory.db"
-    try:
+    if url.startswith(("postgresql://", "postgres://")):
+        from gpufleet_inventory import postgres
+
+        if (server := postgres.parse(url)) is not None:
+            return server
+    with suppress(sa.exc.ArgumentError, ValueError):
         parsed = sa.make_url(url)
-    except (sa.exc.ArgumentError, ValueError):
-        parsed = None
-    # A password's bare @ would leave the rest of it in the host's name, and so in messages.
-    if parsed and parsed.get_backend_name() in ("postgresql", "postgres") and "@" not in (parsed.host or ""):
-        return parsed.set(drivername="postgresql")
-    if parsed and parsed.get_backend_name() == "sqlite" and parsed.database not in (None, "", ":memory:"):
-        return Path(str(parsed.database)).resolve()
+        if parsed.get_backend_name() == "sqlite" and parsed.database not in (None, "", ":memory:"):
+            return Path(str(parsed.database)).resolve()
     # The URL is not repeated, as it may hold a password.
     raise InvalidArgumentError(
-        "The database must be a URL such as sqlite:////srv/fleet.db or postgresql://user@host/gpufleet. "
-        "In a password, write @ as %40."
+        "The database must be a URL such as sqlite:////srv/fleet.db or postgresql://user@host/gpufleet, "
+        "with no parameters but libpq's. In a password, write @ as %40, / as %2F and % as %25."
     )
 
 
 def describe(location: Location) -> str:
     if isinstance(location, Path):
         return str(location)
-    bare = sa.URL.create(
-        "postgresql", location.username, None, location.host, location.port, location.database
-    )
-    return str(bare)
+    from gpufleet_inventory import postgres
+
+    return postgres.describe(location)
 
 
 def reason(error: Exception) -> str:
@@ -69,6 +68,10 @@ def opened(location: Location) -> Iterator[sa.Engine]:
             )
             held.enter_context(sqlite.exclusive(location, refusal))
         engine = held.enter_context(connected(location))
+        if not isinstance(location, Path):
+            from gpufleet_inventory import postgres
+
+            postgres.end_silent_transactions(engine)
         migrate(engine, location)
         yield engine
 
@@ -81,7 +84,7 @@ def connected(location: Location, *, only_reads: bool = False) -> Iterator[sa.En
     else:
         from gpufleet_inventory import postgres
 
-        engine = postgres.engine(location)
+        engine = postgres.engine(location, only_reads=only_reads)
     try:
         yield engine
     finally:

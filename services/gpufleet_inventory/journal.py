@@ -10,6 +10,7 @@ from gpufleet_inventory.tables import JournalRow
 from gpufleet_rpc.errors import UnavailableError
 
 KEPT_CHANGES = 10_000
+READING_ANEW = "The inventory is reading its database anew. Try again in a moment."
 
 # Built once, as every write runs them.
 _APPEND = insert(JournalRow)
@@ -18,7 +19,7 @@ _FROM = select(JournalRow).where(JournalRow.number >= sa.bindparam("first")).ord
 
 
 class SupersededError(UnavailableError):
-    """A backup was restored, or more has changed than the journal holds."""
+    """What is in memory cannot be brought up to date, as after a restore or more changes than are kept."""
 
 
 def last(session: Session) -> int:
@@ -38,5 +39,5 @@ def after(session: Session, number: int) -> Sequence[sa.Row[Any]]:
     has_place = rows[0].number == max(number, 1) if rows else not number
     later = [row for row in rows if row.number > number]
     if not has_place or any(row.is_restore for row in later):
-        raise SupersededError("The inventory is reading its database anew. Try again in a moment.")
+        raise SupersededError(READING_ANEW)
     return later

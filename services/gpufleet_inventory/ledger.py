@@ -11,7 +11,7 @@ from sqlmodel import Session
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet_inventory.drivers_expected import Expectations
 from gpufleet_inventory.events.history import History
-from gpufleet_inventory.journal import SupersededError
+from gpufleet_inventory.journal import READING_ANEW, SupersededError
 from gpufleet_inventory.store import Change, Store, Stored
 from gpufleet_inventory.view import View
 from gpufleet_rpc import errors, logs, request_ids
@@ -101,13 +101,16 @@ class Ledger:
             await self.replica.wait_for_news()
             try:
                 async with self.replica.turn:
-                    await uninterrupted(self.replica.rebalance())
+                    await uninterrupted(self.replica.rebalance(self._catch_up))
                 await self.catch_up()
             except SupersededError:
+                self.is_superseded.set()
                 return
             except errors.GpufleetError as error:
                 if str(error) != failure:
                     log.error("database unreachable", reason=(failure := str(error)))
+            except Exception:
+                log.exception("the database could not be followed")
             else:
                 if failure:
                     log.info("database online")
@@ -127,6 +130,8 @@ class Ledger:
         await self._show(Stored(change, revision, entry))
 
     async def _catch_up(self) -> None:
+        if self.is_superseded.is_set():
+            raise SupersededError(READING_ANEW)
         known = (self.view.revision, self.history.sequence, list(self._records))
         try:
             news = await asyncio.to_thread(self._store.news, *known)
@@ -137,6 +142,20 @@ class Ledger:
             await self._show(news)
 
     async def _show(self, stored: Stored) -> None:
+        try:
+            self._remember(stored)
+        except Exception:
+            # The store has moved on, and will not bring this change again.
+            log.exception("a stored change could not be shown")
+            self.is_superseded.set()
+            raise SupersededError(READING_ANEW) from None
+        for listener in list(self.on_change):
+            try:
+                await listener(stored.change)
+            except Exception:
+                log.exception("a stored change could not be acted on")
+
+    def _remember(self, stored: Stored) -> None:
         change = stored.change
         for each in change.records:
             self._records.get(type(each), {}).pop(each.name, None)
@@ -149,8 +168,3 @@ class Ledger:
             removed_ids = [each for each in change.removed_ids if self.view.by_id(each)]
             self.view.advance(stored.revision, [*change.added, *change.updated], removed_ids)
         self.history.advance(stored.history)
-        for listener in list(self.on_change):
-            try:
-                await listener(change)
-            except Exception:
-                log.exception("a stored change could not be acted on")

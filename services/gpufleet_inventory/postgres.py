@@ -1,11 +1,16 @@
 """Connections to PostgreSQL that never hang, and the advisory locks that gpufleet takes there."""
 
 import enum
+import itertools
+import os
+import re
+import threading
 import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
+from urllib.parse import quote
 
 import psycopg
 import sqlalchemy as sa
@@ -15,12 +20,8 @@ SILENCE_SECONDS = 15.0
 # Longer, so that a wait for a silent session's lock succeeds.
 ANSWER_SECONDS = 25.0
 
-_DEFAULTS = {
-    "application_name": "gpufleet",
-    "client_encoding": "utf8",
-    "connect_timeout": 5,
-    "tcp_user_timeout": 10_000,
-}
+# The parameters of libpq, which may hold a password.
+Settings = Mapping[str, str]
 
 
 class Lock(enum.IntEnum):
@@ -43,27 +44,61 @@ OUR_LOCKS = f"""
 """
 
 
-def engine(url: sa.URL) -> sa.Engine:
+def parse(url: str) -> Settings | None:
+    """None if it is unfit. libpq's own reason may quote the password."""
+    try:
+        server = {key: str(value) for key, value in psycopg.conninfo.conninfo_to_dict(url).items()}
+    except (psycopg.Error, ValueError):
+        return None
+    # A password's bare @ or / would leave the rest of it in these, and so in messages.
+    has_stray = "@" in server.get("host", "") + server.get("dbname", "") or "?" in server.get("user", "")
+    return None if has_stray or not re.fullmatch("[0-9,]*", server.get("port", "")) else server
+
+
+def describe(server: Settings) -> str:
+    user, hosts, ports, name = (server.get(key, "") for key in ("user", "host", "port", "dbname"))
+    places = (
+        (f"[{host}]" if ":" in host else quote(host, safe="")) + (port and f":{port}")
+        for host, port in itertools.zip_longest(hosts.split(","), ports.split(","), fillvalue="")
+    )
+    return f"postgresql://{user and f'{user}@'}{','.join(places)}/{name}"
+
+
+def engine(server: Settings, *, only_reads: bool) -> sa.Engine:
     return sa.create_engine(
         "postgresql+psycopg://",
-        creator=lambda: _Connection.connect(**settings(url)),
+        creator=lambda: _Connection.connect(**with_defaults(server, only_reads=only_reads)),
         isolation_level="REPEATABLE READ",
         pool_pre_ping=True,
     )
 
 
-def settings(url: sa.URL) -> dict[str, Any]:
-    """For libpq, which takes the rest from its own variables and files."""
-    _, given = url.set(drivername="postgresql+psycopg").get_dialect()().create_connect_args(url)
-    return _DEFAULTS | dict(given)
+def with_defaults(server: Settings, *, only_reads: bool = False) -> dict[str, Any]:
+    """libpq takes the rest from its own variables and files."""
+    defaults = {
+        "fallback_application_name": "gpufleet",
+        "client_encoding": "utf8",
+        "tcp_user_timeout": 10_000,
+    }
+    if "PGCONNECT_TIMEOUT" not in os.environ:
+        defaults["connect_timeout"] = 5
+    # A standby grants advisory locks too, so a replica would stay there after a failover.
+    if "PGTARGETSESSIONATTRS" not in os.environ and not only_reads:
+        defaults["target_session_attrs"] = "read-write"
+    return {**defaults, **server}
 
 
-def ending_when_silent() -> str:
-    milliseconds = round(SILENCE_SECONDS * 1000)
-    return (
-        f"SELECT set_config('idle_session_timeout', '{milliseconds}', false), "
-        f"set_config('idle_in_transaction_session_timeout', '{milliseconds}', false)"
-    )
+def end_silent_transactions(engine: sa.Engine) -> None:
+    """Or the rows that a paused replica has locked would stay so."""
+
+    @sa.event.listens_for(engine, "connect")
+    def limit(connection: Any, _record: object) -> None:
+        connection.execute(ending_when_silent("idle_in_transaction_session_timeout"))
+        connection.commit()
+
+
+def ending_when_silent(setting: str) -> str:
+    return f"SELECT set_config('{setting}', '{round(SILENCE_SECONDS * 1000)}', false)"
 
 
 def ending_the_stuck() -> str:
@@ -86,14 +121,30 @@ def key_of(name: bytes) -> int:
 
 @contextmanager
 def holding(engine: sa.Engine, lock: Lock) -> Iterator[sa.Connection]:
-    """The connection's next snapshot has all that the last holder wrote."""
-    with engine.connect() as connection:
+    """Each statement sees all that was written before it. Only a pause of this process loses the lock."""
+    with engine.connect().execution_options(isolation_level="READ COMMITTED") as connection:
         try:
             connection.exec_driver_sql(f"SELECT pg_advisory_lock({lock}, 0)")
-            connection.commit()
-            yield connection
+            with _never_silent(connection.connection.driver_connection):
+                yield connection
         finally:
             connection.invalidate()
+
+
+@contextmanager
+def _never_silent(connection: Any) -> Iterator[None]:
+    def keep_talking() -> None:
+        with suppress(psycopg.Error):
+            while not is_over.wait(SILENCE_SECONDS / 5):
+                connection.execute("SELECT")
+
+    is_over = threading.Event()
+    (talking := threading.Thread(target=keep_talking)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        talking.join()
 
 
 class _Connection(psycopg.Connection[Any]):

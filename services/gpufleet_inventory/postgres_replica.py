@@ -10,14 +10,15 @@ import json
 import math
 import os
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 import psycopg
 import sqlalchemy as sa
 
 from gpufleet_inventory import postgres, replica
-from gpufleet_inventory.postgres import OUR_LOCKS, Lock, key_of
+from gpufleet_inventory.journal import SupersededError
+from gpufleet_inventory.postgres import OUR_LOCKS, Lock, Settings, key_of
 from gpufleet_inventory.replica import SHARES, Replica
 from gpufleet_inventory.store import unavailable_on_failure
 from gpufleet_rpc import errors, lifecycle, logs
@@ -32,22 +33,26 @@ log = logs.logger("inventory")
 
 
 @contextlib.asynccontextmanager
-async def joined(engine: sa.Engine, url: sa.URL, authority: bytes) -> AsyncIterator[Replica]:
-    member = _Member(engine, url, authority)
+async def joined(engine: sa.Engine, server: Settings, authority: bytes) -> AsyncIterator[Replica]:
+    member = _Member(engine, server, authority)
     try:
-        await member.rebalance()
+        # Nothing is loaded yet, so there is nothing to catch up with.
+        await member.rebalance(catch_up=lambda: asyncio.sleep(0))
         async with lifecycle.in_background(member.keep_listening(), lifecycle.abort):
             yield member
     finally:
+        member.may_join = False
         async with member.turn:
             member.leave()
 
 
 class _Member(Replica):
-    def __init__(self, engine: sa.Engine, url: sa.URL, authority: bytes) -> None:
+    def __init__(self, engine: sa.Engine, server: Settings, authority: bytes) -> None:
         super().__init__(engine)
         self._shares = frozenset()
-        self._url = url
+        # A deploy may outlast the inventory's stop.
+        self.may_join = True
+        self._server = server
         self._authority = authority
         self._id = os.urandom(8).hex()
         self._session: sa.Connection | None = None
@@ -66,7 +71,7 @@ class _Member(Replica):
             session.invalidate()
             session.close()
 
-    async def rebalance(self) -> None:
+    async def rebalance(self, catch_up: Callable[[], Awaitable[None]]) -> None:
         if time.monotonic() < self._rebalance_due:
             return
         locks = await self._ask_or_rejoin(f"SELECT kind, key FROM ({OUR_LOCKS}) AS locks")
@@ -79,6 +84,11 @@ class _Member(Replica):
             await self._ask(f"{each_share} pg_advisory_unlock({Lock.SHARE}, share)", shares=surplus)
         elif wanted := sorted(free)[: due - len(self._shares)]:
             won = await self._ask(f"{each_share} pg_try_advisory_lock({Lock.SHARE}, share)", shares=wanted)
+            try:
+                await catch_up()
+            except Exception:
+                self.leave()
+                raise
             await self._hold(self._shares.union(share for (share,) in won))
 
     async def lock_writes(self) -> None:
@@ -128,7 +138,9 @@ class _Member(Replica):
             await asyncio.sleep(replica.HEARTBEAT_SECONDS)
 
     async def _listen(self) -> None:
-        listener = await psycopg.AsyncConnection.connect(autocommit=True, **postgres.settings(self._url))
+        listener = await psycopg.AsyncConnection.connect(
+            autocommit=True, **postgres.with_defaults(self._server)
+        )
         try:
             statement = f"SELECT pg_advisory_lock_shared({Lock.LISTENING}, 0); LISTEN {_CHANNEL}"
             while True:
@@ -168,13 +180,16 @@ class _Member(Replica):
         return await self._ask(statement)
 
     def _join(self) -> None:
+        if not self.may_join:
+            raise errors.UnavailableError("The inventory is stopping.")
         with unavailable_on_failure():
             self._session = self.engine.connect()
-        self._execute(postgres.ending_when_silent())
+        self._execute(postgres.ending_when_silent("idle_session_timeout"))
         self._execute(f"SELECT pg_advisory_lock_shared({Lock.MEMBER}, {key_of(self._authority)})")
         if self._execute(postgres.members_without(self._authority)):
             self.leave()
-            raise errors.UnavailableError(
+            # If it was a member before, a restore has put other keys into its folder.
+            raise SupersededError(
                 "A replica with another certificate authority is using the database. "
                 "Give every replica the same state folder."
             )

@@ -35,8 +35,11 @@ class Replica:
         """Where changes are written."""
         return self.engine
 
-    async def rebalance(self) -> None:
-        """Needs the turn. Takes the shares that are due to it, and gives up the rest."""
+    async def rebalance(self, catch_up: Callable[[], Awaitable[None]]) -> None:
+        """Needs the turn. Takes the shares that are due to it, and gives up the rest.
+
+        It catches up before it acts on a share, as the last holder may have written a moment ago.
+        """
 
     async def lock_writes(self) -> None:
         """Needs the turn. Keeps the other replicas from writing."""

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from gpufleet_rpc import state_files
 
 _DAMAGE = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+_COMPANIONS = ("-wal", "-shm")
 
 
 def engine(path: Path, *, only_reads: bool) -> sa.Engine:
@@ -38,21 +39,30 @@ def is_damaged(path: Path) -> bool:
         return getattr(error, "sqlite_errorname", _DAMAGE[0]).startswith(_DAMAGE)
 
 
-def set_aside(path: Path) -> Path:
-    with exclusive(path, f"{path} is damaged, and an inventory is using it. Stop that one first."):
-        kept = state_files.set_aside(path)
-        for suffix in ("-wal", "-shm"):
-            if (companion := Path(f"{path}{suffix}")).exists():
-                companion.rename(f"{kept}{suffix}")
+def make_usable(path: Path) -> list[Path]:
+    """Puts a new file in the place of one that is damaged or gone. It returns what it has set aside."""
+    if path.exists() and not is_damaged(path):
+        return []
+    with exclusive(path, f"{path} is damaged or gone, and an inventory is using it. Stop that one first."):
+        kept = [state_files.set_aside(path)] if path.exists() else []
+        for suffix in _COMPANIONS:
+            if kept and (companion := Path(f"{path}{suffix}")).exists():
+                companion.rename(f"{kept[0]}{suffix}")
+        create(path)
     return kept
 
 
 def create(path: Path) -> None:
     """Never empty, not even after a crash, so that an empty one is known to be damaged."""
+    if path.exists():
+        return
+    # SQLite would play a deleted file's log into the new one.
+    for suffix in _COMPANIONS:
+        if (companion := Path(f"{path}{suffix}")).exists():
+            state_files.set_aside(companion)
     with closing(sqlite3.connect(":memory:")) as blank:
         blank.execute("PRAGMA user_version = 0")
-        if not path.exists():
-            state_files.read_or_make(path, blank.serialize)
+        state_files.read_or_make(path, blank.serialize)
 
 
 def _lock_file(path: Path) -> Path:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
@@ -87,20 +87,22 @@ class View:
                 while (instance := self.by_id(instance_id)) and not condition(instance):
                     await self.changed.wait()
 
-    def advance(self, revision: int, instances: Iterable[Instance], removed_ids: Iterable[str]) -> None:
+    def advance(self, revision: int, instances: Sequence[Instance], removed_ids: Iterable[str]) -> None:
         for removed_id in removed_ids:
             self._unindex(self._by_id.pop(removed_id).instance)
             self._removals.append((revision, removed_id))
             if len(self._removals) > REMEMBERED_REMOVALS:
                 self._removals_known_after, _ = self._removals.popleft()
+        # All first, as a name may have passed from one of them to another.
+        for instance in instances:
+            if earlier := self._by_id.pop(instance.id, None):
+                self._unindex(earlier.instance)
         for instance in instances:
             self._put(instance)
         self.revision = revision
         self.changed.notify()
 
     def _put(self, instance: Instance) -> None:
-        if earlier := self._by_id.pop(instance.id, None):
-            self._unindex(earlier.instance)
         # A message that was edited holds on to all that it ever held. One that is parsed anew does not.
         data = instance.SerializeToString()
         self._by_id[instance.id] = Entry(Instance.FromString(data), data)

@@ -4,6 +4,7 @@ import json
 import random
 import stat
 import subprocess
+import time
 import zipfile
 
 import pytest
@@ -18,6 +19,7 @@ from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_sim.nvidia import add_nvidia
 from tests.allocation.test_fleet import allocate
 from tests.events.conftest import Story
+from tests.events.test_webhook import receiver  # noqa: F401
 from tests.inventory.test_following import online
 from tests.inventory.test_joining import Host
 from tests.support.databases import Database
@@ -190,3 +192,78 @@ async def test_the_keys_must_be_those_of_the_replicas(services, postgres, stoppe
         backups.back_up(url, folder, tmp_path / "mixed")
     with pytest.raises(FailedPreconditionError, match="their --state-dir"):
         backups.restore(url, folder, backup, force=True)
+
+
+async def test_a_restore_that_packs_slowly_is_not_taken_for_stuck(
+    services, postgres, stopped_fleet, monkeypatch
+):
+    def pack_slowly(*arguments, pack=archive.pack):
+        time.sleep(2.5)
+        pack(*arguments)
+
+    monkeypatch.setattr("gpufleet_inventory.replica.HEARTBEAT_SECONDS", 0.1)
+    inventory = await services.inventory(database_url=(url := postgres.new_database()))
+    monkeypatch.setattr("gpufleet_inventory.postgres.SILENCE_SECONDS", 2)
+    monkeypatch.setattr(archive, "pack", pack_slowly)
+    await asyncio.to_thread(backups.restore, url, inventory.state_dir, stopped_fleet[1], force=True)
+    await names_become(inventory, ["one"])
+
+
+async def test_a_webhook_that_moves_on_does_not_stop_a_restore(
+    postgres, stopped_fleet, tmp_path, monkeypatch
+):
+    def pack_meanwhile(*arguments, pack=archive.pack):
+        Database(url, tmp_path).execute("UPDATE counter SET value = value + 1")
+        pack(*arguments)
+
+    backups.restore(url := postgres.new_database(), tmp_path / "new", stopped_fleet[1], force=False)
+    monkeypatch.setattr(archive, "pack", pack_meanwhile)
+    assert backups.restore(url, tmp_path / "new", stopped_fleet[1], force=True).kept
+
+
+async def test_the_webhooks_place_in_a_replaced_history_is_not_kept(
+    services,
+    stopped_fleet,
+    receiver,  # noqa: F811
+    database_url,
+    db,
+    monkeypatch,
+):
+    async def post_and_restore(_webhook, _client, event):
+        if event.instance == "c":
+            monkeypatch.undo()
+            backups.restore(database_url, inventory.state_dir, stopped_fleet[1], force=True)
+
+    inventory = await services.inventory(webhook_url=receiver.url)
+    monkeypatch.setattr("gpufleet_inventory.events.webhook._Webhook._post", post_and_restore)
+    for name in "abc":
+        await inventory.add(f"unix:/nowhere/{name}", name, simulated=True)
+    await names_become(inventory, ["one"])
+    await inventory.add("unix:/nowhere", "later", simulated=True)
+    await eventually(lambda: "later" in [each["instance"] for each in receiver.taken])
+
+
+def test_the_log_of_a_deleted_file_is_not_played_into_a_new_one(stopped_fleet):
+    folder, backup = stopped_fleet
+    with database.opened(folder / "inventory.db") as engine:
+        Store(engine).apply(Change(added=[Instance(id="id-2", name="two")]), 2)
+        log = (folder / "inventory.db-wal").read_bytes()
+    (folder / "inventory.db").unlink()
+    (folder / "inventory.db-wal").write_bytes(log)
+    assert backups.restore(None, folder, backup, force=False).instances == 1
+    assert [each.read_bytes() for each in folder.glob("inventory.db-wal.damaged-*")] == [log]
+
+
+def test_a_file_that_was_deleted_under_its_inventory_is_not_restored(stopped_fleet):
+    folder, backup = stopped_fleet
+    with database.opened(folder / "inventory.db"):
+        (folder / "inventory.db").unlink()
+        with pytest.raises(FailedPreconditionError, match="Stop that one first"):
+            backups.restore(None, folder, backup, force=True)
+
+
+def test_another_user_may_not_restore_keys_that_their_owner_could_not_read(stopped_fleet, monkeypatch):
+    folder, backup = stopped_fleet
+    monkeypatch.setattr("os.geteuid", lambda: folder.stat().st_uid + 1)
+    with pytest.raises(FailedPreconditionError, match="as that user"):
+        backups.restore(None, folder, backup, force=True)

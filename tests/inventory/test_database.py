@@ -105,6 +105,26 @@ def test_a_server_that_is_down_is_named_without_the_password(tmp_path, url):
     assert "hunter2" not in str(refusal.value)
 
 
+def test_a_url_is_read_as_libpq_reads_it(postgres, tmp_path):
+    url = postgres.new_database().replace("@", f"@{free_address()},")
+    with database.opened(location := database.locate(url, tmp_path)):
+        assert database.describe(location) == url
+    assert database.locate("postgresql://%2Frun%2Fpg/fleet", tmp_path) == {
+        "host": "/run/pg",
+        "dbname": "fleet",
+    }
+
+
+def test_a_server_that_only_reads_serves_a_backup_and_no_inventory(postgres, tmp_path):
+    db = Database(url := postgres.new_database(), tmp_path)
+    with database.opened(db.location):
+        db.execute(f"ALTER DATABASE {url.rpartition('/')[2]} SET default_transaction_read_only = on")
+    with pytest.raises(FailedPreconditionError, match="read-only"), database.opened(db.location):
+        pass
+    with database.connected(db.location, only_reads=True) as engine, engine.connect() as connection:
+        assert database.schema_of(connection, db.location)
+
+
 async def test_a_name_that_no_database_can_hold_is_just_not_found(inventory):
     async with refused("NOT_FOUND"):
         await EventServiceStub(inventory.channel).ListEvents(ListEventsRequest(instance="a\0b"))
@@ -112,7 +132,14 @@ async def test_a_name_that_no_database_can_hold_is_just_not_found(inventory):
 
 @pytest.mark.parametrize(
     "url",
-    ["fleet.db", "sqlite://", "mysql://me:hunter2@db/fleet", "a://b:c", "postgresql://me:p@hunter2@db/fleet"],
+    [
+        *("fleet.db", "sqlite://", "mysql://me:hunter2@db/fleet", "a://b:c", "postgresql://db?hunter2"),
+        "postgresql://db?password=hunter2@x",
+        *(
+            f"postgresql://me:{bare}@db/fleet"
+            for bare in ("p@hunter2", "p@ss/hunter2", "hunter2/", "hunter2%")
+        ),
+    ],
 )
 def test_a_bad_url_is_refused_and_not_repeated(tmp_path, url):
     with pytest.raises(InvalidArgumentError, match="such as sqlite:") as refusal:

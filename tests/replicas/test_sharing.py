@@ -130,6 +130,15 @@ async def test_tokens_are_made_and_revoked_for_every_replica(inventory, other):
     assert await is_accepted(other, (inventory.state_dir / "admin.token").read_text().strip())
 
 
+async def test_a_new_admin_token_reaches_every_replica_though_the_database_fails(inventory, other, db):
+    with db.full():
+        async with refused("UNAVAILABLE"):
+            request = tokens_api.RevokeTokenRequest(name="admin")
+            await TokenServiceStub(inventory.channel).RevokeToken(request, metadata=inventory.admin)
+    await eventually(lambda: is_accepted(other, (inventory.state_dir / "admin.token").read_text().strip()))
+    assert not await is_accepted(other, inventory.token)
+
+
 async def test_one_replica_delivers_the_webhook_and_the_next_goes_on(services, db, receiver):  # noqa: F811
     replicas = [await services.inventory(webhook_url=receiver.url) for _ in range(2)]
     for name in "abcd":
@@ -193,8 +202,10 @@ def test_a_server_that_does_not_answer_is_given_up(db, monkeypatch):
 
 async def test_a_session_that_is_stuck_with_the_lock_is_ended(inventory, db, monkeypatch):
     monkeypatch.setattr(postgres, "SILENCE_SECONDS", 2)
-    with database.connected(db.location) as engine, postgres.holding(engine, postgres.Lock.WRITING):
+    with database.connected(db.location) as engine, engine.connect() as stuck:
+        stuck.exec_driver_sql(f"SELECT pg_advisory_lock({postgres.Lock.WRITING}, 0)")
         assert (await inventory.add("unix:/nowhere", "a", simulated=True)).name == "a"
+        stuck.invalidate()
 
 
 async def test_one_that_is_further_behind_than_the_journal_writes_nothing(db, monkeypatch):

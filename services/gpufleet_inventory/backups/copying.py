@@ -1,5 +1,6 @@
 """Copies a fleet out of a database and into one, while inventories serve from it. Every function blocks."""
 
+import os
 import secrets
 import shutil
 import sys
@@ -68,9 +69,8 @@ def restore(database_url: str | None, state_dir: Path, path: Path | None, *, for
     name = database.describe(location)
     with database.failing_as(f"restore {path or 'standard input'} to {name}"), ExitStack() as stack:
         source, keys = stack.enter_context(_unpacked(path))
-        kept = (
-            [sqlite.set_aside(location)] if isinstance(location, Path) and sqlite.is_damaged(location) else []
-        )
+        _check_owner(state_dir)
+        kept = sqlite.make_usable(location) if isinstance(location, Path) else []
         target = stack.enter_context(_locked(location))
         if not force and any(_count(target, table) for table in ("instance", "record")):
             raise FailedPreconditionError(
@@ -89,6 +89,17 @@ def restore(database_url: str | None, state_dir: Path, path: Path | None, *, for
             state_files.write_durably(state_dir / key_name, data)
         target.commit()
     return Summary(name, counts["instance"], counts["event"], kept)
+
+
+def _check_owner(state_dir: Path) -> None:
+    """Only who writes a key can read it."""
+    if (key := state_dir / archive.AUTHORITY_FILES[0]).exists() and (
+        owner := key.stat().st_uid
+    ) != os.geteuid():
+        raise FailedPreconditionError(
+            f"The keys in {state_dir} belong to the user {owner}, who could not read the restored ones. "
+            "Run this as that user."
+        )
 
 
 def _keys_of(connection: sa.Connection, state_dir: Path) -> dict[str, bytes]:

@@ -1,7 +1,6 @@
 """Posts each event to a URL, in order. The URL may hold a secret, so nothing here repeats it."""
 
 import asyncio
-import functools
 import ssl
 import time
 from collections.abc import AsyncIterator
@@ -10,6 +9,7 @@ from urllib.parse import urlsplit
 
 import httpx2
 import tenacity
+from sqlmodel import Session
 
 import gpufleet
 from gpufleet.inventory.v1.event_service_pb2 import Event
@@ -84,8 +84,12 @@ class _Webhook:
                 await self._advance(step.sequence)
 
     async def _advance(self, sequence: int) -> None:
+        def keep(session: Session) -> None:
+            # After a restore the number would stand for events that are yet to come.
+            if storage.counters(session)[storage.HISTORY_ID] == self._history.id:
+                storage.raise_counter(session, storage.DELIVERED, sequence)
+
         self._delivered = sequence
-        keep = functools.partial(storage.raise_counter, name=storage.DELIVERED, value=sequence)
         await _retrying()(self._history.run, keep)
 
     async def _next_step(self) -> Step:
