@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from gpufleet_rpc import errors, limits
+from gpufleet_rpc import errors, limits, request_ids
 from gpufleet_rpc.addresses import Address, UnixAddress
 from gpufleet_rpc.tls import ClientTls
 
@@ -88,21 +88,33 @@ def explain(failure: grpc.RpcError, peer: str) -> errors.GpufleetError:
     """A failed call in plain words. `peer` is like "the inventory at 127.0.0.1:7411"."""
     code = failure.code().name
     details = errors.printable((failure.details() or code)[: errors.MAX_MESSAGE_LENGTH])
+    trailers: Any = failure.trailing_metadata() or ()
+    # What the peer itself says may be about its database or a shim, and sound like a failure to reach it.
+    is_refusal = any(key == request_ids.HEADER for key, _ in trailers)
+    unanswered = None if is_refusal else _unanswered(code, details, peer)
+    return unanswered or limits.passed(failure, details, peer) or errors.from_code(code, details)
+
+
+def cannot_reach(peer: str, reason: str) -> str:
+    return f"Cannot reach {peer}: {reason}."
+
+
+def _unanswered(code: str, details: str, peer: str) -> errors.GpufleetError | None:
     subject = f"{peer[0].upper()}{peer[1:]}"
     if code == "UNAVAILABLE":
         for pattern, reason in _TRANSPORT_FAILURES.items():
             if re.search(pattern, details):
-                return errors.UnavailableError(f"Cannot reach {peer}: {reason}.")
+                return errors.UnavailableError(cannot_reach(peer, reason))
     # A server that is stopping or overloaded cancels the calls that it has not begun.
     if code == "CANCELLED" or (code in ("UNKNOWN", "INTERNAL") and re.match(_BROKEN_STREAM, details)):
-        return errors.UnavailableError(f"Cannot reach {peer}: it closed the connection.")
+        return errors.UnavailableError(cannot_reach(peer, "it closed the connection"))
     if code == "DEADLINE_EXCEEDED":
         return errors.DeadlineExceededError(f"{subject} did not answer in time.")
     if code == "UNIMPLEMENTED":
         return errors.UnimplementedError(
             f"{subject} does not know this request. Check the address, or upgrade gpufleet there."
         )
-    return limits.passed(failure, details, peer) or errors.from_code(code, details)
+    return None
 
 
 @contextmanager

@@ -200,8 +200,11 @@ def _without_port(peer: str) -> str:
 
 
 async def _refuse(context: Context, error: errors.GpufleetError) -> NoReturn:
+    # By the request id, `channels.explain` tells a refusal from a failure of gRPC's own.
+    trailers = request_ids.metadata()
     if isinstance(error, errors.TooManyRequestsError):
-        context.set_trailing_metadata(((limits.RETRY_AFTER, str(error.retry_after_seconds)),))
+        trailers += ((limits.RETRY_AFTER, str(error.retry_after_seconds)),)
+    context.set_trailing_metadata(trailers)
     await context.abort(grpc.StatusCode[error.code], str(error)[: errors.MAX_MESSAGE_LENGTH])
 
 

@@ -10,7 +10,12 @@ from gpufleet.shim.v1 import instance_info_service_pb2 as api
 from gpufleet.shim.v1.instance_info_service_pb2_grpc import InstanceInfoServiceStub
 from gpufleet_rpc import channels
 from gpufleet_rpc.addresses import TcpAddress, UnixAddress
-from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_rpc.errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    UnavailableError,
+    UnimplementedError,
+)
 from gpufleet_rpc.listening import Listen
 from gpufleet_rpc.server import serving
 from tests.support.services import ANY_PORT, refused
@@ -124,3 +129,23 @@ async def test_a_proxy_variable_does_not_capture_a_channel(monkeypatch):
     monkeypatch.delenv("no_proxy", raising=False)
     async with serve(ANY_PORT) as [address]:
         assert await is_serving(address)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        UnavailableError("The database failed: Connection refused."),
+        DeadlineExceededError("gpu-7 has not answered. Repeat the request."),
+        UnimplementedError("The shim on gpu-7 does not know this request."),
+    ],
+    ids=lambda error: error.code,
+)
+async def test_what_a_server_says_of_another_is_not_taken_for_its_own_failure(error):
+    class Relaying:
+        async def GetInstanceInfo(self, _request):
+            raise error
+
+    async with serve(ANY_PORT, Relaying()) as [address], channels.connect(address) as channel:
+        with pytest.raises(type(error)) as raised, channels.explained("the inventory"):
+            await InstanceInfoServiceStub(channel).GetInstanceInfo(api.GetInstanceInfoRequest())
+    assert str(raised.value) == str(error)
