@@ -18,6 +18,9 @@ from gpufleet_rpc.tls import ClientTls, Trust
 Reply = TypeVar("Reply", bound=Message)
 Item = TypeVar("Item")
 
+_TRUST_IT = "Set GPUFLEET_CA_CERT to a copy of keys/ca.crt from its state folder."
+_START_IT = "Start it with `gpufleet up` or `gpufleet inventory`, or set GPUFLEET_SERVER to where it runs."
+
 
 class Connection:
     def __init__(self, address: Address, trust: Trust, token: str, timeout: float) -> None:
@@ -69,15 +72,17 @@ class Connection:
         if not (token.isascii() and token.isprintable()):
             raise errors.UnauthenticatedError("The token holds characters that no token has.")
         metadata = [*request_ids.metadata(), *([("authorization", f"Bearer {token}")] if token else [])]
+        peer = f"the inventory at {self._address}"
         try:
-            with channels.explained(f"the inventory at {self._address}"):
+            with channels.explained(peer):
                 yield channel, f"/{method.containing_service.full_name}/{method.name}", metadata
         except errors.UnavailableError as error:
             # It may come back with TLS, or without.
             self._working = None
-            if channels.UNTRUSTED in str(error):
-                remedy = "Set GPUFLEET_CA_CERT to a copy of keys/ca.crt from its state folder."
-                raise errors.UnavailableError(f"{error} {remedy}") from None
+            if str(error) == channels.cannot_reach(peer, channels.UNTRUSTED):
+                raise errors.UnavailableError(f"{error} {_TRUST_IT}") from None
+            if str(error) == channels.cannot_reach(peer, channels.CLOSED) and self._address.is_local:
+                raise errors.UnavailableError(f"{error} {_START_IT}") from None
             raise
 
     def _open(self) -> tuple[Any, bool]:

@@ -61,7 +61,7 @@ async def test_mistakes_get_one_line_and_the_right_status(run, inventory, tmp_pa
         (1, "GPUFLEET_TOKEN", ("host", "rm", "a", "--state-dir", tmp_path / "other"), {}),
         (1, "not valid", ("host", "rm", "a"), {"GPUFLEET_TOKEN": "wrong"}),
         (1, "characters", ("host", "rm", "a"), {"GPUFLEET_TOKEN": "wr\nong"}),
-        (1, "nothing listens there", ("fleet", "--server", free_address()), {}),
+        (1, "nothing listens there. Start it with `gpufleet up`", ("fleet", "--server", free_address()), {}),
         (1, "nothing listens there", ("fleet", "-w", "--server", free_address()), {}),
         (1, "no such socket", ("host", "accept"), {}),
         (2, "not a valid address", ("host", "add", "gpu-1"), {}),

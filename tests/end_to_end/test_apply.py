@@ -282,7 +282,7 @@ def test_a_plan_needs_no_inventory_and_touches_no_host(bare):
     done = bare.shell.run("apply", "-f", bare.file, "--dry-run")
     assert f"add     {USER}@127.0.0.1:{host.port}" in done.stdout
     assert "takes the fleet to be empty" in done.stderr
-    assert "Run `gpufleet inventory`" in bare.shell.run("apply", "-f", bare.file, "-y", status=1).stderr
+    assert "`gpufleet inventory`" in bare.shell.run("apply", "-f", bare.file, "-y", status=1).stderr
     assert host.log.strip().splitlines() == [f"Server listening on 127.0.0.1 port {host.port}."]
 
 

@@ -17,14 +17,8 @@ from gpufleet_cli.applying.work import Outcome
 from gpufleet_cli.output import print_lines, remark
 from gpufleet_cli.text import fleet as fleet_text
 from gpufleet_cli.text import layout, words
-from gpufleet_rpc import channels
 from gpufleet_rpc.json_form import to_dict
 from gpufleet_ssh import builds
-
-_START_ONE = (
-    "Run `gpufleet inventory` in another terminal, or `gpufleet up` to add this machine too, "
-    "and then this command again. For an inventory elsewhere, pass --server."
-)
 
 
 class Run:
@@ -38,8 +32,7 @@ class Run:
             self._fleet = next((each for each in client.list_fleets() if each.name == file.name), None)
         except UnavailableError as error:
             if not dry_run:
-                advice = f" {_START_ONE}" if channels.CLOSED in str(error) else ""
-                raise UnavailableError(f"{error}{advice}") from None
+                raise
             remark(f"{error} This plan takes the fleet to be empty.")
             self._instances, self._fleet = [], None
         self._plan = plan.make(file, self._instances, self._fleet, self._build.name)
