@@ -72,7 +72,7 @@ class Duration(click.ParamType[timedelta]):
         return timedelta(seconds=seconds)
 
 
-def user_name() -> str:
+def _user_name() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):
@@ -128,6 +128,9 @@ state_dir = click.option(
 output = click.option(
     "-o", "--output", type=click.Choice(["text", "json"]), default="text", help="The form of the output."
 )
+owner = click.option("--owner", type=Text(), default=_user_name, help="Who it is for. By default you.")
+only_fleet = click.option("--fleet", type=Text(), default="", help="Only this fleet.")
+yes = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 database = click.option(
     "--database",
     metavar="URL",

@@ -26,11 +26,9 @@ from gpufleet_rpc.errors import FailedPreconditionError, UnavailableError, print
     "--gpu-id", type=options.Text(), multiple=True, metavar="ID", help="This accelerator. Repeat for more."
 )
 @click.option("--host", type=options.InstanceName(), default="", help="Only this instance.")
-@click.option("--fleet", type=options.Text(), default="", help="Only this fleet.")
+@options.only_fleet
 @click.option("--expires", type=options.Duration(), help="Give it back after this long, such as 90m or 2d.")
-@click.option(
-    "--owner", type=options.Text(), default=options.user_name, help="Who it is for. By default you."
-)
+@options.owner
 @click.option("--request-id", type=options.Text(), metavar="ID", help="Makes repeating the command safe.")
 @options.output
 @options.client

@@ -28,10 +28,8 @@ _PATH = click.Path(path_type=Path)
 @click.option("--profile", "profiles", type=options.Text(), multiple=True, help="A profile to enable.")
 @click.option("--env-file", "env_files", type=_PATH, multiple=True, metavar="FILE", help="In place of .env.")
 @click.option("--dry-run", is_flag=True, help="Show the plan, and change nothing.")
-@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
-@click.option(
-    "--owner", type=options.Text(), default=options.user_name, help="Who it is for. By default you."
-)
+@options.yes
+@options.owner
 @options.output
 @options.client
 def deploy(

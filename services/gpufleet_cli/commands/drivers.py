@@ -24,7 +24,7 @@ _NAMES_IN_JSON = 10_000
 @click.option("--image", type=options.Text(), metavar="IMAGE", help="Which hosts meet this image's needs?")
 @click.option("--pull", is_flag=True, help="If no host has the image, have one pull it.")
 @click.option("--check", is_flag=True, help="Exit 1 if a host is not as its fleet's file expects.")
-@click.option("--fleet", type=options.Text(), default="", help="Only this fleet.")
+@options.only_fleet
 @options.output
 @options.client
 def drivers(

@@ -22,7 +22,7 @@ _EMPTY = (
 @click.command()
 @click.option("-v", "--verbose", is_flag=True, help="Add the DRIVER column.")
 @click.option("-w", "--watch", is_flag=True, help="Keep showing changes, until Ctrl-C.")
-@click.option("--fleet", type=options.Text(), default="", help="Only this fleet.")
+@options.only_fleet
 @click.option("--vendor", type=options.Text(), default="", help="Only hosts with this vendor's accelerators.")
 @click.option("--gpu", type=options.Text(), default="", help="Only hosts with this model, such as H100.")
 @click.option(

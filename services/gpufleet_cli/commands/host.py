@@ -19,6 +19,9 @@ from gpufleet_rpc.errors import printable
 
 _FIRST_CONTACT_SECONDS = 3.0
 _ACCEPT_SECONDS = 60.0
+_one_gpu = click.option(
+    "--gpu", type=options.Text(), default="", metavar="ID", help="Only this accelerator, by id or index."
+)
 
 
 @click.group()
@@ -118,9 +121,7 @@ def accept(client: Client, name: str | None, output: str) -> None:
 
 @host.command()
 @click.argument("name", type=options.InstanceName())
-@click.option(
-    "--gpu", type=options.Text(), default="", metavar="ID", help="Only this accelerator, by id or index."
-)
+@_one_gpu
 @click.option("--reason", type=options.Text(), default="", metavar="TEXT", help="Why. Others will see it.")
 @options.output
 @options.client
@@ -132,9 +133,7 @@ def cordon(client: Client, name: str, gpu: str, reason: str, output: str) -> Non
 
 @host.command()
 @click.argument("name", type=options.InstanceName())
-@click.option(
-    "--gpu", type=options.Text(), default="", metavar="ID", help="Only this accelerator, by id or index."
-)
+@_one_gpu
 @options.output
 @options.client
 def uncordon(client: Client, name: str, gpu: str, output: str) -> None:

@@ -65,7 +65,7 @@ def logs(
 @click.command()
 @click.argument("project", type=options.Text())
 @click.option("-v", "--volumes", is_flag=True, help="Delete its volumes too, with their data.")
-@click.option("-y", "--yes", is_flag=True, help="Do not ask.")
+@options.yes
 @options.output
 @options.client
 def down(client: Client, project: str, volumes: bool, yes: bool, output: str) -> None:

@@ -46,9 +46,7 @@ def _repeated(*names: str, metavar: str, what: str) -> Callable[[Any], Any]:
 @click.option("--network", type=options.Text(), help="Such as host, none or a network of that host.")
 @click.option("--pull", type=click.Choice(["missing", "always", "never"]), default="missing", help="When.")
 @click.option("--rm", is_flag=True, hidden=True)
-@click.option(
-    "--owner", type=options.Text(), default=options.user_name, help="Who it is for. By default you."
-)
+@options.owner
 @options.output
 @options.client
 def run(
