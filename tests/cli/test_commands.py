@@ -3,14 +3,18 @@
 import json
 import re
 
+import click
 import grpc
 import pytest
 
+from gpufleet.client import Client
 from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.problem_pb2 import Problem
+from gpufleet.errors import DeadlineExceededError
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.inventory_service_pb2 import ListInstancesResponse
+from gpufleet_cli.main import cli
 from gpufleet_sim.nvidia import add_nvidia
 from tests.shim.test_shim import take_out_cards
 from tests.support.processes import free_address
@@ -76,6 +80,37 @@ async def test_mistakes_get_one_line_and_the_right_status(run, inventory, tmp_pa
         result = await run(*arguments, status=status, **variables)
         assert (result.stdout, words in result.stderr.splitlines()[-1]) == ("", True), result.stderr
     assert await inventory.names() == ["a"]
+
+
+async def test_a_cordon_of_one_gpu_is_not_told_as_a_count(services, run, tree):
+    tree.add_host("gpu-1")
+    add_nvidia(tree, count=4)
+    await run("host", "add", f"unix:{(await services.shim(tree)).state_dir}/shim.sock")
+    assert (await run("host", "cordon", "gpu-1", "--gpu", "3")).stdout == "Cordoned accelerator 3 of gpu-1.\n"
+
+
+async def test_an_allocation_that_times_out_names_its_request_id(run, monkeypatch):
+    def time_out(*_arguments, **_given):
+        raise DeadlineExceededError("The inventory did not answer in time.")
+
+    monkeypatch.setattr(Client, "allocate", time_out)
+    result = await run("allocate", "--gpu", "1", "--request-id", "r-17", status=1)
+    assert result.stderr.endswith("repeat with --request-id r-17.\n")
+
+
+def test_help_cuts_no_summary_and_explains_every_flag():
+    def check(command):
+        context = click.Context(command, terminal_width=78)
+        assert [flag.name for flag in command.params if is_unexplained(flag)] == []
+        if isinstance(command, click.Group):
+            assert re.findall(r"(?m)^  \w.*\.\.\.$", command.get_help(context)) == []
+            for name in command.list_commands(context):
+                check(command.get_command(context, name))
+
+    def is_unexplained(flag):
+        return isinstance(flag, click.Option) and not (flag.help or flag.hidden)
+
+    check(cli)
 
 
 @pytest.mark.parametrize("through_inventory", [True, False])

@@ -147,7 +147,7 @@ async def test_bad_input(run, services, inventory, fleet_file):
 async def test_an_expectation_follows_the_host_and_the_file(add, run, services, inventory, fleet_file):
     tree = await add("a", refresh=0.05, driver=OLD)
     plan = (await run("apply", "-y", "-f", fleet_file('{driver: ">=570", gpu: "H100:2"}'))).stdout
-    assert "driver >=570 and gpu H100:2" in plan
+    assert "driver >=570 and gpu H100:2: new" in plan
     assert codes(await inventory.get("a")) == ["unexpected_driver", "unexpected_gpus"]
     assert (
         "expects H100:2, and the host has H100:80GB:1" in (await run("drivers", "--check", status=1)).stdout

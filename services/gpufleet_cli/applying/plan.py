@@ -64,7 +64,8 @@ def _host_step(host: Host, instance: Instance | None, build: str) -> Step:
 def _expectation_steps(wanted: Expectation, stored: Expectation) -> list[Step]:
     if not (wanted.ByteSize() or stored.ByteSize()):
         return []
-    change = "no change" if wanted == stored else f"it was {expecting.in_words(stored)}"
+    before = f"it was {expecting.in_words(stored)}" if stored.ByteSize() else "new"
+    change = "no change" if wanted == stored else before
     return [Step("expect", "every host", f"{expecting.in_words(wanted)}: {change}")]
 
 

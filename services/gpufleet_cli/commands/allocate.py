@@ -15,7 +15,7 @@ from gpufleet_cli.output import print_json, print_lines, print_message, remark
 from gpufleet_cli.text import layout, words
 from gpufleet_offers.spec import parse_gpu
 from gpufleet_rpc import request_ids
-from gpufleet_rpc.errors import FailedPreconditionError, UnavailableError, printable
+from gpufleet_rpc.errors import DeadlineExceededError, FailedPreconditionError, UnavailableError, printable
 
 
 @click.command()
@@ -62,8 +62,10 @@ def allocate(
             lifetime=expires,
             request_id=request_id,
         )
-    except UnavailableError as error:
-        raise UnavailableError(
+    except (UnavailableError, DeadlineExceededError) as error:
+        if request_id in str(error):
+            raise
+        raise type(error)(
             f"{error} To be sure of one allocation, repeat with --request-id {request_id}."
         ) from None
     if made.ended:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 @options.state_dir
 @options.output
 def backup(file: Path, force: bool, database: str | None, state_dir: Path, output: str) -> None:
-    """Write the inventory's database and keys to FILE, or with - to standard output.
+    """Save the inventory's database and keys. FILE may be -, for standard output.
 
     The inventory may be serving. Keep the file secret: it holds the admin token and the authority's key.
     """
@@ -51,9 +51,9 @@ def backup(file: Path, force: bool, database: str | None, state_dir: Path, outpu
 @options.state_dir
 @options.output
 def restore(file: Path, force: bool, database: str | None, state_dir: Path, output: str) -> None:
-    """Put a backup into a database of either kind, and its keys into the state folder.
+    """Put a backup's database and keys back. FILE may be -, for standard input.
 
-    FILE may be -, for standard input. An inventory that is serving takes it up by itself.
+    The database may be of either kind. An inventory that is serving takes it up by itself.
     """
     from gpufleet_inventory.app import backups
 

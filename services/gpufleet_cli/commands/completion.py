@@ -8,7 +8,7 @@ from click import shell_completion
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print the script that makes Tab complete commands, flags and host names.
+    """Print the script for Tab completion. It covers commands, flags and host names.
 
     \b
     bash, in ~/.bashrc:  eval "$(gpufleet completion bash)"

@@ -30,7 +30,7 @@ _NAMES_IN_JSON = 10_000
 def drivers(
     client: "Client", cuda: str | None, image: str | None, pull: bool, check: bool, fleet: str, output: str
 ) -> None:
-    """Show the fleet's drivers and their drift, or which hosts can run something."""
+    """Show driver drift, or which hosts can run something."""
     if (cuda is not None) + (image is not None) + check > 1:
         raise click.UsageError("Give only one of --cuda, --image and --check.")
     if pull and image is None:

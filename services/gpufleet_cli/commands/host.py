@@ -146,7 +146,7 @@ def _tell_of_cordon(done: str, name: str, gpu: str, output: str) -> None:
     if output == "json":
         print_message(SetCordonResponse())
     else:
-        click.echo(f"{done} {gpu} on {name}." if gpu else f"{done} {name}.")
+        click.echo(f"{done} accelerator {gpu} of {name}." if gpu else f"{done} {name}.")
 
 
 def _accept_here(socket: UnixAddress) -> list[str]:

@@ -69,7 +69,7 @@ def logs(
 @options.output
 @options.client
 def down(client: Client, project: str, volumes: bool, yes: bool, output: str) -> None:
-    """Stop and remove a project's containers, and give their GPUs back."""
+    """Stop and remove a project's containers. Their GPUs are given back."""
     call = functools.partial(client.remove_project, project, volumes=volumes)
     plan = Change(project, call, f"Remove {project}?", output == "json").carry_out(yes=yes)
     if output == "json":

@@ -16,7 +16,13 @@ def token() -> None:
 
 @token.command()
 @click.argument("name", type=options.Text())
-@click.option("--role", type=click.Choice(["read", "join", "admin"]), default="read", show_default=True)
+@click.option(
+    "--role",
+    type=click.Choice(["read", "join", "admin"]),
+    default="read",
+    show_default=True,
+    help="What it may do: read facts, add a host, or everything.",
+)
 @options.output
 @options.client
 def create(client: Client, name: str, role: str, output: str) -> None:
