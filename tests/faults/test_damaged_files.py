@@ -164,13 +164,18 @@ def test_a_damaged_salt_is_not_used(host):
             host.digest("settings")
 
 
-async def test_a_shim_does_not_start_with_damaged_certificates(services, inventory, tree):
-    identity = ShimIdentity(services.folder / "shim-root")
+async def join(inventory, state_dir, address):
+    identity = ShimIdentity(state_dir)
     request = keys.certificate_request(keys.load_or_make(identity.tls.key), identity.shim_id())
-    joining = JoinInstanceRequest(address=free_address(), name="a", certificate_request=request)
+    joining = JoinInstanceRequest(address=address, name="a", certificate_request=request)
     identity.complete_join(
         (await inventory.stub.JoinInstance(joining, metadata=inventory.admin)).certificates
     )
+    return identity
+
+
+async def test_a_shim_does_not_start_with_damaged_certificates(services, inventory, tree):
+    identity = await join(inventory, services.folder / "shim-root", free_address())
 
     async def start():
         # A start that failed keeps its socket for as long as its process lives.
