@@ -6,7 +6,12 @@ import re
 import subprocess
 from pathlib import Path
 
+import click
+
+from gpufleet_cli.main import cli
 from tests.support.needs import PROJECT, program
+
+PAGES = [PROJECT / "README.md", *(PROJECT / "docs").glob("*.md")]
 
 
 def blocks(page, language):
@@ -51,3 +56,35 @@ def test_every_problem_code_is_documented():
         "".join(page.read_text() for page in (PROJECT / "docs").glob("*.md")),
     )
     assert set(re.findall(r'\bcode="([a-z_]+)"', sources)) == set(documented)
+
+
+def test_every_link_leads_somewhere():
+    def resolves(page, link):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not (anchor and target.exists()):
+            return target.exists()
+        headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+        return anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+    links = [(page, link) for page in PAGES for link in re.findall(r"]\((?!http)(.*?)\)", page.read_text())]
+    assert [(page.name, link) for page, link in links if not resolves(page, link)] == []
+    assert {f"docs/{page.name}" for page in PAGES[1:]} <= {link for page, link in links if page == PAGES[0]}
+
+
+def test_every_command_and_flag_is_documented():
+    def commands(group, *path):
+        context = click.Context(group)
+        for name in group.list_commands(context):
+            command = group.get_command(context, name)
+            if isinstance(command, click.Group):
+                yield from commands(command, *path, name)
+            else:
+                yield " ".join([*path, name]), command
+
+    listed = (PROJECT / "docs/commands.md").read_text()
+    written = set(re.findall(r"(?<![\w-])--?[a-z][a-z-]*", "".join(page.read_text() for page in PAGES)))
+    for name, command in commands(cli):
+        assert re.search(rf"`{name}[ `]", listed), name
+        flags = [each.opts for each in command.params if isinstance(each, click.Option) and not each.hidden]
+        assert [spellings for spellings in flags if written.isdisjoint(spellings)] == [], name
