@@ -15,7 +15,7 @@ FULL_SIZE = 10_000
 # Three rounds of pings and the check for renewals, or one round in a smaller fleet.
 REST_SECONDS, SHORT_REST_SECONDS = 60, 20
 CHANGES = 1000
-CHANGES_PER_SECOND = 100
+CHANGES_PER_SECOND = 50
 
 
 def at_rest(fleet: LargeFleet) -> Iterator[Result]:
