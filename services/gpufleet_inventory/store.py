@@ -149,7 +149,7 @@ class Store:
 def unavailable_on_failure() -> Iterator[None]:
     try:
         yield
-    except sa.exc.DBAPIError as error:
+    except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
         raise UnavailableError(f"The inventory's database failed: {database.reason(error)}.") from None
 
 
