@@ -1,5 +1,6 @@
 """`python -m benchmarks [NAME...]`. Exits with 1 if a target is missed."""
 
+import signal
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -51,6 +52,8 @@ _ROW = "{:48}{:>12}  {:32}{:>8}{:>8}  {}"
 )
 def main(names: tuple[str, ...], sizes: tuple[int, ...], database: str | None, joined: bool) -> None:
     """Run the named benchmarks, or all. `scale` is the last four, which are what the options apply to."""
+    # So that what it has started is stopped.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     names = names or (*BENCHMARKS, "scale")
     print(_ROW.format("WHAT", "MEASURED", "BASELINE", "RATIO", "TARGET", "").rstrip())
     results: list[Result] = []

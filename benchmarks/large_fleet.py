@@ -22,7 +22,7 @@ from benchmarks import databases
 from benchmarks.harness import ANY_PORT, GPUFLEET, Bench, Started, wait_until
 from benchmarks.many_shims import ALL_WATCHED, Host
 from gpufleet.client import Client
-from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_PENDING, Instance
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_PENDING, Instance
 from gpufleet.shim.v1.workload_service_pb2 import SetCordonRequest
 from gpufleet.shim.v1.workload_service_pb2_grpc import WorkloadServiceStub
 from gpufleet_inventory.authority import DEFAULT_LIFETIME, Authority, read_request
@@ -63,10 +63,12 @@ class LargeFleet:
         for each in self._shims:
             each.wait_for("(serving)")
         self.sweep = self._bare_sweep()
-        self.start_inventory()
-        self.client = bench.stack.enter_context(Client(self._address, state_dir=self._state_dir, token=""))
+        self.client = bench.stack.enter_context(
+            Client(self._address, state_dir=self._state_dir, token="", timeout=120)
+        )
         self._gateway = bench.start(GPUFLEET, "gateway", *ANY_PORT).said
-        self._wait_until_online()
+        with self.reconnecting():
+            self.start_inventory()
 
     def start_inventory(self) -> None:
         flags = ("--listen", self._address, "--database", self.database.url)
@@ -137,12 +139,6 @@ class LargeFleet:
                 identity.complete_join(issued.pem + authority.pem.decode())
                 instance.certificate.CopyFrom(issued.record)
             yield instance
-
-    def _wait_until_online(self) -> None:
-        with contextlib.closing(self.client.watch_instances()) as steps:
-            waiting = {host.name for host in self.hosts}
-            while waiting:
-                waiting -= {e.name for e in next(steps).instances if e.status == INSTANCE_STATUS_ONLINE}
 
     def _start_shims(self, first: int) -> Started:
         stop = min(first + _SHIMS_A_PROCESS, len(self.hosts) + 1)
