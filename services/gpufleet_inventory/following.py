@@ -46,7 +46,8 @@ class Followers:
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     def start(self, instance: Instance) -> None:
-        follower = _Follower(self._dialer, Route.to(instance), functools.partial(self._observe, instance.id))
+        observe = functools.partial(self._observe, instance.id)
+        follower = _Follower(self._dialer, Route.to(instance), self._connects, observe)
         # An empty context, as the follower outlives the request that added it.
         self._tasks[instance.id] = contextvars.Context().run(lifecycle.spawn, self._keep_connected(follower))
 
@@ -72,9 +73,12 @@ class Followers:
 
 
 class _Follower:
-    def __init__(self, dialer: Dialer, route: Route, observe: Callable[[Observation], None]) -> None:
+    def __init__(
+        self, dialer: Dialer, route: Route, pace: _Pace, observe: Callable[[Observation], None]
+    ) -> None:
         self._dialer = dialer
         self._route = route
+        self._pace = pace
         self._observe = observe
         self._answered_at: float | None = None
         self._failure: str | None = None
@@ -96,7 +100,10 @@ class _Follower:
         return self._answered_at is not None and time.monotonic() - self._answered_at > _LASTING_SECONDS
 
     async def _follow(self, shim: shims.Shim) -> None:
-        """Every round asks for the watch first, so that an upgrade in place is noticed."""
+        """Every round asks for the watch first, so that an upgrade in place is noticed.
+
+        Rounds are paced. Under load watches time out, and the polls of a whole fleet would keep the load up.
+        """
         while True:
             try:
                 async for facts in shim.watch():
@@ -107,8 +114,10 @@ class _Follower:
                 raise
             except errors.GpufleetError:
                 pass
+            await self._pace.wait_for_turn()
             self._report(await shim.poll())
             await asyncio.sleep(POLL_SECONDS * random.uniform(0.5, 1))
+            await self._pace.wait_for_turn()
 
     def _report(self, facts: Facts) -> None:
         self._answered_at, self._failure = self._answered_at or time.monotonic(), None

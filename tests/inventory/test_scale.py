@@ -58,6 +58,19 @@ async def test_reconnects_are_paced_and_stored_facts_are_listed_meanwhile(servic
     assert [peer.calls for peer in peers] == [["WatchInstanceInfo"]] * 2 + [[]] * 2
 
 
+async def test_every_watch_and_poll_waits_for_a_turn(services, inventory, monkeypatch):
+    peer = await services.peer("get")
+
+    async def note_turn(_pace):
+        peer.calls.append("turn")
+
+    monkeypatch.setattr(following._Pace, "wait_for_turn", note_turn)
+    await inventory.add(peer.address, "a", simulated=True)
+    await eventually(lambda: peer.calls.count("WatchInstanceInfo") > 2)
+    calls = [each for each in peer.calls if each == "turn" or each.endswith("InstanceInfo")]
+    assert calls[:8] == ["turn", "WatchInstanceInfo", "turn", "GetInstanceInfo"] * 2
+
+
 async def test_reads_need_no_database(services, inventory, monkeypatch):
     await add_online(services, inventory, "a")
     http = (await services.gateway(inventory.address)).http
