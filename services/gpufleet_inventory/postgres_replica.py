@@ -9,6 +9,7 @@ import contextlib
 import json
 import math
 import os
+import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
@@ -26,6 +27,8 @@ from gpufleet_rpc import errors, lifecycle, logs
 _CHANNEL = "gpufleet"
 _CHANGED = "changed"
 _TELLING_SECONDS = 1.0
+# Messages that hang on a frozen server must leave connections for all else.
+_TELLERS = 4
 # Bounds what a busy replica's writes cost the others.
 _NEWS_PAUSE_SECONDS = 0.01
 
@@ -58,6 +61,7 @@ class _Member(Replica):
         self._session: sa.Connection | None = None
         self._has_news = asyncio.Event()
         self._rebalance_due = 0.0
+        self._tellers = threading.Semaphore(_TELLERS)
 
     def session(self) -> sa.Connection:
         # Used again, a broken connection would quietly reconnect, without its locks.
@@ -117,8 +121,13 @@ class _Member(Replica):
 
     async def tell(self, topic: str, message: object) -> None:
         def notify() -> None:
-            with contextlib.suppress(sa.exc.SQLAlchemyError), self.engine.begin() as connection:
-                connection.execute(sa.select(sa.func.pg_notify(_CHANNEL, self._payload(topic, message))))
+            if not self._tellers.acquire(timeout=_TELLING_SECONDS):
+                return
+            try:
+                with contextlib.suppress(sa.exc.SQLAlchemyError), self.engine.begin() as connection:
+                    connection.execute(sa.select(sa.func.pg_notify(_CHANNEL, self._payload(topic, message))))
+            finally:
+                self._tellers.release()
 
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(lifecycle.in_daemon_thread(notify), _TELLING_SECONDS)
