@@ -23,7 +23,8 @@ def require(instance: Instance, capability: str) -> None:
     """Raises unless the instance's shim can be asked for this now."""
     name = instance.name
     if instance.HasField("kubernetes"):
-        refusal = f"{name} is a Kubernetes node, and its accelerators are left to Kubernetes. Use a pod."
+        remedy = "`kubectl cordon`" if capability == "cordon" else "a pod"
+        refusal = f"{name} is a Kubernetes node, and its accelerators are left to Kubernetes. Use {remedy}."
     elif instance.observe_only and capability in ("allocate", "containers"):
         refusal = f"{name} is only observed, and its accelerators are handed out elsewhere."
     elif instance.status != INSTANCE_STATUS_ONLINE:

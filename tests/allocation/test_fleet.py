@@ -140,10 +140,10 @@ async def test_a_host_that_cannot_be_asked_is_named_with_the_fix(services, inven
         async with refused("FAILED_PRECONDITION", words):
             await allocate(inventory, spec, instance=name)
     assert "Allocate" not in older.calls
-    with pytest.raises(FailedPreconditionError, match="left to Kubernetes"):
-        placing.require(
-            Instance(name="node", status=INSTANCE_STATUS_ONLINE, kubernetes={"name": "n"}), "allocate"
-        )
+    node = Instance(name="node", status=INSTANCE_STATUS_ONLINE, kubernetes={"name": "n"})
+    for capability, remedy in (("allocate", "a pod"), ("cordon", "`kubectl cordon`")):
+        with pytest.raises(FailedPreconditionError, match=f"left to Kubernetes. Use {remedy}"):
+            placing.require(node, capability)
 
 
 async def test_old_placements_go_unless_they_are_held(inventory, add_host, run, monkeypatch):

@@ -214,3 +214,8 @@ def test_a_host_is_sent_only_what_its_own_containers_need():
     ]
     assert [(each.name, each.replicas) for each in on_b.services] == [("web", [2, 3])]
     assert ([each.name for each in on_b.networks], on_b.volumes, on_b.credentials) == (["app_front"], [], [])
+
+
+def test_a_few_reasons_do_not_pass_for_all():
+    with pytest.raises(GpufleetError, match=r"^No host can take this\. a is simulated"):
+        lay_out([host(name, simulated=True) for name in "abc"], service("web"))

@@ -105,6 +105,8 @@ class _Seating:
             text = f"No host can take all {len(unit)} containers of {_named(unit)}, which go together. {text}"
         elif len(flat(unit for group in groups_of(self._situation.project) for unit in group)) > 1:
             text = f"No host can take {_named(unit)}. {text}"
+        elif len(_distinct(reasons)) > _MAX_REASONS:
+            text = f"No host can take this. {text}"
         return from_code(reasons[0].code, text)
 
     def _seat_on_first(self, replicas: Sequence[Replica], hosts: Iterable[Instance]) -> bool:
