@@ -43,6 +43,7 @@ from gpufleet_inventory.registry import Registry
 from gpufleet_inventory.renewals import Renewals
 from gpufleet_inventory.replica import Replica
 from gpufleet_inventory.store import Store
+from gpufleet_inventory.token_service import Tokens
 from gpufleet_rpc import lifecycle, logs, server
 from gpufleet_rpc.addresses import Address, TcpAddress, UnixAddress
 from gpufleet_rpc.errors import GpufleetError
@@ -120,7 +121,7 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, Ledger
         allocation_service_pb2: Allocations(ledger, placer, dialer),
         project_service_pb2: Projects(ledger, placer, dialer),
         metrics_service_pb2: Metrics(ledger.view, dialer, counts),
-        token_service_pb2: access,
+        token_service_pb2: Tokens(ledger, access),
         event_service_pb2: Events(ledger),
     }
     services = {

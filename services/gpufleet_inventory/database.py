@@ -12,7 +12,7 @@ from alembic.script import ScriptDirectory
 
 from gpufleet_inventory import sqlite
 from gpufleet_rpc import state_files
-from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError
+from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 
 # An SQLite file, or the settings for a PostgreSQL database.
 Location = Path | Mapping[str, str]
@@ -47,7 +47,7 @@ def describe(location: Location) -> str:
     return postgres.describe(location)
 
 
-def reason(error: Exception) -> str:
+def _reason(error: Exception) -> str:
     """Why the database failed, in one line, without the statement and its values."""
     cause = getattr(error, "orig", None) or getattr(error, "strerror", None) or error
     return str(cause).partition("\n")[0].rstrip(".")
@@ -92,11 +92,19 @@ def connected(location: Location, *, only_reads: bool = False) -> Iterator[sa.En
 
 
 @contextmanager
+def unavailable_on_failure() -> Iterator[None]:
+    try:
+        yield
+    except sa.exc.DBAPIError as error:
+        raise UnavailableError(f"The inventory's database failed: {_reason(error)}.") from None
+
+
+@contextmanager
 def failing_as(action: str) -> Iterator[None]:
     try:
         yield
     except (sa.exc.DBAPIError, OSError) as error:
-        raise FailedPreconditionError(f"Cannot {action}: {reason(error)}.") from None
+        raise FailedPreconditionError(f"Cannot {action}: {_reason(error)}.") from None
 
 
 def migrate(engine: sa.Engine, location: Location, schema: str = "head") -> None:

@@ -4,10 +4,13 @@ import base64
 from collections.abc import Mapping
 from typing import Protocol, TypeVar
 
+from gpufleet_rpc.channels import MAX_MESSAGE_BYTES
 from gpufleet_rpc.errors import InvalidArgumentError
 
 DEFAULT_PAGE_SIZE = 100
 MAX_PAGE_SIZE = 1000
+# Fits the limit that gRPC clients have by default.
+MAX_PAGE_BYTES = MAX_MESSAGE_BYTES - 2**16
 _PREFIX = b"after:"
 
 _Item = TypeVar("_Item")

@@ -18,10 +18,10 @@ import psycopg
 import sqlalchemy as sa
 
 from gpufleet_inventory import postgres, replica
+from gpufleet_inventory.database import unavailable_on_failure
 from gpufleet_inventory.journal import SupersededError
 from gpufleet_inventory.postgres import OUR_LOCKS, Lock, Settings, key_of
 from gpufleet_inventory.replica import SHARES, Replica
-from gpufleet_inventory.store import unavailable_on_failure
 from gpufleet_rpc import errors, lifecycle, logs
 
 _CHANNEL = "gpufleet"

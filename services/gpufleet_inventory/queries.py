@@ -11,12 +11,9 @@ from gpufleet.inventory.v1.inventory_service_pb2 import (
     WatchInstancesResponse,
 )
 from gpufleet_inventory import paging
-from gpufleet_inventory.paging import MAX_PAGE_SIZE
+from gpufleet_inventory.paging import MAX_PAGE_BYTES, MAX_PAGE_SIZE
 from gpufleet_inventory.view import Entry, View
-from gpufleet_rpc.channels import MAX_MESSAGE_BYTES
 
-# Fits the limit that gRPC clients have by default.
-MAX_PAGE_BYTES = MAX_MESSAGE_BYTES - 2**16
 # A watcher that stops reading holds on to one step.
 STEP_BYTES = 2**18
 

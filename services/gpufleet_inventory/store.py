@@ -11,21 +11,19 @@ from google.protobuf.message import DecodeError, Message
 from sqlmodel import Session, col, delete, insert, select, update
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory import database, journal
+from gpufleet_inventory import counters, database, journal
 from gpufleet_inventory.events import storage
 from gpufleet_inventory.replica import Replica
-from gpufleet_inventory.tables import Counter, InstanceRow, JournalRow, Receipt, Record
-from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError, quoted
+from gpufleet_inventory.tables import Counter, InstanceRow, Receipt, Record
+from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, quoted
 
 RECEIPT_SECONDS = 7 * 24 * 3600
-# The name of a counter.
-REVISION = "revision"
 
 # Every write runs these. Built once and run past the ORM, they cost less than half.
 _ADD_INSTANCE = insert(InstanceRow)
 _UPDATE_INSTANCE = update(InstanceRow).where(col(InstanceRow.id) == sa.bindparam("key"))
 _REMOVE_INSTANCE = delete(InstanceRow).where(col(InstanceRow.id) == sa.bindparam("key"))
-_SET_REVISION = update(Counter).where(col(Counter.name) == REVISION)
+_SET_REVISION = update(Counter).where(col(Counter.name) == counters.REVISION)
 _ADD_RECEIPT = insert(Receipt)
 _FIND_RECEIPT = select(Receipt).where(Receipt.request_id == sa.bindparam("key"))
 _FORGET_RECEIPTS = delete(Receipt).where(col(Receipt.unix_time) < sa.bindparam("before"))
@@ -74,13 +72,13 @@ class Store:
     def __init__(self, engine: sa.Engine, replica: Replica | None = None) -> None:
         self.replica = replica or Replica(engine)
         self._engine = engine
-        # The number of the last change that it has read or written.
+        # Of the last change that it has read or written.
         self.position = self.run(journal.last)
 
     def load(self) -> tuple[list[Instance], int]:
         """Every instance in order of revision, and the revision of the last change."""
         with _transaction(self._engine) as session:
-            return _instances_after(session, -1), session.get_one(Counter, REVISION).value
+            return _instances_after(session, -1), session.get_one(Counter, counters.REVISION).value
 
     def records(self, kind: type[_Resource]) -> list[_Resource]:
         with _transaction(self._engine) as session:
@@ -98,15 +96,14 @@ class Store:
             updated = _instances_after(session, revision)
             removed_ids = [each for row in rows for each in row.removed_ids]
             history = storage.read(session, sequence, [*removed_ids, *(each.id for each in updated)])
-            revision, position = session.get_one(Counter, REVISION).value, rows[-1].number
-        self.position = position
+            revision = session.get_one(Counter, counters.REVISION).value
+        self.position = journal.Position(rows[-1].number, rows[-1].stamp)
         return Stored(Change((), updated, removed_ids, saved, deleted), revision, history)
 
     def apply(self, change: Change, revision: int, history: storage.Entry | None = None) -> None:
         keys = [(each.DESCRIPTOR.full_name, each.name) for each in change.records]
         with _transaction(self.replica.session()) as session:
-            row = JournalRow(number=self.position + 1, removed_ids=list(change.removed_ids), records=keys)
-            journal.append(session, row)
+            position = journal.append(session, self.position, change.removed_ids, keys)
             run = session.connection().execute
             # First, so that an instance may take the name of one that leaves.
             if change.removed_ids:
@@ -126,7 +123,7 @@ class Store:
             if history:
                 storage.write(session, history)
             run(_SET_REVISION, {"value": revision})
-        self.position += 1
+        self.position = position
 
     def earlier_reply(self, request_id: str, request: Message) -> bytes | None:
         with _transaction(self.replica.session()) as session:
@@ -146,16 +143,8 @@ class Store:
 
 
 @contextmanager
-def unavailable_on_failure() -> Iterator[None]:
-    try:
-        yield
-    except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
-        raise UnavailableError(f"The inventory's database failed: {database.reason(error)}.") from None
-
-
-@contextmanager
 def _transaction(bind: sa.Engine | sa.Connection) -> Iterator[Session]:
-    with unavailable_on_failure(), Session(bind) as session, session.begin():
+    with database.unavailable_on_failure(), Session(bind) as session, session.begin():
         yield session
 
 

@@ -33,10 +33,12 @@ class JournalRow(SQLModel, table=True):
     __tablename__ = "journal"
 
     number: int = Field(primary_key=True, sa_type=BigInteger, sa_column_kwargs={"autoincrement": False})
-    removed_ids: list[str] = Field(default_factory=list, sa_type=JSON)
+    # Random. A failover may lose changes, whose numbers are then used again.
+    stamp: int = Field(sa_type=BigInteger)
+    removed_ids: list[str] = Field(sa_type=JSON)
     # The type and the name of each that it saved or deleted.
-    records: list[tuple[str, str]] = Field(default_factory=list, sa_type=JSON)
-    is_restore: bool = False
+    records: list[tuple[str, str]] = Field(sa_type=JSON)
+    is_restore: bool
 
 
 class Receipt(SQLModel, table=True):

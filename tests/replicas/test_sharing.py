@@ -197,7 +197,7 @@ def test_a_server_that_does_not_answer_is_given_up(db, monkeypatch):
         with pytest.raises(errors.UnavailableError, match="no answer"):
             store.run(lambda session: session.connection().exec_driver_sql("SELECT pg_sleep(20)"))
         monkeypatch.undo()
-        assert store.run(journal.last) == 0
+        assert store.run(journal.last).number == 0
 
 
 async def test_a_session_that_is_stuck_with_the_lock_is_ended(inventory, db, monkeypatch):
@@ -219,3 +219,13 @@ async def test_one_that_is_further_behind_than_the_journal_writes_nothing(db, mo
                 pass
     assert behind.is_superseded.is_set()
     assert len(db.execute("SELECT * FROM journal")) == 2
+
+
+async def test_one_whose_last_change_a_failover_has_lost_starts_anew(db):
+    with database.opened(db.location) as engine:
+        ahead = Ledger(Store(engine))
+        await ahead.commit(Change())
+        db.execute("DELETE FROM journal")
+        await Ledger(Store(engine)).commit(Change())
+        with pytest.raises(journal.SupersededError):
+            await ahead.catch_up()

@@ -15,12 +15,10 @@ from typing import IO
 import sqlalchemy as sa
 from sqlmodel import Session
 
-from gpufleet_inventory import database, journal, sqlite
+from gpufleet_inventory import counters, database, journal, sqlite
 from gpufleet_inventory.backups import archive
 from gpufleet_inventory.database import Location
-from gpufleet_inventory.events import storage
-from gpufleet_inventory.store import REVISION
-from gpufleet_inventory.tables import Counter, JournalRow
+from gpufleet_inventory.tables import Counter
 from gpufleet_rpc import defaults, state_files
 from gpufleet_rpc.errors import FailedPreconditionError
 
@@ -166,12 +164,12 @@ def _locked(location: Location) -> Iterator[sa.Connection]:
 
 def _replace(source: sa.Connection, target: sa.Connection) -> dict[str, int]:
     with Session(target) as session:
-        revision = storage.counters(session)[REVISION]
+        revision = counters.read(session)[counters.REVISION]
         counts = _copy(source, target)
         # Numbers that clients have seen must not come to mean something else.
-        storage.raise_counter(session, REVISION, revision)
-        session.merge(Counter(name=storage.HISTORY_ID, value=secrets.randbits(48)))
-        journal.append(session, JournalRow(number=journal.last(session) + 1, is_restore=True))
+        counters.raise_to(session, counters.REVISION, revision)
+        session.merge(Counter(name=counters.HISTORY_ID, value=secrets.randbits(48)))
+        journal.append(session, journal.last(session), is_restore=True)
     return counts
 
 

@@ -14,6 +14,7 @@ from sqlmodel import Session
 from gpufleet.common.v1.allocation_pb2 import Allocation
 from gpufleet.inventory.v1.event_service_pb2 import Event
 from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_inventory import counters
 from gpufleet_inventory.events import baselines, flapping, host_changes, intents, storage, use_changes
 from gpufleet_inventory.events.kinds import Kind
 from gpufleet_inventory.store import Change, Store
@@ -49,9 +50,9 @@ class History:
         self._store = store
         self._view = view
         self._reading = asyncio.Lock()
-        counters = store.run(storage.counters)
+        counted = store.run(counters.read)
         # Tells this database's sequence numbers from another's.
-        self.id, self.sequence = counters[storage.HISTORY_ID], counters[storage.LAST]
+        self.id, self.sequence = counted[counters.HISTORY_ID], counted[counters.LAST_EVENT]
         self._baselines = store.run(storage.baselines)
         self._recent: deque[Event] = deque(maxlen=RECENT_EVENTS)
         self._flapping = flapping.Flapping()

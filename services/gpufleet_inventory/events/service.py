@@ -9,7 +9,7 @@ from gpufleet.inventory.v1.event_service_pb2 import Event
 from gpufleet_inventory import paging
 from gpufleet_inventory.events import storage
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.queries import MAX_PAGE_BYTES
+from gpufleet_inventory.paging import MAX_PAGE_BYTES
 from gpufleet_rpc.errors import InvalidArgumentError, NotFoundError, quoted
 from gpufleet_rpc.handlers import Reply
 

@@ -10,6 +10,7 @@ from sqlmodel import Session, col, delete, func, insert, select, update
 
 from gpufleet.inventory.v1.event_service_pb2 import Event
 from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_inventory import counters
 from gpufleet_inventory.tables import Baseline, Counter, EventRow
 from gpufleet_rpc import logs
 
@@ -17,16 +18,10 @@ RETENTION_SECONDS = 90 * 24 * 3600
 MAX_EVENTS = 100_000
 _IDS_A_QUERY = 1000
 
-# The names of counters.
-HISTORY_ID = "history_id"
-LAST = "last_event"
-FORGOTTEN = "last_forgotten_event"
-DELIVERED = "last_delivered_event"
-
 # Built once, as most writes run them.
 _ADD_EVENT = insert(EventRow)
 _REMOVE_EVENT = delete(EventRow).where(col(EventRow.id) == sa.bindparam("key"))
-_SET_LAST = update(Counter).where(col(Counter.name) == LAST)
+_SET_LAST = update(Counter).where(col(Counter.name) == counters.LAST_EVENT)
 # The sum keeps the database from answering by a walk down the whole primary key.
 _NEWEST_OLD = select(func.max(col(EventRow.sequence) + 0)).where(EventRow.unix_ns < sa.bindparam("before"))
 
@@ -59,23 +54,12 @@ def write(session: Session, entry: Entry) -> None:
 
 def read(session: Session, sequence: int, instance_ids: Iterable[str]) -> Entry:
     """What other replicas have added since, by changing these instances."""
-    events, _ = following(session, sequence, session.get_one(Counter, LAST).value, None)
+    events, _ = following(session, sequence, session.get_one(Counter, counters.LAST_EVENT).value, None)
     changed: dict[str, Instance | None] = dict.fromkeys(instance_ids)
     ids = list(changed)
     for start in range(0, len(ids), _IDS_A_QUERY):
         changed |= baselines(session, ids[start : start + _IDS_A_QUERY])
     return Entry(events, changed)
-
-
-def counters(session: Session) -> dict[str, int]:
-    return dict(session.exec(select(Counter.name, Counter.value)).all())
-
-
-def raise_counter(session: Session, name: str, value: int) -> None:
-    """It never goes down, so a replica that wakes from a pause cannot set it back."""
-    counter = session.get(Counter, name) or Counter(name=name, value=value)
-    counter.value = max(counter.value, value)
-    session.add(counter)
 
 
 def baselines(session: Session, instance_ids: Collection[str] = ()) -> dict[str, Instance]:
@@ -113,7 +97,7 @@ def following(session: Session, sequence: int, last: int, limit: int | None) -> 
     """Oldest first, and whether some between have been forgotten."""
     query = select(EventRow.data).where(EventRow.sequence > sequence, EventRow.sequence <= last)
     events = _decode(session.exec(query.order_by(col(EventRow.sequence)).limit(limit)))
-    return events, sequence < session.get_one(Counter, FORGOTTEN).value
+    return events, sequence < session.get_one(Counter, counters.FORGOTTEN_EVENT).value
 
 
 def _forget_old(session: Session, last: int) -> None:
@@ -121,13 +105,13 @@ def _forget_old(session: Session, last: int) -> None:
     cutoff_ns = _cutoff_ns()
     if newest_old := session.connection().scalar(_NEWEST_OLD, {"before": cutoff_ns}):
         session.exec(delete(EventRow).where(col(EventRow.unix_ns) < cutoff_ns))
-        raise_counter(session, FORGOTTEN, newest_old)
+        counters.raise_to(session, counters.FORGOTTEN_EVENT, newest_old)
     if last > MAX_EVENTS:
         sequence = col(EventRow.sequence)
         surplus = select(sequence).order_by(sequence.desc()).offset(MAX_EVENTS).limit(1)
         if newest_surplus := session.exec(surplus).first():
             session.exec(delete(EventRow).where(sequence <= newest_surplus))
-            raise_counter(session, FORGOTTEN, newest_surplus)
+            counters.raise_to(session, counters.FORGOTTEN_EVENT, newest_surplus)
 
 
 def _cutoff_ns() -> int:

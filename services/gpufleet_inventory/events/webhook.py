@@ -13,7 +13,7 @@ from sqlmodel import Session
 
 import gpufleet
 from gpufleet.inventory.v1.event_service_pb2 import Event
-from gpufleet_inventory.events import storage
+from gpufleet_inventory import counters
 from gpufleet_inventory.events.history import History, Step
 from gpufleet_inventory.replica import Replica
 from gpufleet_rpc import errors, lifecycle, logs
@@ -66,8 +66,8 @@ class _Webhook:
         self._flapping_due = 0.0
 
     async def keep_delivering(self) -> None:
-        counters: dict[str, int] = await _retrying()(self._history.run, storage.counters)
-        await self._advance(counters.get(storage.DELIVERED, self._delivered))
+        counted: dict[str, int] = await _retrying()(self._history.run, counters.read)
+        await self._advance(counted.get(counters.DELIVERED_EVENT, self._delivered))
         async with httpx2.AsyncClient(
             verify=await asyncio.to_thread(ssl.create_default_context),
             # A proxy's loopback is not ours.
@@ -86,8 +86,8 @@ class _Webhook:
     async def _advance(self, sequence: int) -> None:
         def keep(session: Session) -> None:
             # After a restore the number would stand for events that are yet to come.
-            if storage.counters(session)[storage.HISTORY_ID] == self._history.id:
-                storage.raise_counter(session, storage.DELIVERED, sequence)
+            if counters.read(session)[counters.HISTORY_ID] == self._history.id:
+                counters.raise_to(session, counters.DELIVERED_EVENT, sequence)
 
         self._delivered = sequence
         await _retrying()(self._history.run, keep)

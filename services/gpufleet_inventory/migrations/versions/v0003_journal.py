@@ -12,6 +12,7 @@ def upgrade() -> None:
     op.create_table(
         "journal",
         sa.Column("number", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("stamp", sa.BigInteger, nullable=False),
         sa.Column("removed_ids", sa.JSON, nullable=False),
         sa.Column("records", sa.JSON, nullable=False),
         sa.Column("is_restore", sa.Boolean, nullable=False),
