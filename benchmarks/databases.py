@@ -10,8 +10,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory import database
-from gpufleet_inventory.store import Change, Store
+from gpufleet_inventory.storage import database
+from gpufleet_inventory.storage.store import Change, Store
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from gpufleet.inventory.v1 import token_service_pb2 as api
 from gpufleet.inventory.v1.token_service_pb2 import Token
-from gpufleet_inventory import replica
 from gpufleet_inventory.events import intents
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.store import Change
+from gpufleet_inventory.replicas import replica
+from gpufleet_inventory.storage.store import Change
 from gpufleet_rpc import defaults, errors, state_files, tokens
 from gpufleet_rpc.handlers import Call
 

@@ -23,13 +23,12 @@ from gpufleet_accelerators.children import Children
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.settings import Settings
 from gpufleet_inventory import backups as backups
-from gpufleet_inventory import database
 from gpufleet_inventory.access import Access
-from gpufleet_inventory.allocations import Allocations
+from gpufleet_inventory.allocations.service import Allocations
 from gpufleet_inventory.api import Inventory
 from gpufleet_inventory.authority import DEFAULT_LIFETIME, Authority
 from gpufleet_inventory.dialing import Dialer
-from gpufleet_inventory.drivers import Drivers
+from gpufleet_inventory.drivers.service import Drivers
 from gpufleet_inventory.events import webhook
 from gpufleet_inventory.events.service import Events
 from gpufleet_inventory.fleets import Fleets
@@ -41,8 +40,9 @@ from gpufleet_inventory.placing import Placer
 from gpufleet_inventory.projects import Projects
 from gpufleet_inventory.registry import Registry
 from gpufleet_inventory.renewals import Renewals
-from gpufleet_inventory.replica import Replica
-from gpufleet_inventory.store import Store
+from gpufleet_inventory.replicas.replica import Replica
+from gpufleet_inventory.storage import database
+from gpufleet_inventory.storage.store import Store
 from gpufleet_inventory.token_service import Tokens
 from gpufleet_rpc import lifecycle, logs, server
 from gpufleet_rpc.addresses import Address, TcpAddress, UnixAddress
@@ -106,9 +106,9 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, Ledger
     if isinstance(location, Path):
         replica = Replica(engine)
     else:
-        from gpufleet_inventory import postgres_replica
+        from gpufleet_inventory.replicas import member
 
-        replica = await enter(postgres_replica.joined(engine, location, authority.pem))
+        replica = await enter(member.joined(engine, location, authority.pem))
     ledger = Ledger(Store(engine, replica))
     access = Access(config.state_dir, ledger, has_tls=has_tls, join_token=config.join_token)
     dialer, fleets, offers = Dialer(authority), Fleets(ledger), Offers(ledger.view)

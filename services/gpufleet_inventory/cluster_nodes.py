@@ -11,7 +11,7 @@ import tenacity
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE, Instance, InstanceStatus
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.store import Change
+from gpufleet_inventory.storage.store import Change
 from gpufleet_kubernetes.mirror import Mirror, Report
 from gpufleet_rpc import errors, lifecycle, logs
 

@@ -14,9 +14,9 @@ from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
 from gpufleet_inventory import naming, paging
 from gpufleet_inventory.cluster_nodes import ClusterNodes
-from gpufleet_inventory.drivers_expected import NOTHING, Expected
+from gpufleet_inventory.drivers.expected import NOTHING, Expected
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.store import Change, Exchange
+from gpufleet_inventory.storage.store import Change, Exchange
 from gpufleet_kubernetes.mirror import Mirror, Report
 from gpufleet_rpc import errors, lifecycle, logs
 from gpufleet_rpc.handlers import Reply

@@ -9,10 +9,10 @@ from google.protobuf.message import Message
 from sqlmodel import Session
 
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
-from gpufleet_inventory.drivers_expected import Expectations
+from gpufleet_inventory.drivers.expected import Expectations
 from gpufleet_inventory.events.history import History
-from gpufleet_inventory.journal import READING_ANEW, SupersededError
-from gpufleet_inventory.store import Change, Store, Stored
+from gpufleet_inventory.storage.journal import READING_ANEW, SupersededError
+from gpufleet_inventory.storage.store import Change, Store, Stored
 from gpufleet_inventory.view import View
 from gpufleet_rpc import errors, logs, request_ids
 from gpufleet_rpc.handlers import Reply

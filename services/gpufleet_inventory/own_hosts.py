@@ -9,7 +9,7 @@ from gpufleet_inventory.dialing import Dialer
 from gpufleet_inventory.following import Followers
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.reports import Reports
-from gpufleet_inventory.store import Change
+from gpufleet_inventory.storage.store import Change
 from gpufleet_rpc import lifecycle
 
 

@@ -14,7 +14,7 @@ from gpufleet_inventory import auto_join, naming
 from gpufleet_inventory.authority import Authority, read_request
 from gpufleet_inventory.dialing import Dialer, Route
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.store import Change, Exchange
+from gpufleet_inventory.storage.store import Change, Exchange
 from gpufleet_offers import holders
 from gpufleet_rpc import errors, logs
 from gpufleet_rpc.addresses import Address, TcpAddress, parse_address

@@ -8,7 +8,7 @@ from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
 from gpufleet_inventory.authority import Authority
 from gpufleet_inventory.dialing import Dialer, Route
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.store import Change
+from gpufleet_inventory.storage.store import Change
 from gpufleet_rpc import logs
 from gpufleet_rpc.errors import GpufleetError
 

@@ -11,7 +11,7 @@ from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE, Inst
 from gpufleet_inventory.events import use_changes
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.observations import Facts, Observation, observed
-from gpufleet_inventory.store import Change
+from gpufleet_inventory.storage.store import Change
 from gpufleet_rpc import errors, logs
 
 # Bounds the writes that a shim can cause by flooding.

@@ -8,7 +8,7 @@ from gpufleet.inventory.v1.token_service_pb2 import Token
 from gpufleet_inventory import naming, paging
 from gpufleet_inventory.access import ADMIN, Access
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.store import Change, Exchange
+from gpufleet_inventory.storage.store import Change, Exchange
 from gpufleet_rpc import errors, logs, tokens
 from gpufleet_rpc.handlers import Reply
 

@@ -113,7 +113,7 @@ async def test_a_definite_refusal_moves_on_to_the_next_host(services, inventory,
 async def test_after_a_timeout_only_the_same_shim_is_asked(
     services, inventory, add_host, monkeypatch, silence
 ):
-    monkeypatch.setattr("gpufleet_inventory.allocations.ASKING_SECONDS", 0.3)
+    monkeypatch.setattr("gpufleet_inventory.allocations.service.ASKING_SECONDS", 0.3)
     monkeypatch.setattr("gpufleet_inventory.view._CATCH_UP_SECONDS", 0)
     scripted = await Scripted(silence).add_to(services, inventory)
     await add_host("real", count=1)
@@ -150,7 +150,7 @@ async def test_old_placements_go_unless_they_are_held(inventory, add_host, run, 
     await add_host("a", count=4)
     held, released = [await allocate(inventory, "1", request_id=name) for name in ("held", "released")]
     await run("release", released.id)
-    monkeypatch.setattr("gpufleet_inventory.placements.RECEIPT_SECONDS", -5)
+    monkeypatch.setattr("gpufleet_inventory.allocations.placements.RECEIPT_SECONDS", -5)
     await allocate(inventory, "1")
     assert await allocate(inventory, "1", request_id="held") == held
     await run("release", released.id, status=1)

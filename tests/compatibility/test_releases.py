@@ -21,7 +21,7 @@ from tests.inventory.test_following import online
 def release(request, monkeypatch):
     # They outlive what is kept for some days.
     monkeypatch.setattr("gpufleet_inventory.events.storage._cutoff_ns", lambda: 0)
-    monkeypatch.setattr("gpufleet_inventory.store.RECEIPT_SECONDS", 10**9)
+    monkeypatch.setattr("gpufleet_inventory.storage.store.RECEIPT_SECONDS", 10**9)
     monkeypatch.setattr("gpufleet_shim.book.ANSWER_SECONDS", 10**9)
     return lab.RELEASES / request.param
 

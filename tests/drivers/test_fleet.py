@@ -9,13 +9,13 @@ import pytest
 from gpufleet.inventory.v1.fleet_service_pb2 import ApplyFleetRequest, Expectation
 from gpufleet.inventory.v1.fleet_service_pb2_grpc import FleetServiceStub
 from gpufleet_drivers.platforms import Platform
-from gpufleet_inventory import database
 from gpufleet_inventory.cluster_nodes import ClusterNodes
-from gpufleet_inventory.drivers_census import Host
-from gpufleet_inventory.drivers_drift import Drift
-from gpufleet_inventory.drivers_expected import Expected
+from gpufleet_inventory.drivers.census import Host
+from gpufleet_inventory.drivers.drift import Drift
+from gpufleet_inventory.drivers.expected import Expected
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.store import Store
+from gpufleet_inventory.storage import database
+from gpufleet_inventory.storage.store import Store
 from gpufleet_kubernetes import node_files
 from gpufleet_kubernetes.mirror import Report
 from gpufleet_sim.nvidia import add_nvidia

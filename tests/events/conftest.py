@@ -3,9 +3,9 @@ import pytest
 from gpufleet.client import Client
 from gpufleet.inventory.v1.event_service_pb2 import ListEventsRequest
 from gpufleet.inventory.v1.event_service_pb2_grpc import EventServiceStub
-from gpufleet_inventory import database
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.store import Store
+from gpufleet_inventory.storage import database
+from gpufleet_inventory.storage.store import Store
 from tests.support.waiting import eventually
 
 

@@ -18,13 +18,13 @@ from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE as ONLINE
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_PENDING as PENDING
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE as UNREACHABLE
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory import database
+from gpufleet_inventory.allocations.placements import Placements
 from gpufleet_inventory.events import flapping, intents, storage
 from gpufleet_inventory.events.kinds import Kind
 from gpufleet_inventory.events.service import Events
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.placements import Placements
-from gpufleet_inventory.store import Change, Store
+from gpufleet_inventory.storage import database
+from gpufleet_inventory.storage.store import Change, Store
 from gpufleet_rpc.errors import UnavailableError
 from tests.support.services import info_of
 

@@ -6,7 +6,7 @@ from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_inventory import reports
 from gpufleet_inventory.events.service import Events
 from gpufleet_inventory.observations import Facts, Observation
-from gpufleet_inventory.store import Change
+from gpufleet_inventory.storage.store import Change
 from gpufleet_rpc import lifecycle
 from tests.support.services import info_of
 from tests.support.waiting import eventually

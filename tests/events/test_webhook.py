@@ -7,7 +7,7 @@ import structlog.testing
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_inventory.events import webhook
-from gpufleet_inventory.store import Change
+from gpufleet_inventory.storage.store import Change
 from gpufleet_rpc.errors import InvalidArgumentError
 from tests.support.services import info_of
 from tests.support.waiting import eventually

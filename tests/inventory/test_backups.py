@@ -10,11 +10,12 @@ import zipfile
 import pytest
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory import backups, database
+from gpufleet_inventory import backups
 from gpufleet_inventory.authority import DEFAULT_LIFETIME, Authority
 from gpufleet_inventory.backups import archive
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.store import Change, Store
+from gpufleet_inventory.storage import database
+from gpufleet_inventory.storage.store import Change, Store
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_sim.nvidia import add_nvidia
 from tests.allocation.test_fleet import allocate
@@ -201,9 +202,9 @@ async def test_a_restore_that_packs_slowly_is_not_taken_for_stuck(
         time.sleep(2.5)
         pack(*arguments)
 
-    monkeypatch.setattr("gpufleet_inventory.replica.HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr("gpufleet_inventory.replicas.replica.HEARTBEAT_SECONDS", 0.1)
     inventory = await services.inventory(database_url=(url := postgres.new_database()))
-    monkeypatch.setattr("gpufleet_inventory.postgres.SILENCE_SECONDS", 2)
+    monkeypatch.setattr("gpufleet_inventory.storage.postgres.SILENCE_SECONDS", 2)
     monkeypatch.setattr(archive, "pack", pack_slowly)
     await asyncio.to_thread(backups.restore, url, inventory.state_dir, stopped_fleet[1], force=True)
     await names_become(inventory, ["one"])

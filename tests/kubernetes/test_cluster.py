@@ -212,7 +212,7 @@ async def test_without_the_right_to_read_pods_use_is_unknown(cluster, inventory,
 async def test_replicas_follow_a_cluster_once_whichever_it_was_applied_to(
     cluster, kubeconfig, services, postgres, monkeypatch
 ):
-    monkeypatch.setattr("gpufleet_inventory.replica.HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr("gpufleet_inventory.replicas.replica.HEARTBEAT_SECONDS", 0.1)
     services.database_url = postgres.new_database()
     replicas, names = [await services.inventory() for _ in range(2)], []
     for number, asked in enumerate(replicas):

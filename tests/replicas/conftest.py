@@ -1,7 +1,7 @@
 import pytest
 
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
-from gpufleet_inventory.replica import SHARES
+from gpufleet_inventory.replicas.replica import SHARES
 from tests.support.waiting import eventually
 
 
@@ -12,7 +12,7 @@ def database_url(postgres):
 
 @pytest.fixture(autouse=True)
 def quick_heartbeat(monkeypatch):
-    monkeypatch.setattr("gpufleet_inventory.replica.HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr("gpufleet_inventory.replicas.replica.HEARTBEAT_SECONDS", 0.1)
 
 
 @pytest.fixture

@@ -11,10 +11,11 @@ from cryptography import x509
 from gpufleet.inventory.v1 import inventory_service_pb2 as api
 from gpufleet.inventory.v1 import token_service_pb2 as tokens_api
 from gpufleet.inventory.v1.token_service_pb2_grpc import TokenServiceStub
-from gpufleet_inventory import app, database, journal, postgres
+from gpufleet_inventory import app
 from gpufleet_inventory.authority import DEFAULT_LIFETIME, Authority
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.store import Change, Store
+from gpufleet_inventory.storage import database, journal, postgres
+from gpufleet_inventory.storage.store import Change, Store
 from gpufleet_rpc import errors, tokens
 from gpufleet_rpc.listening import Listen
 from gpufleet_sim.nvidia import add_nvidia
@@ -71,7 +72,7 @@ async def test_each_host_is_followed_once_and_any_replica_answers_for_all(servic
 async def test_a_notification_brings_changes_to_another_replicas_watch(services, inventory, monkeypatch, db):
     other = await services.inventory()
     await evenly_shared(db, 2)
-    monkeypatch.setattr("gpufleet_inventory.replica.HEARTBEAT_SECONDS", 1000)
+    monkeypatch.setattr("gpufleet_inventory.replicas.replica.HEARTBEAT_SECONDS", 1000)
     await asyncio.sleep(0.3)
     watch = other.stub.WatchInstances(api.WatchInstancesRequest(), timeout=60)
     await watch.read()

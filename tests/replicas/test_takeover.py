@@ -8,7 +8,7 @@ import signal
 import grpc
 import pytest
 
-from gpufleet_inventory.replica import share_of
+from gpufleet_inventory.replicas.replica import share_of
 from gpufleet_rpc import channels
 from gpufleet_rpc.addresses import parse_address
 from tests.events.conftest import Story

@@ -4,7 +4,7 @@ import contextlib
 
 import sqlalchemy as sa
 
-from gpufleet_inventory import database, postgres
+from gpufleet_inventory.storage import database, postgres
 
 _RAISING = "RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'disk full'; END $$"
 

@@ -15,10 +15,10 @@ from typing import IO
 import sqlalchemy as sa
 from sqlmodel import Session
 
-from gpufleet_inventory import counters, database, journal, sqlite
 from gpufleet_inventory.backups import archive
-from gpufleet_inventory.database import Location
-from gpufleet_inventory.tables import Counter
+from gpufleet_inventory.storage import counters, database, journal, sqlite
+from gpufleet_inventory.storage.database import Location
+from gpufleet_inventory.storage.tables import Counter
 from gpufleet_rpc import defaults, state_files
 from gpufleet_rpc.errors import FailedPreconditionError
 
@@ -104,7 +104,7 @@ def _keys_of(connection: sa.Connection, state_dir: Path) -> dict[str, bytes]:
     paths = {name: state_dir / name for name in archive.KEY_FILES}
     keys = {name: path.read_bytes() for name, path in paths.items() if path.exists()}
     if connection.dialect.name == "postgresql":
-        from gpufleet_inventory import postgres
+        from gpufleet_inventory.storage import postgres
 
         if connection.exec_driver_sql(postgres.members_without(keys.get(defaults.AUTHORITY, b""))).first():
             raise FailedPreconditionError(
@@ -157,7 +157,7 @@ def _locked(location: Location) -> Iterator[sa.Connection]:
         if isinstance(location, Path):
             yield stack.enter_context(engine.connect())
         else:
-            from gpufleet_inventory import postgres
+            from gpufleet_inventory.storage import postgres
 
             yield stack.enter_context(postgres.holding(engine, postgres.Lock.WRITING))
 

@@ -14,10 +14,10 @@ from sqlmodel import Session
 from gpufleet.common.v1.allocation_pb2 import Allocation
 from gpufleet.inventory.v1.event_service_pb2 import Event
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory import counters
 from gpufleet_inventory.events import baselines, flapping, host_changes, intents, storage, use_changes
 from gpufleet_inventory.events.kinds import Kind
-from gpufleet_inventory.store import Change, Store
+from gpufleet_inventory.storage import counters
+from gpufleet_inventory.storage.store import Change, Store
 from gpufleet_inventory.view import View
 from gpufleet_rpc.errors import printable
 from gpufleet_rpc.lifecycle import Signal

@@ -9,7 +9,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from gpufleet_inventory.events.kinds import Kind
-from gpufleet_inventory.replica import Replica
+from gpufleet_inventory.replicas.replica import Replica
 from gpufleet_rpc.errors import DeadlineExceededError, GpufleetError
 
 # How long after its request a report may still bring the change.

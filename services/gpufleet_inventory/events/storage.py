@@ -10,8 +10,8 @@ from sqlmodel import Session, col, delete, func, insert, select, update
 
 from gpufleet.inventory.v1.event_service_pb2 import Event
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory import counters
-from gpufleet_inventory.tables import Baseline, Counter, EventRow
+from gpufleet_inventory.storage import counters
+from gpufleet_inventory.storage.tables import Baseline, Counter, EventRow
 from gpufleet_rpc import logs
 
 RETENTION_SECONDS = 90 * 24 * 3600

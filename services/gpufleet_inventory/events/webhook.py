@@ -13,9 +13,9 @@ from sqlmodel import Session
 
 import gpufleet
 from gpufleet.inventory.v1.event_service_pb2 import Event
-from gpufleet_inventory import counters
 from gpufleet_inventory.events.history import History, Step
-from gpufleet_inventory.replica import Replica
+from gpufleet_inventory.replicas.replica import Replica
+from gpufleet_inventory.storage import counters
 from gpufleet_rpc import errors, lifecycle, logs
 from gpufleet_rpc.json_form import to_dict
 

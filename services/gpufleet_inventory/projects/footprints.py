@@ -10,7 +10,7 @@ from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import HostPlacement, ProjectPlacement
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.projects.grouping import replica_key
-from gpufleet_inventory.store import Change
+from gpufleet_inventory.storage.store import Change
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from gpufleet.common.v1.project_pb2 import Progress
 from gpufleet.common.v1.usage_pb2 import Usage
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.shim.v1 import workload_service_pb2 as workloads
-from gpufleet_inventory import drivers_images
 from gpufleet_inventory.dialing import Dialer, Route
+from gpufleet_inventory.drivers import images
 from gpufleet_inventory.projects.turns import Tell
 from gpufleet_inventory.view import View
 from gpufleet_rpc import errors
@@ -72,7 +72,7 @@ class Hosts:
     async def image_requirements(
         self, host: Instance, request: workloads.GetImageRequirementsRequest
     ) -> list[str]:
-        return await drivers_images.ask(self._dialer, host, request)
+        return await images.ask(self._dialer, host, request)
 
     async def catch_up(self, host: Instance, project: str) -> bool:
         """Waits until the view has the project as the shim has it. False if it never did."""

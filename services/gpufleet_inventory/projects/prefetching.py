@@ -5,7 +5,7 @@ import contextlib
 from gpufleet.common.v1.project_pb2 import PULL_POLICY_NEVER, Progress, Project, Pull
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.shim.v1.workload_service_pb2 import GetImageRequirementsRequest
-from gpufleet_inventory.drivers_images import CAPABILITY
+from gpufleet_inventory.drivers.images import CAPABILITY
 from gpufleet_inventory.projects.hosts import Hosts
 from gpufleet_inventory.projects.turns import Tell
 from gpufleet_rpc import errors

@@ -12,9 +12,9 @@ from gpufleet_drivers.platforms import NVIDIA, Platform
 from gpufleet_drivers.versions import parse_cuda
 from gpufleet_inventory import paging
 from gpufleet_inventory.dialing import Dialer
-from gpufleet_inventory.drivers_census import REBOOT_CODE, Census, Host
-from gpufleet_inventory.drivers_drift import Drift
-from gpufleet_inventory.drivers_images import ImageSearch
+from gpufleet_inventory.drivers.census import REBOOT_CODE, Census, Host
+from gpufleet_inventory.drivers.drift import Drift
+from gpufleet_inventory.drivers.images import ImageSearch
 from gpufleet_inventory.view import View
 from gpufleet_rpc.handlers import Reply
 

@@ -13,10 +13,10 @@ from gpufleet.inventory.v1.allocation_service_pb2 import Placement
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
 from gpufleet.shim.v1 import workload_service_pb2 as workload
 from gpufleet_inventory import paging, placing
+from gpufleet_inventory.allocations.placements import Placements
 from gpufleet_inventory.dialing import Dialer, Route
 from gpufleet_inventory.events.kinds import Kind
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.placements import Placements
 from gpufleet_offers import choosing
 from gpufleet_rpc import errors, logs, request_ids
 from gpufleet_rpc.handlers import Reply

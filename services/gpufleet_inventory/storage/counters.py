@@ -2,7 +2,7 @@
 
 from sqlmodel import Session, select
 
-from gpufleet_inventory.tables import Counter
+from gpufleet_inventory.storage.tables import Counter
 
 REVISION = "revision"
 HISTORY_ID = "history_id"

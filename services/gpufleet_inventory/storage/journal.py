@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from sqlmodel import Session, col, delete, insert, select
 
-from gpufleet_inventory.tables import JournalRow
+from gpufleet_inventory.storage.tables import JournalRow
 from gpufleet_rpc.errors import UnavailableError
 
 KEPT_CHANGES = 10_000

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 
-from gpufleet_inventory import sqlite
+from gpufleet_inventory.storage import sqlite
 from gpufleet_rpc import state_files
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
 
@@ -24,7 +24,7 @@ def locate(url: str | None, state_dir: Path) -> Location:
     if not url:
         return state_dir / "inventory.db"
     if url.startswith(("postgresql://", "postgres://")):
-        from gpufleet_inventory import postgres
+        from gpufleet_inventory.storage import postgres
 
         if (server := postgres.parse(url)) is not None:
             return server
@@ -42,7 +42,7 @@ def locate(url: str | None, state_dir: Path) -> Location:
 def describe(location: Location) -> str:
     if isinstance(location, Path):
         return str(location)
-    from gpufleet_inventory import postgres
+    from gpufleet_inventory.storage import postgres
 
     return postgres.describe(location)
 
@@ -69,7 +69,7 @@ def opened(location: Location) -> Iterator[sa.Engine]:
             held.enter_context(sqlite.exclusive(location, refusal))
         engine = held.enter_context(connected(location))
         if not isinstance(location, Path):
-            from gpufleet_inventory import postgres
+            from gpufleet_inventory.storage import postgres
 
             postgres.end_silent_transactions(engine)
         migrate(engine, location)
@@ -82,7 +82,7 @@ def connected(location: Location, *, only_reads: bool = False) -> Iterator[sa.En
     if isinstance(location, Path):
         engine = sqlite.engine(location, only_reads=only_reads)
     else:
-        from gpufleet_inventory import postgres
+        from gpufleet_inventory.storage import postgres
 
         engine = postgres.engine(location, only_reads=only_reads)
     try:
@@ -115,7 +115,7 @@ def migrate(engine: sa.Engine, location: Location, schema: str = "head") -> None
             with engine.raw_connection() as connection:
                 connection.cursor().execute("PRAGMA journal_mode = WAL")
         else:
-            from gpufleet_inventory import postgres
+            from gpufleet_inventory.storage import postgres
 
             with postgres.holding(engine, postgres.Lock.MIGRATING):
                 _upgrade(engine, location, schema)

@@ -12,7 +12,7 @@ from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.kubernetes_pb2 import SHARING_NONE
 from gpufleet_drivers.platforms import cards
 from gpufleet_drivers.versions import parse_range
-from gpufleet_inventory.store import Change
+from gpufleet_inventory.storage.store import Change
 from gpufleet_offers.devices import Kind
 from gpufleet_offers.matching import kind_misses
 from gpufleet_offers.spec import parse_gpu

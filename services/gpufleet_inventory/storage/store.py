@@ -11,10 +11,10 @@ from google.protobuf.message import DecodeError, Message
 from sqlmodel import Session, col, delete, insert, select, update
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory import counters, database, journal
 from gpufleet_inventory.events import storage
-from gpufleet_inventory.replica import Replica
-from gpufleet_inventory.tables import Counter, InstanceRow, Receipt, Record
+from gpufleet_inventory.replicas.replica import Replica
+from gpufleet_inventory.storage import counters, database, journal
+from gpufleet_inventory.storage.tables import Counter, InstanceRow, Receipt, Record
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, quoted
 
 RECEIPT_SECONDS = 7 * 24 * 3600

@@ -10,7 +10,7 @@ from gpufleet.inventory.v1.driver_service_pb2 import DriverFinding, DriverGroup
 from gpufleet_drivers import tables
 from gpufleet_drivers.platforms import NVIDIA, Platform
 from gpufleet_drivers.versions import Version, cuda_text, numbers
-from gpufleet_inventory.drivers_census import REBOOT_CODE, Host
+from gpufleet_inventory.drivers.census import REBOOT_CODE, Host
 
 _SEVERITIES = {"odd_driver": SEVERITY_INFO, "reboot_needed": SEVERITY_ERROR}
 

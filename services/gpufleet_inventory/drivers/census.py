@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_drivers.platforms import Platform, cards, platform_of
-from gpufleet_inventory.drivers_expected import CODES
+from gpufleet_inventory.drivers.expected import CODES
 from gpufleet_inventory.view import View
 from gpufleet_rpc.errors import NotFoundError, quoted
 

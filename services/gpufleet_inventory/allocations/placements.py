@@ -7,8 +7,8 @@ from sqlmodel import Session, col, delete, select
 
 from gpufleet.inventory.v1.allocation_service_pb2 import Placement
 from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.store import RECEIPT_SECONDS
-from gpufleet_inventory.tables import PlacementRow
+from gpufleet_inventory.storage.store import RECEIPT_SECONDS
+from gpufleet_inventory.storage.tables import PlacementRow
 
 _OLD_ONES_A_WRITE = 100
 

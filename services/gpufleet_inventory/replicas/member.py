@@ -17,11 +17,12 @@ from typing import Any
 import psycopg
 import sqlalchemy as sa
 
-from gpufleet_inventory import postgres, replica
-from gpufleet_inventory.database import unavailable_on_failure
-from gpufleet_inventory.journal import SupersededError
-from gpufleet_inventory.postgres import OUR_LOCKS, Lock, Settings, key_of
-from gpufleet_inventory.replica import SHARES, Replica
+from gpufleet_inventory.replicas import replica
+from gpufleet_inventory.replicas.replica import SHARES, Replica
+from gpufleet_inventory.storage import postgres
+from gpufleet_inventory.storage.database import unavailable_on_failure
+from gpufleet_inventory.storage.journal import SupersededError
+from gpufleet_inventory.storage.postgres import OUR_LOCKS, Lock, Settings, key_of
 from gpufleet_rpc import errors, lifecycle, logs
 
 _CHANNEL = "gpufleet"

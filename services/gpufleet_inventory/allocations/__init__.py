@@ -1,0 +1,1 @@
+"""Reserving accelerators."""

@@ -1,0 +1,1 @@
+"""How inventories share one database, and the hosts in it."""
