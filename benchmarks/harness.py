@@ -14,7 +14,7 @@ from pathlib import Path
 GPUFLEET = str(Path(sys.executable).with_name("gpufleet"))
 IMPORT_GRPC = (sys.executable, "-c", "import grpc")
 ANY_PORT = ("--listen", "127.0.0.1:0")
-_PATIENCE_SECONDS = 300
+_PATIENCE_SECONDS = 600
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A process of real shims over simulated hardware, each on a loopback address of its own.
 
-Whenever all of them have sent a watcher their facts, it names the last one.
+Whenever all of them have an open watch, and have sent their facts on it, it names the last one.
 """
 
 import asyncio
@@ -8,6 +8,7 @@ import gc
 import ipaddress
 import signal
 import sys
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -43,18 +44,22 @@ class Host:
 
 
 def _telling_when_watched(count: int) -> type[api.InstanceInfo]:
-    watched: set[str] = set()
+    open_watches: Counter[str] = Counter()
 
     class InstanceInfo(api.InstanceInfo):
         async def WatchInstanceInfo(self, request: object) -> AsyncIterator[bytes]:
             reports = super().WatchInstanceInfo(request)
             yield await anext(reports)
-            watched.add(name := self._monitor.state.info.hostname)
-            if len(watched) == count:
+            open_watches[name := self._monitor.state.info.hostname] += 1
+            if len(open_watches) == count:
                 print("all watched, last", name.partition("-")[2], flush=True)
-                watched.clear()
-            async for report in reports:
-                yield report
+            try:
+                async for report in reports:
+                    yield report
+            finally:
+                open_watches[name] -= 1
+                if not open_watches[name]:
+                    del open_watches[name]
 
     return InstanceInfo
 
