@@ -66,10 +66,13 @@ def restart(fleet: LargeFleet) -> Iterator[Result]:
     with fleet.reconnecting():
         start = time.monotonic()
         fleet.start_inventory()
-        if sum(len(each.info.accelerators) for each in fleet.client.list_instances()) != 8 * len(fleet.hosts):
+        instances = fleet.client.list_instances()
+        first, first_listed = next(instances), time.monotonic() - start
+        if sum(len(each.info.accelerators) for each in (first, *instances)) != 8 * len(fleet.hosts):
             raise RuntimeError("The first listing after a restart lacks stored facts.")
         listed = time.monotonic() - start
     reconnected = time.monotonic() - start
+    yield Result("Restart, first page of stored facts", first_listed, sweep, "bare sweep", "s", None)
     yield Result("Restart, all stored facts listed", listed, sweep, "bare sweep", "s", None)
     yield Result("Restart, all reconnected", reconnected, sweep, "bare sweep", "s", _at_full_size(fleet, 4))
 

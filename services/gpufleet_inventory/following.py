@@ -18,12 +18,14 @@ from gpufleet_rpc import errors, lifecycle, logs
 
 POLL_SECONDS = 10.0
 LONGEST_RETRY_SECONDS = 10.0
-# An attempt costs about a millisecond, so these bound what a restart and an outage take from a core.
-CONNECTS_PER_SECOND = 1000
+# An attempt costs 1 to 2 ms, so these leave room for reads during a restart and an outage.
+CONNECTS_PER_SECOND = 750
 RETRIES_PER_SECOND = 150
+# After a connection breaks. When thousands break at once, a fresh attempt may not even have begun by then.
+RECONNECT_SECONDS = 12.0
 # A connection that ends sooner does not reset the back-off.
 _LASTING_SECONDS = 5.0
-_TURN_SECONDS = 0.04
+_TURN_SECONDS = 0.02
 
 
 class _Pace:
@@ -61,15 +63,19 @@ class Followers:
         async def back_off(seconds: float) -> None:
             await asyncio.sleep(seconds)
             await self._retries.wait_for_turn()
-
-        while True:
             await self._connects.wait_for_turn()
-            await tenacity.AsyncRetrying(
-                sleep=back_off,
-                retry=tenacity.retry_if_result(lambda has_lasted: not has_lasted),
-                wait=tenacity.wait_random_exponential(0.5, min=0.2, max=LONGEST_RETRY_SECONDS),
-            )(follower.connect)
-            await asyncio.sleep(random.uniform(0.1, 0.5))
+
+        try:
+            while True:
+                await self._connects.wait_for_turn()
+                await tenacity.AsyncRetrying(
+                    sleep=back_off,
+                    retry=tenacity.retry_if_result(lambda has_lasted: not has_lasted),
+                    wait=tenacity.wait_random_exponential(0.5, min=0.2, max=LONGEST_RETRY_SECONDS),
+                )(follower.connect)
+                await asyncio.sleep(random.uniform(0.1, 0.5))
+        finally:
+            follower.cancel_deadline()
 
 
 class _Follower:
@@ -82,6 +88,12 @@ class _Follower:
         self._observe = observe
         self._answered_at: float | None = None
         self._failure: str | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+
+    def cancel_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
 
     async def connect(self) -> bool:
         """Follows the shim until the connection ends, and returns whether it had lasted."""
@@ -120,11 +132,20 @@ class _Follower:
             await self._pace.wait_for_turn()
 
     def _report(self, facts: Facts) -> None:
+        self.cancel_deadline()
         self._answered_at, self._failure = self._answered_at or time.monotonic(), None
         self._observe(Observation(facts))
 
     def _fail(self, failure: str) -> None:
-        """Only a fresh attempt can show that a shim is gone. A connection may break by itself."""
-        if self._answered_at is None and failure != self._failure:
+        """A connection may break by itself, so a fresh attempt gets its chance first."""
+        if self._answered_at is None:
+            self._report_failure(failure)
+        else:
+            loop = asyncio.get_running_loop()
+            self._deadline = loop.call_later(RECONNECT_SECONDS, self._report_failure, failure)
+
+    def _report_failure(self, failure: str) -> None:
+        self.cancel_deadline()
+        if failure != self._failure:
             self._failure = failure
             self._observe(Observation(None, failure))

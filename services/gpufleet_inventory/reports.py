@@ -17,7 +17,7 @@ from gpufleet_rpc import errors, logs
 # Bounds the writes that a shim can cause by flooding.
 _BATCH_PAUSE_SECONDS = 0.05
 # So that reads go on while the whole fleet changes at once.
-MAX_BATCH = 200
+MAX_BATCH = 500
 # For each instance. It bounds how far such a shim's facts lag, too.
 MAX_WAITING = 16
 

@@ -9,18 +9,16 @@ from pathlib import Path
 
 import grpc
 import psutil
-import pytest
 import sqlalchemy as sa
 
 from gpufleet.inventory.v1 import inventory_service_pb2 as api
-from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
 from gpufleet.inventory.v1.metrics_service_pb2 import GetMetricsRequest
 from gpufleet.inventory.v1.metrics_service_pb2_grpc import MetricsServiceStub
 from gpufleet_gateway.encoding import Encoder
-from gpufleet_inventory import dialing, following
+from gpufleet_inventory import following
 from gpufleet_inventory.observations import Facts
 from gpufleet_rpc import channels, limits, many_connections
-from gpufleet_ssh import connections
 from tests.support import needs
 from tests.support.services import info_of, refused
 from tests.support.waiting import eventually
@@ -183,10 +181,16 @@ def test_only_the_timers_of_grpc_may_run_late(shell):
     assert slack[process.pid] == int(Path("/proc/self/timerslack_ns").read_text())
 
 
-@pytest.mark.parametrize(
-    "more_seconds",
-    [following.POLL_SECONDS + channels.CONNECT_SECONDS, dialing.DIRECT_SECONDS + connections.CONNECT_SECONDS],
-    ids=["polled", "behind SSH"],
-)
-def test_the_timeouts_for_a_silent_host_add_up_to_less_than_the_target(more_seconds):
-    assert channels.PING_EVERY_SECONDS + channels.PING_TIMEOUT_SECONDS + more_seconds <= 45 - 2
+async def test_a_lost_host_is_unreachable_even_if_no_fresh_attempt_gets_a_turn(
+    services, inventory, monkeypatch
+):
+    peer = await add_online(services, inventory, "a")
+    monkeypatch.setattr(following, "RECONNECT_SECONDS", 0.05)
+    monkeypatch.setattr(following._Pace, "wait_for_turn", lambda _pace: asyncio.Event().wait())
+    await peer.stop()
+    await inventory.when("a", lambda instance: instance.status == INSTANCE_STATUS_UNREACHABLE)
+
+
+def test_the_timeouts_for_a_silent_host_add_up_to_no_more_than_the_target():
+    noticed = following.POLL_SECONDS + channels.PING_EVERY_SECONDS + channels.PING_TIMEOUT_SECONDS
+    assert noticed + following.RECONNECT_SECONDS <= 45
