@@ -122,7 +122,7 @@ class LargeFleet:
     def watching(self) -> Iterator[Iterator[dict[str, Any]]]:
         """Each instance that changes from now on, as the gateway streams it."""
         with self.http_get("/v1/instances:watch") as response:
-            steps = (json.loads(line[6:]) for line in response if line.startswith(b"data: "))
+            steps = (_step(line[6:]) for line in response if line.startswith(b"data: "))
             next(step for step in steps if step["synced"])
             yield (instance for step in steps for instance in step["instances"])
 
@@ -167,6 +167,12 @@ class LargeFleet:
         """Closing thousands of connections keeps them busy for a moment."""
         processes = [psutil.Process(each.pid) for each in self._shims]
         wait_until(lambda: all(each.cpu_percent(0.1) <= 10 for each in processes))
+
+
+def _step(data: bytes) -> Any:
+    if "instances" not in (step := json.loads(data)):
+        raise RuntimeError(f"The watch ended: {step}")
+    return step
 
 
 def _free_port() -> int:
