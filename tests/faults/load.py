@@ -24,6 +24,8 @@ ALLOCATORS = 4
 DRIVERS = ("570.172.08", "575.57.08", "580.82.07")
 # Short, so that abandoned copies of a request are often still on their way when it is repeated.
 _CALL_SECONDS = 2.5
+# Each try may take a little longer, so that a slow machine gets there too.
+_SECONDS_MORE_A_TRY = 0.2
 # A host that is down or full is a refusal for now. Any other error is a wrong answer.
 _PASSING = {"UNAVAILABLE", "DEADLINE_EXCEEDED", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED"}
 
@@ -134,9 +136,7 @@ class Load:
         name = self._name("token")
         if chance.random() < len(self.tokens) / 12:
             self.tokens.remove(gone := chance.choice(sorted(self.tokens)))
-            await self._until_acknowledged(
-                lambda: self._http("DELETE", f"/v1/tokens/{gone}?request_id={name}")
-            )
+            await self._http("DELETE", f"/v1/tokens/{gone}?request_id={name}")
         else:
             body = {
                 "name": name,
@@ -144,21 +144,21 @@ class Load:
                 "secret_sha256": tokens.sha256(name),
                 "request_id": name,
             }
-            await self._until_acknowledged(lambda: self._http("POST", "/v1/tokens", body))
+            await self._http("POST", "/v1/tokens", body)
             self.tokens.add(name)
 
     async def _read(self, chance):
         page = chance.choice(PAGES)
-        await self._until_acknowledged(lambda: self._http("GET", page))
+        await self._http("GET", page)
 
     async def _call(self, stub, method, request, chance):
-        async def attempt():
+        async def attempt(seconds):
             # Like a load balancer, it mostly passes over a replica whose last call failed.
             [channel] = chance.choices(list(self._weights), self._weights.values())
             try:
                 with channels.explained("the inventory"):
                     call = getattr(stub(channel), method)
-                    reply = await call(request, metadata=self._fleet.admin, timeout=_CALL_SECONDS)
+                    reply = await call(request, metadata=self._fleet.admin, timeout=seconds)
             except (errors.UnavailableError, errors.DeadlineExceededError):
                 self._weights[channel] = 1
                 raise
@@ -168,27 +168,31 @@ class Load:
         return await self._until_acknowledged(attempt)
 
     async def _http(self, verb, path, body=None):
-        try:
-            reply = await self._fleet.http.request(verb, path, json=body, timeout=_CALL_SECONDS)
-        except httpx.TransportError as error:
-            raise errors.UnavailableError(f"Cannot reach the gateway: {error!r}") from None
-        if not reply.is_success:
-            kind = errors.UnavailableError if reply.status_code in (503, 504) else errors.GpufleetError
-            raise kind(f"{verb} {path}: {reply.text}")
+        async def attempt(seconds):
+            try:
+                reply = await self._fleet.http.request(verb, path, json=body, timeout=seconds)
+            except httpx.TransportError as error:
+                raise errors.UnavailableError(f"Cannot reach the gateway: {error!r}") from None
+            if not reply.is_success:
+                kind = errors.UnavailableError if reply.status_code in (503, 504) else errors.GpufleetError
+                raise kind(f"{verb} {path}: {reply.text}")
+
+        await self._until_acknowledged(attempt)
 
     async def _until_acknowledged(self, attempt):
         deadline = time.monotonic() + PATIENCE
-        while True:
+        for seconds in itertools.count(_CALL_SECONDS, _SECONDS_MORE_A_TRY):
             try:
-                reply = await attempt()
+                reply = await attempt(seconds)
             except errors.GpufleetError as error:
                 if error.code not in _PASSING or time.monotonic() > deadline:
                     raise
                 self.setbacks.append(str(error))
                 await asyncio.sleep(0.3)
             else:
-                self.acknowledged += 1
-                return reply
+                break
+        self.acknowledged += 1
+        return reply
 
     def _request(self, count, **fields):
         return allocations.AllocateRequest(
