@@ -30,11 +30,13 @@ class Use(NamedTuple):
     @classmethod
     def of(cls, pid: int) -> "Use":
         process = psutil.Process(pid)
-        return cls(process.memory_info().rss / 1e6, process.num_threads(), process.num_fds())
+        # Without the pages of files, which the kernel takes back when it likes, and so could hide a leak.
+        memory = process.memory_info()
+        return cls((memory.rss - memory.shared) / 1e6, process.num_threads(), process.num_fds())
 
     def has_grown_from(self, before: "Use") -> bool:
         """Pools of threads and connections breathe a little. A leak in each round would add hundreds."""
-        allowed = Use(before.memory_mb * 1.03, before.threads + 2, before.files + 2)
+        allowed = Use(before.memory_mb + 3, before.threads + 2, before.files + 2)
         return any(now > most for now, most in zip(self, allowed, strict=True))
 
 
