@@ -25,8 +25,12 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("postgresql"):
-        # The tests of replicas run on PostgreSQL anyway.
-        items[:] = [e for e in items if "database_url" in e.fixturenames and "postgres" not in e.fixturenames]
+        items[:] = filter(takes_either_database, items)
+
+
+def takes_either_database(test):
+    has_its_own = "postgres" in test.fixturenames or test.get_closest_marker("own_database")
+    return "database_url" in test.fixturenames and not has_its_own
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ FIRST_SEED = int(os.environ.get("GPUFLEET_TEST_SEED", 1))
 SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("GPUFLEET_TEST_SEEDS", 1)))
 
 
+@pytest.mark.own_database
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"])
 @pytest.mark.parametrize("seed", SEEDS)
