@@ -44,16 +44,15 @@ class Started:
         # What the pattern's group matched: by default, where it listens.
         self.said = self.wait_for(until)
 
+    def matches(self, pattern: str) -> list[str]:
+        return re.findall(pattern, self.log.read_text())
+
     def wait_for(self, pattern: str, skip: int = 0) -> str:
         """What the pattern's group matches in the process's output, after `skip` earlier matches."""
-
-        def matches() -> list[str]:
-            return re.findall(pattern, self.log.read_text())[skip:]
-
-        wait_until(lambda: bool(matches()) or self.process.poll() is not None)
-        if not matches():
+        wait_until(lambda: len(self.matches(pattern)) > skip or self.process.poll() is not None)
+        if not (later := self.matches(pattern)[skip:]):
             raise RuntimeError(f"{self.process.args!r} failed:\n{self.log.read_text()}")
-        return matches()[0]
+        return later[0]
 
     def kill(self) -> None:
         self.process.kill()

@@ -10,8 +10,11 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from gpufleet_cli.main import cli
+from gpufleet_rpc import batch_leak
 from gpufleet_sim.tree import Tree
 
+# Services that run inside a test get what a process of their own does.
+batch_leak.mend()
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")

@@ -9,7 +9,7 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
-from gpufleet_rpc import logs
+from gpufleet_rpc import batch_leak, logs
 
 _Result = TypeVar("_Result")
 
@@ -22,6 +22,7 @@ def run(start: Callable[[contextlib.AsyncExitStack], Awaitable[None]], *, fast_l
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2**20), most_files))
+    batch_leak.mend()
     if fast_loop:
         import uvloop
 

@@ -1,0 +1,44 @@
+"""Mends a leak in grpc.aio, which frees a batch of operations only if it succeeds while somebody waits.
+
+Each attempt to watch a host that is down would lose 600 bytes, and each stream that is dropped 100.
+"""
+
+import asyncio
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import grpc
+
+# It rests on gRPC's private code, so others are left alone. A test tells whether a new one still leaks.
+_CHECKED_RELEASES = ("1.86.",)
+
+# It starts the operations, waits for one future, and then reads their results and frees them.
+_Batch = Coroutine[asyncio.Future[None], None, None]
+
+
+@functools.cache
+def mend() -> None:
+    """For the whole process, so not for a program that only uses the client."""
+    if grpc.__version__.startswith(_CHECKED_RELEASES):
+        core: Any = importlib.import_module("grpc._cython.cygrpc")
+        core.execute_batch = functools.partial(_execute_to_its_end, core.execute_batch)
+
+
+def _execute_to_its_end(execute: Callable[..., _Batch], *arguments: object) -> asyncio.Future[None]:
+    """No coroutine, whose frame an error would keep in a cycle, and with it the call's connection."""
+    batch = execute(*arguments)
+    outcome = batch.send(None)
+    outcome.add_done_callback(functools.partial(_resume, batch))
+    return asyncio.shield(outcome)
+
+
+def _resume(batch: _Batch, outcome: asyncio.Future[None]) -> None:
+    with contextlib.suppress(StopIteration):
+        if outcome.exception():
+            # This ends its wait as a result would. The caller still gets the error.
+            batch.throw(StopIteration())
+        else:
+            batch.send(None)
