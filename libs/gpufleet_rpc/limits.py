@@ -50,6 +50,7 @@ class RequestRate:
     def count(self, sender: Hashable) -> None:
         """Raises if the sender is past the limit. A refused request uses nothing up."""
         now = time.monotonic()
+        self._forget_rested(now)
         full_at = self._full_at[sender] = max(self._full_at.pop(sender, now), now)
         if len(self._full_at) > MAX_REMEMBERED_CALLERS:
             self._full_at.popitem(last=False)
@@ -61,6 +62,11 @@ class RequestRate:
                 math.ceil(too_early_by),
             )
         self._full_at[sender] = full_at + 1 / self._per_second
+
+    def _forget_rested(self, now: float) -> None:
+        """A full bucket is the same as none, and each new connection is a new sender."""
+        while self._full_at and next(iter(self._full_at.values())) <= now:
+            self._full_at.popitem(last=False)
 
 
 class OpenStreams:

@@ -99,6 +99,17 @@ def test_many_callers_neither_fill_the_memory_nor_free_a_runaway(clock):
     assert len(rate._full_at) == limits.MAX_REMEMBERED_CALLERS
 
 
+def test_callers_that_have_rested_are_forgotten_and_a_runaway_is_not(clock):
+    rate = limits.RequestRate(100, 1)
+    for number in range(50):
+        rate.count(number)
+    assert admitted(rate, "runaway", 500) == 100
+    clock.now += 2
+    rate.count("new")
+    assert list(rate._full_at) == ["runaway", "new"]
+    assert admitted(rate, "runaway", 500) == 2
+
+
 async def test_a_runaway_is_refused_and_locks_nobody_out(low, clock, inventory, run):
     for _ in range(16):
         await inventory.stub.ListInstances(LIST)
