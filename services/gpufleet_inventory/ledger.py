@@ -11,6 +11,7 @@ from sqlmodel import Session
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet_inventory.drivers.expected import Expectations
 from gpufleet_inventory.events.history import History
+from gpufleet_inventory.replicas.replica import SharesListener
 from gpufleet_inventory.storage.journal import READING_ANEW, SupersededError
 from gpufleet_inventory.storage.store import Change, Store, Stored
 from gpufleet_inventory.view import View
@@ -47,14 +48,13 @@ class Ledger:
         return self._records[kind]
 
     @contextlib.contextmanager
-    def listening(self, on_change: Listener, on_new_shares: Callable[[], Awaitable[None]]) -> Iterator[None]:
+    def listening(self, on_change: Listener, on_new_shares: SharesListener) -> Iterator[None]:
         self.on_change.append(on_change)
-        self.replica.on_new_shares.append(on_new_shares)
         try:
-            yield
+            with self.replica.listening(on_new_shares):
+                yield
         finally:
             self.on_change.remove(on_change)
-            self.replica.on_new_shares.remove(on_new_shares)
 
     @contextlib.asynccontextmanager
     async def writing(self) -> AsyncIterator[None]:

@@ -45,11 +45,10 @@ async def delivering(url: str | None, history: History, replica: Replica) -> Asy
             tasks.append(lifecycle.spawn(webhook.keep_delivering()))
 
     await start_or_stop()
-    replica.on_new_shares.append(start_or_stop)
     try:
-        yield
+        with replica.listening(start_or_stop):
+            yield
     finally:
-        replica.on_new_shares.remove(start_or_stop)
         await lifecycle.abort(*tasks)
 
 

@@ -179,7 +179,7 @@ class _Member(Replica):
         if shares != self._shares:
             self._shares = shares
             log.info("shares changed", held=len(shares), of=SHARES)
-            for listener in self.on_new_shares:
+            for listener in self._on_new_shares:
                 await listener()
 
     async def _ask_or_rejoin(self, statement: str) -> Sequence[Any]:

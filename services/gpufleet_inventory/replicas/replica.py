@@ -1,8 +1,9 @@
 """An inventory's place among those that use one database. This one is alone, as it is on SQLite."""
 
 import asyncio
+import contextlib
 import zlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,6 +12,9 @@ import sqlalchemy as sa
 SHARES = 256
 # How often it looks at the database, if nobody tells it to.
 HEARTBEAT_SECONDS = 1.0
+
+# It has dropped what is no longer this replica's by the time it returns.
+SharesListener = Callable[[], Awaitable[None]]
 
 
 def share_of(key: str) -> int:
@@ -22,14 +26,21 @@ class Replica:
         self.engine = engine
         # Held for every use of `session`, and while the shares change.
         self.turn = asyncio.Lock()
-        # Each has dropped what is no longer this replica's by the time it returns.
-        self.on_new_shares: list[Callable[[], Awaitable[None]]] = []
         # By topic.
         self.on_message: dict[str, Callable[[Any], None]] = {}
+        self._on_new_shares: list[SharesListener] = []
         self._shares = frozenset(range(SHARES))
 
     def covers(self, key: str) -> bool:
         return share_of(key) in self._shares
+
+    @contextlib.contextmanager
+    def listening(self, on_new_shares: SharesListener) -> Iterator[None]:
+        self._on_new_shares.append(on_new_shares)
+        try:
+            yield
+        finally:
+            self._on_new_shares.remove(on_new_shares)
 
     def session(self) -> sa.Engine | sa.Connection:
         """Where changes are written."""
