@@ -4,13 +4,16 @@ import itertools
 import socket
 from contextlib import closing
 from datetime import timedelta
+from pathlib import Path
 
 import httpx
 
-from benchmarks.harness import ANY_PORT, GPUFLEET, Bench, Started, wait_until
+from benchmarks import heap
+from benchmarks.harness import ANY_PORT, Bench, Started, wait_until
 from gpufleet.client import Client
 from gpufleet.errors import FailedPreconditionError, ResourceExhaustedError
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
+from gpufleet_inventory.view import REMEMBERED_REMOVALS
 from gpufleet_rpc import keys
 from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_sim.nvidia import add_nvidia
@@ -36,15 +39,22 @@ class Churn:
         database = ("--database", database_url) if database_url else ()
         names = ("replica a", "replica b") if database_url else ("inventory",)
         # Those that last the whole time.
-        self.processes = {name: bench.start(GPUFLEET, "inventory", *ANY_PORT, *database) for name in names}
+        self.processes = {name: self._start("inventory", *database) for name in names}
         self._servers = [each.said for each in self.processes.values()]
-        self.processes["gateway"] = bench.start(GPUFLEET, "gateway", *ANY_PORT, "--server", self._servers[0])
+        self.processes["gateway"] = self._start("gateway", "--server", self._servers[0])
         self._trees = {name: Tree(bench.folder / name) for name in ("joined", "local", "restarting")}
         for name, tree in self._trees.items():
             tree.add_host(name)
             add_nvidia(tree)
         with self._client() as client:
             self._start_hosts(client)
+
+    def fill_removals(self) -> None:
+        """Rounds would take two hours for it. One replica adds and the other removes, so both see each."""
+        with self._client(self._servers[0]) as first, self._client(self._servers[-1]) as last:
+            for _ in range(REMEMBERED_REMOVALS):
+                first.add_instance(f"unix:{self._bench.folder}/none.sock", name="brief", simulated=True)
+                last.remove_instance("brief")
 
     def play_round(self, number: int) -> None:
         with self._client() as client, closing(client.watch_instances()) as watch:
@@ -120,8 +130,11 @@ class Churn:
 
     def _shim(self, name: str, *options: str) -> Started:
         places = ("--root", self._trees[name].root, "--state-dir", self._bench.folder / f"{name}-state")
-        return self._bench.start(GPUFLEET, "shim", *ANY_PORT, "--refresh", "10", *places, *options)
+        return self._start("shim", "--refresh", "10", *places, *options)
 
-    def _client(self) -> Client:
-        server = self._servers[next(self._turns) // 2 % len(self._servers)]
+    def _start(self, service: str, *options: str | Path) -> Started:
+        return self._bench.start(*heap.COMMAND, service, *ANY_PORT, *options)
+
+    def _client(self, server: str = "") -> Client:
+        server = server or self._servers[next(self._turns) // 2 % len(self._servers)]
         return Client(server, token="", state_dir=self._state_dir, timeout=60)

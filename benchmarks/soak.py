@@ -6,6 +6,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
@@ -15,59 +16,64 @@ import psutil
 import pytest
 
 from benchmarks.churn import Churn
-from benchmarks.harness import Bench
+from benchmarks.harness import Bench, Started
+from benchmarks.heap import Heap
 
-# They fill the caches, and the garbage that waits for its collector, within the warm-up.
-_UNPAUSED_ROUNDS = 400
-_ROW = "{:32}{:>22}{:>14}{:>14}  {}"
+_ROUND_SECONDS = 1
+# A shim's list of answers is full after about 1,350 rounds, and a host's flapping is remembered for 900.
+_WARM_UP_ROUNDS = 1600
+_ROUNDS_A_SAMPLE = 360
 
 
 class Use(NamedTuple):
-    memory_mb: float
+    private_mb: float
     threads: float
-    files: float
+    open_files: float
 
     @classmethod
-    def of(cls, pid: int) -> "Use":
-        process = psutil.Process(pid)
+    def of(cls, service: Started) -> "Use":
+        process = psutil.Process(service.pid)
         # Without the pages of files, which the kernel takes back when it likes, and so could hide a leak.
         memory = process.memory_info()
         return cls((memory.rss - memory.shared) / 1e6, process.num_threads(), process.num_fds())
 
-    def has_grown_from(self, before: "Use") -> bool:
-        """Pools of threads and connections breathe a little. A leak in each round would add hundreds."""
-        allowed = Use(before.memory_mb + 3, before.threads + 2, before.files + 2)
-        return any(now > most for now, most in zip(self, allowed, strict=True))
 
-
-Sample = dict[str, Use]
+# Allocators and pools breathe a little. One object that leaked in every other round would pass its margin.
+_USE_MARGIN = Use(private_mb=2, threads=2, open_files=2)
+_HEAP_MARGIN = Heap(objects=1500, malloc_mb=0.5)
 
 
 @click.command()
-@click.option("--minutes", type=click.FloatRange(0, min_open=True), default=60, show_default=True)
-@click.option(
-    "--pause", type=click.FloatRange(0), default=5, show_default=True, help="Seconds between rounds."
-)
-def main(minutes: float, pause: float) -> None:
-    """The first fifth of the time warms up. The next tenth is compared with the last."""
+@click.option("--minutes", type=click.IntRange(1), default=60, show_default=True)
+@click.option("--cold", is_flag=True, help="Skip the warm-up. The bounded lists then fill, and it fails.")
+def main(minutes: int, cold: bool) -> None:
+    """The minutes are counted after a warm-up, which takes about 35 more."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         fleets = {
             name: Churn(Bench(Path(tempfile.mkdtemp(dir=folder)), stack), url)
             for name, url in _databases(stack).items()
         }
-        start, numbers, tenths = time.monotonic(), itertools.count(), list[Sample]()
-        for tenth in range(1, 11):
-            samples: list[Sample] = []
-            while not samples or time.monotonic() < start + tenth * minutes * 6:
-                number = next(numbers)
-                for fleet in fleets.values():
-                    fleet.play_round(number)
-                time.sleep(pause if number >= _UNPAUSED_ROUNDS else 0)
-                samples.append(_sample(fleets))
-            tenths.append(_medians(samples))
-            print(f"\nAfter {tenth * minutes / 10:g} minutes and {number + 1} rounds:")
-            has_grown = _compare(tenths[:3][-1], tenths[-1])
-    sys.exit(has_grown)
+        services = {
+            f"{database}, {name}": service
+            for database, fleet in fleets.items()
+            for name, service in fleet.processes.items()
+        }
+        rounds = ({name: Use.of(each) for name, each in services.items()} for _ in _play(*fleets.values()))
+        for fleet in () if cold else fleets.values():
+            fleet.fill_removals()
+        use_before = _medians(list(itertools.islice(rounds, 10 if cold else _WARM_UP_ROUNDS)))
+        heap_before = {name: Heap.of(each) for name, each in services.items()}
+        start, samples = time.monotonic(), []
+        while time.monotonic() < start + 60 * minutes:
+            samples.append(next(rounds))
+            if len(samples) % _ROUNDS_A_SAMPLE == 0:
+                _compare(f"After {len(samples)} rounds", use_before, _medians(samples), _USE_MARGIN)
+        heap = {name: Heap.of(each) for name, each in services.items()}
+        verdicts = [
+            _compare(f"At the end, {len(samples)} rounds", use_before, _medians(samples), _USE_MARGIN),
+            _compare("In use on the heap", heap_before, heap, _HEAP_MARGIN),
+        ]
+    sys.exit(any(verdicts))
 
 
 def _databases(stack: ExitStack) -> dict[str, str | None]:
@@ -83,30 +89,38 @@ def _databases(stack: ExitStack) -> dict[str, str | None]:
         return {"SQLite": None}
 
 
-def _sample(fleets: dict[str, Churn]) -> Sample:
+def _play(*fleets: Churn) -> Iterator[None]:
+    """At one pace throughout, as what is remembered for some minutes takes more room at a faster one."""
+    for number in itertools.count():
+        due = time.monotonic() + _ROUND_SECONDS
+        for fleet in fleets:
+            fleet.play_round(number)
+        time.sleep(max(0, due - time.monotonic()))
+        yield
+
+
+def _medians(samples: list[dict[str, Use]]) -> dict[str, Use]:
+    latest = samples[-_ROUNDS_A_SAMPLE:]
     return {
-        f"{database}, {name}": Use.of(process.pid)
-        for database, fleet in fleets.items()
-        for name, process in fleet.processes.items()
+        name: Use(*map(statistics.median, zip(*(each[name] for each in latest), strict=True)))
+        for name in latest[0]
     }
 
 
-def _medians(samples: list[Sample]) -> Sample:
-    return {
-        name: Use(*map(statistics.median, zip(*(each[name] for each in samples), strict=True)))
-        for name in samples[0]
-    }
-
-
-def _compare(before: Sample, now: Sample) -> bool:
-    print(_ROW.format("PROCESS", "MEMORY, MB", "THREADS", "OPEN FILES", "").rstrip())
-    for name, use in now.items():
-        figures = (
-            f"{value:.{digits}f} ({value - then:+.{digits}f})"
-            for value, then, digits in zip(use, before[name], (1, 0, 0), strict=True)
+def _compare(
+    title: str, before: Mapping[str, Use | Heap], now: Mapping[str, Use | Heap], margin: Use | Heap
+) -> bool:
+    """Prints a table, and returns whether anything has grown."""
+    print(f"\n{title:32}" + "".join(f"{field:>20}" for field in margin._fields))
+    verdicts = []
+    for name, figures in now.items():
+        growth = [value - then for value, then in zip(figures, before[name], strict=True)]
+        verdicts.append(any(more > most for more, most in zip(growth, margin, strict=True)))
+        cells = (
+            f"{round(value, 2):g} ({round(more, 2):+g})" for value, more in zip(figures, growth, strict=True)
         )
-        print(_ROW.format(name, *figures, "GREW" * use.has_grown_from(before[name])).rstrip(), flush=True)
-    return any(use.has_grown_from(before[name]) for name, use in now.items())
+        print(f"{name:32}" + "".join(f"{cell:>20}" for cell in cells) + "  GREW" * verdicts[-1], flush=True)
+    return any(verdicts)
 
 
 if __name__ == "__main__":
