@@ -76,8 +76,13 @@ class Dialer:
             tunnel.opened(route.hops, route.address.port, self._tunnel_key)
         )
         self._tunnels[route.certificate_name] += 1
-        stack.callback(self._tunnels.subtract, [route.certificate_name])
+        stack.callback(self._count_closed, route.certificate_name)
         return await self._open(route, mouth, f"the shim at {route.address}, through SSH", stack)
+
+    def _count_closed(self, certificate_name: str) -> None:
+        self._tunnels[certificate_name] -= 1
+        if not self._tunnels[certificate_name]:
+            del self._tunnels[certificate_name]
 
     async def _open(
         self, route: Route, address: Address, peer: str, stack: contextlib.AsyncExitStack

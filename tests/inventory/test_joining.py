@@ -185,6 +185,19 @@ async def test_a_port_that_drops_packets_is_waited_for_once_and_then_tunnelled(
         each.close()
 
 
+async def test_a_host_whose_last_tunnel_has_closed_is_forgotten(services, inventory, host):
+    dialer = dialing.Dialer(Authority(inventory.state_dir, timedelta(days=1)))
+    name = (await inventory.get("a")).certificate.name
+    with servers(services.folder) as sshd:
+        hops = (sshd(dialer.tunnel_public_key()).hop,)
+        route = dialing.Route(TcpAddress("127.0.0.2", host.address.port), name, hops)
+        async with dialer.connect(route):
+            async with dialer.connect(route):
+                assert dialer._tunnels == {name: 2}
+            assert dialer._tunnels == {name: 1}
+    assert list(dialer._tunnels) == []
+
+
 async def test_a_certificate_for_another_key_is_not_installed(services, inventory, host):
     other = Host(services, "b")
     await other.join(inventory)
