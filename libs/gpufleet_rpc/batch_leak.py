@@ -1,6 +1,6 @@
 """Mends a leak in grpc.aio, which frees a batch of operations only if it succeeds while somebody waits.
 
-Each attempt to watch a host that is down would lose 600 bytes, and each stream that is dropped 100.
+Each attempt to watch a host that is down would lose 500 bytes, and each stream that is dropped 100.
 """
 
 import asyncio
@@ -31,14 +31,23 @@ def _execute_to_its_end(execute: Callable[..., _Batch], *arguments: object) -> a
     """No coroutine, whose frame an error would keep in a cycle, and with it the call's connection."""
     batch = execute(*arguments)
     outcome = batch.send(None)
-    outcome.add_done_callback(functools.partial(_resume, batch))
-    return asyncio.shield(outcome)
+    # Not `asyncio.shield`, which from Python 3.14 logs an error that comes after the caller has left.
+    awaited = outcome.get_loop().create_future()
+    outcome.add_done_callback(functools.partial(_finish, batch, awaited))
+    return awaited
 
 
-def _resume(batch: _Batch, outcome: asyncio.Future[None]) -> None:
+def _finish(batch: _Batch, awaited: asyncio.Future[None], outcome: asyncio.Future[None]) -> None:
+    error = outcome.exception()
     with contextlib.suppress(StopIteration):
-        if outcome.exception():
-            # This ends its wait as a result would. The caller still gets the error.
+        if error:
+            # This ends its wait as a result would.
             batch.throw(StopIteration())
         else:
             batch.send(None)
+    if awaited.cancelled():
+        return
+    if error:
+        awaited.set_exception(error)
+    else:
+        awaited.set_result(None)

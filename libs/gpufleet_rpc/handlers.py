@@ -162,10 +162,11 @@ class Handlers:
         self._writes.add(task)
         task.add_done_callback(self._writes.discard)
         try:
-            return await asyncio.shield(task)
+            await asyncio.wait([task])
         except asyncio.CancelledError:
             task.add_done_callback(self._log_unheard)
             raise
+        return task.result()
 
     def _log_unheard(self, write: asyncio.Future[Reply]) -> None:
         error = None if write.cancelled() else write.exception()
