@@ -36,6 +36,7 @@ class Churn:
         """With a database there are two replicas."""
         self._bench, self._state_dir = bench, bench.folder / "state"
         self._turns = itertools.count()
+        self.allocations_made = 0
         database = ("--database", database_url) if database_url else ()
         names = ("replica a", "replica b") if database_url else ("inventory",)
         # Those that last the whole time.
@@ -91,6 +92,7 @@ class Churn:
         except (FailedPreconditionError, ResourceExhaustedError):
             # Its driver is being changed.
             return
+        self.allocations_made += 1
         # The others expire.
         if number % 3:
             client.release(made.id)
@@ -117,7 +119,8 @@ class Churn:
         ) as http:
             for page in _PAGES[number % 2 :: 2]:
                 # A host that has just joined again has no readings yet.
-                if (reply := http.get(page)).status_code not in (200, 503):
+                excused = (503,) if page.endswith("/readings") else ()
+                if (reply := http.get(page)).status_code not in (200, *excused):
                     raise RuntimeError(reply.text)
             with http.stream("GET", ("/v1/instances:watch", "/v1/events:watch")[number % 2]) as watch:
                 watch.raise_for_status()

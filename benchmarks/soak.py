@@ -38,9 +38,11 @@ class Use(NamedTuple):
         return cls((memory.rss - memory.shared) / 1e6, process.num_threads(), process.num_fds())
 
 
-# Allocators and pools breathe a little. One object that leaked in every other round would pass its margin.
+# Allocators and pools breathe a little.
 _USE_MARGIN = Use(private_mb=2, threads=2, open_files=2)
-_HEAP_MARGIN = Heap(objects=1500, malloc_mb=0.5)
+_MALLOC_MARGIN_MB = 0.5
+# So one object that leaks in every other round is caught.
+_OBJECTS_MARGIN_A_ROUND = 0.4
 
 
 @click.command()
@@ -63,15 +65,20 @@ def main(minutes: int, cold: bool) -> None:
             fleet.fill_removals()
         use_before = _medians(list(itertools.islice(rounds, 10 if cold else _WARM_UP_ROUNDS)))
         heap_before = {name: Heap.of(each) for name, each in services.items()}
+        made_before = {name: fleet.allocations_made for name, fleet in fleets.items()}
         start, samples = time.monotonic(), []
         while time.monotonic() < start + 60 * minutes:
             samples.append(next(rounds))
             if len(samples) % _ROUNDS_A_SAMPLE == 0:
                 _compare(f"After {len(samples)} rounds", use_before, _medians(samples), _USE_MARGIN)
         heap = {name: Heap.of(each) for name, each in services.items()}
+        heap_margin = Heap(int(_OBJECTS_MARGIN_A_ROUND * len(samples)), _MALLOC_MARGIN_MB)
+        made = {name: fleet.allocations_made - made_before[name] for name, fleet in fleets.items()}
+        print(f"\nAllocations made, which half the rounds must: {made}")
         verdicts = [
+            min(made.values()) < len(samples) / 2,
             _compare(f"At the end, {len(samples)} rounds", use_before, _medians(samples), _USE_MARGIN),
-            _compare("In use on the heap", heap_before, heap, _HEAP_MARGIN),
+            _compare("In use on the heap", heap_before, heap, heap_margin),
         ]
     sys.exit(any(verdicts))
 
