@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -15,6 +16,10 @@ from gpufleet_sim.tree import Tree
 
 # Services that run inside a test get what a process of their own does.
 batch_leak.mend()
+# Under `nohup` or `&` these are ignored, as they would then be in the processes that tests send them to.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 pytest.register_assert_rewrite("tests.support")
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
 settings.load_profile("seeded")
