@@ -1,6 +1,7 @@
 """The inventory's own certificate authority, and the keys that it keeps beside it."""
 
 import contextlib
+import ctypes
 import hashlib
 import ipaddress
 import os
@@ -10,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import BinaryIO
 
 from cryptography import exceptions, x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -60,7 +62,7 @@ class Authority:
         if unfit := [name for name in server_names if not _general_name(name)]:
             raise InvalidArgumentError(f"{quoted(unfit[0])} is neither a host name nor an IP address.")
         # Replicas share the folder and differ in their names, so each serves from a file of its own.
-        self._served = os.fdopen(os.memfd_create("server.pem"), "w+b", buffering=0)
+        self._served = _file_in_memory()
         self._identities: dict[Path, bytes] = {}
         self.renew_own()
 
@@ -211,3 +213,12 @@ def _general_name(name: str) -> x509.GeneralName | None:
         return x509.IPAddress(ipaddress.ip_address(name))
     except ValueError:
         return x509.DNSName(name.lower()) if re.fullmatch(r"[\w.*-]{1,253}", name, re.ASCII) else None
+
+
+def _file_in_memory() -> BinaryIO:
+    """From the C library, as a Python that was built for old ones, like conda's, has no `os.memfd_create`."""
+    close_on_exec = 1
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"server.pem", close_on_exec)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return os.fdopen(descriptor, "w+b", buffering=0)

@@ -73,6 +73,12 @@ def client_identity(state_dir, lifetime=timedelta(days=1), name=tls.INVENTORY_NA
     return certificate.public_bytes(keys.PEM) + keys.private_pem(key)
 
 
+def test_the_authority_works_on_a_python_without_memfd_create(tmp_path, monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    with contextlib.closing(Authority(tmp_path, timedelta(days=1))) as authority:
+        assert authority.server_tls.certificate.read_bytes() == (tmp_path / "keys/server.pem").read_bytes()
+
+
 async def test_the_inventory_may_do_everything_on_a_joined_host(inventory, host):
     assert (await inventory.get("a")).info.hostname == "a"
     request = api.AcceptInstanceChangesRequest(name="a")
