@@ -93,7 +93,8 @@ class MockEngine:
 @pytest.fixture
 async def mock():
     engine = MockEngine()
-    async with await asyncio.start_server(engine.serve, "127.0.0.1", 0) as server:
+    # Not `async with`, which from Python 3.12 waits for a shim that outlives it to hang up.
+    with contextlib.closing(await asyncio.start_server(engine.serve, "127.0.0.1", 0)) as server:
         engine.url = f"tcp://127.0.0.1:{server.sockets[0].getsockname()[1]}"
         yield engine
 

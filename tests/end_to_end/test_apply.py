@@ -20,7 +20,7 @@ from tests.ssh.installs import BASE, copy_builds, pack_dependencies
 from tests.support.databases import Database
 from tests.support.needs import PROJECT
 from tests.support.processes import Shell
-from tests.support.sshd import USER, servers
+from tests.support.sshd import USER, servers, session_path
 from tests.support.waiting import until
 
 # They share one install, and would race each other for ports.
@@ -265,7 +265,7 @@ def test_under_a_stand_in_for_systemd(lab, user_id, scope):
     tools.add_tool("loginctl", 'echo "$*" >>"$HOME/calls"; exit 1')
     tools.add_tool("id", f"echo {user_id}")
     tools.add_tool("getent", 'echo "alex:x:1:1::$HOME:/bin/sh"')
-    host = lab.server(PATH=f"{tools.root}:/usr/bin:/bin")
+    host = lab.server(PATH=f"{tools.root}:{session_path()}")
     assert lab.apply(host.entry) == ["added"]
     calls = host.home / "calls"
     assert f"{scope} enable {host.home / BASE}/gpufleet-shim.service" in calls.read_text()

@@ -1,11 +1,13 @@
 """Real OpenSSH servers on loopback, each with a home folder of its own."""
 
 import contextlib
+import functools
 import getpass
 import itertools
 import os
 import socket
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -20,6 +22,15 @@ USER = getpass.getuser()
 _UNPACKED = TOOLS / "sshd"
 
 
+@functools.cache
+def session_path():
+    """The system's own Python comes first only if the wheels that the tests pack will fit it."""
+    system = "/usr/bin:/bin"
+    if Path("/usr/bin/python3").resolve().name == "python{}.{}".format(*sys.version_info):
+        return system
+    return f"{Path(sys.executable).resolve().parent}:{system}"
+
+
 class Sshd:
     def __init__(self, folder, public_key="", *options, **variables):
         """`options` are sshd's, and `variables` are set in every session."""
@@ -30,7 +41,7 @@ class Sshd:
         self.authorized_keys.parent.mkdir(parents=True)
         self.authorized_keys.write_text(f"{public_key}\n")
         self.port = int(free_address().partition(":")[2])
-        self._variables = {"HOME": self.home} | variables
+        self._variables = {"HOME": self.home, "PATH": session_path()} | variables
         self.start(*options)
 
     @property
