@@ -56,7 +56,7 @@ BAD = {
     ":3:1: The key 'a' is already on line 1": "a: 1\nb: 2\na: 3",
     ":1:10: The key 'a' is already": '{"a": 1, "a": 2}',
     "the key 'a' is given twice": '{"a": 1, "a": 2}' + PADDING,
-    ":2:1: This is not valid JSON": '{"a": 1,\n}' + PADDING,
+    ":2:1: This is not valid JSON": '{"a": 1\n"b": 2}' + PADDING,
     ":2:1: This is not valid YAML: indent with spaces": "a:\n\tb: 1",
     ":1:3: Replace this no-break space": "a:\xa01\nb: 2",
     ":2:4: This is not UTF-8": b"a: 1\nb: \xe9",
