@@ -2,11 +2,12 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import resource
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import gpufleet
@@ -27,11 +28,13 @@ from gpufleet_accelerators import (
     tenstorrent,
     topology,
     tpu,
+    unsupported,
 )
 from gpufleet_accelerators.children import Children
-from gpufleet_accelerators.findings import Findings, Use
+from gpufleet_accelerators.debouncing import Debouncer
+from gpufleet_accelerators.findings import Findings, Holders, LoggedFault
 from gpufleet_accelerators.machine import Machine
-from gpufleet_accelerators.replay import open_machine
+from gpufleet_accelerators.replay import ReplayedMachine, open_machine
 from gpufleet_accelerators.settings import Settings
 
 Probe = Callable[[Machine, Findings], None]
@@ -43,7 +46,22 @@ PROBES: dict[str, Probe] = {
     "intel": intel.probe,
     "nvidia": nvidia.probe,
     "tenstorrent": tenstorrent.probe,
+    unsupported.VENDOR: unsupported.probe,
 }
+ALLOCATION_VARIABLE = "GPUFLEET_ALLOCATION"
+# Beside each accelerator's own. Their numbers are not always known.
+_DEVICE_NODES = r"nvidia(ctl|-uvm|[0-9]+)|kfd|dxg"
+
+
+@dataclass(frozen=True)
+class Use:
+    """Who uses the accelerators at one moment."""
+
+    # The compute processes of each accelerator for which they are known.
+    usage: Usage = field(default_factory=Usage)
+    # By pid, the allocation that a process says it works for. Empty is none, and absent is unknown.
+    allocation_ids: Mapping[int, str] = field(default_factory=dict)
+    cpu_seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -54,8 +72,14 @@ class Snapshot:
     gone_ids: tuple[str, ...] = ()
     # What it cost to make, the tools included.
     cpu_seconds: float = 0
-    # The compute processes of each accelerator for which they are known.
+    # These two are as in `Use`.
     usage: Usage = field(default_factory=Usage)
+    allocation_ids: Mapping[int, str] = field(default_factory=dict)
+    logged_faults: Sequence[LoggedFault] = ()
+    # Reads use alone, for a fraction of a detection's cost. It may run beside a detection.
+    read_use: Callable[[], Use] | None = None
+    # The paths on this machine that a program opens to use an accelerator.
+    device_nodes: Sequence[str] = ()
 
 
 class Detector:
@@ -64,6 +88,8 @@ class Detector:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.children = Children()
+        self._use_children = Children()
+        self._debouncers = {vendor: Debouncer() for vendor in PROBES}
         self._threads: dict[str, threading.Thread] = {}
 
     def detect(self, previous: InstanceInfo | None = None) -> Snapshot:
@@ -75,7 +101,8 @@ class Detector:
         info = host.describe(machine)
         info.shim_version = gpufleet.__version__
         vendors = self._probe_all(machine)
-        use = self._read_use(machine, vendors)
+        readable = [each for each in vendors if each.use_readers and not each.is_incomplete]
+        use = self._read_use(machine, readable, "use")
         gone_ids: list[str] = []
         for findings in vendors:
             limits.cap_findings(findings)
@@ -92,36 +119,45 @@ class Detector:
         verdict = health.judge(vendors)
         info.problems.extend(containers.problems(machine, info.accelerators))
         info.problems.sort(key=lambda problem: -problem.severity)
-        usage = Usage(
-            accelerators=[
-                AcceleratorUsage(accelerator_id=each.id, holders=use[each.id])
-                for each in info.accelerators
-                if each.id in use and each.id not in gone_ids
-            ]
-        )
-        for message in (info, verdict, usage):
+        for message in (info, verdict):
             limits.cap_text(message)
-        cost = _cpu_seconds() - cpu_before + sum(findings.cpu_seconds for findings in vendors)
-        return Snapshot(info, verdict, tuple(gone_ids), cost, usage)
+        cost = _cpu_seconds() - cpu_before + use.cpu_seconds + sum(each.cpu_seconds for each in vendors)
+        faults = [fault for findings in vendors for fault in findings.logged_faults]
+        snapshot = Snapshot(info, verdict, tuple(gone_ids), cost, use.usage, use.allocation_ids, faults)
+        if not readable or isinstance(machine, ReplayedMachine):
+            return snapshot
+        read_use = functools.partial(self._read_use_again, readable)
+        return dataclasses.replace(snapshot, read_use=read_use, device_nodes=_device_nodes(machine, info))
 
     def stop(self) -> None:
         """Kills the tools that are running. Any thread may call it."""
         self.children.stop()
+        self._use_children.stop()
 
     def _probe_all(self, machine: Machine) -> list[Findings]:
-        vendors = [Findings(vendor) for vendor in PROBES]
+        vendors = [Findings(vendor, debouncer=self._debouncers[vendor]) for vendor in PROBES]
         jobs = {findings.vendor: functools.partial(_probe, machine, findings) for findings in vendors}
         finished = self._side_by_side(jobs, machine.deadline)
         return [findings if findings.vendor in finished else _abandon(findings) for findings in vendors]
 
-    def _read_use(self, machine: Machine, vendors: list[Findings]) -> Use:
-        readable = {
-            f"{each.vendor} use": each for each in vendors if each.use_readers and not each.is_incomplete
+    def _read_use_again(self, vendors: list[Findings]) -> Use:
+        cpu_before = _cpu_seconds()
+        use = self._read_use(Machine(self.settings, self._use_children), vendors, "use alone")
+        return dataclasses.replace(use, cpu_seconds=use.cpu_seconds + _cpu_seconds() - cpu_before)
+
+    def _read_use(self, machine: Machine, vendors: list[Findings], job: str) -> Use:
+        """Its cost is that of the readers' threads, without their tools."""
+        found: dict[str, list[Use]] = {f"{each.vendor} {job}": [] for each in vendors}
+        jobs = {
+            name: functools.partial(_call_readers, machine, findings, found[name])
+            for name, findings in zip(found, vendors, strict=True)
         }
-        found: dict[str, list[Use]] = {name: [] for name in readable}
-        jobs = {name: functools.partial(_call_readers, readable[name], found[name]) for name in readable}
-        finished = self._side_by_side(jobs, machine.deadline)
-        return {key: holders for name in finished for use in found[name] for key, holders in use.items()}
+        parts = [part for name in self._side_by_side(jobs, machine.deadline) for part in found[name]]
+        return Use(
+            Usage(accelerators=[each for part in parts for each in part.usage.accelerators]),
+            {pid: name for part in parts for pid, name in part.allocation_ids.items()},
+            sum(part.cpu_seconds for part in parts),
+        )
 
     def _side_by_side(self, jobs: Mapping[str, Callable[[], None]], deadline: float) -> list[str]:
         """Returns the names of the jobs that ran to their end."""
@@ -146,12 +182,32 @@ def _probe(machine: Machine, findings: Findings) -> None:
     findings.cpu_seconds = time.thread_time()
 
 
-def _call_readers(findings: Findings, found: list[Use]) -> None:
+def _call_readers(machine: Machine, findings: Findings, found: list[Use]) -> None:
+    holders: Holders = {}
     for read in findings.use_readers:
         # Use that cannot be read is unknown, which is no fault of the host's.
         with contextlib.suppress(Exception):
-            found.append(read())
-    findings.cpu_seconds += time.thread_time()
+            holders = {**holders, **read(machine)}
+    ids = list(dict.fromkeys(each.id for each in findings.accelerators if each.id in holders))
+    usage = Usage(
+        accelerators=[
+            AcceleratorUsage(accelerator_id=each, holders=holders[each])
+            for each in ids[: limits.MAX_ACCELERATORS]
+        ]
+    )
+    limits.cap_text(usage)
+    # A process with no user is out of /proc's sight, and its pid may be another's there.
+    pids = {holder.pid for each in usage.accelerators for holder in each.holders if holder.user}
+    told = {pid: machine.variable_of(pid, ALLOCATION_VARIABLE) for pid in pids}
+    found.append(
+        Use(usage, {pid: name for pid, name in told.items() if name is not None}, time.thread_time())
+    )
+
+
+def _device_nodes(machine: Machine, info: InstanceInfo) -> list[str]:
+    own = (node[1:] for each in info.accelerators if each.allocatable for node in each.device_nodes)
+    shared = (f"dev/{name}" for name in machine.names("dev", _DEVICE_NODES))
+    return sorted(set(map(machine.locate, (*own, *shared))))
 
 
 def _cpu_seconds() -> float:

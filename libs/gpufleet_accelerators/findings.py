@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gpufleet.common.v1 import health_pb2
 from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver, LinkType
@@ -10,11 +11,24 @@ from gpufleet.common.v1.health_pb2 import HealthCheck
 from gpufleet.common.v1.problem_pb2 import SEVERITY_INFO, Problem
 from gpufleet.common.v1.usage_pb2 import Holder
 from gpufleet_accelerators import problems
+from gpufleet_accelerators.debouncing import Debouncer
+from gpufleet_accelerators.machine import Machine
 
 # A type of link, and how many of it there are where that is known.
 Connection = tuple[LinkType.ValueType, int | None]
 # By accelerator id. One whose use is unknown is left out.
-Use = Mapping[str, Sequence[Holder]]
+Holders = Mapping[str, Sequence[Holder]]
+
+
+class LoggedFault(NamedTuple):
+    """One failure of an accelerator in the kernel's log. It may be over."""
+
+    problem: Problem
+    xids: list[int]
+    # Of its first and last line, in seconds since boot.
+    start: float
+    end: float
+    age_seconds: float
 
 
 @dataclass
@@ -30,7 +44,10 @@ class Findings:
     # Whether every card is listed even if a tool failed, as when the kernel has listed them.
     lists_all: bool = False
     # Called once the probes are over, so that use takes none of their time and cannot fail them.
-    use_readers: list[Callable[[], Use]] = field(default_factory=list)
+    # The shim calls them again between detections.
+    use_readers: list[Callable[[Machine], Holders]] = field(default_factory=list)
+    logged_faults: list[LoggedFault] = field(default_factory=list)
+    debouncer: Debouncer = field(default_factory=Debouncer)
     cpu_seconds: float = 0
 
     def report(self, problem: Problem, accelerator: Accelerator | None = None) -> None:
@@ -40,6 +57,15 @@ class Findings:
             problem.accelerator_id = accelerator.id
         if problem not in self.problems:
             self.problems.append(problem)
+
+    def report_debounced(
+        self, code: str, accelerator: Accelerator, seen: Problem | None, *, is_telling: bool = True
+    ) -> None:
+        """For a problem that can come and go. Unless this look is telling, the last verdict stands."""
+        if is_telling:
+            self.debouncer.observe((accelerator.id, code), seen)
+        if problem := self.debouncer.problem((accelerator.id, code)):
+            self.report(problem, accelerator)
 
     def connect(self, first: str, second: str, link: LinkType.ValueType, count: int | None = None) -> None:
         if first != second:

@@ -46,6 +46,6 @@ def _concerns(problem: Problem, accelerator: Accelerator) -> bool:
 
 
 def _verdict(problems: list[Problem]) -> HealthStatus.ValueType:
-    skipped = any(problem.code == "check_skipped" for problem in problems)
+    skipped = any(problem.code in ("check_skipped", "accelerator_unsupported") for problem in problems)
     floor = health_pb2.HEALTH_STATUS_UNVERIFIED if skipped else health_pb2.HEALTH_STATUS_HEALTHY
     return max((_VERDICTS.get(problem.severity, floor) for problem in problems), default=floor)

@@ -13,7 +13,7 @@ from gpufleet_accelerators.findings import Findings
 def recall(findings: Findings, previous: InstanceInfo, *, same_boot: bool) -> list[str]:
     """Completes the findings, and returns the ids under which missing cards are now listed."""
     earlier = [copy.deepcopy(each) for each in previous.accelerators if each.vendor == findings.vendor]
-    cards = [each for each in earlier if not each.parent_id]
+    cards = [each for each in earlier if not each.parent_id and not each.unsupported]
     missing = [card for card in cards if not any(_same_card(card, each) for each in findings.accelerators)]
     absence_counts = findings.lists_all or not findings.is_incomplete
     lost_before, lost_now = _lost_ids(previous.problems), _lost_ids(findings.problems)

@@ -15,13 +15,13 @@ from gpufleet_accelerators.use import descriptors
 
 WSL_FOLDER = "usr/lib/wsl/lib"
 _SYSTEM_FOLDERS = ("usr/local/bin", "usr/bin", "bin", "usr/local/sbin", "usr/sbin", "sbin")
+_SYSTEM_LIBRARIES = (f"/usr/lib/{os.uname().machine}-linux-gnu", "/usr/lib64")
+_DRIVER_PREFIXES = ("usr/local/nvidia", "run/nvidia/driver/usr", "home/kubernetes/bin/nvidia")
 _VENDOR_FOLDERS = (
     "opt/rocm/bin",
     "opt/aws/neuron/bin",
     "opt/bin",
-    "usr/local/nvidia/bin",
-    "run/nvidia/driver/usr/bin",
-    "home/kubernetes/bin/nvidia/bin",
+    *(f"{prefix}/bin" for prefix in _DRIVER_PREFIXES),
     "run/current-system/sw/bin",
     "snap/bin",
 )
@@ -36,6 +36,7 @@ _LIBRARY_FOLDERS = (
     "usr/local/lib",
     "usr/local/nvidia/lib64",
     f"run/nvidia/driver/usr/lib/{os.uname().machine}-linux-gnu",
+    "run/nvidia/driver/usr/lib64",
     "home/kubernetes/bin/nvidia/lib64",
     "run/opengl-driver/lib",
 )
@@ -90,16 +91,25 @@ class Machine(Files):
             files.insert(0, self.resolve(path))
         return [match[1] for file in files if (match := re.search(f"{versioned}$", file))]
 
-    def run_with_library(self, library: str, script: Path, user: str | None = None) -> Output | None:
-        """Runs a Python script whose one argument is the library's path. None if there is no library."""
+    def run_with_library(
+        self, library: str, script: Path, user: str | None, *arguments: str
+    ) -> Output | None:
+        """Runs a Python script whose first argument is the library's path. None if there is no library."""
         path = self.find_library(library)
         if path is None:
             return None
-        return self._run(library, [sys.executable, "-P", str(script), self.locate(path)], (), user)
+        return self._run(library, [sys.executable, "-P", str(script), self.locate(path)], arguments, user)
 
     def openings(self, nodes: tuple[str, ...]) -> list[descriptors.Opening] | None:
         """Who has these device nodes open. None if that cannot be told."""
         return descriptors.scan(self.locate("proc"), nodes)
+
+    def variable_of(self, pid: int, name: str) -> str | None:
+        """Empty if the process lacks it, and None if that cannot be told. It is never part of a capture."""
+        entries = (Files(self.settings.root).read(f"proc/{pid}/environ") or "").split("\0")
+        # A program that sets its own title wipes its environment there.
+        variables = dict(entry.split("=", 1) for entry in entries if "=" in entry)
+        return variables.get(name, "") if variables else None
 
     def kernel_log(self, pattern: re.Pattern[str]) -> list[str] | None:
         """This boot's kernel messages that match, oldest first. None if the log cannot be read.
@@ -152,7 +162,7 @@ class Machine(Files):
     def _run(self, tool: str, program: list[str], arguments: Sequence[str], user: str | None) -> Output:
         # Leaves time to kill the tool and report it before the whole pass is given up.
         seconds = min(self.settings.tool_seconds, self.deadline - time.monotonic() - 2)
-        return self._children.run(tool, [*program, *arguments], self._environment(), seconds, user)
+        return self._children.run(tool, [*program, *arguments], self._environment(program[0]), seconds, user)
 
     def _find_tool(self, tool: str) -> str | None:
         for folder in self._folders((*_SYSTEM_FOLDERS, *_VENDOR_FOLDERS, *self._rocm_folders()), "PATH"):
@@ -172,14 +182,24 @@ class Machine(Files):
             yield from (path[1:] for path in os.environ.get(variable, "").split(":") if path.startswith("/"))
         yield from usual
 
-    def _environment(self) -> dict[str, str]:
+    def _environment(self, program: str) -> dict[str, str]:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("GPUFLEET_")}
         path = [environment.get("PATH"), *(f"/{folder}" for folder in _SYSTEM_FOLDERS)]
         environment |= {"PATH": ":".join(filter(None, path)), "LC_ALL": "C"}
-        if self.exists(WSL_FOLDER):
-            libraries = [self.locate(WSL_FOLDER), environment.get("LD_LIBRARY_PATH")]
+        in_wsl = [self.locate(WSL_FOLDER)] if self.exists(WSL_FOLDER) else []
+        libraries = [*in_wsl, environment.get("LD_LIBRARY_PATH"), *self._libraries_beside(program)]
+        if any(libraries):
             environment["LD_LIBRARY_PATH"] = ":".join(filter(None, libraries))
         return environment
+
+    def _libraries_beside(self, program: str) -> list[str]:
+        """For a driver that is installed apart from the system, as the GPU Operator's is."""
+        for prefix in _DRIVER_PREFIXES:
+            if program.startswith(self.locate(f"{prefix}/bin")):
+                own = (self.locate(folder) for folder in _LIBRARY_FOLDERS if folder.startswith(prefix))
+                # Such a folder can hold a container's libc, which must not shadow the system's.
+                return [*_SYSTEM_LIBRARIES, *own]
+        return []
 
 
 def _as_in_dmesg(prefix: re.Match[str]) -> str:

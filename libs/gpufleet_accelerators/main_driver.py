@@ -8,7 +8,7 @@ from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 
 def main_driver(info: InstanceInfo) -> GpuDriver | None:
     """The driver of the vendor with the most accelerators. Integrated ones count only when alone."""
-    devices = [each for each in info.accelerators if not each.parent_id]
+    devices = [each for each in info.accelerators if not each.parent_id and not each.unsupported]
     candidates = (
         [each for each in devices if not each.integrated]
         or [each for each in devices if each.allocatable]

@@ -50,7 +50,7 @@ def probe(machine: Machine, findings: Findings) -> None:
         _complete(machine, card)
     roster.settle()
     checks.run(roster, _ECC)
-    open_nodes.watch(machine, findings, {each.id: each.device_nodes for each in findings.accelerators})
+    open_nodes.watch(findings, {each.id: each.device_nodes for each in findings.accelerators})
 
 
 def parse(output: str) -> Listing | None:

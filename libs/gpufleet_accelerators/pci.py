@@ -75,9 +75,13 @@ def is_for_guests(driver: str) -> bool:
     return "vfio" in driver or driver in ("pci-stub", "pciback")
 
 
+def vendors(machine: Machine) -> set[int]:
+    return set(filter(None, _vendors(machine).values()))
+
+
 def is_visible(machine: Machine) -> bool:
     """Whether this root shows a bus, so that a card which is not on it is not there."""
-    return any(_vendors(machine).values())
+    return bool(vendors(machine))
 
 
 def render_node(machine: Machine, address: str, folder: str | None = None) -> str | None:

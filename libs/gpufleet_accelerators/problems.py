@@ -36,12 +36,12 @@ def gpu_passthrough(card: str, address: str, driver: str) -> Problem:
     )
 
 
-def gpu_lost(message: str) -> Problem:
+def gpu_lost(message: str, cause: str) -> Problem:
     return Problem(
         code="gpu_lost",
         severity=SEVERITY_ERROR,
         message=message,
-        cause="It fell off the PCI bus, which is often due to power, heat or a loose riser.",
+        cause=cause,
         fix="Run `sudo reboot`. If it is lost again, power off, and check its seating, cables and cooling.",
     )
 

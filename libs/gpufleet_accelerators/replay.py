@@ -16,6 +16,11 @@ from gpufleet_rpc.errors import FailedPreconditionError
 
 MANIFEST = "gpufleet-capture.json"
 FORMAT = 1
+_AS_ASKED_EARLIER = {
+    "nvidia-smi --query-compute-apps=gpu_uuid,pid,used_memory,process_name --format=csv": (
+        "nvidia-smi --query-compute-apps=gpu_uuid,pid,process_name --format=csv"
+    )
+}
 
 
 @dataclass
@@ -102,7 +107,7 @@ class ReplayedMachine(Machine):
         return tool if tool in self._manifest.tools else None
 
     def _run(self, tool: str, program: list[str], arguments: Sequence[str], user: str | None) -> Output:
-        recorded = self._manifest.outputs.get(command_line(tool, arguments))
-        return (
-            Output(**recorded) if recorded else Output(tool, failure="was not run like this in the capture")
-        )
+        asked, outputs = command_line(tool, arguments), self._manifest.outputs
+        recorded = outputs.get(asked) or outputs.get(_AS_ASKED_EARLIER.get(asked, ""))
+        # An earlier release asked less. The tool then answers as one that does not know the option.
+        return Output(**recorded) if recorded else Output(tool, 2, stderr="The capture has no such command.")

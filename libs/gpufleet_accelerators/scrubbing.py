@@ -23,12 +23,12 @@ _LABELLED_ID = re.compile(rf"(?i){_ID_NAME}[\"' \t:=>]+((?=[\w-]*[0-9])[\w-]{{6,
 _UUID = re.compile(r"(?i)[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NUMBER = re.compile(r"(?i)(?<![0-9a-z])(0x)?([0-9a-f]{6,32})(?![0-9a-z])")
 _HOME = re.compile(r"(?<![\w.-])((?:home|Users)/)(?!kubernetes/)([^/\s\"'<]+)")
+_XML_NAME = re.compile(r"(<process_name>)([^<]*)")
 _PERSONAL = {
     _HOME: rf"\g<1>{USER}",
     re.compile(r"(?<![\w.+-])[\w.+-]{1,64}@[\w.-]+"): f"{USER}@{HOSTNAME}",
     re.compile(r"(?i)(\"host_?name\"\s*:\s*\")[^\"]*"): rf"\g<1>{HOSTNAME}",
     re.compile(r"(pid=[^,]*, name=)[^,\n]*"): r"\g<1>program",
-    re.compile(r"(<process_name>)[^<]*"): r"\g<1>program",
     re.compile(r'("command"\s*:\s*")(?:[^"\\]|\\.)*'): r"\g<1>program",
     re.compile(r"(?s)(\| Processes:).*"): r"\g<1>",
     re.compile(r"(?<![\w.])(?:10\.[0-9]+|172\.(?:1[6-9]|2[0-9]|3[01])|192\.168)(?:\.[0-9]+){2}\b"): _ADDRESS,
@@ -68,7 +68,7 @@ class Scrubber:
 
     def file(self, path: str, text: str) -> str:
         if re.fullmatch(r"proc/[0-9]+/comm", path):
-            return text if text in _KNOWN_BY_NAME else _program(text)
+            return text if text in _KNOWN_BY_NAME else programs.anonymous(text)
         if re.fullmatch(r"proc/[0-9]+/status", path):
             uid = processes.UID.search(text)
             return f"Uid:\t{_UID if int(uid[1]) else 0}" if uid else ""
@@ -100,7 +100,8 @@ class Scrubber:
         return self.text(value) if isinstance(value, str) else value
 
     def text(self, text: str) -> str:
-        text = compute_apps.ROW.sub(lambda row: f"{row[1]}, {row[2]}, {_program(row[3].strip())}", text)
+        text = compute_apps.ROW.sub(_anonymous_row, text)
+        text = _XML_NAME.sub(lambda name: name[1] + programs.anonymous(name[2]), text)
         for pattern, stand_in in _PERSONAL.items():
             text = pattern.sub(stand_in, text)
         for name in sorted(self._names, key=len, reverse=True):
@@ -145,11 +146,8 @@ class Scrubber:
         return hashlib.sha256(self._salt + text.encode()).hexdigest()
 
 
-def _program(command: str) -> str:
-    """A stand-in that counts as use if the command does."""
-    if programs.is_bystander(command):
-        return programs.BYSTANDER
-    return "program" if programs.short_name(command) else "[N/A]"
+def _anonymous_row(row: re.Match[str]) -> str:
+    return f"{row[0][: row.start('name') - row.start()]} {programs.anonymous(row['name'].strip())}"
 
 
 def _readings(text: str) -> list[int]:

@@ -7,7 +7,7 @@ from gpufleet.common.v1.accelerator_pb2 import LINK_TYPE_SAME_BOARD, Accelerator
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Problem
 from gpufleet_accelerators import checks, pci, values
 from gpufleet_accelerators.checks import Check
-from gpufleet_accelerators.findings import Findings, Use
+from gpufleet_accelerators.findings import Findings, Holders
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.names.others import short_name
 from gpufleet_accelerators.pci import PciDevice
@@ -68,7 +68,7 @@ def probe(machine: Machine, findings: Findings) -> None:
             findings.connect(one.id, other.id, LINK_TYPE_SAME_BOARD)
     checks.run(roster, *_CHECKS)
     if roster.cards:
-        findings.use_readers.append(lambda: _read_use(machine, findings.accelerators))
+        findings.use_readers.append(lambda now: _read_use(now, findings.accelerators))
 
 
 def parse(output: str) -> Listing | None:
@@ -81,7 +81,7 @@ def parse(output: str) -> Listing | None:
     return None
 
 
-def _read_use(machine: Machine, nodes: list[Accelerator]) -> Use:
+def _read_use(machine: Machine, nodes: list[Accelerator]) -> Holders:
     processes = Processes(machine)
     use = {}
     for node in nodes:

@@ -52,7 +52,7 @@ def probe(machine: Machine, findings: Findings) -> None:
         )
         roster.add(chips[place], device)
     roster.settle()
-    open_nodes.watch(machine, findings, {each.id: each.device_nodes for each in findings.accelerators})
+    open_nodes.watch(findings, {each.id: each.device_nodes for each in findings.accelerators})
 
 
 def _is_tpu(device: PciDevice) -> bool:

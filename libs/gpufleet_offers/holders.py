@@ -13,5 +13,7 @@ _KINDS = {
 
 
 def describe(holder: Holder) -> str:
+    if holder.unlisted:
+        return "an unlisted process, which has taken its memory"
     details = ", ".join(filter(None, (holder.user, f"pid {holder.pid}" if holder.pid else "")))
     return " ".join(filter(None, (_KINDS.get(holder.kind), holder.name, details and f"({details})")))

@@ -11,6 +11,9 @@ from typing import Any, TypeVar
 from gpufleet_rpc import state_files
 from gpufleet_rpc.errors import FailedPreconditionError
 
+# The metadata of a field that an earlier release did not write.
+MAY_BE_ABSENT = {"may_be_absent": True}
+
 _Stored = TypeVar("_Stored")
 
 
@@ -42,7 +45,10 @@ def _read(value: Any, kind: Any) -> Any:
     if shape is types.UnionType:
         return None if value is None else _read(value, parts[0])
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return kind(**{each.name: _read(value[each.name], each.type) for each in dataclasses.fields(kind)})
+        due = (
+            each for each in dataclasses.fields(kind) if each.name in value or each.metadata != MAY_BE_ABSENT
+        )
+        return kind(**{each.name: _read(value[each.name], each.type) for each in due})
     if shape is float and type(value) in (int, float) and math.isfinite(value):
         return value
     if type(value) is not shape or shape is float:

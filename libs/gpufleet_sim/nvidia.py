@@ -9,6 +9,13 @@ from gpufleet_sim.readings import figures
 from gpufleet_sim.tree import JOB, Tree
 
 _FIRST_PID = 41000
+_CLOCK_EVENTS = (
+    "gpu_idle",
+    "hw_slowdown",
+    "hw_thermal_slowdown",
+    "hw_power_brake_slowdown",
+    "sw_thermal_slowdown",
+)
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,7 @@ class _Card:
     lost: bool
     pids: tuple[int, ...]
     slices: tuple[tuple[str, int], ...]
+    nvlinks_down: int
 
     @property
     def address(self) -> str:
@@ -101,6 +109,7 @@ def add_nvidia(
     busy: Collection[int] = (),
     mig: bool = False,
     readings: dict[int, dict[str, str]] | None = None,
+    nvlinks_down: dict[int, int] | None = None,
 ) -> None:
     """Calling it again on the same tree changes the host in place, and keeps its UUIDs.
 
@@ -119,6 +128,7 @@ def add_nvidia(
             lost=index in lost,
             pids=(_FIRST_PID + index,) if index in busy and index not in lost else (),
             slices=kind.slices if mig else (),
+            nvlinks_down=(nvlinks_down or {}).get(index, 0),
         )
         for index in range(count)
     ]
@@ -186,6 +196,8 @@ exit {status};;
 --query-compute-apps=*) {_print(_compute_apps(cards))}; exit {status};;
 -L) {_print(_listing(model, cards))}; exit {status};;
 -q) {_print(_xml(cards, cuda))};;
+nvlink) {_print(_nvlinks(model, [card for card in cards if not card.lost]))};;
+conf-compute) echo "CC status: OFF";;
 topo) {_print(_matrix(model, [card for card in cards if not card.lost]))};;
 *) {_print([f"DRIVER version      : {driver}", f"CUDA Version        : {cuda}"])};;
 esac"""
@@ -220,6 +232,11 @@ def _values(model: Model, card: _Card, driver: str) -> dict[str, str]:
         "memory.used": used,
         "temperature.gpu": celsius,
         "power.draw": watts,
+        "display_active": "Disabled",
+        **{f"clocks_event_reasons.{reason}": "Not Active" for reason in _CLOCK_EVENTS},
+        "pcie.link.width.current": "16",
+        "pcie.link.width.max": "16",
+        **{f"fabric.health.{part}": "N/A" for part in ("summary", "bandwidth", "route_unhealthy")},
     }
 
 
@@ -278,6 +295,13 @@ def _matrix(model: Model, cards: list[_Card]) -> Iterator[str]:
         yield "\t".join(
             [f"GPU{card.index}", *(link(card, each) for each in cards), cpus, str(card.numa_node)]
         )
+
+
+def _nvlinks(model: Model, cards: list[_Card]) -> Iterator[str]:
+    for card in cards:
+        yield f"GPU {card.index}: {model.product} (UUID: {card.uuid})"
+        for link in range(model.nvlinks):
+            yield f"\t Link {link}: {'<inactive>' if link < card.nvlinks_down else '26.562 GB/s'}"
 
 
 def _print(lines: Iterator[str] | list[str]) -> str:

@@ -15,6 +15,7 @@ from pathlib import Path
 import gpufleet
 
 SHIM_DEPENDENCIES = (
+    "asyncinotify",
     "click",
     "cryptography",
     "googleapis-common-protos",

@@ -7,7 +7,7 @@ import time
 from gpufleet.shim.v1 import workload_service_pb2 as api
 from gpufleet_offers import choosing
 from gpufleet_rpc import errors, logs, request_ids
-from gpufleet_shim import keys, usage
+from gpufleet_shim import faults, keys, usage
 from gpufleet_shim.book import HOST, Book, Hold
 from gpufleet_shim.holds import Holds
 from gpufleet_shim.monitor import Monitor
@@ -38,6 +38,8 @@ class Allocations:
         try:
             async with self._holds.change() as draft:
                 if name not in draft.allocations and name not in draft.answers:
+                    # Again, as the wait for other changes may have been long.
+                    await self._holds.refresh_use()
                     self._decide(draft, request, lifetime)
         except errors.FailedPreconditionError as refusal:
             # On a full disk, only memory can keep a delayed copy from succeeding. The next save stores it.
@@ -91,6 +93,17 @@ class Allocations:
                     async with asyncio.timeout(wait):
                         await self._holds.changed.wait()
 
+    async def keep_recording_faults(self) -> None:
+        recorded = None
+        while True:
+            while (snapshot := self._monitor.snapshot) is recorded or snapshot is None:
+                await self._monitor.detected.wait()
+            recorded = snapshot
+            # A book that is damaged or cannot be saved is reported elsewhere. The next detection tries again.
+            with contextlib.suppress(errors.FailedPreconditionError):
+                async with self._holds.change() as draft:
+                    faults.record(draft, snapshot, time.time())
+
     def _decide(self, draft: Book, request: api.AllocateRequest, lifetime: float) -> None:
         try:
             chosen = self._holds.choose(request.gpu, blocks=request.blocks)
@@ -115,7 +128,7 @@ class Allocations:
                 )
         if hold:
             log.info(event, allocation=name)
-            self._monitor.look_again()
+            self._monitor.use.expect_change()
 
     def _lift_cordon(self, draft: Book, name: str) -> str:
         """Returns the key for a new one."""
@@ -124,8 +137,9 @@ class Allocations:
             return HOST
         present = self._holds.accelerators
         accelerator = choosing.one_named(present, name, self._monitor.state.info.hostname or "This host")
-        for key in [key for key in draft.cordons if key and accelerator in keys.covered(key, present)]:
+        for key in keys.covering(draft.cordons, accelerator, present):
             del draft.cordons[key]
+            faults.clear(draft, keys.find(key, present) or accelerator, time.time())
         return keys.key_of(accelerator)
 
 

@@ -60,7 +60,9 @@ async def running(
             _metrics(config, sampler, monitor, counts),
             server.serving("shim", services, guard, endpoints, counts) as bound,
             lifecycle.in_background(monitor.keep_fresh(config.refresh_seconds)),
+            lifecycle.in_background(monitor.use.keep_fresh()),
             lifecycle.in_background(allocations.keep_expiring()),
+            lifecycle.in_background(allocations.keep_recording_faults()),
             lifecycle.in_background(containers.keep_in_step()),
         ):
             yield bound[-1]

@@ -1,4 +1,4 @@
-"""The file that says who holds which accelerator."""
+"""The file that says who holds which accelerator, and which are out of use."""
 
 import json
 import time
@@ -47,6 +47,30 @@ class Answer:
             raise ValueError("a refusal is a status and a message")
 
 
+@dataclass(frozen=True)
+class Fault:
+    time: float
+    code: str
+    message: str
+    xids: list[int]
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.time <= _END_OF_TIME or not all(0 <= xid < 2**32 for xid in self.xids):
+            raise ValueError("a fault's time or Xid is out of range")
+
+
+@dataclass(frozen=True)
+class FaultHistory:
+    # Oldest first.
+    faults: list[Fault] = field(default_factory=list)
+    is_failing: bool = False
+    # How far this boot's kernel log has been counted.
+    boot_id: str = ""
+    log_seconds: float = -1.0
+    # When its quarantine was last lifted. Earlier faults do not count towards another.
+    clear_time: float = 0.0
+
+
 @dataclass
 class Book:
     allocations: dict[str, Hold] = field(default_factory=dict)
@@ -54,12 +78,14 @@ class Book:
     # The reason, by key.
     cordons: dict[str, str] = field(default_factory=dict)
     answers: dict[str, Answer] = field(default_factory=dict)
+    # By key. They are here so that a fault and the quarantine that follows from it are saved together.
+    faults: dict[str, FaultHistory] = field(default_factory=dict, metadata=state_json.MAY_BE_ABSENT)
 
     def __post_init__(self) -> None:
-        _check_keys(self.cordons.keys() - {HOST})
+        _check_keys(self.cordons.keys() - {HOST} | self.faults.keys())
 
     def copy(self) -> "Book":
-        return Book(dict(self.allocations), dict(self.projects), dict(self.cordons), dict(self.answers))
+        return Book(**{name: dict(entries) for name, entries in vars(self).items()})
 
     def answer(self, request_id: str, hold: Hold | None = None, refusal: list[str] | None = None) -> None:
         now = time.time()

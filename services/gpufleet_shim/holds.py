@@ -10,14 +10,15 @@ from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
-from gpufleet.common.v1.usage_pb2 import Holder, Usage
+from gpufleet.common.v1.usage_pb2 import Holder
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_accelerators.detection import Snapshot
+from gpufleet.shim.v1.instance_info_service_pb2 import WatchInstanceInfoResponse
 from gpufleet_accelerators.settings import Settings
+from gpufleet_accelerators.use import unlisted
 from gpufleet_offers import choosing
 from gpufleet_rpc import lifecycle, state_files
 from gpufleet_rpc.errors import FailedPreconditionError
-from gpufleet_shim import book, keys, usage
+from gpufleet_shim import book, faults, keys, strangers, usage
 from gpufleet_shim.book import Book, Hold
 from gpufleet_shim.monitor import Monitor
 
@@ -38,7 +39,7 @@ class Holds:
             self.book = book.load(self._folder)
         except state_files.DamagedError:
             self.book, self._damage = Book(), _damaged(str(self._folder / book.FILE_NAME))
-        monitor.describe_use = self._describe
+        monitor.complete = self._complete
 
     async def ready(self) -> None:
         await self._monitor.replies()
@@ -54,6 +55,11 @@ class Holds:
             async with asyncio.timeout(FIRST_REPORT_SECONDS):
                 await self._has_report.wait()
         self._has_report.set()
+        await self.refresh_use()
+
+    async def refresh_use(self) -> None:
+        """Call it before accelerators are chosen, so that one that was just taken is not."""
+        await self._monitor.use.make_fresh()
 
     @property
     def info(self) -> InstanceInfo:
@@ -89,12 +95,13 @@ class Holds:
             earlier, before = draft.projects.pop(project, None), {each.id for each in self.held_by(project)}
             wanted = {each.id: keys.key_of(each) for each in accelerators}
             if not force and (new := wanted.keys() - before):
+                await self.refresh_use()
                 choosing.check_idle(self._as_instance(0), new)
             if wanted:
                 since = earlier.create_time if earlier else time.time()
                 draft.projects[project] = Hold(owner, sorted(wanted.values()), since)
         if given_back := before - wanted.keys():
-            self._monitor.forget_processes(given_back)
+            self._monitor.use.forget(given_back)
 
     def report(
         self,
@@ -124,11 +131,15 @@ class Holds:
 
     def _as_instance(self, blocks: int) -> Instance:
         state = self._monitor.state
-        return Instance(info=state.info, usage=state.usage, blocks=blocks or None)
+        return Instance(info=state.info, health=state.health, usage=state.usage, blocks=blocks or None)
 
-    def _describe(self, snapshot: Snapshot) -> tuple[Usage, list[Problem]]:
-        problems = [*self._engine.problems, *filter(None, [self._damage])]
-        return usage.describe(snapshot, self.book, self._engine), problems
+    def _complete(self, state: WatchInstanceInfoResponse) -> None:
+        info = state.info
+        state.usage.CopyFrom(usage.describe(list(info.accelerators), state.usage, self.book, self._engine))
+        strangers.mark(state.usage, self._monitor.use.allocation_ids)
+        faults.describe(self.book, info, state.health)
+        info.problems.extend([*self._engine.problems, *filter(None, [self._damage])])
+        info.problems.extend([*unlisted.problems(info, state.usage), *strangers.problems(state.usage)])
 
     def _refuse_if_damaged(self) -> None:
         if self._damage:

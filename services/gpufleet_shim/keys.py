@@ -38,3 +38,8 @@ def covered(key: str, accelerators: list[Accelerator]) -> list[Accelerator]:
         return [found, *(each for each in accelerators if each.parent_id == found.id)]
     address = json.loads(key)[1]
     return [each for each in accelerators if address and each.pci_address == address]
+
+
+def covering(keys: Iterable[str], accelerator: Accelerator, present: list[Accelerator]) -> list[str]:
+    """An empty key is no accelerator's."""
+    return [key for key in keys if key and accelerator in covered(key, present)]

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,13 +12,13 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.problem_pb2 import Problem
-from gpufleet.common.v1.usage_pb2 import Usage
 from gpufleet.shim.v1.health_service_pb2 import GetHealthResponse
 from gpufleet.shim.v1.instance_info_service_pb2 import GetInstanceInfoResponse, WatchInstanceInfoResponse
 from gpufleet_accelerators.detection import Snapshot
 from gpufleet_accelerators.settings import Settings
 from gpufleet_rpc import lifecycle, logs
 from gpufleet_shim.memory import Memory
+from gpufleet_shim.use_tracking import UseTracker
 
 # A vendor's library can take a second of CPU on a large host, so no one interval suits every host.
 CPU_SHARE = 0.003
@@ -53,14 +54,16 @@ class Monitor:
         self.changed = lifecycle.Signal()
         # What was last published.
         self.state = WatchInstanceInfoResponse()
-        # Whoever knows more of the accelerators' use than detection does puts itself here.
-        self.describe_use: Callable[[Snapshot], tuple[Usage, list[Problem]]] = lambda seen: (seen.usage, [])
+        self.detected = lifecycle.Signal()
+        self.snapshot: Snapshot | None = None
+        self.use = UseTracker(settings, self.publish, self.look_again)
+        # Whoever knows more of the accelerators than detection does adds it here.
+        self.complete: Callable[[WatchInstanceInfoResponse], None] = lambda _state: None
         self._source = source
         self._about = about
         self._memory = Memory(settings)
         self._detecting = asyncio.Lock()
         self._replies: Replies | None = None
-        self._snapshot: Snapshot | None = None
         self._state_problems: list[Problem] = []
         self._detect_time = Timestamp()
         self._wanted = asyncio.Event()
@@ -92,7 +95,7 @@ class Monitor:
         async with self._detecting:
             if (reply := self._memory.earlier_reply(request_id)) is not None:
                 return reply
-            gone_ids = list(self._snapshot.gone_ids if self._snapshot else ())
+            gone_ids = list(self.snapshot.gone_ids if self.snapshot else ())
             await self._memory.forget(gone_ids, request_id)
         log.info("changes accepted", forgotten=gone_ids)
         if gone_ids:
@@ -102,23 +105,17 @@ class Monitor:
     def look_again(self) -> None:
         self._wanted.set()
 
-    def forget_processes(self, accelerator_ids: Collection[str]) -> None:
-        """For accelerators whose containers are gone, so that they need not wait for the next detection."""
-        for each in self._snapshot.usage.accelerators if self._snapshot else ():
-            if each.accelerator_id in accelerator_ids and each.holders:
-                del each.holders[:]
-                self.look_again()
-        self.publish()
-
     def publish(self) -> None:
-        if self._snapshot is None:
+        if self.snapshot is None:
             return
-        usage, problems = self.describe_use(self._snapshot)
-        state = WatchInstanceInfoResponse(info=self._snapshot.info, health=self._snapshot.health, usage=usage)
+        state = WatchInstanceInfoResponse(
+            info=self.snapshot.info, health=self.snapshot.health, usage=self.use.usage
+        )
         state.info.MergeFrom(self._about)
-        state.info.problems.extend([*self._state_problems, *problems])
+        state.info.problems.extend(self._state_problems)
+        self.complete(state)
         state.info.problems.sort(key=lambda problem: -problem.severity)
-        info = GetInstanceInfoResponse(info=state.info, usage=usage, detect_time=self._detect_time)
+        info = GetInstanceInfoResponse(info=state.info, usage=state.usage, detect_time=self._detect_time)
         if self._replies and state == self.state:
             self._replies = dataclasses.replace(self._replies, info=info.SerializeToString())
             return
@@ -131,11 +128,17 @@ class Monitor:
 
     async def _refresh(self) -> float:
         async with self._detecting:
-            snapshot = await lifecycle.in_daemon_thread(lambda: self._source.detect(self._memory.previous))
+            start_time = time.monotonic()
+            with self.use.devices.probing():
+                snapshot = await lifecycle.in_daemon_thread(
+                    lambda: self._source.detect(self._memory.previous)
+                )
             await self._memory.remember(snapshot.info)
-            self._snapshot, self._state_problems = snapshot, list(self._memory.problems())
+            self.snapshot, self._state_problems = snapshot, list(self._memory.problems())
             self._detect_time.GetCurrentTime()
+            self.use.adopt(snapshot, start_time)
             self.publish()
+            self.detected.notify()
             return snapshot.cpu_seconds
 
 

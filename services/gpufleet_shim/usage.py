@@ -10,7 +10,6 @@ from gpufleet.common.v1.allocation_pb2 import Allocation
 from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.common.v1.problem_pb2 import Problem
 from gpufleet.common.v1.usage_pb2 import AcceleratorUsage, Holder, Usage
-from gpufleet_accelerators.detection import Snapshot
 from gpufleet_shim import keys, variables
 from gpufleet_shim.book import HOST, Book, Hold
 
@@ -26,14 +25,13 @@ class EngineReport:
     problems: Sequence[Problem] = ()
 
 
-def describe(snapshot: Snapshot, book: Book, engine: EngineReport) -> Usage:
-    accelerators = list(snapshot.info.accelerators)
+def describe(accelerators: list[Accelerator], detected: Usage, book: Book, engine: EngineReport) -> Usage:
     holders: dict[str, list[Holder]] = defaultdict(list)
     for kind, holds in zip(_OURS, (book.allocations, book.projects), strict=True):
         for name, hold in holds.items():
             for held_id in {each.id for key in hold.keys for each in keys.covered(key, accelerators)}:
                 holders[held_id].append(Holder(kind=kind, name=name, user=hold.owner or None))
-    processes = {each.accelerator_id: each.holders for each in snapshot.usage.accelerators}
+    processes = {each.accelerator_id: each.holders for each in detected.accelerators}
     cordons = {
         each.id: reason
         for key, reason in book.cordons.items()
@@ -47,9 +45,12 @@ def describe(snapshot: Snapshot, book: Book, engine: EngineReport) -> Usage:
         containers_unknown=engine.containers is None,
     )
     for each in accelerators:
+        given_to = [*holders[each.id], *engine.foreign.get(each.id, ())]
+        # Memory that no process explains is then theirs.
+        running = [one for one in processes.get(each.id, ()) if not (one.unlisted and given_to)]
         use = usage.accelerators.add(
             accelerator_id=each.id,
-            holders=[*holders[each.id], *engine.foreign.get(each.id, ()), *processes.get(each.id, ())],
+            holders=[*given_to, *running],
             cordon_reason=cordons.get(each.id),
             processes_unknown=each.id not in processes,
         )

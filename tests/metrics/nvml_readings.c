@@ -1,11 +1,6 @@
 /* The stand-in for libnvidia-ml, with readings. The second GPU has no power sensor. */
 #include "../accelerators/nvidia/nvml_stand_in.c"
 
-nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
-    memory->used = (1000ULL + slice_of(device)) << 20;
-    return NVML_SUCCESS;
-}
-
 nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *rates) {
     rates->gpu = 97 * gpu_of(device);
     return getenv("NVML_MIG") ? NVML_ERROR_NOT_SUPPORTED : NVML_SUCCESS;

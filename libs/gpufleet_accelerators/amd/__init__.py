@@ -2,7 +2,7 @@
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet_accelerators import checks, pci, values
-from gpufleet_accelerators.amd import kernel, kfd, models, partitions, ras, smi, use, wsl
+from gpufleet_accelerators.amd import kernel, kfd, models, partitions, ras, recovery, smi, use, wsl
 from gpufleet_accelerators.findings import Findings
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.roster import Card, Driver, Roster
@@ -41,9 +41,10 @@ def probe(machine: Machine, findings: Findings) -> None:
         return
     kernel.report_absence_from_kfd(roster, topology, cards_by_node)
     kernel.connect(findings, topology.gpus, cards_by_node)
+    recovery.check(roster)
     checks.run(roster, *ras.CHECKS)
-    if nodes := {cards_by_node[node.number].accelerator.id: node for node in topology.gpus}:
-        findings.use_readers.append(lambda: use.read(machine, nodes))
+    if gpus := [(cards_by_node[node.number].accelerator, node) for node in topology.gpus]:
+        findings.use_readers.append(lambda now: use.read(now, gpus))
 
 
 def _should_let_sleep(roster: Roster) -> bool:

@@ -1,33 +1,56 @@
-"""The compute processes of each GPU or partition, from KFD. A display does not go through KFD."""
+"""Who uses each GPU or partition. KFD lists ROCm's processes, and neither a display's nor Vulkan's."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
-from gpufleet_accelerators import values
+from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.common.v1.usage_pb2 import Holder
+from gpufleet_accelerators import pci, values
 from gpufleet_accelerators.amd import kfd
-from gpufleet_accelerators.findings import Use
+from gpufleet_accelerators.findings import Holders
 from gpufleet_accelerators.machine import Machine
+from gpufleet_accelerators.use import unlisted
 from gpufleet_accelerators.use.processes import Process, Processes
 
 _FOLDERS = ("sys/class/kfd/kfd/proc", "sys/devices/virtual/kfd/kfd/proc")
 
 
-def read(machine: Machine, nodes_by_id: Mapping[str, kfd.Node]) -> Use:
+def read(machine: Machine, gpus: Sequence[tuple[Accelerator, kfd.Node]]) -> Holders:
+    listed, processes = _listed(machine), Processes(machine)
+    use = {}
+    for gpu, node in gpus:
+        gpu_id = machine.read_int(f"{node.folder}/gpu_id")
+        computing = processes.holders(listed[gpu_id]) if listed is not None and gpu_id else None
+        if (holders := computing or _by_memory(machine, gpu) or computing) is not None:
+            use[gpu.id] = holders
+    return use
+
+
+def _listed(machine: Machine) -> dict[int | None, list[Process]] | None:
     folder = next(filter(machine.exists, _FOLDERS), None)
     if folder is None or machine.is_denied(folder):
-        return {}
+        return None
     listed: dict[int | None, list[Process]] = defaultdict(list)
     for pid, name in values.numbered(machine.names(folder), "").items():
         if machine.is_denied(f"{folder}/{name}"):
-            return {}
+            return None
         for gpu_id in _gpus_in_use(machine, f"{folder}/{name}"):
             listed[gpu_id].append(Process(pid))
-    processes = Processes(machine)
-    return {
-        identifier: processes.holders(listed[gpu_id])
-        for identifier, node in nodes_by_id.items()
-        if (gpu_id := machine.read_int(f"{node.folder}/gpu_id"))
-    }
+    return listed
+
+
+def _by_memory(machine: Machine, gpu: Accelerator) -> list[Holder]:
+    """The kernel counts memory for a whole card alone."""
+    if gpu.integrated or gpu.HasField("partition"):
+        return []
+    folder = pci.folder_of(machine, gpu.pci_address)
+    has_display = any(
+        machine.read(f"{folder}/drm/{card}/{connector}/enabled") == "enabled"
+        for card in machine.names(f"{folder}/drm", "card[0-9]+")
+        for connector in machine.names(f"{folder}/drm/{card}", f"{card}-.*")
+    )
+    used_mib = values.mebibytes(machine.read(f"{folder}/mem_info_vram_used"), "B")
+    return unlisted.holders(gpu, used_mib or 0, has_display=has_display)
 
 
 def _gpus_in_use(machine: Machine, process: str) -> Iterator[int | None]:

@@ -50,7 +50,7 @@ def probe(machine: Machine, findings: Findings) -> None:
     checks.run(roster, Check("device_status", "status", _judge_status, is_due=lambda card: True))
     # Work opens the first node, and monitors the control node.
     nodes = {card.accelerator.id: card.accelerator.device_nodes[:1] for card in roster.cards}
-    open_nodes.watch(machine, findings, nodes)
+    open_nodes.watch(findings, nodes)
 
 
 def _class_entries(machine: Machine) -> dict[str | None, _Entry]:

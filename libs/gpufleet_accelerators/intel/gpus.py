@@ -51,7 +51,7 @@ def probe(machine: Machine, findings: Findings) -> None:
     # A desktop is not searched on every pass just for its display.
     gpus = (card.accelerator for card in roster.cards if card.accelerator.allocatable)
     nodes = {gpu.id: gpu.device_nodes for gpu in gpus}
-    open_nodes.watch(machine, findings, nodes, lambda fdinfo: _has_computed(machine, fdinfo))
+    open_nodes.watch(findings, nodes, _has_computed)
 
 
 def _has_computed(machine: Machine, fdinfo: str) -> bool | None:

@@ -1,6 +1,7 @@
 """NVIDIA: the kernel says which cards there are, and NVML or else nvidia-smi adds the rest."""
 
 import functools
+import re
 
 from gpufleet.common.v1.accelerator_pb2 import GpuDriver
 from gpufleet_accelerators import pci_names
@@ -16,16 +17,23 @@ from gpufleet_accelerators.nvidia import (
     faults,
     fields,
     kernel,
+    links,
     records,
+    slowdowns,
+    start_failures,
     tegra,
     use,
+    xid_log,
     xids,
 )
 from gpufleet_accelerators.nvidia.census import Device, State
 from gpufleet_accelerators.nvidia.failures import Condition
 from gpufleet_accelerators.nvidia.gpu import Answer, Gpu
 from gpufleet_accelerators.nvidia.kernel import Kernel
+from gpufleet_accelerators.nvidia.start_failures import Failure
 from gpufleet_accelerators.nvidia.xid_log import FELL_OFF_THE_BUS, Xid
+
+_LOG_LINES = re.compile(f"{xid_log.LINES.pattern}|{start_failures.LINES.pattern}")
 
 
 def probe(machine: Machine, findings: Findings) -> None:
@@ -36,22 +44,29 @@ def probe(machine: Machine, findings: Findings) -> None:
     devices = census.take(machine, seen.cards, answer, lists_all=_lists_all(answer))
     if jetson := tegra.gpu(machine):
         _add_jetson(machine, devices, jetson)
-    has_log = (seen.driver or any(each.is_running for each in devices)) and not machine.is_wsl
-    logged = xids.read(machine) if has_log else []
+    has_xids = (seen.driver or any(each.is_running for each in devices)) and not machine.is_wsl
+    # A module that can start none of its cards does not stay loaded, and only the log says why.
+    log = machine.kernel_log(_LOG_LINES) if has_xids or (seen.cards and not is_taken) else []
+    logged = None if log is None else xid_log.parse(log)
     _add_fallen(devices, logged or [])
+    failed = _mark_failed(devices, start_failures.parse(log or []), logged or [], seen)
 
     _list(machine, findings, devices)
     findings.lists_all = bool(seen.cards) or _lists_all(answer)
     findings.driver = _driver(machine, seen, answer)
     if answer:
         _connect(findings, devices, answer)
-        findings.use_readers.append(lambda: use.read(machine, answer, devices))
+        findings.use_readers.append(lambda now: use.read(now, answer, devices, findings.accelerators))
     if problem := diagnosis.of_answer(machine, seen, answer, devices):
         findings.report(problem)
     checks.run(findings, devices)
+    slowdowns.check(findings, devices)
+    links.check(machine, findings, devices)
     fabric.check(machine, findings, devices, has_nvswitch=seen.has_nvswitch)
-    if has_log and devices:
+    if has_xids and devices:
         xids.check(machine, findings, devices, logged)
+    for device, failure in failed:
+        findings.report(start_failures.problem(device, failure), device.record)
     _report_states(findings, devices)
 
 
@@ -77,6 +92,23 @@ def _add_fallen(devices: list[Device], logged: list[Xid]) -> None:
             device.state = State.LOST
 
 
+def _mark_failed(
+    devices: list[Device], logged: dict[str, Failure], xids: list[Xid], seen: Kernel
+) -> list[tuple[Device, Failure]]:
+    # The driver cannot start a card that has fallen off the bus either, and that is not the cause.
+    fallen = {xid.address for xid in xids if xid.number == FELL_OFF_THE_BUS}
+    failed = [
+        (device, failure)
+        for device in devices
+        if device.state is not State.ANSWERS and device.bound_driver in (None, "nvidia")
+        if device.gpu.address not in fallen
+        if (failure := start_failures.of_silent_card(device, logged, seen.driver))
+    ]
+    for device, _ in failed:
+        device.state = State.FAILED
+    return failed
+
+
 def _list(machine: Machine, findings: Findings, devices: list[Device]) -> None:
     wsl = machine.is_wsl
     listed_product = functools.cache(functools.partial(pci_names.product, machine))
@@ -94,6 +126,7 @@ def _list(machine: Machine, findings: Findings, devices: list[Device]) -> None:
             device.record,
             *(records.of_slice(each, device.record) for each in gpu.slices or ()),
         ]
+    records.mark_displays([device.record for device in devices])
 
 
 def _driver(machine: Machine, seen: Kernel, answer: Answer | None) -> GpuDriver | None:

@@ -15,6 +15,8 @@ class State(enum.Enum):
     # The kernel drives it, and nobody could ask more.
     UNASKED = enum.auto()
     LOST = enum.auto()
+    # It is on the bus, and the driver could not start it.
+    FAILED = enum.auto()
     # It may be well, but this process is not given it.
     HIDDEN = enum.auto()
     DRIVERLESS = enum.auto()

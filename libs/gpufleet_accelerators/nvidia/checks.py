@@ -45,6 +45,24 @@ def _driver_state(device: Device) -> Iterator[Problem]:
     action = "Reset" if gpu.says("requires reset") else gpu.text(fields.RECOVERY_ACTION) or "None"
     if problem := faults.of_recovery_action(device, action):
         yield problem
+    if (status := gpu.text(fields.LICENSE) or "").startswith("Unlicensed") and device.record.virtual:
+        yield Problem(
+            code="vgpu_unlicensed",
+            # The first 20 minutes without a license are at full speed.
+            severity=SEVERITY_WARNING if "Unrestricted" in status else SEVERITY_ERROR,
+            message=f'{device.label} is a vGPU whose license status is "{status}".',
+            cause="nvidia-gridd has no license, so the driver throttles CUDA and then stops it.",
+            fix="See why with `journalctl -u nvidia-gridd`. Check the token in "
+            "/etc/nvidia/ClientConfigToken, and run `sudo systemctl restart nvidia-gridd`.",
+        )
+    if gpu.text(fields.CONFIDENTIAL_STATE) == "not-ready":
+        yield Problem(
+            code="confidential_gpu_not_ready",
+            severity=SEVERITY_ERROR,
+            message=f"{device.label} has confidential computing on and is not-ready, so CUDA cannot start.",
+            cause="A confidential GPU takes no work until it has been attested and set ready.",
+            fix="Attest it with NVIDIA's verifier, then run `sudo nvidia-smi conf-compute -srs 1`.",
+        )
     if gpu.says("Corrupted infoROM"):
         yield Problem(
             code="inforom_corrupted",

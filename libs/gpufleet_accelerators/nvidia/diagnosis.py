@@ -5,7 +5,7 @@ import dataclasses
 from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
 from gpufleet_accelerators import pci, problems
 from gpufleet_accelerators.machine import WSL_FOLDER, Machine
-from gpufleet_accelerators.nvidia import failures, nvml, smi
+from gpufleet_accelerators.nvidia import failures, nvml, smi_tool
 from gpufleet_accelerators.nvidia.census import Device, State
 from gpufleet_accelerators.nvidia.failures import Condition
 from gpufleet_accelerators.nvidia.gpu import Answer
@@ -18,7 +18,9 @@ def of_answer(machine: Machine, seen: Kernel, answer: Answer | None, devices: li
     output = answer.output
     if output.timed_out:
         return problems.probe_failed(output)
-    is_leftover = not devices and pci.is_visible(machine) and not machine.exists(f"{WSL_FOLDER}/{smi.TOOL}")
+    is_leftover = (
+        not devices and pci.is_visible(machine) and not machine.exists(f"{WSL_FOLDER}/{smi_tool.TOOL}")
+    )
     if answer.is_whole or is_leftover:
         return None
     condition = failures.condition(output)
@@ -52,10 +54,12 @@ def _tool_missing(machine: Machine, devices: list[Device]) -> Problem | None:
     if machine.exists(f"{WSL_FOLDER}/libcuda.so.1"):
         fix = "Reinstall NVIDIA's driver in Windows, and run `wsl --shutdown` there."
         return problems.tool_missing(
-            smi.TOOL, "the GPU that Windows shares is unknown", fix, SEVERITY_WARNING
+            smi_tool.TOOL, "the GPU that Windows shares is unknown", fix, SEVERITY_WARNING
         )
     # Older Jetson releases have no such tool to install.
     if not any(each.state is State.UNASKED and not each.record.integrated for each in devices):
         return None
     fix = "Install the tools of the driver's branch. On Ubuntu: `sudo apt install nvidia-utils-BRANCH`."
-    return problems.tool_missing(smi.TOOL, "the GPUs' memory and health are unknown", fix, SEVERITY_WARNING)
+    return problems.tool_missing(
+        smi_tool.TOOL, "the GPUs' memory and health are unknown", fix, SEVERITY_WARNING
+    )

@@ -34,6 +34,8 @@ def check(machine: Machine, findings: Findings, devices: list[Device], *, has_nv
             findings.report(_manager_stopped(has_formed=len(outside) < len(members)))
         for device in outside:
             findings.report(_not_ready(device), device.record)
+        for device in filter(_has_joined, members):
+            findings.report_debounced("fabric_unhealthy", device.record, _unhealthy(device))
 
 
 def _has_joined(device: Device) -> bool:
@@ -69,4 +71,24 @@ def _not_ready(device: Device) -> Problem:
         message=f"{device.label} has not joined the NVLink fabric, so CUDA fails with error 802.",
         cause="The fabric manager is stopped, or could not train this GPU's links.",
         fix=_FIX,
+    )
+
+
+def _unhealthy(device: Device) -> Problem | None:
+    gpu = device.gpu
+    summary = (gpu.text(fields.FABRIC_HEALTH) or "Healthy").lower()
+    signs = {
+        f"the driver calls it {summary}": summary != "healthy",
+        "a route is unhealthy": gpu.is_set(fields.FABRIC_ROUTE_UNHEALTHY),
+        "its bandwidth is degraded": gpu.text(fields.FABRIC_BANDWIDTH) == "Degraded",
+    }
+    if not any(signs.values()):
+        return None
+    return Problem(
+        code="fabric_unhealthy",
+        severity=SEVERITY_WARNING,
+        message=f"{device.label} is in an NVLink fabric that is not sound: "
+        f"{', and '.join(sign for sign, is_seen in signs.items() if is_seen)}.",
+        cause="A link, a switch or the fabric's configuration is faulty. Work that spans GPUs may fail.",
+        fix="`nvidia-smi -q | grep -A12 Fabric` and the fabric manager's log have the details.",
     )

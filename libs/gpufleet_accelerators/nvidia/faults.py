@@ -22,7 +22,10 @@ def of_state(device: Device) -> Problem | None:
         case State.DRIVERLESS:
             return _driver_missing(device)
         case State.LOST:
-            return problems.gpu_lost(f"{device.label} does not answer: the driver has no handle for it.")
+            return problems.gpu_lost(
+                f"{device.label} does not answer: the driver has no handle for it.",
+                "It stopped responding, or could not be started. `sudo dmesg | grep NVRM` says which.",
+            )
         case State.HIDDEN:
             return Problem(
                 code="gpu_hidden",
@@ -77,7 +80,7 @@ def _driver_missing(device: Device) -> Problem:
 
 def of_recovery_action(device: Device, action: str) -> Problem | None:
     """`action` is what the driver asks for, such as `Drain and Reset`."""
-    if "reset" in action.lower():
+    if "reset" in action.lower() or "FLR" in action:
         return Problem(
             code="gpu_needs_reset",
             severity=SEVERITY_ERROR,
@@ -87,12 +90,13 @@ def of_recovery_action(device: Device, action: str) -> Problem | None:
         )
     if action.lower() == "none":
         return None
-    # The driver asks this of every GPU on the host when one of them has failed.
+    # The driver asks this of every GPU on the host when one of them has failed. No new work can start on
+    # them then. A broken IMEX domain stops only work that spans hosts.
     return Problem(
         code="recovery_requested",
-        severity=SEVERITY_WARNING,
-        message=f"{device.label} is affected by a fault that needs a reboot or a drain.",
-        cause="Another GPU or a link between GPUs has failed.",
-        fix="See what the driver asks for with `nvidia-smi -q | grep 'Recovery Action'`. Let running work "
-        "finish, and run `sudo reboot`.",
+        severity=SEVERITY_WARNING if "IMEX" in action else SEVERITY_ERROR,
+        message=f'{device.label} is affected by a fault, and the driver asks for "{action}".',
+        cause="It, another GPU or a link between GPUs has failed.",
+        fix="Let running work finish. If `nvidia-smi -q | grep 'Recovery Action'` still asks for something "
+        "then, run `sudo reboot`.",
     )

@@ -6,7 +6,10 @@ from dataclasses import dataclass, field
 
 from gpufleet_accelerators import pci
 from gpufleet_accelerators.children import Output
+from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.nvidia import fields
+from gpufleet_accelerators.nvidia.compute_apps import Table
+from gpufleet_accelerators.use.processes import Process
 
 # A tool that prints more is broken, and the work on each GPU must stay bounded.
 MAX_GPUS = 512
@@ -26,6 +29,7 @@ class Slice:
     memory_mib: int | None = None
     # Its processes, where the table of them names only the card.
     pids: list[int] = field(default_factory=list)
+    used_mib: int | None = None
 
 
 @dataclass
@@ -34,6 +38,8 @@ class Gpu:
     words: dict[str, str] = field(default_factory=dict)
     # None unless a source has listed them.
     slices: list[Slice] | None = None
+    # Only the XML has them, and it lists those that draw too.
+    processes: list[Process] = field(default_factory=list)
 
     def text(self, name: str) -> str | None:
         """None for `[N/A]`, an error and their kin."""
@@ -47,7 +53,7 @@ class Gpu:
         return version(self.text(name))
 
     def is_set(self, name: str) -> bool:
-        return self.words.get(name, "").lower() in ("yes", "enabled", "true", "1")
+        return self.words.get(name, "").lower() in ("yes", "enabled", "active", "true", "1")
 
     def lacks(self, name: str) -> bool:
         """Whether the driver says that this GPU has no such thing."""
@@ -86,6 +92,18 @@ class Gpu:
 
 
 @dataclass
+class Activity:
+    """What the driver says of use, by the UUID of each GPU and slice."""
+
+    # None if they could not be listed.
+    processes: Table | None = None
+    # Without the driver's own reserve, where it tells that apart.
+    used_mib: dict[str, int] = field(default_factory=dict)
+    displays: list[str] = field(default_factory=list)
+    slice_pids: dict[str, list[int]] = field(default_factory=dict)
+
+
+@dataclass
 class Answer:
     """What NVML or nvidia-smi said about a host."""
 
@@ -97,8 +115,8 @@ class Answer:
     cuda_version: str | None = None
     # By pair of indexes, in the words of `nvidia-smi topo -m`.
     links: dict[tuple[int, int], str] = field(default_factory=dict)
-    # Gives the text that `compute_apps` reads, and may run the tool for it.
-    list_processes: Callable[[], str] = str
+    # For the machine that gave this answer, it reuses what was printed. A later one is asked anew.
+    read_activity: Callable[[Machine], Activity] = lambda _: Activity()
 
     @property
     def reached_a_gpu(self) -> bool:
@@ -110,7 +128,7 @@ class Answer:
 
 
 def number(word: str | None) -> int | None:
-    match = re.fullmatch(r"([0-9]{1,9})( ?MiB)?", word or "")
+    match = re.fullmatch(r"([0-9]{1,9})( ?MiB|x)?", word or "")
     return int(match[1]) if match else None
 
 

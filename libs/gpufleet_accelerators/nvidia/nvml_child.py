@@ -1,5 +1,5 @@
-"""Runs as a child, with the path of libnvidia-ml as its argument, and prints one line of JSON,
-then the table of compute processes.
+"""Runs as a child, with the path of libnvidia-ml as its argument, and prints the facts as a line of JSON,
+the table of processes, and their memory as a line of JSON. With `--only-use` it leaves the facts out.
 
 It answers in nvidia-smi's field names and words, so that one reader serves both. It imports nothing
 of gpufleet, which would cost more than the probe itself.
@@ -47,13 +47,21 @@ _RECOVERY_ACTIONS = {
     7: "Reboot",
 }
 _PCIE_LEVELS = {0: "PIX", 10: "PIX", 20: "PXB", 30: "PHB", 40: "NODE", 50: "SYS"}
+_CLOCK_EVENTS = {
+    "gpu_idle": 0x1,
+    "hw_slowdown": 0x8,
+    "sw_thermal_slowdown": 0x20,
+    "hw_thermal_slowdown": 0x40,
+    "hw_power_brake_slowdown": 0x80,
+}
+_FABRIC_SUMMARIES = {1: "Healthy", 2: "Unhealthy", 3: "Limited Capacity"}
 _MAX_GPUS = 512
 _MAX_SLICES = 64
 _SWITCH = "switch"
 _PROCESS_SECONDS = 3
 
 
-def main(library: str) -> int:
+def main(library: str, *options: str) -> int:
     try:
         # Set beforehand, this keeps pynvml from searching the system for another copy.
         pynvml.nvmlLib = ctypes.CDLL(library)
@@ -71,10 +79,12 @@ def main(library: str) -> int:
     if not count:
         print("No devices were found")
         return 1
-    print(f"\n{json.dumps(_describe_host(min(count, _MAX_GPUS)))}", flush=True)
-    # The facts are out, and a hang from here on must not pass for a probe that timed out.
-    signal.alarm(_PROCESS_SECONDS)
-    print("\n".join(["", "gpu_uuid, pid, process_name", *_process_rows(min(count, _MAX_GPUS))]), flush=True)
+    count = min(count, _MAX_GPUS)
+    if "--only-use" not in options:
+        print(f"\n{json.dumps(_describe_host(count))}", flush=True)
+        # The facts are out, and a hang from here on must not pass for a probe that timed out.
+        signal.alarm(_PROCESS_SECONDS)
+    _print_use(count)
     signal.alarm(0)
     with contextlib.suppress(pynvml.NVMLError):
         pynvml.nvmlShutdown()
@@ -89,7 +99,8 @@ def _initialize_without_flags() -> None:
 
 def _describe_host(count: int) -> dict[str, Any]:
     handles: dict[int, Handle] = {}
-    gpus = []
+    nvlinks: dict[int, dict[int, bool]] = {}
+    gpus: list[dict[str, Any]] = []
     for index in range(count):
         try:
             handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
@@ -97,11 +108,14 @@ def _describe_host(count: int) -> dict[str, Any]:
             gpus.append({"words": {"handle_error": _reason(error)}, "slices": None})
         else:
             gpus.append(_describe_gpu(handles[index], index, has_peers=count > 1))
+            if count > 1:
+                nvlinks[index] = _nvlinks(handles[index])
+                gpus[-1]["words"] |= _count(nvlinks[index])
     cuda = _optional(_either, pynvml.nvmlSystemGetCudaDriverVersion_v2, pynvml.nvmlSystemGetCudaDriverVersion)
     return {
         "gpus": gpus,
         "cuda_version": f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
-        "links": list(_links(handles)),
+        "links": list(_links(handles, nvlinks)),
     }
 
 
@@ -131,8 +145,16 @@ def _describe_gpu(gpu: Handle, index: int, *, has_peers: bool) -> dict[str, Any]
         "fabric.state": lambda: _FABRIC_STATES.get(_fabric(gpu).state, "N/A"),
         "fabric.status": lambda: _fabric_status(gpu),
         "gpu_recovery_action": lambda: _recovery_action(gpu),
+        "pcie.link.width.current": lambda: pynvml.nvmlDeviceGetCurrPcieLinkWidth(gpu),
+        "pcie.link.width.max": lambda: pynvml.nvmlDeviceGetMaxPcieLinkWidth(gpu),
+        "conf_compute.state": _confidential_state,
     }
     words = {name: word for name, question in questions.items() if (word := _word(question)) is not None}
+    words |= _optional(_clock_events, gpu) or {}
+    if words.get("fabric.state") == "Completed":
+        words |= _fabric_health(gpu)
+    if words.get("virtualization_mode") == "VGPU":
+        words["license_status"] = _optional(_license_status, gpu) or "N/A"
     slices = _optional(_slices, gpu) if words.get("mig.mode.current") == "Enabled" else None
     return {"words": words, "slices": slices}
 
@@ -201,11 +223,52 @@ def _fabric_status(gpu: Handle) -> str:
     return _reason(pynvml.NVMLError(status)) if status else "Success"
 
 
+def _fabric_health(gpu: Handle) -> dict[str, str]:
+    # A library refuses a version of the record that is newer than itself.
+    for info in (pynvml.c_nvmlGpuFabricInfo_v3_t(), pynvml.c_nvmlGpuFabricInfo_v2_t()):
+        if _optional(pynvml.nvmlDeviceGetGpuFabricInfoV, gpu, ctypes.byref(info)) is not None:
+            return {
+                "fabric.health.summary": _FABRIC_SUMMARIES.get(getattr(info, "healthSummary", 0), "N/A"),
+                "fabric.health.bandwidth": {1: "Degraded", 2: "Full"}.get(info.healthMask & 3, "N/A"),
+                "fabric.health.route_unhealthy": {1: "True", 2: "False"}.get(info.healthMask >> 4 & 3, "N/A"),
+            }
+    return {}
+
+
 def _recovery_action(gpu: Handle) -> str:
-    [field] = pynvml.nvmlDeviceGetFieldValues(gpu, [_RECOVERY_FIELD])
+    action = _field(gpu, _RECOVERY_FIELD)
+    return _RECOVERY_ACTIONS.get(action, f"Action {action}")
+
+
+def _field(gpu: Handle, field_id: int | tuple[int, int]) -> int:
+    [field] = pynvml.nvmlDeviceGetFieldValues(gpu, [field_id])
     if field.nvmlReturn:
         raise pynvml.NVMLError(field.nvmlReturn)
-    return _RECOVERY_ACTIONS.get(field.value.uiVal, f"Action {field.value.uiVal}")
+    return int(field.value.uiVal)
+
+
+def _clock_events(gpu: Handle) -> dict[str, str]:
+    active = _either(
+        lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(gpu),
+        lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu),
+    )
+    return {
+        f"clocks_event_reasons.{name}": "Active" if active & bit else "Not Active"
+        for name, bit in _CLOCK_EVENTS.items()
+    }
+
+
+def _license_status(gpu: Handle) -> str:
+    told = pynvml.nvmlDeviceGetGridLicensableFeatures(gpu)
+    features = told.gridLicensableFeatures[: told.licensableFeaturesCount]
+    if not (told.isGridLicenseSupported and features):
+        return "N/A"
+    return "Licensed" if any(each.featureState for each in features) else "Unlicensed"
+
+
+def _confidential_state() -> str:
+    is_on = pynvml.nvmlSystemGetConfComputeState().ccFeature
+    return "not-ready" if is_on and not pynvml.nvmlSystemGetConfComputeGpusReadyState() else "N/A"
 
 
 def _slice_handles(gpu: Handle) -> list[Handle]:
@@ -224,7 +287,21 @@ def _slices(gpu: Handle) -> list[dict[str, Any]]:
     return slices
 
 
-def _process_rows(count: int) -> Iterator[str]:
+def _print_use(count: int) -> None:
+    rows = ["", "gpu_uuid, pid, used_memory, type, process_name"]
+    used_mib, displays = {}, []
+    for uuid, device in _gpus_and_slices(count):
+        rows += (f"{uuid}, {process}" for process in _processes(device))
+        # The first version counts what the driver reserves as used.
+        memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, device, pynvml.nvmlMemory_v2) or _optional(
+            pynvml.nvmlDeviceGetMemoryInfo, device
+        )
+        used_mib[uuid] = memory.used >> 20 if memory else 0
+        displays += [uuid] if _optional(pynvml.nvmlDeviceGetDisplayActive, device) else []
+    print(*rows, json.dumps({"used_mib": used_mib, "displays": displays}), sep="\n", flush=True)
+
+
+def _gpus_and_slices(count: int) -> Iterator[tuple[str, Handle]]:
     for index in range(count):
         gpu = _optional(pynvml.nvmlDeviceGetHandleByIndex, index)
         if gpu is None:
@@ -233,23 +310,30 @@ def _process_rows(count: int) -> Iterator[str]:
         # Only a privileged user may ask a split card as a whole.
         for device in (is_split and _optional(_slice_handles, gpu)) or [gpu]:
             if uuid := _optional(pynvml.nvmlDeviceGetUUID, device):
-                yield from (f"{uuid}, {process}" for process in _processes(device))
+                yield uuid, device
 
 
-def _processes(device: Handle) -> list[str]:
-    direct = _optional(
-        _either,
-        lambda: pynvml.nvmlDeviceGetComputeRunningProcesses_v3(device),
-        lambda: pynvml.nvmlDeviceGetComputeRunningProcesses_v2(device),
+def _processes(device: Handle) -> Iterator[str]:
+    computing = _running(device, "Compute")
+    if computing is None:
+        yield "[N/A], [N/A]"
+        return
+    computing |= _running(device, "MPSCompute") or {}
+    drawing = _running(device, "Graphics")
+    for pid, size in ((drawing or {}) | computing).items():
+        context = "G" if pid not in computing else "C+G" if pid in (drawing or ()) else "C"
+        memory = "[N/A]" if size is None else f"{size >> 20} MiB"
+        # Without the list of those that draw, the type is unknown.
+        yield ", ".join([str(pid), memory, *([] if drawing is None else [context]), _process_name(pid)])
+
+
+def _running(device: Handle, kind: str) -> dict[int, int | None] | None:
+    """Each process's memory, by pid."""
+    name = f"nvmlDeviceGet{kind}RunningProcesses"
+    processes = _optional(
+        _either, lambda: getattr(pynvml, f"{name}_v3")(device), lambda: getattr(pynvml, f"{name}_v2")(device)
     )
-    if direct is None:
-        return ["[N/A], [N/A]"]
-    through_mps = _optional(
-        _either,
-        lambda: pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3(device),
-        lambda: pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v2(device),
-    )
-    return [f"{each.pid}, {_process_name(each.pid)}" for each in (*direct, *(through_mps or ()))]
+    return None if processes is None else {each.pid: each.usedGpuMemory for each in processes}
 
 
 def _process_name(pid: int) -> str:
@@ -257,10 +341,8 @@ def _process_name(pid: int) -> str:
     return " ".join(name.split())
 
 
-def _links(handles: dict[int, Handle]) -> Iterator[tuple[int, int, str]]:
-    if len(handles) < 2:
-        return
-    ends = {index: _nvlink_ends(gpu) for index, gpu in handles.items()}
+def _links(handles: dict[int, Handle], nvlinks: dict[int, dict[int, bool]]) -> Iterator[tuple[int, int, str]]:
+    ends = {index: _nvlink_ends(handles[index], own) for index, own in nvlinks.items()}
     for one, other in itertools.combinations(handles, 2):
         pci = _optional(pynvml.nvmlDeviceGetPciInfo, handles[other])
         direct = ends[one][_address(pci)] if pci else 0
@@ -272,12 +354,28 @@ def _links(handles: dict[int, Handle]) -> Iterator[tuple[int, int, str]]:
             yield one, other, _PCIE_LEVELS[level]
 
 
-def _nvlink_ends(gpu: Handle) -> Counter[str]:
+def _nvlinks(gpu: Handle) -> dict[int, bool]:
+    """Whether each link that the GPU has is up. One that sleeps to save power is."""
+    links = range(pynvml.NVML_NVLINK_MAX_LINKS)
+    states = {link: _optional(pynvml.nvmlDeviceGetNvLinkState, gpu, link) for link in links}
+    return {
+        link: bool(state)
+        or _optional(_field, gpu, (pynvml.NVML_FI_DEV_NVLINK_GET_STATE, link))
+        == pynvml.NVML_NVLINK_STATE_SLEEP
+        for link, state in states.items()
+        if state is not None
+    }
+
+
+def _count(nvlinks: dict[int, bool]) -> dict[str, str]:
+    up = sum(nvlinks.values())
+    return {"nvlinks.up": str(up), "nvlinks.down": str(len(nvlinks) - up)} if nvlinks else {}
+
+
+def _nvlink_ends(gpu: Handle, nvlinks: dict[int, bool]) -> Counter[str]:
     """How many active links lead to each GPU's address, and to NVSwitches."""
     ends: Counter[str] = Counter()
-    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
-        if not _optional(pynvml.nvmlDeviceGetNvLinkState, gpu, link):
-            continue
+    for link in (link for link, is_up in nvlinks.items() if is_up):
         kind = _optional(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, gpu, link)
         if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
             ends[_SWITCH] += 1
@@ -287,4 +385,4 @@ def _nvlink_ends(gpu: Handle) -> Counter[str]:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    sys.exit(main(*sys.argv[1:]))

@@ -15,6 +15,8 @@ from gpufleet_accelerators.sizes import nominal_gb
 _UNIFIED_PRODUCT = re.compile(r"\b(GB10|Orin|Thor|nvgpu)\b")
 # A vGPU's name ends in its size in GB and a letter for its use: `A10-4Q`, `H100L-1-12CME`.
 _VGPU_PROFILE = re.compile(r"-([0-9]{1,3})[ABCQ](ME|[0-9])?$")
+_DISPLAY_GB = 4
+_COMPUTE_GB = 16
 _PCIE_LINKS = {
     "PIX": accelerator_pb2.LINK_TYPE_PCIE_SWITCH,
     "PXB": accelerator_pb2.LINK_TYPE_PCIE_SWITCHES,
@@ -49,7 +51,7 @@ def of_gpu(machine: Machine, gpu: Gpu, identifier: str, *, wsl: bool) -> Acceler
         numa_node=None if on_bus else gpu.number(fields.NUMA_NODE),
         integrated=unified,
         unified_memory=unified,
-        virtual=bool(profile) or gpu.text(fields.VIRTUALIZATION) == "VGPU",
+        virtual=is_vgpu(gpu),
         compute_capability=gpu.version(fields.COMPUTE_CAPABILITY),
         device_nodes=[] if minor is None or wsl else [f"/dev/nvidia{minor}"],
         whole_host_only=wsl,
@@ -75,6 +77,21 @@ def of_slice(part: Slice, parent: Accelerator) -> Accelerator:
             setattr(record, name, getattr(parent, name))
     record.virtual = parent.virtual
     return record
+
+
+def mark_displays(cards: list[Accelerator]) -> None:
+    """A display's card is known by its name, or by being tiny beside the others."""
+    largest = max((card.nominal_memory_gb for card in cards), default=0)
+    for card in cards:
+        is_tiny = 0 < card.nominal_memory_gb <= _DISPLAY_GB and largest >= _COMPUTE_GB and not card.virtual
+        card.display_only = is_tiny or "Display" in card.product
+
+
+def is_vgpu(gpu: Gpu) -> bool:
+    return (
+        bool(_VGPU_PROFILE.search(gpu.text(fields.PRODUCT) or ""))
+        or gpu.text(fields.VIRTUALIZATION) == "VGPU"
+    )
 
 
 def has_unified_memory(machine: Machine, gpu: Gpu) -> bool:

@@ -1,40 +1,22 @@
 """Asks nvidia-smi. One query says which GPUs there are, and any later call may fail alone."""
 
+import re
 from collections.abc import Sequence
 
 from gpufleet_accelerators.children import Output
 from gpufleet_accelerators.machine import Machine
-from gpufleet_accelerators.nvidia import compute_apps, failures, fields, smi_text
+from gpufleet_accelerators.nvidia import failures, fields, records, smi_text, smi_use
 from gpufleet_accelerators.nvidia.gpu import Answer, Gpu
+from gpufleet_accelerators.nvidia.smi_tool import TOOL, Tool
 
-TOOL = "nvidia-smi"
 _EVERYTHING = (*fields.IDENTITY, *fields.DETAIL, *fields.RECENT)
-
-
-class _Tool:
-    """Runs each command once, and nothing more after one has hung or flooded."""
-
-    def __init__(self, machine: Machine, user: str | None) -> None:
-        self._machine = machine
-        self._user = user
-        self._outputs: dict[tuple[str, ...], Output] = {}
-        self.breakdown: Output | None = None
-
-    def run(self, *arguments: str) -> Output:
-        if arguments not in self._outputs:
-            if self.breakdown:
-                return Output(TOOL, failure="was not started again")
-            output = self._machine.run(TOOL, *arguments, user=self._user)
-            self._outputs[arguments] = output = output or Output(TOOL, failure="has vanished")
-            self.breakdown = output if output.failure else None
-        return self._outputs[arguments]
 
 
 def ask(machine: Machine, user: str | None) -> Answer | None:
     """None if the host has no nvidia-smi."""
     if not machine.has_tool(TOOL):
         return None
-    tool = _Tool(machine, user)
+    tool = Tool(machine, user)
     answer = _query_what_it_knows(tool)
     if not answer.reached_a_gpu and not _is_final(answer.output):
         answer = _ask_otherwise(tool, answer)
@@ -43,13 +25,17 @@ def ask(machine: Machine, user: str | None) -> Answer | None:
         _add_xml(tool, answer)
         _add_cuda_version(tool, answer)
         _add_topology(tool, answer)
-        answer.list_processes = lambda: _list_processes(tool)
+        _add_condition(tool, answer)
+        _add_confidential_state(tool, answer)
+        answer.read_activity = lambda now: smi_use.read(
+            tool if now is machine else Tool(now, user), answer.gpus
+        )
     elif tool.breakdown:
         answer.output = tool.breakdown
     return answer
 
 
-def _query_what_it_knows(tool: _Tool) -> Answer:
+def _query_what_it_knows(tool: Tool) -> Answer:
     """One field that the driver does not know fails the whole query."""
     asked: Sequence[str] = _EVERYTHING
     answer = _query(tool, asked)
@@ -74,7 +60,7 @@ def _before_rejected(asked: Sequence[str], rejected: str) -> tuple[str, ...]:
     return tuple(name for name in asked if name in kept)
 
 
-def _query(tool: _Tool, asked: Sequence[str], *options: str) -> Answer:
+def _query(tool: Tool, asked: Sequence[str], *options: str) -> Answer:
     output = tool.run(f"--query-gpu={','.join(asked)}", "--format=csv", *options)
     rows, damaged = smi_text.query(output.stdout, asked)
     complaints = smi_text.without_handle(output.text)
@@ -92,7 +78,7 @@ def _is_final(output: Output) -> bool:
     return bool(output.failure or failures.condition(output))
 
 
-def _ask_otherwise(tool: _Tool, failed: Answer) -> Answer:
+def _ask_otherwise(tool: Tool, failed: Answer) -> Answer:
     listed = smi_text.listing(tool.run("-L").stdout)
     if listed and failed.gpus:
         # An older tool gives up at a lost GPU, unless it is told to leave that one out.
@@ -101,13 +87,13 @@ def _ask_otherwise(tool: _Tool, failed: Answer) -> Answer:
         if others.reached_a_gpu:
             others.gpus += [gpu for gpu in failed.gpus if not gpu.find_in(others.gpus)]
             return others
-    if not failed.gpus and (described := _read_xml(tool)[0]):
+    if not failed.gpus and (described := tool.read_xml()[0]):
         return Answer(tool.run("-q", "-x"), [Gpu(gpu.words) for gpu in described], is_whole=True)
     failed.gpus += listed
     return failed
 
 
-def _add_slices(tool: _Tool, answer: Answer) -> None:
+def _add_slices(tool: Tool, answer: Answer) -> None:
     gpus = [gpu for gpu in answer.gpus if gpu.has_handle]
     if any(gpu.is_set(fields.MIG_MODE) or fields.MIG_MODE not in gpu.words for gpu in gpus):
         for listed in smi_text.listing(tool.run("-L").stdout):
@@ -115,41 +101,47 @@ def _add_slices(tool: _Tool, answer: Answer) -> None:
                 gpu.slices = listed.slices
 
 
-def _add_xml(tool: _Tool, answer: Answer) -> None:
+def _add_xml(tool: Tool, answer: Answer) -> None:
     gpus = [gpu for gpu in answer.gpus if gpu.has_handle]
     checked = (fields.ECC_ERRORS, fields.RETIREMENT_PENDING, fields.REMAP_FAILED)
     came_from_xml = any(fields.MINOR in gpu.words for gpu in gpus)
-    if not came_from_xml and not any(gpu.slices or set(checked) - gpu.words.keys() for gpu in gpus):
+    needs_it = (gpu.slices or records.is_vgpu(gpu) or set(checked) - gpu.words.keys() for gpu in gpus)
+    if not came_from_xml and not any(needs_it):
         return
-    described, answer.cuda_version = _read_xml(tool)
+    described, answer.cuda_version = tool.read_xml()
     for each in described:
         if gpu := each.find_in(gpus):
             gpu.complete_from(each)
             if gpu.slices and each.slices and len(gpu.slices) == len(each.slices):
                 for part, sized in zip(gpu.slices, each.slices, strict=True):
-                    part.memory_mib, part.pids = sized.memory_mib, sized.pids
+                    part.memory_mib = sized.memory_mib
 
 
-def _read_xml(tool: _Tool) -> tuple[list[Gpu], str | None]:
-    # Most hosts never need an XML parser in the shim's memory.
-    from gpufleet_accelerators.nvidia import smi_xml
-
-    return smi_xml.parse(tool.run("-q", "-x").stdout)
-
-
-def _add_cuda_version(tool: _Tool, answer: Answer) -> None:
+def _add_cuda_version(tool: Tool, answer: Answer) -> None:
     # Older tools have no --version, and name it above their table.
     for arguments in (["--version"], []):
         answer.cuda_version = answer.cuda_version or smi_text.cuda_version(tool.run(*arguments).stdout)
 
 
-def _list_processes(tool: _Tool) -> str:
-    output = tool.run(*compute_apps.QUERY)
-    is_excused = smi_text.without_handle(output.text) or smi_text.with_bad_inforom(output.text)
-    return output.stdout if output.status == 0 or (is_excused and (output.status or 0) > 0) else ""
+def _add_condition(tool: Tool, answer: Answer) -> None:
+    gpus = [gpu for gpu in answer.gpus if gpu.has_handle]
+    in_a_fabric = any(gpu.text(fields.FABRIC_STATE) for gpu in gpus)
+    told = tool.query_optional([name for name in fields.SPEED if in_a_fabric or "fabric" not in name])
+    if len(gpus) > 1:
+        told += smi_text.nvlinks(tool.run("nvlink", "-s").stdout)
+    for each in told:
+        if gpu := each.find_in(gpus):
+            gpu.complete_from(each)
 
 
-def _add_topology(tool: _Tool, answer: Answer) -> None:
+def _add_confidential_state(tool: Tool, answer: Answer) -> None:
+    is_on = re.search(r"(?i)CC status *: *ON", tool.run("conf-compute", "-f").stdout)
+    if is_on and re.search(r"(?i)ready state *: *not", tool.run("conf-compute", "-grs").stdout):
+        for gpu in answer.gpus:
+            gpu.words[fields.CONFIDENTIAL_STATE] = "not-ready"
+
+
+def _add_topology(tool: Tool, answer: Answer) -> None:
     if sum(gpu.has_handle for gpu in answer.gpus) > 1:
         answer.links, nodes = smi_text.matrix(tool.run("topo", "-m").stdout)
         for gpu in answer.gpus:

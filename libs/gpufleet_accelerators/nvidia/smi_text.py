@@ -8,7 +8,12 @@ from gpufleet_accelerators.nvidia import fields
 from gpufleet_accelerators.nvidia.gpu import MAX_GPUS, Gpu, Slice
 
 _MAX_LINE = 2**15
-_ALIASES = {"gpu_name": fields.PRODUCT, "gpu_uuid": fields.UUID, "gpu_bus_id": fields.ADDRESS}
+_ALIASES = {
+    "gpu_name": fields.PRODUCT,
+    "gpu_uuid": fields.UUID,
+    "gpu_bus_id": fields.ADDRESS,
+    **{fields.before_r535(name): name for name in fields.SPEED},
+}
 _NO_HANDLE = re.compile(
     r"Unable to determine the device handle for gpu ?(?:[0-9]+: )?([0-9a-f:.]+): (.+)", re.IGNORECASE
 )
@@ -83,6 +88,21 @@ def listing(text: str) -> list[Gpu]:
         elif match := _LISTED_SLICE.fullmatch(line):
             slices.append(Slice(uuid=match[2], profile=match[1]))
     return gpus[:MAX_GPUS]
+
+
+def nvlinks(text: str) -> list[Gpu]:
+    """The GPUs of `nvlink -s` that have links, with how many are up and down."""
+    gpus: list[Gpu] = []
+    for line in _lines(text):
+        if match := _LISTED_GPU.fullmatch(line):
+            gpus.append(Gpu({fields.UUID: match[3]}))
+        elif gpus and "all links are inactive" in line.lower():
+            gpus[-1].words[fields.NVLINKS_UP] = "0"
+        elif gpus and re.match(r"Link [0-9]+:", line):
+            gpus[-1].words.setdefault(fields.NVLINKS_UP, "0")
+            name = fields.NVLINKS_DOWN if "inactive" in line.lower() else fields.NVLINKS_UP
+            gpus[-1].words[name] = str((gpus[-1].number(name) or 0) + 1)
+    return [gpu for gpu in gpus[:MAX_GPUS] if fields.NVLINKS_UP in gpu.words]
 
 
 def matrix(text: str) -> tuple[dict[tuple[int, int], str], dict[int, str]]:

@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 
 from gpufleet_accelerators.nvidia import fields
 from gpufleet_accelerators.nvidia.gpu import MAX_GPUS, Gpu, Slice, number, version
+from gpufleet_accelerators.use.processes import Process
 
 # The paths that drivers have used for each field.
 _PATHS = {
@@ -23,6 +24,17 @@ _PATHS = {
     fields.FABRIC_STATE: ("fabric/state",),
     fields.FABRIC_STATUS: ("fabric/status",),
     fields.RECOVERY_ACTION: ("gpu_recovery_action",),
+    fields.PCIE_WIDTH: ("pci/pci_gpu_link_info/link_widths/current_link_width",),
+    fields.PCIE_MAX_WIDTH: ("pci/pci_gpu_link_info/link_widths/max_link_width",),
+    fields.LICENSE: ("vgpu_software_licensed_product/license_status", "grid_licensed_product/license_status"),
+    fields.MEMORY_USED: ("fb_memory_usage/used",),
+    fields.DISPLAY_ACTIVE: ("display_active",),
+    **{name: (name.replace(".", "/"),) for name in fields.SPEED if name.startswith("fabric.")},
+    **{
+        name: (path := name.replace(".", "/clocks_event_reason_"), fields.before_r535(path))
+        for name in fields.SPEED
+        if name.startswith("clocks_")
+    },
 }
 
 
@@ -47,7 +59,12 @@ def _gpu(element: ElementTree.Element, index: int, driver: str) -> Gpu:
     words[fields.ECC_ERRORS] = _uncorrected_errors(element)
     if _text(element, "gpu_reset_status/reset_required") == "Yes":
         words[fields.RECOVERY_ACTION] = "Reset"
-    return Gpu(words, _slices(element))
+    processes = [
+        Process(pid, _text(each, "process_name"), number(_text(each, "used_memory")), _text(each, "type"))
+        for each in element.iterfind("processes/process_info")
+        if (pid := number(_text(each, "pid")))
+    ]
+    return Gpu(words, _slices(element), processes)
 
 
 def _slices(gpu: ElementTree.Element) -> list[Slice]:
@@ -56,7 +73,13 @@ def _slices(gpu: ElementTree.Element) -> list[Slice]:
         if None not in (instance := _instance(process)) and (pid := number(_text(process, "pid"))):
             pids.setdefault(instance, []).append(pid)
     return [
-        Slice("", None, number(_text(each, "fb_memory_usage/total")), pids.get(_instance(each), []))
+        Slice(
+            uuid="",
+            profile=None,
+            memory_mib=number(_text(each, "fb_memory_usage/total")),
+            pids=pids.get(_instance(each), []),
+            used_mib=number(_text(each, "fb_memory_usage/used")),
+        )
         for each in gpu.iterfind("mig_devices/mig_device")
     ]
 

@@ -1,42 +1,56 @@
-"""The compute processes of each GPU and MIG slice."""
+"""Who uses each GPU and MIG slice."""
 
-from gpufleet_accelerators.findings import Use
+from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.common.v1.usage_pb2 import Holder
+from gpufleet_accelerators.findings import Holders
 from gpufleet_accelerators.machine import Machine
-from gpufleet_accelerators.nvidia import compute_apps
 from gpufleet_accelerators.nvidia.census import Device, State
 from gpufleet_accelerators.nvidia.compute_apps import Table
-from gpufleet_accelerators.nvidia.gpu import Answer, Gpu
+from gpufleet_accelerators.nvidia.gpu import Activity, Answer, Gpu
+from gpufleet_accelerators.use import unlisted
 from gpufleet_accelerators.use.processes import Processes
 
 
-def read(machine: Machine, answer: Answer, devices: list[Device]) -> Use:
-    table = compute_apps.parse(answer.list_processes())
-    if table is None:
-        return {}
+def read(machine: Machine, answer: Answer, devices: list[Device], accelerators: list[Accelerator]) -> Holders:
+    activity, processes = answer.read_activity(machine), Processes(machine)
     listed: Table = {}
     for device in devices:
         if device.state is State.ANSWERS and device.record.id == device.gpu.uuid:
-            listed |= _of_card(device.record.id, device.gpu, table)
+            listed |= _of_card(device.record.id, device.gpu, activity)
     # A process on a device that was not listed may be on any.
-    is_placed = table.keys() <= {*listed, *(device.gpu.uuid for device in devices)}
-    processes = Processes(machine)
+    known = {*listed, *(device.gpu.uuid for device in devices)}
+    is_placed = activity.processes is not None and activity.processes.keys() <= known
     lists_all = is_placed and not processes.is_confined and not machine.is_wsl
-    return {
-        uuid: holders
-        for uuid, rows in listed.items()
-        if (holders := processes.holders(filter(None, rows))) or (lists_all and None not in rows)
-    }
+    split = {each.parent_id for each in accelerators}
+    use = {}
+    for each in (each for each in accelerators if each.id in listed):
+        holders = processes.holders(filter(None, listed[each.id]))
+        if not holders and each.id not in split:
+            holders = _by_memory(machine, each, activity, listed)
+        if holders or (lists_all and None not in listed[each.id]):
+            use[each.id] = holders
+    return use
 
 
-def _of_card(uuid: str, gpu: Gpu, table: Table) -> Table:
+def _by_memory(machine: Machine, gpu: Accelerator, activity: Activity, listed: Table) -> list[Holder]:
+    """For a GPU whose listed processes are all bystanders."""
+    bystanders = {each.pid: each.memory_mib or 0 for each in listed[gpu.id] if each}
+    unexplained_mib = activity.used_mib.get(gpu.id, 0) - sum(bystanders.values())
+    has_display = gpu.id in activity.displays or bool(bystanders) or machine.is_wsl
+    return unlisted.holders(gpu, unexplained_mib, has_display=has_display)
+
+
+def _of_card(uuid: str, gpu: Gpu, activity: Activity) -> Table:
     """A process whose slice cannot be told holds them all."""
-    slices, on_card = gpu.slices or [], table.get(uuid, [])
-    placed = {pid for part in slices for pid in part.pids}
+    table = activity.processes or {}
+    on_card = table.get(uuid, [])
+    pids = {part.uuid: activity.slice_pids.get(part.uuid, []) for part in gpu.slices or ()}
+    placed = {pid for own in pids.values() for pid in own}
     rows = {
-        part.uuid: [
-            *table.get(part.uuid, []),
-            *(each for each in on_card if not each or each.pid in part.pids or each.pid not in placed),
+        part: [
+            *table.get(part, []),
+            *(each for each in on_card if not each or each.pid in own or each.pid not in placed),
         ]
-        for part in slices
+        for part, own in pids.items()
     }
-    return rows | {uuid: [*on_card, *(each for part in slices for each in rows[part.uuid])]}
+    return rows | {uuid: [*on_card, *(each for own in rows.values() for each in own)]}

@@ -10,7 +10,7 @@ LINES = re.compile(r"NVRM: (Xid|loading NVIDIA|The NVIDIA GPU )|fallen off the b
 
 _TIME = re.compile(r"\[ *([0-9]{1,12}\.[0-9]+)\]")
 _XID = re.compile(r"\b(S?)Xid \((?:PCI:)?([0-9a-fA-F:.]+)(?: [^)]{0,40})?\): ([0-9]{1,6})\b,? ?(.*)")
-_GPU = re.compile(r"NVRM: (The NVIDIA GPU|GPU at|GPU) (?:PCI:)?([0-9a-fA-F]+:[0-9a-fA-F:.]+[0-9a-fA-F])")
+GPU = re.compile(r"NVRM: (The NVIDIA GPU|GPU at|GPU) (?:PCI:)?([0-9a-fA-F]+:[0-9a-fA-F:.]+[0-9a-fA-F])")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def parse(lines: list[str]) -> list[Xid]:
                 xids.append(Xid(where, int(match[3]), match[4], seconds, from_switch=bool(match[1])))
         else:
             # One message may span lines, with the address in the first.
-            if match := _GPU.search(line):
+            if match := GPU.search(line):
                 is_probing, address = match[1] == "The NVIDIA GPU", pci.normal_address(match[2])
             if address and "fallen off the bus" in line:
                 xids.append(Xid(address, FELL_OFF_THE_BUS, seconds=seconds))

@@ -2,25 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from gpufleet_accelerators.findings import Findings, Use
+from gpufleet_accelerators.findings import Findings, Holders
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.use.processes import Process, Processes
 
 # Takes the path of a descriptor's fdinfo. None if that does not tell.
-Computes = Callable[[str], bool | None]
+Computes = Callable[[Machine, str], bool | None]
 
 
 def watch(
-    machine: Machine,
-    findings: Findings,
-    nodes_by_id: Mapping[str, Sequence[str]],
-    computes: Computes = lambda _: True,
+    findings: Findings, nodes_by_id: Mapping[str, Sequence[str]], computes: Computes = lambda *_: True
 ) -> None:
     if ids := {node: identifier for identifier, nodes in nodes_by_id.items() for node in nodes}:
-        findings.use_readers.append(lambda: _read(machine, ids, computes))
+        findings.use_readers.append(lambda machine: _read(machine, ids, computes))
 
 
-def _read(machine: Machine, ids: Mapping[str, str], computes: Computes) -> Use:
+def _read(machine: Machine, ids: Mapping[str, str], computes: Computes) -> Holders:
     processes = Processes(machine)
     openings = None if processes.is_confined else machine.openings(tuple(ids))
     if openings is None:
@@ -28,7 +25,7 @@ def _read(machine: Machine, ids: Mapping[str, str], computes: Computes) -> Use:
     use = {}
     for identifier in dict.fromkeys(ids.values()):
         verdicts = [
-            (Process(pid), computes(f"proc/{pid}/fdinfo/{descriptor}"))
+            (Process(pid), computes(machine, f"proc/{pid}/fdinfo/{descriptor}"))
             for node, pid, descriptor in openings
             if ids[node] == identifier
         ]

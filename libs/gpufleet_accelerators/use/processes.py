@@ -23,6 +23,9 @@ class Process(NamedTuple):
     pid: int
     # As the driver gives it, perhaps with a path and arguments.
     command: str = ""
+    memory_mib: int | None = None
+    # `C` if it computes, `G` if it draws, or `C+G`. Empty is unknown.
+    context: str = ""
 
 
 class Processes:
@@ -36,12 +39,12 @@ class Processes:
 
     def holders(self, listed: Iterable[Process]) -> list[Holder]:
         """Those that compute, in order of pid."""
-        distinct = {each.pid: each for each in sorted(listed)}.values()
+        distinct = {each.pid: each for each in sorted(listed, key=lambda each: each.pid)}.values()
         return list(itertools.islice(filter(None, map(self._holder, distinct)), MAX_HOLDERS))
 
     def _holder(self, process: Process) -> Holder | None:
         comm = self._read(process, "comm")
-        if programs.is_bystander(comm) or programs.is_bystander(process.command):
+        if programs.is_bystander((comm, process.command), process.memory_mib, process.context):
             return None
         uid = UID.search(self._read(process, "status"))
         return Holder(

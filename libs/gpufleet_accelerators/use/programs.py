@@ -1,13 +1,14 @@
-"""Names a program, and knows those that hold an accelerator without computing on it."""
+"""Names a program, and tells those that hold an accelerator without computing on it."""
 
 import re
+from collections.abc import Sequence
 
-# What a capture calls each of them.
-BYSTANDER = "bystander"
+from gpufleet_accelerators.use.unlisted import DISPLAY_MIB, RESERVE_MIB
+
+_BYSTANDER = "bystander"
 # The kernel keeps this much of a process's name.
 _COMM_LENGTH = 15
-# A driver lists these as compute when they decode or encode video. Their type cannot set them apart,
-# as a renderer or a simulator is "C+G" too.
+# These can take as much memory as a small job, and are then known only by name.
 _DESKTOP = """
     X Xorg Xwayland gnome-shell mutter mutter-x11-frames gnome-remote-desktop-daemon gnome-control-center
     gnome-software gnome-text-editor nautilus ptyxis kgx loupe papers snapd-desktop-integration
@@ -24,9 +25,15 @@ _MONITORS = """
     rocminfo rdcd amdgpu_top tt-smi tt-telemetry tt_telemetry_server hl-smi neuron-ls neuron-top
     neuron-monitor tpu-info xpu-smi xpumd intel_gpu_top
 """
-_BYSTANDERS = {name[:_COMM_LENGTH] for name in f"{BYSTANDER} {_DESKTOP} {_SERVICES} {_MONITORS}".split()}
+_BYSTANDERS = {name[:_COMM_LENGTH] for name in f"{_BYSTANDER} {_DESKTOP} {_SERVICES} {_MONITORS}".split()}
 # Chromium and everything built on it draw in such a process.
 _DRAWS_PAGES = " --type=gpu-process"
+_PART_OF_A_DESKTOP = re.compile(r"(gnome|cosmic|plasma|kwin|xfce4|mate|cinnamon|budgie|lxqt|dde|xdg)[-_].*")
+_INTERPRETER = re.compile(r"(i?python|pt_main_thread|ray::|julia|java|R$|MATLAB).*")
+# A CUDA context alone takes more.
+_TOO_SMALL_TO_COMPUTE_MIB = 100
+# A renderer or a simulator draws too, and takes more than a window does.
+WINDOW_MIB = 512
 
 
 def short_name(command: str) -> str:
@@ -36,5 +43,30 @@ def short_name(command: str) -> str:
     return re.split(r"\s", command, maxsplit=1)[0].rpartition("/")[2]
 
 
-def is_bystander(command: str) -> bool:
+def is_bystander(commands: Sequence[str], memory_mib: int | None = None, context: str = "") -> bool:
+    """`commands` are one process's names. `context` is `C`, `G` or `C+G`, for compute and graphics."""
+    names = list(map(short_name, commands))
+    if any(map(_is_known, commands)):
+        return (memory_mib or 0) < DISPLAY_MIB
+    if context == "G":
+        return (memory_mib or 0) < RESERVE_MIB
+    draws = "G" in context or any(map(_PART_OF_A_DESKTOP.fullmatch, names))
+    if any(map(_INTERPRETER.fullmatch, names)):
+        limit = _TOO_SMALL_TO_COMPUTE_MIB if draws else 0
+    else:
+        limit = WINDOW_MIB if draws else 0 if context else _TOO_SMALL_TO_COMPUTE_MIB
+    return 0 < (memory_mib or 0) < limit
+
+
+def anonymous(command: str) -> str:
+    """A name for a capture, which tells nothing and is judged as the command is."""
+    name = short_name(command)
+    if _is_known(command):
+        return _BYSTANDER
+    if _PART_OF_A_DESKTOP.fullmatch(name):
+        return "xdg-program"
+    return "python" if _INTERPRETER.fullmatch(name) else "program" if name else "[N/A]"
+
+
+def _is_known(command: str) -> bool:
     return short_name(command)[:_COMM_LENGTH] in _BYSTANDERS or _DRAWS_PAGES in command

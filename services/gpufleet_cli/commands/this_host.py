@@ -12,6 +12,7 @@ from gpufleet_accelerators import known_hardware
 from gpufleet_accelerators.capture import capture as save_capture
 from gpufleet_accelerators.detection import Detector, Snapshot
 from gpufleet_accelerators.settings import Settings
+from gpufleet_accelerators.use import unlisted
 from gpufleet_cli import options
 from gpufleet_cli.output import print_json, print_lines, print_message
 from gpufleet_cli.text import host, words
@@ -70,9 +71,12 @@ def capture(settings: Settings, folder: Path, output: str) -> None:
 def _detect(settings: Settings) -> Snapshot:
     detector = Detector(settings)
     try:
-        return detector.detect(_seen_by_the_shim(settings))
+        snapshot = detector.detect(_seen_by_the_shim(settings))
     finally:
         detector.stop()
+    snapshot.info.problems.extend(unlisted.problems(snapshot.info, snapshot.usage))
+    snapshot.info.problems.sort(key=lambda problem: -problem.severity)
+    return snapshot
 
 
 def _seen_by_the_shim(settings: Settings) -> InstanceInfo | None:

@@ -14,7 +14,15 @@ from gpufleet_cli.text import layout, topology, words
 from gpufleet_offers import holders
 from gpufleet_rpc.errors import printable
 
-_MARKS = ("integrated", "virtual", "unified_memory", "whole_host_only", "stale")
+_MARKS = (
+    "integrated",
+    "virtual",
+    "unified_memory",
+    "whole_host_only",
+    "display_only",
+    "unsupported",
+    "stale",
+)
 
 
 def instance(shown: Instance) -> Iterator[str]:

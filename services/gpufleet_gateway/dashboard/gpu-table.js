@@ -5,7 +5,7 @@ import { h, svg } from "./dom.js";
 import { table } from "./parts.js";
 import * as words from "./words.js";
 
-const MARKS = ["integrated", "virtual", "unified_memory", "whole_host_only", "stale"];
+const MARKS = ["integrated", "virtual", "unified_memory", "whole_host_only", "display_only", "unsupported", "stale"];
 
 /** `samples` are readings, oldest first. */
 export function gpuTable(instance, devices, samples) {

@@ -16,7 +16,7 @@ def filled_in(instance: Instance, earlier: Instance) -> Instance:
             if driver.version and driver.vendor not in told:
                 gaps.info.drivers.append(driver)
     if earlier.health.status and not instance.health.status:
-        gaps.health.status = earlier.health.status
+        gaps.health.CopyFrom(earlier.health)
     if instance.status == INSTANCE_STATUS_PENDING != earlier.status:
         gaps.status = earlier.status
     if not gaps.ListFields():

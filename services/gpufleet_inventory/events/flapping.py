@@ -18,6 +18,7 @@ _TOPICS: dict[str, str] = {
     **dict.fromkeys((Kind.HOST_UNREACHABLE, Kind.HOST_BACK), "status"),
     **dict.fromkeys((Kind.GPU_LOST, Kind.GPU_BACK, Kind.GPU_ADDED), "presence"),
     Kind.HEALTH_CHANGED: "health",
+    Kind.STRANGER_PROCESS: "stranger",
 }
 
 

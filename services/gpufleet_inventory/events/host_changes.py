@@ -27,6 +27,8 @@ def between(before: Instance, after: Instance) -> Iterator[Event]:
     if before.HasField("info") and before.info != after.info:
         yield from _drivers(before, after)
         yield from filter(None, (_presence(*pair) for pair in cards.paired(before.info, after.info)))
+    if before.health.status and before.health != after.health:
+        yield from _faults(before, after)
     if before.health.status and before.health.status != after.health.status:
         yield _health(before, after)
 
@@ -70,6 +72,21 @@ def _about(card: Card, kind: Kind, news: str) -> Event:
     place = f"at {device.pci_address}" if device.pci_address else cards.key(device)
     message = f"The {device.name or 'accelerator'} {place} {news}."
     return Event(kind=kind, message=message, vendor=device.vendor, accelerators=[cards.key(device)])
+
+
+def _faults(before: Instance, after: Instance) -> Iterator[Event]:
+    known = [fault for each in before.health.accelerators for fault in each.faults]
+    devices = {each.id: each for each in after.info.accelerators}
+    for each in after.health.accelerators:
+        if device := devices.get(each.accelerator_id):
+            for fault in (fault for fault in each.faults if fault not in known):
+                yield Event(
+                    kind=Kind.GPU_FAULT,
+                    message=fault.message,
+                    to_value=fault.code,
+                    vendor=device.vendor,
+                    accelerators=[cards.key(device)],
+                )
 
 
 def _health(before: Instance, after: Instance) -> Event:

@@ -14,6 +14,7 @@ class Kind(StrEnum):
     GPU_BACK = auto()
     GPU_ADDED = auto()
     GPU_REMOVED = auto()
+    GPU_FAULT = auto()
     HEALTH_CHANGED = auto()
     CORDONED = auto()
     UNCORDONED = auto()
@@ -22,3 +23,4 @@ class Kind(StrEnum):
     EXPIRED = auto()
     GPUS_TAKEN = auto()
     GPUS_RETURNED = auto()
+    STRANGER_PROCESS = auto()

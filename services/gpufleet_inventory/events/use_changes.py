@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from gpufleet.common.v1.allocation_pb2 import Allocation
-from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT, Usage
+from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT, Holder, Usage
 from gpufleet.inventory.v1.event_service_pb2 import Actor, Event
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_inventory.events import cards
 from gpufleet_inventory.events.kinds import Kind
+from gpufleet_offers import holders
 
 
 def between(before: Instance, after: Instance, has_expired: Callable[[Allocation], bool]) -> Iterator[Event]:
@@ -25,15 +26,17 @@ def between(before: Instance, after: Instance, has_expired: Callable[[Allocation
         yield new.of_allocation(each, Kind.ALLOCATED, "was made")
     yield from new.projects_beyond(old, Kind.GPUS_TAKEN, "took")
     yield from new.cordons_beyond(old, Kind.CORDONED)
+    yield from new.strangers_beyond(old)
 
 
 def claims(usage: Usage) -> set[tuple[str, ...]]:
-    """The holds and cordons whose coming and going are events."""
+    """The holds, cordons and strangers whose coming and going are events."""
     found: set[tuple[str, ...]] = {("allocation", each.id) for each in usage.allocations}
     found |= {("cordon",)} if usage.HasField("cordon_reason") else set()
     for use in usage.accelerators:
         found |= {("cordon", use.accelerator_id)} if use.HasField("cordon_reason") else set()
         found |= {("project", each.name) for each in use.holders if each.kind == HOLDER_KIND_PROJECT}
+        found |= {("stranger", use.accelerator_id, each.user) for each in use.holders if each.stranger}
     return found
 
 
@@ -51,6 +54,7 @@ class _Use:
         }
         self._projects: dict[tuple[str, str], list[str]] = defaultdict(list)
         self._cordons: dict[str, str] = {}
+        self._strangers: dict[tuple[str, str, str], tuple[Holder, Holder]] = {}
         for use in self._usage.accelerators:
             key = self._keys.get(use.accelerator_id, "")
             if key and use.HasField("cordon_reason"):
@@ -58,6 +62,9 @@ class _Use:
             for holder in use.holders:
                 if key and holder.kind == HOLDER_KIND_PROJECT:
                     self._projects[holder.name, holder.user].append(key)
+                if key and holder.stranger:
+                    allocation = use.holders[0]
+                    self._strangers.setdefault((key, allocation.name, holder.user), (allocation, holder))
 
     def allocations_beyond(self, other: "_Use") -> list[Allocation]:
         shared = {each.id for each in other._usage.allocations}
@@ -90,6 +97,19 @@ class _Use:
             yield Event(kind=kind, message=told("The host", self._usage.cordon_reason))
         for key in self._beyond(self._cordons, other, other._cordons):
             yield Event(kind=kind, message=told(f"The GPU {key}", self._cordons[key]), accelerators=[key])
+
+    def strangers_beyond(self, other: "_Use") -> Iterator[Event]:
+        """One event for each person who comes, however many processes they start."""
+        for (key, allocation_id, user), (allocation, process) in self._strangers.items():
+            if (key, allocation_id, user) not in other._strangers:
+                yield Event(
+                    kind=Kind.STRANGER_PROCESS,
+                    message=f"The {holders.describe(process)} is on the GPU {key}, which is reserved by the "
+                    f"{holders.describe(allocation)}.",
+                    accelerators=[key],
+                    allocation_id=allocation_id,
+                    actor=_actor(allocation.user),
+                )
 
     def _beyond(self, keys: Iterable[str], other: "_Use", other_keys: Iterable[str]) -> list[str]:
         shared = {name for key in other_keys for name in (key, other._addresses.get(key)) if name}

@@ -13,7 +13,7 @@ static const char *const PROFILES[SLICES] = {"3g.40gb", "2g.20gb", "1g.10gb", "1
 static const unsigned long long SLICE_MIB[SLICES] = {40448, 20096, 9984, 9984};
 
 static int setting(const char *name, int otherwise) {
-    return getenv(name) ? atoi(getenv(name)) : otherwise;
+    return getenv(name) ? strtol(getenv(name), NULL, 0) : otherwise;
 }
 
 /* A handle is the GPU's index, and the slice's number plus one. */
@@ -23,6 +23,16 @@ static nvmlDevice_t handle(unsigned gpu, unsigned slice) {
 static int gpu_of(nvmlDevice_t device) { return (uintptr_t)device >> 8 & 0xff; }
 static int slice_of(nvmlDevice_t device) { return (uintptr_t)device & 0xff; }
 static int is(const char *name, nvmlDevice_t device) { return setting(name, -1) == gpu_of(device); }
+
+/* NAME_2 is for GPU 2, and NAME for every GPU without its own. */
+static int of_gpu(const char *name, nvmlDevice_t device, int otherwise) {
+    char own[64];
+    snprintf(own, sizeof own, "%s_%d", name, gpu_of(device));
+    return setting(own, setting(name, otherwise));
+}
+
+#define RESERVED_MIB 1000
+static unsigned long long used_mib(nvmlDevice_t device) { return of_gpu("NVML_USED", device, 0) + slice_of(device); }
 
 static nvmlReturn_t locate(int gpu, nvmlPciInfo_t *pci) {
     snprintf(pci->busId, sizeof pci->busId, "00000000:%02X:00.0", 0x13 + 8 * (gpu / 2) + gpu % 2);
@@ -57,16 +67,26 @@ nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned length)
 
 nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char *name, unsigned length) {
     int slice = slice_of(device);
-    snprintf(name, length, "NVIDIA H100 80GB HBM3%s%s", slice ? " MIG " : "", slice ? PROFILES[slice - 1] : "");
+    char variable[32];
+    snprintf(variable, sizeof variable, "NVML_NAME_%d", gpu_of(device));
+    const char *product = getenv(variable);
+    snprintf(name, length, "%s%s%s", product ? product : "NVIDIA H100 80GB HBM3",
+             slice ? " MIG " : "", slice ? PROFILES[slice - 1] : "");
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) {
     memory->total = (slice_of(device) ? SLICE_MIB[slice_of(device) - 1] : 81559ULL) << 20;
+    memory->used = (RESERVED_MIB + used_mib(device)) << 20;
     return NVML_SUCCESS;
 }
 
 #ifndef MINIMAL
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
+    memory->used = used_mib(device) << 20;
+    return getenv("NVML_OLD") ? NVML_ERROR_ARGUMENT_VERSION_MISMATCH : NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlInitWithFlags(unsigned flags) { return nvmlInit_v2(); }
 nvmlReturn_t nvmlShutdown(void) { return NVML_SUCCESS; }
 
@@ -155,9 +175,15 @@ nvmlReturn_t nvmlDeviceGetGpuFabricInfo(nvmlDevice_t device, nvmlGpuFabricInfo_t
 }
 
 nvmlReturn_t nvmlDeviceGetFieldValues(nvmlDevice_t device, int count, nvmlFieldValue_t *values) {
+    if (values->fieldId == NVML_FI_DEV_NVLINK_GET_STATE) {
+        values->nvmlReturn = NVML_SUCCESS;
+        values->value.uiVal = getenv("NVML_ASLEEP") ? NVML_NVLINK_STATE_SLEEP : NVML_NVLINK_STATE_INACTIVE;
+        return NVML_SUCCESS;
+    }
     int is_known = values->fieldId == NVML_FI_DEV_GET_GPU_RECOVERY_ACTION;
     values->nvmlReturn = is_known ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
-    values->value.uiVal = is("NVML_RESET", device) ? NVML_GPU_RECOVERY_ACTION_GPU_RESET : 0;
+    values->value.uiVal = is("NVML_RESET", device) ? NVML_GPU_RECOVERY_ACTION_GPU_RESET
+                                                    : of_gpu("NVML_RECOVERY", device, 0);
     return NVML_SUCCESS;
 }
 
@@ -165,7 +191,7 @@ static nvmlReturn_t one_process(int is_there, unsigned pid, unsigned *count, nvm
     unsigned room = *count;
     *count = is_there;
     if (is_there && !room) return NVML_ERROR_INSUFFICIENT_SIZE;
-    if (is_there) processes->pid = pid;
+    if (is_there) processes->pid = pid, processes->usedGpuMemory = setting("NVML_PROCESS_MIB", 5000) * 1048576ULL;
     return NVML_SUCCESS;
 }
 
@@ -183,14 +209,19 @@ nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v3(nvmlDevice_t device, uns
     return one_process(is("NVML_MPS", device), 77, count, processes);
 }
 
+nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
+                                                      nvmlProcessInfo_t *processes) {
+    return one_process(is("NVML_DRAWS", device), 41000 + gpu_of(device), count, processes);
+}
+
 nvmlReturn_t nvmlSystemGetProcessName(unsigned pid, char *name, unsigned length) {
-    snprintf(name, length, "/srv/thesis/train\n--token=a/b");
+    snprintf(name, length, "%s", getenv("NVML_PROGRAM") ? getenv("NVML_PROGRAM") : "/srv/thesis/train\n--token=a/b");
     return NVML_SUCCESS;
 }
 
 /* With NVML_BRIDGED, GPUs 0 and 1 share a bridge of 12 links. Otherwise all are on NVSwitches. */
 nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t device, unsigned link, nvmlEnableState_t *active) {
-    *active = !getenv("NVML_BRIDGED") || (link < 12 && gpu_of(device) < 2);
+    *active = getenv("NVML_BRIDGED") ? link < 12 && gpu_of(device) < 2 : (int)link >= of_gpu("NVML_DOWN", device, 0);
     return link < 18 ? NVML_SUCCESS : NVML_ERROR_INVALID_ARGUMENT;
 }
 
@@ -207,6 +238,66 @@ nvmlReturn_t nvmlDeviceGetNvLinkRemotePciInfo_v2(nvmlDevice_t device, unsigned l
 nvmlReturn_t nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t one, nvmlDevice_t other,
                                                  nvmlGpuTopologyLevel_t *level) {
     *level = NVML_TOPOLOGY_HOSTBRIDGE;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetDisplayActive(nvmlDevice_t device, nvmlEnableState_t *active) {
+    *active = is("NVML_DISPLAY", device);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetCurrentClocksEventReasons(nvmlDevice_t device, unsigned long long *reasons) {
+    *reasons = (is("NVML_BRAKE", device) ? nvmlClocksThrottleReasonHwPowerBrakeSlowdown : 0) |
+               (is("NVML_HOT", device) ? nvmlClocksThrottleReasonHwThermalSlowdown : 0) |
+               (is("NVML_SLOW", device) ? nvmlClocksThrottleReasonHwSlowdown : 0) |
+               (is("NVML_WARM", device) ? nvmlClocksEventReasonSwThermalSlowdown : 0) |
+               (is("NVML_IDLE", device) ? nvmlClocksEventReasonGpuIdle : 0) |
+               (is("NVML_CAPPED", device) ? nvmlClocksEventReasonSwPowerCap : 0);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetCurrPcieLinkWidth(nvmlDevice_t device, unsigned *width) {
+    *width = of_gpu("NVML_WIDTH", device, 16);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetMaxPcieLinkWidth(nvmlDevice_t device, unsigned *width) {
+    *width = 16;
+    return NVML_SUCCESS;
+}
+
+#define HEALTH(part, value) \
+    (NVML_GPU_FABRIC_HEALTH_MASK_##part##_##value << NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_##part)
+
+nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV_t *info) {
+    int has_summary = info->version == nvmlGpuFabricInfo_v3;
+    if (has_summary ? !!getenv("NVML_OLD") : info->version != nvmlGpuFabricInfo_v2)
+        return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
+    if (is("NVML_BAD_ROUTE", device)) {
+        info->healthMask = HEALTH(ROUTE_UNHEALTHY, TRUE) | HEALTH(DEGRADED_BW, FALSE);
+        if (has_summary) info->healthSummary = NVML_GPU_FABRIC_HEALTH_SUMMARY_UNHEALTHY;
+    }
+    if (is("NVML_LIMITED", device)) {
+        info->healthMask = HEALTH(ROUTE_UNHEALTHY, FALSE) | HEALTH(DEGRADED_BW, TRUE);
+        if (has_summary) info->healthSummary = NVML_GPU_FABRIC_HEALTH_SUMMARY_LIMITED_CAPACITY;
+    }
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetGridLicensableFeatures_v4(nvmlDevice_t device, nvmlGridLicensableFeatures_t *told) {
+    told->isGridLicenseSupported = told->licensableFeaturesCount = 1;
+    told->gridLicensableFeatures[0].featureEnabled = 1;
+    told->gridLicensableFeatures[0].featureState = !is("NVML_UNLICENSED", device);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlSystemGetConfComputeState(nvmlConfComputeSystemState_t *state) {
+    state->ccFeature = setting("NVML_CC", NVML_CC_SYSTEM_FEATURE_DISABLED);
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlSystemGetConfComputeGpusReadyState(unsigned *is_ready) {
+    *is_ready = setting("NVML_CC_READY", NVML_CC_ACCEPTING_CLIENT_REQUESTS_FALSE);
     return NVML_SUCCESS;
 }
 #endif

@@ -3,6 +3,7 @@
 import pytest
 
 from gpufleet.common.v1 import health_pb2
+from gpufleet_accelerators.nvidia import fields
 from gpufleet_sim.nvidia import add_nvidia
 from tests.accelerators.nvidia.stand_ins import record_calls, reject, say, usable, wrap
 from tests.support.hosts import codes, detect, problem
@@ -59,8 +60,8 @@ def test_fields_that_an_old_driver_does_not_know(tree, healthy, unknown, queries
             each.ClearField("compute_capability")
     assert snapshot.info.accelerators == healthy.accelerators
     assert set(codes(snapshot)) <= {"check_skipped"}
-    assert sum(call.startswith("--query-gpu") for call in calls()) == queries
-    assert len(calls()) <= queries + 4
+    assert sum(fields.PRODUCT in call for call in calls() if call.startswith("--query-gpu")) == queries
+    assert len(calls()) <= queries + 8
 
 
 def test_a_check_whose_fields_cannot_be_had_is_skipped(tree, healthy):

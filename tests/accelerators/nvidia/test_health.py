@@ -50,7 +50,9 @@ def checks_with(snapshot, result):
         ("retired_pages.pending", "Yes", "retired_pages", "page_retirement_pending", False),
         ("pstate", "[GPU requires reset]", "driver_state", "gpu_needs_reset", True),
         ("gpu_recovery_action", "Drain and Reset", "driver_state", "gpu_needs_reset", True),
-        ("gpu_recovery_action", "Reboot", "driver_state", "recovery_requested", False),
+        ("gpu_recovery_action", "Reboot", "driver_state", "recovery_requested", True),
+        ("gpu_recovery_action", "Drain P2P", "driver_state", "recovery_requested", True),
+        ("gpu_recovery_action", "Recover IMEX Domain", "driver_state", "recovery_requested", False),
         ("fabric.state", "In Progress", "fabric", "fabric_not_ready", True),
         ("fabric.status", "Insufficient Resources", "fabric", "fabric_not_ready", True),
     ],
@@ -75,7 +77,12 @@ def test_many_retired_pages(tree):
 
 def test_a_check_for_what_the_card_lacks_is_not_listed(tree):
     add_nvidia(tree, model="RTX4090", count=2)
-    assert [check.name for check in detect(tree).health.checks] == ["driver_state", "xid"]
+    assert [check.name for check in detect(tree).health.checks] == [
+        "driver_state",
+        "slowdown",
+        "pcie_link",
+        "xid",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +94,7 @@ def test_a_check_for_what_the_card_lacks_is_not_listed(tree):
         ([xid(145, "RLW_RXPIPE Nonfatal XC0")], ["xid_hardware"], HEALTH_STATUS_DEGRADED),
         ([xid(999)], ["xid_hardware"], HEALTH_STATUS_DEGRADED),
         ([xid(79), action("OS Reboot")], ["gpu_lost"], HEALTH_STATUS_UNHEALTHY),
-        ([action("OS Reboot")], ["recovery_requested"], HEALTH_STATUS_DEGRADED),
+        ([action("OS Reboot")], ["recovery_requested"], HEALTH_STATUS_UNHEALTHY),
         ([action("GPU Reset Required")], ["gpu_needs_reset"], HEALTH_STATUS_UNHEALTHY),
         ([xid(119), action("GPU Reset Required"), action("None")], [], HEALTH_STATUS_HEALTHY),
         ([xid(119), xid(79), LOADING], [], HEALTH_STATUS_HEALTHY),

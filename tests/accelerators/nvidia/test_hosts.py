@@ -65,7 +65,11 @@ def test_the_children_do_not_grow_with_the_gpus(tree, count):
         "--query-gpu",
         "--version",
         "topo -m",
+        "--query-gpu",
+        "nvlink -s",
+        "conf-compute -f",
         "--query-compute-apps",
+        "--query-gpu",
     ]
 
 

@@ -1,9 +1,7 @@
 """The NVML path, against a stand-in library that is built from the real header."""
 
 import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -14,37 +12,12 @@ from gpufleet_sim.nvidia import add_nvidia
 from tests.accelerators.nvidia.stand_ins import record_calls, usable
 from tests.accelerators.stand_ins import pids
 from tests.accelerators.test_capture import everything_in
-from tests.support import needs
 from tests.support.hosts import codes, detect, problem
 
 
-@pytest.fixture(scope="module")
-def libraries(tmp_path_factory):
-    header = next(needs.TOOLS.glob("targets/*/include/nvml.h"), None) or needs.missing("nvml.h in .tools")
-    folder = tmp_path_factory.mktemp("nvml")
-    source = Path(__file__).with_name("nvml_stand_in.c")
-    for kind in ("FULL", "MINIMAL"):
-        options = ["-shared", "-fPIC", f"-D{kind}", f"-I{header.parent}", "-o", folder / kind]
-        subprocess.run([needs.program("gcc"), *options, source], check=True)
-    return folder
-
-
-@pytest.fixture
-def install(tree, libraries, monkeypatch):
-    """Gives the root a library that knows the same UUIDs as its nvidia-smi."""
+@pytest.fixture(autouse=True)
+def named_host(tree):
     tree.add_host("gpu-1")
-
-    def install(kind="FULL", **settings):
-        gpu, part = -1, 0
-        for each in detect(tree).info.accelerators:
-            gpu, part = (gpu, part + 1) if each.parent_id else (gpu + 1, 0)
-            monkeypatch.setenv(f"NVML_UUID_{gpu}_{part}", each.id)
-        for name, value in {"COUNT": gpu + 1, **settings}.items():
-            monkeypatch.setenv(f"NVML_{name}", str(value))
-        (tree.root / "usr/lib64").mkdir()
-        shutil.copy(libraries / kind, tree.root / "usr/lib64/libnvidia-ml.so.1")
-
-    return install
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_one_call_tells_of_every_card(tree, count):
     add_nvidia(tree, count=count, busy=range(count))
     calls = record_calls(tree)
     assert pids(detect(tree)) == [[41000 + index] for index in range(count)]
-    assert len(calls()) == 4
+    assert sum(call.startswith("--query-compute-apps") for call in calls()) == 1
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_holders_are_distinct_ordered_and_capped(tree):
     ],
 )
 def test_any_other_answer_is_unknown_use_and_no_problem(tree, script):
-    add_nvidia(tree, count=2, busy=(0,))
+    add_nvidia(tree, count=2, busy=(0,), readings={0: {"memory.used": "400 MiB"}})
     healthy = detect(tree)
     on_query(tree, script)
     snapshot = detect(tree, tool_seconds=1)
@@ -151,10 +151,16 @@ def test_real_gpu_rows_never_pass_for_processes(name):
 commands = st.text(st.characters(exclude_characters="\n"), max_size=20).map(str.strip)
 
 
-@given(st.lists(st.builds(Process, st.integers(1, 2**32 - 1), commands), max_size=4))
+@given(
+    st.lists(
+        st.builds(Process, st.integers(1, 2**32 - 1), commands, st.integers(0, 10**6), st.just("")),
+        max_size=4,
+    )
+)
 def test_rows_survive_any_name_and_warnings(listed):
-    rows = (f"{UUID}, {each.pid}, {each.command}\nWARNING: a, 1, b" for each in listed)
-    assert compute_apps.parse("\n".join(["WARNING", HEADER, *rows])).get(UUID, []) == listed
+    rows = (f"{UUID}, {each.pid}, {each.memory_mib} MiB, {each.command}\nWARNING: a, 1, b" for each in listed)
+    header = "gpu_uuid, pid, used_gpu_memory [MiB], process_name"
+    assert compute_apps.parse("\n".join(["WARNING", header, *rows])).get(UUID, []) == listed
 
 
 @given(st.integers(4, len(UUID) + 7))

@@ -100,12 +100,14 @@ class Accelerator(_message.Message):
     MODULE_ID_FIELD_NUMBER: _builtins.int
     WHOLE_HOST_ONLY_FIELD_NUMBER: _builtins.int
     STALE_FIELD_NUMBER: _builtins.int
+    DISPLAY_ONLY_FIELD_NUMBER: _builtins.int
+    UNSUPPORTED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique on its host. NVIDIA: the UUID. AMD and Intel GPUs: the render node's path. Others: the
     hardware id. The PCI address where those are unknown.
     """
     vendor: _builtins.str
-    """An open, lower-case string: `nvidia`, `amd`, `tenstorrent`, `intel`, `google`, `aws`."""
+    """An open, lower-case string: `nvidia`, `amd`, `tenstorrent`, `intel`, `google`, `aws`, `other`."""
     name: _builtins.str
     """The short name that people type, such as `RTXPRO6000`."""
     product: _builtins.str
@@ -152,6 +154,10 @@ class Accelerator(_message.Message):
     """The host's devices of this vendor work only together, and are never handed out one by one."""
     stale: _builtins.bool
     """The last probe failed, so some of these facts are from an earlier one."""
+    display_only: _builtins.bool
+    """It is there to drive a display beside larger cards. Only a request for its name or id gets it."""
+    unsupported: _builtins.bool
+    """gpufleet does not know its vendor, so it is listed and never allocatable."""
     @_builtins.property
     def device_nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The paths under /dev that belong to this device alone."""
@@ -184,10 +190,12 @@ class Accelerator(_message.Message):
         module_id: _builtins.int | None = ...,
         whole_host_only: _builtins.bool = ...,
         stale: _builtins.bool = ...,
+        display_only: _builtins.bool = ...,
+        unsupported: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_board_id", b"_board_id", "_compute_capability", b"_compute_capability", "_hardware_id", b"_hardware_id", "_index", b"_index", "_memory_mib", b"_memory_mib", "_module_id", b"_module_id", "_name", b"_name", "_nominal_memory_gb", b"_nominal_memory_gb", "_numa_node", b"_numa_node", "_parent_id", b"_parent_id", "_partition", b"_partition", "_pci_address", b"_pci_address", "_pci_id", b"_pci_id", "_product", b"_product", "_profile", b"_profile", "_render_node", b"_render_node", "board_id", b"board_id", "compute_capability", b"compute_capability", "hardware_id", b"hardware_id", "index", b"index", "memory_mib", b"memory_mib", "module_id", b"module_id", "name", b"name", "nominal_memory_gb", b"nominal_memory_gb", "numa_node", b"numa_node", "parent_id", b"parent_id", "partition", b"partition", "pci_address", b"pci_address", "pci_id", b"pci_id", "product", b"product", "profile", b"profile", "render_node", b"render_node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_board_id", b"_board_id", "_compute_capability", b"_compute_capability", "_hardware_id", b"_hardware_id", "_index", b"_index", "_memory_mib", b"_memory_mib", "_module_id", b"_module_id", "_name", b"_name", "_nominal_memory_gb", b"_nominal_memory_gb", "_numa_node", b"_numa_node", "_parent_id", b"_parent_id", "_partition", b"_partition", "_pci_address", b"_pci_address", "_pci_id", b"_pci_id", "_product", b"_product", "_profile", b"_profile", "_render_node", b"_render_node", "allocatable", b"allocatable", "board_id", b"board_id", "compute_capability", b"compute_capability", "device_nodes", b"device_nodes", "hardware_id", b"hardware_id", "id", b"id", "index", b"index", "integrated", b"integrated", "memory_mib", b"memory_mib", "module_id", b"module_id", "name", b"name", "nominal_memory_gb", b"nominal_memory_gb", "numa_node", b"numa_node", "parent_id", b"parent_id", "partition", b"partition", "pci_address", b"pci_address", "pci_id", b"pci_id", "product", b"product", "profile", b"profile", "render_node", b"render_node", "stale", b"stale", "unified_memory", b"unified_memory", "vendor", b"vendor", "virtual", b"virtual", "whole_host_only", b"whole_host_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_board_id", b"_board_id", "_compute_capability", b"_compute_capability", "_hardware_id", b"_hardware_id", "_index", b"_index", "_memory_mib", b"_memory_mib", "_module_id", b"_module_id", "_name", b"_name", "_nominal_memory_gb", b"_nominal_memory_gb", "_numa_node", b"_numa_node", "_parent_id", b"_parent_id", "_partition", b"_partition", "_pci_address", b"_pci_address", "_pci_id", b"_pci_id", "_product", b"_product", "_profile", b"_profile", "_render_node", b"_render_node", "allocatable", b"allocatable", "board_id", b"board_id", "compute_capability", b"compute_capability", "device_nodes", b"device_nodes", "display_only", b"display_only", "hardware_id", b"hardware_id", "id", b"id", "index", b"index", "integrated", b"integrated", "memory_mib", b"memory_mib", "module_id", b"module_id", "name", b"name", "nominal_memory_gb", b"nominal_memory_gb", "numa_node", b"numa_node", "parent_id", b"parent_id", "partition", b"partition", "pci_address", b"pci_address", "pci_id", b"pci_id", "product", b"product", "profile", b"profile", "render_node", b"render_node", "stale", b"stale", "unified_memory", b"unified_memory", "unsupported", b"unsupported", "vendor", b"vendor", "virtual", b"virtual", "whole_host_only", b"whole_host_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__board_id: _TypeAlias = _typing.Literal["board_id"]  # noqa: Y015
     _WhichOneofArgType__board_id: _TypeAlias = _typing.Literal["_board_id", b"_board_id"]  # noqa: Y015

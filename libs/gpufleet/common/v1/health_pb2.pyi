@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
@@ -122,6 +123,7 @@ class AcceleratorHealth(_message.Message):
     ACCELERATOR_ID_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     PROBLEM_CODES_FIELD_NUMBER: _builtins.int
+    FAULTS_FIELD_NUMBER: _builtins.int
     accelerator_id: _builtins.str
     """The `Accelerator.id`."""
     status: Global___HealthStatus.ValueType
@@ -130,20 +132,63 @@ class AcceleratorHealth(_message.Message):
     def problem_codes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The codes of the problems behind the verdict."""
 
+    @_builtins.property
+    def faults(self) -> _containers.RepeatedCompositeFieldContainer[Global___HardwareFault]:
+        """Its latest hardware faults, oldest first, whether or not it has recovered. One that has any goes out last."""
+
     def __init__(
         self,
         *,
         accelerator_id: _builtins.str = ...,
         status: Global___HealthStatus.ValueType = ...,
         problem_codes: _abc.Iterable[_builtins.str] | None = ...,
+        faults: _abc.Iterable[Global___HardwareFault] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_id", b"accelerator_id", "problem_codes", b"problem_codes", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_id", b"accelerator_id", "faults", b"faults", "problem_codes", b"problem_codes", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AcceleratorHealth: _TypeAlias = AcceleratorHealth  # noqa: Y015
+
+@_typing.final
+class HardwareFault(_message.Message):
+    """One occasion on which an accelerator failed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    XIDS_FIELD_NUMBER: _builtins.int
+    code: _builtins.str
+    """The `Problem.code` that it had."""
+    message: _builtins.str
+    """What was seen, for people. The wording may change."""
+    @_builtins.property
+    def time(self) -> _timestamp_pb2.Timestamp:
+        """When it began, by the host's clock."""
+
+    @_builtins.property
+    def xids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The Xids that NVIDIA's driver logged with it."""
+
+    def __init__(
+        self,
+        *,
+        time: _timestamp_pb2.Timestamp | None = ...,
+        code: _builtins.str = ...,
+        message: _builtins.str = ...,
+        xids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["time", b"time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message", "time", b"time", "xids", b"xids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HardwareFault: _TypeAlias = HardwareFault  # noqa: Y015
 
 @_typing.final
 class HealthCheck(_message.Message):

@@ -191,6 +191,8 @@ class Holder(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
+    UNLISTED_FIELD_NUMBER: _builtins.int
+    STRANGER_FIELD_NUMBER: _builtins.int
     kind: Global___HolderKind.ValueType
     """What it is."""
     name: _builtins.str
@@ -201,6 +203,10 @@ class Holder(_message.Message):
     """Its owner, or the user that it runs as."""
     pid: _builtins.int
     """A process's id on its host."""
+    unlisted: _builtins.bool
+    """The driver lists no process, and this one is known only by the memory that it has taken."""
+    stranger: _builtins.bool
+    """The accelerator is allocated, and this process is known to be someone else's."""
     def __init__(
         self,
         *,
@@ -208,10 +214,12 @@ class Holder(_message.Message):
         name: _builtins.str = ...,
         user: _builtins.str | None = ...,
         pid: _builtins.int | None = ...,
+        unlisted: _builtins.bool = ...,
+        stranger: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "_user", b"_user", "pid", b"pid", "user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "_user", b"_user", "kind", b"kind", "name", b"name", "pid", b"pid", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pid", b"_pid", "_user", b"_user", "kind", b"kind", "name", b"name", "pid", b"pid", "stranger", b"stranger", "unlisted", b"unlisted", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__pid: _TypeAlias = _typing.Literal["pid"]  # noqa: Y015
     _WhichOneofArgType__pid: _TypeAlias = _typing.Literal["_pid", b"_pid"]  # noqa: Y015

@@ -48,7 +48,8 @@ class Event(_message.Message):
     kind: _builtins.str
     """What happened, in lower case. The set is open: `driver_changed`, `gpu_lost`, `gpu_back`, `gpu_added`,
     `gpu_removed`, `health_changed`, `host_added`, `host_removed`, `host_renamed`, `host_unreachable`,
-    `host_back`, `cordoned`, `uncordoned`, `allocated`, `released`, `expired`, `gpus_taken`, `gpus_returned`.
+    `host_back`, `cordoned`, `uncordoned`, `allocated`, `released`, `expired`, `gpus_taken`, `gpus_returned`,
+    `gpu_fault`, `stranger_process`.
     """
     instance_id: _builtins.str
     """The `Instance.id`."""

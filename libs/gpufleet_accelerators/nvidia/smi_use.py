@@ -1,0 +1,47 @@
+"""Asks nvidia-smi what is on each GPU."""
+
+from gpufleet_accelerators.nvidia import compute_apps, fields, smi_text
+from gpufleet_accelerators.nvidia.gpu import Activity, Gpu
+from gpufleet_accelerators.nvidia.smi_tool import Tool
+from gpufleet_accelerators.use import programs, unlisted
+
+
+def read(tool: Tool, gpus: list[Gpu]) -> Activity:
+    activity = Activity(_compute_apps(tool))
+    for gpu in tool.query_optional((fields.MEMORY_USED, fields.DISPLAY_ACTIVE)):
+        if gpu.uuid:
+            activity.used_mib[gpu.uuid] = gpu.number(fields.MEMORY_USED) or 0
+            activity.displays += [gpu.uuid] if gpu.is_set(fields.DISPLAY_ACTIVE) else []
+    if any(gpu.slices or _may_be_a_desktop(gpu.uuid or "", activity) for gpu in gpus):
+        for described in tool.read_xml()[0]:
+            if same := described.find_in(gpus):
+                _add_xml(activity, same, described)
+    return activity
+
+
+def _compute_apps(tool: Tool) -> compute_apps.Table | None:
+    output = tool.run(*compute_apps.QUERY)
+    is_excused = smi_text.without_handle(output.text) or smi_text.with_bad_inforom(output.text)
+    ended_well = output.status == 0 or (is_excused and (output.status or 0) > 0)
+    return compute_apps.parse(output.stdout) if ended_well else None
+
+
+def _may_be_a_desktop(uuid: str, activity: Activity) -> bool:
+    """Only the XML, which is slow, says which processes draw."""
+    sizes = [each.memory_mib for each in (activity.processes or {}).get(uuid, []) if each]
+    if not sizes:
+        return activity.used_mib.get(uuid, 0) > unlisted.RESERVE_MIB
+    return any(size and size < programs.WINDOW_MIB for size in sizes)
+
+
+def _add_xml(activity: Activity, gpu: Gpu, described: Gpu) -> None:
+    if gpu.slices and described.slices and len(gpu.slices) == len(described.slices):
+        for part, told in zip(gpu.slices, described.slices, strict=True):
+            activity.slice_pids[part.uuid], activity.used_mib[part.uuid] = told.pids, told.used_mib or 0
+    if activity.processes is not None and gpu.uuid:
+        contexts = {each.pid: each.context for each in described.processes}
+        computing = activity.processes.get(gpu.uuid, [])
+        activity.processes[gpu.uuid] = [
+            *(each and each._replace(context=contexts.get(each.pid, "")) for each in computing),
+            *(each for each in described.processes if each.context == "G"),
+        ]

@@ -1,0 +1,40 @@
+"""Finds other people's processes on allocated accelerators."""
+
+from collections.abc import Iterator, Mapping
+
+from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
+from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_ALLOCATION, AcceleratorUsage, Holder, Usage
+from gpufleet_accelerators.detection import ALLOCATION_VARIABLE
+from gpufleet_offers import holders
+
+
+def mark(usage: Usage, allocation_ids: Mapping[int, str]) -> None:
+    """A stranger is known to have neither the allocation's id in its environment nor its owner's account."""
+    for use in usage.accelerators:
+        allocations = _allocations(use)
+        for process in (each for each in use.holders if allocations and each.pid in allocation_ids):
+            claimed = allocation_ids[process.pid]
+            process.stranger = not any(
+                claimed == each.name or process.user == each.user or not (claimed or each.user)
+                for each in allocations
+            )
+
+
+def problems(usage: Usage) -> Iterator[Problem]:
+    for use in usage.accelerators:
+        if stranger := next((each for each in use.holders if each.stranger), None):
+            allocation = _allocations(use)[0]
+            yield Problem(
+                code="stranger_process",
+                severity=SEVERITY_WARNING,
+                accelerator_id=use.accelerator_id,
+                message=f"The {holders.describe(stranger)} is on a GPU that is reserved by the "
+                f"{holders.describe(allocation)}.",
+                cause="Someone used the GPU without asking for it. Nothing enforces an allocation.",
+                fix=f"Ask {stranger.user} to move it, or end it with `sudo kill {stranger.pid}`. If it "
+                f"belongs there, start it with {ALLOCATION_VARIABLE} set to the allocation's id.",
+            )
+
+
+def _allocations(use: AcceleratorUsage) -> list[Holder]:
+    return [each for each in use.holders if each.kind == HOLDER_KIND_ALLOCATION]
