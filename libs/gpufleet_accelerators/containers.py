@@ -2,18 +2,24 @@
 
 from collections.abc import Iterable, Iterator
 
-from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver
 from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
+from gpufleet_accelerators import cdi
 from gpufleet_accelerators.machine import Machine
 
 _NVIDIA_TOOLS = ("nvidia-ctk", "nvidia-container-runtime-hook", "nvidia-container-runtime")
 
 
-def problems(machine: Machine, accelerators: Iterable[Accelerator]) -> Iterator[Problem]:
+def problems(
+    machine: Machine, accelerators: Iterable[Accelerator], drivers: Iterable[GpuDriver] = ()
+) -> Iterator[Problem]:
     usable = [each for each in accelerators if each.allocatable]
     if usable and not _has_docker(machine):
         yield _missing("Docker", "Install Docker Engine. On Debian and Ubuntu: `sudo apt install docker.io`.")
-    if any(each.vendor == "nvidia" for each in usable) and not _has_nvidia_toolkit(machine):
+    has_nvidia = any(each.vendor == "nvidia" for each in usable)
+    if has_nvidia:
+        yield from cdi.stale(machine, cdi.specs_by_device(machine), drivers)
+    if has_nvidia and not _has_nvidia_toolkit(machine):
         yield _missing(
             "The NVIDIA Container Toolkit",
             "Install the package nvidia-container-toolkit from NVIDIA's repository, then run "
@@ -41,7 +47,7 @@ def _has_docker(machine: Machine) -> bool:
 def _has_nvidia_toolkit(machine: Machine) -> bool:
     return (
         any(map(machine.has_tool, _NVIDIA_TOOLS))
-        or any(machine.names(folder, ".*nvidia.*") for folder in ("etc/cdi", "var/run/cdi"))
+        or any(machine.names(folder[1:], ".*nvidia.*") for folder in cdi.SPEC_FOLDERS)
         # Docker Desktop brings its own toolkit.
         or machine.exists("mnt/wsl/docker-desktop")
     )

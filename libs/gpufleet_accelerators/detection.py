@@ -117,7 +117,7 @@ class Detector:
             info.problems.extend(findings.problems)
             info.links.extend(topology.links(machine, findings))
         verdict = health.judge(vendors)
-        info.problems.extend(containers.problems(machine, info.accelerators))
+        info.problems.extend(containers.problems(machine, info.accelerators, info.drivers))
         info.problems.sort(key=lambda problem: -problem.severity)
         for message in (info, verdict):
             limits.cap_text(message)
