@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpufleet_accelerators.runtimes import RUNTIMES
+from gpufleet_accelerators.runtimes import RUNTIMES, expand_ranges
 from gpufleet_compose.claims import Wish, by_ids
 from gpufleet_compose.context import Context
 from gpufleet_compose.devices import cdi_wish
@@ -106,4 +106,4 @@ def with_runtime(
 def _picked(node: Node, vendor: str, picked: str) -> list[Wish]:
     if "=" in picked:
         return [cdi_wish(node, name) for name in picked.split(",")]
-    return [by_ids(node, vendor, [picked])]
+    return [by_ids(node, vendor, list(expand_ranges(vendor, picked.split(","))))]

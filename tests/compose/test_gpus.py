@@ -52,6 +52,7 @@ ONE_NVIDIA = reserving("{driver: nvidia, count: 1, capabilities: [gpu]}")
         ("runtime: nvidia\nenvironment: [NVIDIA_VISIBLE_DEVICES=]", []),
         ("runtime: nvidia\ngpus: [{count: 1}]", ["nvidia:1"]),
         (f"runtime: nvidia\nenvironment: [NVIDIA_VISIBLE_DEVICES=all]\n{ONE_NVIDIA}", ["nvidia:1"]),
+        ("runtime: amd\nenvironment: ['AMD_VISIBLE_DEVICES=0-2,5']", ["amd 0 1 2 5"]),
         ("runtime: habana\nenvironment: [HABANA_VISIBLE_DEVICES=0]", ["intel 0"]),
         ("environment: [NVIDIA_VISIBLE_DEVICES=all]", []),
         ("x-gpu: H100:2", ["H100:2"]),

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet_accelerators.files import Files
-from gpufleet_accelerators.runtimes import RUNTIMES
+from gpufleet_accelerators.runtimes import RUNTIMES, expand_ranges
 from gpufleet_docker.engine import Json
 
 WSL_NODE = "/dev/dxg"
@@ -74,7 +74,7 @@ def is_gaudi(accelerator: Accelerator) -> bool:
 
 def _named(vendor: str, names: Iterable[str], present: list[Accelerator]) -> Iterator[Accelerator]:
     """A GPU's name covers its MIG slices."""
-    wanted = {name.lower() for name in names if name}
+    wanted = {name.lower() for name in expand_ranges(vendor, names) if name}
     of_vendor = [each for each in present if each.vendor == vendor]
     direct = {each.id for each in of_vendor if wanted & _names(each, of_vendor)}
     return (each for each in of_vendor if direct & {each.id, each.parent_id})
@@ -82,6 +82,9 @@ def _named(vendor: str, names: Iterable[str], present: list[Accelerator]) -> Ite
 
 def _names(accelerator: Accelerator, present: list[Accelerator]) -> set[str]:
     names = {"all", accelerator.id.lower(), accelerator.hardware_id.lower()}
+    if accelerator.vendor == "amd" and accelerator.hardware_id:
+        serial = accelerator.hardware_id.lower()
+        names |= {f"0x{serial}", f"0x{serial.lstrip('0')}"}
     if parent := next((each for each in present if each.id == accelerator.parent_id), None):
         siblings = [each.id for each in present if each.parent_id == parent.id]
         names.add(f"{parent.index}:{siblings.index(accelerator.id)}")
