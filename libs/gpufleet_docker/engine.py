@@ -1,16 +1,16 @@
 """Calls to one Docker Engine."""
 
-import asyncio
 import base64
 import json
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from gpufleet_docker import images, transport
 from gpufleet_docker.errors import EngineDownError, EngineRefusalError
 from gpufleet_docker.streams import Frames, JsonLines, Output
+from gpufleet_docker.watchdog import Watchdog
 
 Json = dict[str, Any]
 Version = tuple[int, ...]
@@ -20,11 +20,14 @@ NEWEST_API = (1, 51)
 OLDEST_API = (1, 40)
 _PING_SECONDS = 10
 _CALL_SECONDS = 120
+# For a read that waits for no container. An engine can hang in these while it still answers pings.
+READ_SECONDS = 10.0
 
 
 class Engine:
     def __init__(self, url: str) -> None:
         self.url = url
+        self.watchdog = Watchdog(url)
         self._version: Version | None = None
 
     async def version(self) -> Version:
@@ -32,7 +35,7 @@ class Engine:
         return self._version or await self.negotiate()
 
     async def negotiate(self) -> Version:
-        async with transport.request(self.url, "GET", "/_ping", b"", {}, _PING_SECONDS) as response:
+        async with self._request("GET", "/_ping", b"", {}, _PING_SECONDS) as response:
             with transport.failures_explained(self.url):
                 theirs = tuple(map(int, response.headers.get(b"api-version", b"").split(b".")))
         if theirs < OLDEST_API:
@@ -57,16 +60,34 @@ class Engine:
         target = f"/v{version}{quote(path, safe='/:@')}?{urlencode(values)}"
         data = b"" if body is None else json.dumps(body).encode()
         headers = {"Content-Type": "application/json", **(headers or {})}
-        async with transport.request(self.url, method, target, data, headers, seconds) as response:
+        async with self._request(method, target, data, headers, seconds) as response:
             if response.status >= 300 and response.status != 304:
                 raise EngineRefusalError(response.status, _reason(await response.read()))
             yield response
 
+    @asynccontextmanager
+    async def _request(
+        self, method: str, target: str, body: bytes, headers: Mapping[str, str], seconds: float | None
+    ) -> AsyncIterator[transport.Response]:
+        async with AsyncExitStack() as stack:
+            async with self.watchdog.limit(seconds):
+                request = transport.request(self.url, method, target, body, headers, None)
+                response = await stack.enter_async_context(request)
+            yield response
+
     async def call(self, method: str, path: str, body: Json | None = None, **query: Any) -> Any:
-        async with self.open(method, path, body, **query) as response:
-            with transport.failures_explained(self.url):
-                async with asyncio.timeout(_CALL_SECONDS):
-                    return json.loads(await response.read() or b"null")
+        async with self.open(method, path, body, **query) as response, self.watchdog.limit(_CALL_SECONDS):
+            return json.loads(await response.read() or b"null")
+
+    async def info(self) -> Json:
+        async with self.watchdog.limit(READ_SECONDS):
+            info: Json = await self.call("GET", "/info")
+        return info
+
+    async def containers(self) -> list[Json]:
+        async with self.watchdog.limit(READ_SECONDS):
+            listed: list[Json] = await self.call("GET", "/containers/json", all=True)
+        return listed
 
     async def find(self, path: str) -> Json | None:
         try:
@@ -116,7 +137,11 @@ class Engine:
             tag=tag,
             platform=platform,
         ) as response:
-            async for line in self.lines(response):
+            lines = self.lines(response)
+            while True:
+                async with self.watchdog.limit(None):
+                    if (line := await anext(lines, None)) is None:
+                        return
                 # The status went out before the pull failed.
                 if reason := line.get("error") or line.get("errorDetail", {}).get("message"):
                     raise EngineRefusalError(response.status, reason)

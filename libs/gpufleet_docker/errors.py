@@ -1,10 +1,17 @@
-"""How a call to the engine fails. Both are refusals, which a caller must not take for a lost reply."""
+"""How a call to the engine fails. All are refusals, which a caller must not take for a lost reply."""
 
 from gpufleet_rpc.errors import FailedPreconditionError, printable
 
 
 class EngineDownError(FailedPreconditionError):
     """The engine cannot be reached, or broke off."""
+
+
+class EngineHungError(EngineDownError):
+    """The engine is there, and does not answer."""
+
+    def __init__(self, url: str) -> None:
+        super().__init__(f"Docker at {url} does not answer. See `systemctl status docker`.")
 
 
 class EngineRefusalError(FailedPreconditionError):

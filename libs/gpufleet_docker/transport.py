@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import h11
 
-from gpufleet_docker.errors import EngineDownError
+from gpufleet_docker.errors import EngineDownError, EngineHungError
 
 _READ_BYTES = 2**16
 
@@ -62,7 +62,12 @@ async def request(
 
 async def _connect(url: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     if url.startswith("unix://"):
-        return await asyncio.open_unix_connection(url.removeprefix("unix://"))
+        reader, writer = await asyncio.open_unix_connection(url.removeprefix("unix://"))
+        # asyncio takes a full backlog, which a long hang leads to, for a connection.
+        if writer.get_extra_info("peername") is None:
+            writer.close()
+            raise TimeoutError
+        return reader, writer
     try:
         parts = urlsplit(url)
         host, port = parts.hostname if parts.scheme == "tcp" else None, parts.port or 2375
@@ -82,7 +87,7 @@ def failures_explained(url: str) -> Iterator[None]:
             f"The shim's user may not use Docker at {url}. Add it to the group `docker`, then restart."
         ) from None
     except TimeoutError:
-        raise EngineDownError(f"Docker at {url} does not answer. See `systemctl status docker`.") from None
+        raise EngineHungError(url) from None
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise EngineDownError(

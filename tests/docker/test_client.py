@@ -1,5 +1,6 @@
 import itertools
 import json
+import socket
 import struct
 
 import pytest
@@ -7,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpufleet_docker import images
+from gpufleet_docker.engine import Engine
+from gpufleet_docker.errors import EngineHungError
 from gpufleet_docker.streams import Frames, JsonLines
 
 cuts = st.lists(st.integers(0, 200))
@@ -32,6 +35,16 @@ def test_json_lines_survive_any_split(values, positions):
     wire = "".join(f"{json.dumps(each, ensure_ascii=False)}\r\n" for each in values).encode()
     parser = JsonLines()
     assert [each for piece in pieces(wire, positions) for each in parser.feed(piece)] == values
+
+
+async def test_a_full_backlog_is_a_hang(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with socket.socket(socket.AF_UNIX) as server, socket.socket(socket.AF_UNIX) as waiting:
+        server.bind("docker.sock")
+        server.listen(0)
+        waiting.connect("docker.sock")
+        with pytest.raises(EngineHungError):
+            await Engine("unix://docker.sock").version()
 
 
 @pytest.mark.parametrize(
