@@ -12,6 +12,8 @@ from gpufleet_drivers.cuda import Fit, Verdict
 from gpufleet_drivers.platforms import NVIDIA, Platform
 from gpufleet_drivers.versions import COMPARISONS, NUMBER, cuda_text, numbers
 
+DISABLE = "NVIDIA_DISABLE_REQUIRE"
+_ROCM_VARIABLES = ("ROCM_VERSION", "ROCM_PATH", "ROCM_HOME", "PYTORCH_ROCM_ARCH")
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")
 _TERM = re.compile(rf"(?ai)(cuda|driver|arch)(>=|<=|!=|>|<|=)({NUMBER})|(brand)(!=|=)(\w{{1,32}})")
 _MAX_QUOTED = 80
@@ -29,16 +31,22 @@ class _MalformedError(ValueError):
     pass
 
 
+def is_disabled(variables: Mapping[str, str]) -> bool:
+    return variables.get(DISABLE) in _TRUE
+
+
 def of_environment(variables: Mapping[str, str]) -> list[str]:
     """The expressions that must all hold."""
-    if variables.get("NVIDIA_DISABLE_REQUIRE") in _TRUE:
+    if is_disabled(variables):
         return []
     expressions = [
         value
         for name, value in sorted(variables.items())
         if name.startswith("NVIDIA_REQUIRE_") and not name.startswith("NVIDIA_REQUIRE_JETPACK") and value
     ]
-    if not variables.get("NVIDIA_REQUIRE_CUDA") and (implied := numbers(variables.get("CUDA_VERSION", ""))):
+    # A Dockerfile that builds for both vendors may leave CUDA_VERSION in its ROCm image.
+    implied = numbers(variables.get("CUDA_VERSION", ""))
+    if implied and not any(map(variables.get, ("NVIDIA_REQUIRE_CUDA", *_ROCM_VARIABLES))):
         expressions.append(f"cuda>={cuda_text(implied)}")
     return expressions
 

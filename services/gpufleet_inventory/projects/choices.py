@@ -8,10 +8,12 @@ from gpufleet.common.v1.project_pb2 import Project, Service
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_drivers.versions import Version, numbers
 from gpufleet_inventory.placing import MAX_CANDIDATES, Placer
-from gpufleet_inventory.projects.fitting import CAPABILITY
+from gpufleet_inventory.projects.fitting import CAPABILITY, for_nvidia
 from gpufleet_inventory.projects.placement import Choices
 from gpufleet_inventory.view import View
 from gpufleet_rpc.errors import FailedPreconditionError, NotFoundError, quoted
+
+_NO_RUNTIME = ("container_runtime_missing", "docker_unreachable")
 
 
 async def choices_for(
@@ -27,7 +29,7 @@ async def choices_for(
         choices[service.name] = plain
         if service.gpus:
             request = service.gpus[0].request
-            hosts = sorted(await placer.candidates(request, capability=CAPABILITY), key=_lacks_runtime)
+            hosts = await _candidates(request, placer)
             if claims > 1 and len(hosts) == MAX_CANDIDATES:
                 # The best fits for one container may all be too tight for several.
                 hosts += plain.hosts
@@ -40,6 +42,21 @@ async def choices_for(
         if service.machines:
             choices[service.name] = _among_machines(service, choices[service.name], view)
     return choices
+
+
+async def _candidates(request: GpuRequest, placer: Placer) -> list[Instance]:
+    hosts = await placer.candidates(request, capability=CAPABILITY)
+    if len(hosts) == MAX_CANDIDATES and all(map(_lacks_runtime, hosts)):
+        hosts = (
+            await placer.candidates(
+                request, capability=CAPABILITY, only=lambda host: not _lacks_runtime(host)
+            )
+            or hosts
+        )
+    if not hosts and for_nvidia(request) != request:
+        # A host's other GPUs may be busy, which is nothing to a service that needs CUDA.
+        hosts = await placer.candidates(for_nvidia(request), capability=CAPABILITY)
+    return sorted(hosts, key=_lacks_runtime)
 
 
 async def _with_other_drivers(request: GpuRequest, placer: Placer, tried: set[Version]) -> list[Instance]:
@@ -55,7 +72,7 @@ def _driver(host: Instance) -> Version:
 
 
 def _lacks_runtime(host: Instance) -> bool:
-    return host.simulated or any(each.code == "container_runtime_missing" for each in host.info.problems)
+    return host.simulated or any(each.code in _NO_RUNTIME for each in host.info.problems)
 
 
 def _spares_accelerators(host: Instance) -> tuple[bool, int, int, str]:

@@ -18,9 +18,6 @@ from gpufleet_inventory.projects.turns import Turns
 from gpufleet_inventory.view import View
 from gpufleet_rpc.errors import GpufleetError
 
-# A mistyped image is refused by every host, and a fleet may have thousands.
-MAX_REFUSALS = 8
-
 
 @dataclass(frozen=True)
 class Context:
@@ -39,13 +36,6 @@ class Context:
         layout = await asyncio.to_thread(place, situation, choices)
         layout.notes += (f"{name} is passed over. {refusal}" for name, refusal in refusals.items())
         return layout
-
-
-def pass_over(name: str, refusal: GpufleetError, refusals: dict[str, GpufleetError]) -> None:
-    """Raises the refusal if no other host would do better."""
-    if name in refusals or len(refusals) >= MAX_REFUSALS or refusal.code == "INVALID_ARGUMENT":
-        raise refusal
-    refusals[name] = refusal
 
 
 def _boot_id() -> str | None:

@@ -15,12 +15,13 @@ from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import DeployProjectRequest, HostPlacement, Plan
 from gpufleet.shim.v1.workload_service_pb2 import ApplyProjectRequest
 from gpufleet_inventory.projects import plans
-from gpufleet_inventory.projects.context import Context, pass_over
+from gpufleet_inventory.projects.context import Context
 from gpufleet_inventory.projects.fitting import require_engine
 from gpufleet_inventory.projects.footprints import Footprint
 from gpufleet_inventory.projects.grouping import Replica, replica_key
 from gpufleet_inventory.projects.hosts import is_in_doubt
 from gpufleet_inventory.projects.prefetching import prefetch
+from gpufleet_inventory.projects.searching import HostSearch
 from gpufleet_inventory.projects.shares import share_of
 from gpufleet_inventory.projects.turns import Tell
 from gpufleet_rpc import errors, logs
@@ -59,7 +60,7 @@ class Deploy:
         self._context = context
         self._request = request
         self._name = request.project.name
-        self._refusals: dict[str, errors.GpufleetError] = {}
+        self._search = HostSearch(context, request.project, request.origin)
 
     async def carry_out(self, tell: Tell) -> None:
         while True:
@@ -75,7 +76,7 @@ class Deploy:
             occupied = {name: each.host for name, each in footprints.items() if each.replicas}
             for host in occupied.values():
                 self._require_reachable(host)
-            layout = await self._context.lay_out(self._request.project, self._request.origin, self._refusals)
+            layout = await self._search.lay_out()
             parts = []
             for name, host in sorted((occupied | layout.hosts).items()):
                 replicas = layout.replicas.get(name, [])
@@ -84,7 +85,7 @@ class Deploy:
             refusals = await asyncio.gather(*map(self._check, parts))
             for part, refusal in zip(parts, refusals, strict=True):
                 if refusal:
-                    pass_over(part.host.name, refusal, self._refusals)
+                    await self._search.refused(part.host, part.share, refusal)
             if not any(refusals):
                 return _in_order(parts, layout.notes)
 
@@ -119,7 +120,7 @@ class Deploy:
             if has_pulled and (refusal := await self._check(replace(part, steps=[], notes=[]))):
                 if not may_plan_again:
                     raise refusal
-                pass_over(part.host.name, refusal, self._refusals)
+                await self._search.refused(part.host, part.share, refusal)
                 return False
         for part in parts:
             try:
@@ -128,7 +129,7 @@ class Deploy:
                 left = self._context.footprints.of(self._name).get(part.host.name)
                 if not (may_plan_again and part.may_go_elsewhere(error)) or (left and left.replicas):
                     raise
-                pass_over(part.host.name, error, self._refusals)
+                await self._search.refused(part.host, part.share, error)
                 return False
             may_plan_again &= not part.changes
         return True

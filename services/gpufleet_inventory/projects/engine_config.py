@@ -37,6 +37,11 @@ def ties_of(service: Service) -> Ties:
     )
 
 
+def variables_of(service: Service) -> dict[str, str]:
+    lines = _part(MessageToDict(service.engine_config), "Env", list)
+    return {name: value for line in lines for name, _, value in [str(line).partition("=")]}
+
+
 def _mount_sources(host: dict[str, Any]) -> Iterator[str]:
     for bind in _part(host, "Binds", list):
         yield str(bind).partition(":")[0]

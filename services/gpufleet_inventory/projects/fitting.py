@@ -7,10 +7,11 @@ from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.project_pb2 import Project, Service
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import Origin
+from gpufleet_drivers import vendors
 from gpufleet_inventory import placing
 from gpufleet_inventory.projects.footprints import Footprint
 from gpufleet_inventory.projects.grouping import Replica
-from gpufleet_offers.choosing import choose
+from gpufleet_offers.choosing import choose, spec_of
 from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, quoted
 
 CAPABILITY = "containers"
@@ -20,6 +21,10 @@ def require_engine(host: Instance) -> None:
     if host.simulated:
         raise FailedPreconditionError(f"{host.name} is simulated, and runs no containers.")
     placing.require(host, CAPABILITY)
+
+
+def for_nvidia(request: GpuRequest) -> GpuRequest:
+    return vendors.for_nvidia(request, spec_of(request).vendor)
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,15 @@ class Situation:
         kept = {each for container in left_alone for each in container.accelerator_ids}
 
         def ids(request: GpuRequest, taken: set[str]) -> set[str]:
-            return {each.id for each in choose(host, request, own=own, taken=taken)}
+            try:
+                chosen = choose(host, request, own=own, taken=taken)
+            except GpufleetError as error:
+                # On a host with several vendors, only the shim knows whether it must choose among NVIDIA's.
+                try:
+                    chosen = choose(host, for_nvidia(request), own=own, taken=taken)
+                except GpufleetError:
+                    raise error from None
+            return {each.id for each in chosen}
 
         named = [ids(request, set()) for request in _distinct(r for r in requests if r.accelerator_ids)]
         private: set[str] = set()

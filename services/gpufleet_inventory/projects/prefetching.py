@@ -1,4 +1,4 @@
-"""Has a host pull its images early. Only then can it tell whether its driver suits them."""
+"""Has a host pull its images early. Only then can it tell whether its GPUs and driver suit them."""
 
 import contextlib
 
@@ -13,7 +13,7 @@ from gpufleet_rpc import errors
 
 async def prefetch(hosts: Hosts, host: Instance, share: Project, tell: Tell) -> bool:
     """Whether anything was pulled. A failure is left for the deploy itself to meet and explain."""
-    if CAPABILITY not in host.info.capabilities or all(each.vendor != "nvidia" for each in host.info.drivers):
+    if CAPABILITY not in host.info.capabilities:
         return False
     services = (each for each in share.services if each.gpus and each.replicas and not each.platform)
     has_pulled = False

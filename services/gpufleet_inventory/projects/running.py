@@ -9,7 +9,8 @@ from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import RunContainerRequest
 from gpufleet.shim.v1 import workload_service_pb2 as workloads
 from gpufleet_inventory.projects import hosts
-from gpufleet_inventory.projects.context import Context, pass_over
+from gpufleet_inventory.projects.context import Context
+from gpufleet_inventory.projects.searching import HostSearch
 from gpufleet_rpc import errors, request_ids
 
 
@@ -20,13 +21,13 @@ class Run:
         self._context = context
         self._request = request
         self._name = request.project.name
+        self._search = HostSearch(context, request.project, request.origin)
         # Set once the container is there.
         self._confirming: asyncio.Task[None] | None = None
 
     async def carry_out(self) -> AsyncIterator[Progress]:
-        refusals: dict[str, errors.GpufleetError] = {}
         while True:
-            host = await self._choose(refusals)
+            host = await self._choose()
             try:
                 async for progress in self._ask(host):
                     yield progress
@@ -39,18 +40,18 @@ class Run:
                 await self._confirm(host)
                 if self._confirming or self._name_is_in_use():
                     raise
-                pass_over(host.name, error, refusals)
+                await self._search.refused(host, self._request.project, error)
             else:
                 await self._confirm(host)
                 return
 
-    async def _choose(self, refusals: dict[str, errors.GpufleetError]) -> Instance:
+    async def _choose(self) -> Instance:
         async with self._context.turns.holding(self._name):
             if self._name_is_in_use():
                 raise errors.AlreadyExistsError(
                     f"The name {self._name} is in use. Choose another, or run `gpufleet down {self._name}`."
                 )
-            layout = await self._context.lay_out(self._request.project, self._request.origin, refusals)
+            layout = await self._search.lay_out()
             [(name, host)] = layout.hosts.items()
             async with self._context.footprints.editing(self._name, host) as record:
                 record.asked_replicas.append(layout.replicas[name][0].key)
