@@ -16,6 +16,7 @@ def shared_engine():
 @pytest.fixture
 def engine(shared_engine):
     yield shared_engine
+    shared_engine.set_hook()
     shared_engine.clear()
 
 
@@ -30,6 +31,7 @@ def host(tree):
 def start_shim(services, monkeypatch):
     monkeypatch.setattr("gpufleet_shim.containers.rollout.TRIAL_SECONDS", 0.05)
     monkeypatch.setattr("gpufleet_shim.containers.tracking.LONGEST_RETRY_SECONDS", 0.1)
+    monkeypatch.setattr("gpufleet_shim.containers.restarting.FIRST_PAUSE_SECONDS", 0.1)
 
     async def start(tree, docker_host, refresh=60):
         running = await services.shim(tree, refresh=refresh, docker_host=docker_host)

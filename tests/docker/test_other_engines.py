@@ -17,11 +17,14 @@ from gpufleet_accelerators.settings import Settings
 from gpufleet_shim.containers.host import engine_url
 from gpufleet_sim.amd import add_amd
 from gpufleet_sim.gaudi import add_gaudi
+from tests.accelerators.test_cdi import spec_text
 from tests.accelerators.test_intel import add_gpu
 from tests.accelerators.test_neuron import add_neuron
 from tests.accelerators.test_tpu import add_tpu
 from tests.support.containers import project, service
+from tests.support.hosts import detect
 from tests.support.services import refused
+from tests.support.waiting import eventually
 
 
 class MockEngine:
@@ -30,6 +33,8 @@ class MockEngine:
     def __init__(self):
         self.version, self.info, self.pull, self.has_image, self.drops = "1.53", {}, [], True, ()
         self.containers, self.requests, self.delay = {}, [], 0
+        # The end of a path whose answer never ends.
+        self.stalls = None
 
     def add(self, name, body, running=False):
         host_config = {key: value for key, value in body["HostConfig"].items() if key not in self.drops}
@@ -58,7 +63,7 @@ class MockEngine:
             answer = self._answer(method, re.sub(r"^/v[\d.]+", "", path), dict(parse_qsl(query)), body)
             status = 404 if answer is None else 200
             writer.write(f"HTTP/1.1 {status} X\r\nApi-Version: {self.version}\r\n\r\n".encode())
-            if path.endswith("/events"):
+            if path.endswith(("/events", self.stalls or "/events")):
                 await reader.read()
             else:
                 writer.write((answer if isinstance(answer, str) else json.dumps(answer)).encode())
@@ -131,6 +136,73 @@ async def test_cdi_where_the_engine_has_it(shim, host, mock, known_by):
     [request] = mock.containers["demo-app-1"]["HostConfig"]["DeviceRequests"]
     expected = ("nvidia", [gpu]) if known_by == "neither" else ("cdi", [f"nvidia.com/gpu={gpu}"])
     assert (request["Driver"], request["DeviceIDs"]) == expected
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+async def test_a_stale_spec_is_left_for_the_hook(shim, host, mock, is_listed):
+    def driver():
+        return mock.containers["demo-app-1"]["HostConfig"]["DeviceRequests"][0]["Driver"]
+
+    gpu, library = (await shim.gpu_ids())[0], "/usr/lib64/libcuda.so.570.172.08"
+    listed = [{"Source": "cdi", "ID": f"nvidia.com/gpu={gpu}"}] * is_listed
+    mock.info = {"CDISpecDirs": ["/etc/cdi"], "DiscoveredDevices": listed}
+    host.write("etc/cdi/nvidia.yaml", spec_text([gpu], [library]))
+    host.write(library[1:])
+    wanted = project(service(gpus=[gpu]))
+    await shim.apply(wanted)
+    assert driver() == "cdi"
+
+    host.write("etc/cdi/nvidia.yaml", spec_text([gpu], ["/usr/lib64/libcuda.so.550.67"]))
+    assert (await shim.apply(wanted)).actions == {"demo-app-1": "keep"}
+    mock.containers["demo-app-1"]["State"] |= {"Status": "exited", "Running": False}
+    [step] = (planned := await shim.apply(wanted, validate_only=True)).steps
+    assert (step.action, step.reason) == (pb.ACTION_RECREATE, "its CDI spec is stale or gone")
+    assert "nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml" in planned.notes
+    mock.containers.clear()
+    await shim.apply(wanted)
+    assert driver() == "nvidia"
+
+
+@pytest.mark.parametrize(
+    ("value", "indexes"), [("0-2,5", [0, 1, 2, 5]), ("6-999999999", [6, 7]), ("{}", [3])]
+)
+async def test_ranges_and_ids_in_amds_variable(start_shim, tree, mock, value, indexes):
+    add_amd(tree, model="MI210", count=8, tool=False)
+    gpus = detect(tree).info.accelerators
+    variable = f"AMD_VISIBLE_DEVICES={value.format(f'0x{gpus[3].hardware_id.upper()}')}"
+    mock.add("theirs", {"Env": [variable], "HostConfig": {"Runtime": "amd"}}, running=True)
+    shim = await start_shim(tree, mock.url)
+    await shim.until_holders({gpus[index].id: ["theirs"] for index in indexes})
+
+
+@pytest.mark.parametrize("path", ["/containers/json", "/info"])
+async def test_an_engine_that_still_answers_pings_can_be_hung(start_shim, host, mock, monkeypatch, path):
+    monkeypatch.setattr("gpufleet_docker.engine.READ_SECONDS", 0.2)
+    mock.stalls = path
+    shim = await start_shim(host, mock.url)
+    async with refused("FAILED_PRECONDITION", "does not answer"):
+        await shim.apply(project(service(gpus=1)))
+    await shim.until_problem("docker_unreachable")
+    mock.stalls = None
+    await shim.until_problem("docker_unreachable", present=False)
+
+
+async def test_a_slow_pull_goes_on_until_the_engine_hangs(start_shim, host, mock, monkeypatch):
+    def pings():
+        return sum(path == "/_ping" for path, _, _ in mock.requests)
+
+    monkeypatch.setattr("gpufleet_docker.watchdog.INTERVAL_SECONDS", 0.01)
+    mock.has_image, mock.stalls = False, "/images/create"
+    shim = await start_shim(host, mock.url)
+    pulling = asyncio.ensure_future(shim.apply(project(service())))
+    await eventually(lambda: mock.has_image)
+    before = pings()
+    await eventually(lambda: pings() > before + 5)
+    assert not pulling.done()
+    monkeypatch.setattr("gpufleet_docker.watchdog.PING_SECONDS", 0.05)
+    mock.delay = 1
+    async with refused("FAILED_PRECONDITION", "does not answer"):
+        await pulling
 
 
 async def test_devices_that_the_engine_did_not_record(shim, mock):

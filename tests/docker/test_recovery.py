@@ -1,5 +1,6 @@
 """The holds follow the engine, through whatever happens to the shim, to Docker and to the host."""
 
+import asyncio
 import contextlib
 import signal
 
@@ -89,6 +90,66 @@ async def test_a_power_cut(start_shim, host, engine):
         engine.start()
     await shim.until_holders({ids[1]: ["demo"]})
     await shim.until_problem("docker_unreachable", present=False)
+
+
+@pytest.mark.parametrize("reboot", ["stop", "shut_down"])
+async def test_what_docker_fails_to_restart_is_started_unless_someone_stopped_it(
+    start_shim, host, engine, reboot
+):
+    def running():
+        return {name.split("-")[1] for name in engine.names() if is_running(engine, name)}
+
+    def failures(facts):
+        return [each for each in facts.info.problems if each.code == "container_restart_failed"]
+
+    policies = {"a": "always", "b": "unless-stopped", "stopped": "always", "once": "no"}
+    host.write("dev/nvidia-uvm")
+    make_nodes(host)
+    shim = await start_shim(host, engine.url)
+    each = [service(name, gpus=1, host={"RestartPolicy": {"Name": policies[name]}}) for name in policies]
+    await shim.apply(project(*each))
+    engine.api("POST", "/containers/demo-stopped-1/stop")
+    await shim.until_facts(lambda facts: facts.usage.containers[-1].state == "exited")
+
+    await asyncio.to_thread(getattr(engine, reboot))
+    await shim.stop()
+    away = (host.root / "dev/nvidia-uvm").rename(host.root / "away")
+    engine.start()
+    shim = await start_shim(host, engine.url)
+    found = failures(await shim.until_problem("container_restart_failed"))
+    assert [each.message.split()[0] for each in found] == ["demo-a-1", "demo-b-1"]
+    assert "nvidia-uvm" in found[0].cause and "nvidia-modprobe" in found[0].fix
+
+    away.rename(host.root / "dev/nvidia-uvm")
+    await shim.until_problem("container_restart_failed", present=False)
+    assert running() == {"a", "b"}
+
+
+async def test_a_restart_that_fails_while_docker_runs(shim, engine):
+    await shim.apply(project(service(script="until rm /tmp/end; do sleep 0.1; done", gpus=1, host=ALWAYS)))
+    engine.set_hook("nvml error: driver not loaded")
+    run = engine.api("POST", f"/containers/{APP}/exec", {"Cmd": ["touch", "/tmp/end"]})
+    engine.api("POST", f"/exec/{run['Id']}/start", {"Detach": True})
+    [problem] = (await shim.until_problem("container_restart_failed")).info.problems
+    assert "driver not loaded" in problem.cause
+    engine.set_hook()
+    await shim.until_problem("container_restart_failed", present=False)
+    assert is_running(engine, APP)
+
+
+async def test_a_hung_docker_is_a_problem_until_it_answers_again(start_shim, host, engine, monkeypatch):
+    monkeypatch.setattr("gpufleet_docker.watchdog.INTERVAL_SECONDS", 0.05)
+    monkeypatch.setattr("gpufleet_docker.engine.READ_SECONDS", None)
+    shim = await start_shim(host, engine.url)
+    await shim.run(service(script="true"))
+    with engine.hung(), monkeypatch.context() as impatient:
+        impatient.setattr("gpufleet_docker.watchdog.PING_SECONDS", 0.1)
+        async with refused("FAILED_PRECONDITION", "does not answer"):
+            await shim.run(service(gpus=1))
+        [problem] = (await shim.until_problem("docker_unreachable")).info.problems
+        assert problem.fix.startswith("Restart Docker")
+    await shim.until_problem("docker_unreachable", present=False)
+    assert (await shim.run(service(script="true", gpus=1))).exit_code == 0
 
 
 async def test_a_recreate_is_undone_after_the_shim_was_killed(shell, host, engine):

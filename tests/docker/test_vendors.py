@@ -56,6 +56,38 @@ async def test_wsl_gives_all_or_nothing(start_shim, tree, engine):
     assert set(news.output().split()) == {b"/dev/dxg", b"NVIDIA_VISIBLE_DEVICES=all", b"0", b"109"}
 
 
+async def test_a_jetson_takes_nvidias_runtime_and_not_the_hook(start_shim, tree, engine):
+    tree.add_host("orin")
+    tree.write("etc/nv_tegra_release", "# R36 (release), REVISION: 4.0")
+    tree.write("proc/device-tree/model", "NVIDIA Jetson AGX Orin")
+    engine.set_hook("invoking the NVIDIA Container Runtime Hook directly is not supported")
+    shim = await start_shim(tree, engine.url)
+    await shim.apply(project(service(gpus=1)))
+    assert (await shim.apply(project(service(gpus="all")))).actions == {"demo-app-1": "recreate"}
+    made = engine.inspect("demo-app-1")
+    assert (made["HostConfig"]["Runtime"], made["HostConfig"]["DeviceRequests"]) == ("nvidia", None)
+    assert "NVIDIA_VISIBLE_DEVICES=all" in made["Config"]["Env"]
+    for runtime, words in (("runc", "it asks for 'runc'"), ("nvidia-absent", "nvidia-ctk runtime configure")):
+        async with refused("FAILED_PRECONDITION", words):
+            await shim.apply(project(service(gpus=1, host={"Runtime": runtime})), validate_only=True)
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "invoking the NVIDIA Container Runtime Hook directly is not supported",
+        "error mounting libcuda.so.550.67",
+    ],
+)
+async def test_a_toolkit_that_refuses_stops_no_container(shim, engine, refusal):
+    await shim.apply(project(service(gpus=1)))
+    before = engine.inspect("demo-app-1")["State"]
+    engine.set_hook(refusal)
+    async with refused("FAILED_PRECONDITION", refusal):
+        await shim.apply(project(service(gpus=2)))
+    assert (engine.names(), engine.inspect("demo-app-1")["State"]) == (["demo-app-1"], before)
+
+
 async def test_a_mig_slice_is_recreated_for_new_limits(start_shim, tree, engine):
     add_nvidia(tree, count=1, mig=True)
     shim = await start_shim(tree, engine.url)

@@ -10,8 +10,10 @@ import gpufleet_compose
 from gpufleet.client import Client
 from gpufleet.common.v1.project_pb2 import Action
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE
+from gpufleet_sim.amd import add_amd
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
+from tests.support.containers import make_nodes
 from tests.support.docker import private_engine
 
 _IDLE = "image: busybox, command: [sh, -c, 'echo hi; sleep 600'], stop_signal: SIGKILL"
@@ -48,10 +50,14 @@ def compose(**keys):
     return "services:\n" + "".join(f"  {name}: {{{_IDLE}, {each}}}\n" for name, each in keys.items())
 
 
-def simulated_root(folder, name, gpus):
+def simulated_root(folder, name, gpus, amd_gpus=0):
     tree = Tree(folder / name)
     tree.add_host(name)
-    add_nvidia(tree, count=gpus)
+    if gpus or not amd_gpus:
+        add_nvidia(tree, count=gpus)
+    if amd_gpus:
+        add_amd(tree, model="MI210", count=amd_gpus, tool=False)
+        make_nodes(tree)
     return tree
 
 
@@ -73,9 +79,9 @@ class Rig:
         self.inventory = inventory
         self.shell.environment["GPUFLEET_SERVER"] = str(inventory.address)
 
-    async def host(self, name, gpus=2, docker_host=None):
+    async def host(self, name, gpus=2, docker_host=None, amd_gpus=0):
         docker_host = docker_host or (await asyncio.to_thread(self.engines.__getitem__, name)).url
-        self._settings[name] = simulated_root(self.services.folder, name, gpus), docker_host
+        self._settings[name] = simulated_root(self.services.folder, name, gpus, amd_gpus), docker_host
         await self.start(name, is_new=True)
 
     async def start(self, name, is_new=False, docker_host=None):

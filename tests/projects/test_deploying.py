@@ -193,6 +193,18 @@ async def test_a_host_that_refuses_is_passed_over_and_otherwise_named(fleet, tmp
     assert await fleet.places() == {"app-x-1": "a", "one-x-1": "a"}
 
 
+async def test_a_host_whose_docker_hangs_is_not_asked(fleet, monkeypatch):
+    monkeypatch.setattr("gpufleet_docker.watchdog.INTERVAL_SECONDS", 0.05)
+    await fleet.host("a")
+    await fleet.host("b")
+    with fleet.engines["a"].hung():
+        await fleet.inventory.when("a", lambda each: each.info.problems)
+        for keys in ("gpus: all", "cpus: 1"):
+            replies = await fleet.deploy(compose(x=keys), validate_only=True)
+            assert (actions(replies), replies[0].plan.notes) == (["create app-x-1 on b"], [])
+    await fleet.inventory.when("a", lambda each: not each.info.problems)
+
+
 async def test_nothing_changes_anywhere_unless_every_shim_can_do_its_part(fleet, tmp_path):
     await fleet.host("a")
     await fleet.host("down", docker_host=f"unix://{tmp_path}/absent.sock")

@@ -57,14 +57,20 @@ class Engine:
         self.client = str(UNPACKED / "usr/bin/docker")
         self.environment = {"DOCKER_HOST": self.url, "DOCKER_CONFIG": str(folder / "client")}
         self._process = None
-        (folder / "config.json").write_text(json.dumps({"deprecated-key-path": str(folder / "key.json")}))
+        config = {"deprecated-key-path": str(folder / "key.json")}
         (folder / "bin").mkdir()
         # Docker's name server needs it, inside each container's own network namespace.
         (folder / "bin/iptables").symlink_to(UNPACKED / "usr/sbin/xtables-legacy-multi")
         if nvidia_hook:
-            hook = folder / "bin/nvidia-container-runtime-hook"
-            hook.write_text("#!/bin/sh\ncat >/dev/null\n")
-            hook.chmod(0o755)
+            self.set_hook()
+            config["runtimes"] = {"nvidia": {"path": str(UNPACKED / "usr/sbin/runc")}}
+        (folder / "config.json").write_text(json.dumps(config))
+
+    def set_hook(self, refusal=None):
+        """NVIDIA's hook does nothing, or fails with these words."""
+        hook = self.folder / "bin/nvidia-container-runtime-hook"
+        hook.write_text("#!/bin/sh\ncat >/dev/null\n" + (f"echo '{refusal}' >&2; exit 1" if refusal else ""))
+        hook.chmod(0o755)
 
     def start(self):
         folder = self.folder
@@ -101,6 +107,25 @@ class Engine:
             self._process = None
             shutil.rmtree(self.folder / "exec", ignore_errors=True)
             (self.folder / "pid").unlink(missing_ok=True)
+
+    def shut_down(self):
+        """Ends the engine as an orderly reboot does, so that it stops its containers first."""
+        self._daemon().terminate()
+        self._process.wait(60)
+        self.stop()
+
+    @contextlib.contextmanager
+    def hung(self):
+        daemon = self._daemon()
+        daemon.suspend()
+        try:
+            yield
+        finally:
+            daemon.resume()
+
+    def _daemon(self):
+        descendants = psutil.Process(self._process.pid).children(recursive=True)
+        return next(each for each in descendants if each.name() == "dockerd")
 
     def api(self, method, path, body=None, **query):
         """One raw call. The answer is parsed if it is JSON."""

@@ -1,19 +1,19 @@
 """Gives a container its accelerators, each in its vendor's way."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.project_pb2 import GpuClaim
+from gpufleet_accelerators import cdi
 from gpufleet_accelerators.runtimes import RUNTIMES
 from gpufleet_docker.engine import Json
+from gpufleet_drivers.platforms import platform_of
 from gpufleet_offers import choosing
-from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_rpc.errors import FailedPreconditionError, quoted
 from gpufleet_shim.containers import reach
 from gpufleet_shim.containers.host import Host
 
 _NVIDIA_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
-_NVIDIA_CDI = "nvidia.com/gpu"
 _HUGE_PAGES = "/dev/hugepages-1G"
 _WSL_LIBRARIES = "/usr/lib/wsl/lib"
 _AMD_WSL_LIBRARIES = (f"{_WSL_LIBRARIES}/libdxcore.so", "/opt/rocm/lib/librocdxg.so")
@@ -29,7 +29,11 @@ class Access:
         self._is_wsl = self._files.exists(reach.WSL_NODE)
         # The engine knows of every device that the container has, so an update cannot take one away.
         self.survives_update = True
-        self.needs_nvidia_hook = False
+        self.needs_nvidia_hook = self.uses_cdi = False
+        # What is wrong with the CDI spec that it would have used, and the fix.
+        self.stale_spec = ""
+        # Why a new container could not start. One that runs already is not concerned.
+        self.refusal = ""
 
     def grant(self, claims: Sequence[GpuClaim], shares: Sequence[Sequence[Accelerator]]) -> None:
         self._hide_all()
@@ -58,32 +62,50 @@ class Access:
     def _nvidia(self, gpus: list[Accelerator], claims: Sequence[GpuClaim]) -> None:
         ids = ["all"] if self._is_wsl else [each.id for each in gpus]
         options = {name: value for claim in claims for name, value in claim.options.items()}
-        if not options and self._has_cdi_for(ids):
-            request: Json = {"Driver": "cdi", "DeviceIDs": [f"{_NVIDIA_CDI}={each}" for each in ids]}
+        capabilities = list(
+            dict.fromkeys([*(each for claim in claims for each in claim.capabilities), "gpu"])
+        )
+        self.uses_cdi = not options and self._has_cdi_for(ids)
+        if self.uses_cdi:
+            self._append("DeviceRequests", {"Driver": "cdi", "DeviceIDs": _cdi_names(ids)})
+        elif any(platform_of(each, self._host.holds.info).is_jetson for each in gpus):
+            self._nvidia_runtime(ids, capabilities)
         else:
-            capabilities = dict.fromkeys([*(each for claim in claims for each in claim.capabilities), "gpu"])
-            request = {"Driver": "nvidia", "Capabilities": [list(capabilities)], "Options": options}
-            request |= {"Count": -1} if self._is_wsl else {"DeviceIDs": ids}
+            request: Json = {"Driver": "nvidia", "Capabilities": [capabilities], "Options": options}
+            self._append("DeviceRequests", request | ({"Count": -1} if self._is_wsl else {"DeviceIDs": ids}))
             self._set("NVIDIA_VISIBLE_DEVICES", ",".join(ids))
             self.needs_nvidia_hook = True
             # Which nodes a MIG slice needs is the toolkit's secret.
             self.survives_update = not any(each.parent_id for each in gpus)
             nodes = [*(node for each in gpus for node in each.device_nodes), *_NVIDIA_NODES, reach.WSL_NODE]
             self._add_nodes(node for node in nodes if self._host.is_device(node))
-        self._append("DeviceRequests", request)
 
     def _has_cdi_for(self, ids: list[str]) -> bool:
-        """Engines from 28.2 list their CDI devices. For those from 25 the specifications are read."""
+        """Engines from 25 name their folders of specs. From 28.2 they list the devices too, stale or not."""
+        machine = self._host.machine()
+        specs = cdi.specs_by_device(machine, self._info.get("CDISpecDirs") or ())
+        own = {each: specs.get(each, []) for each in ids}
+        if problem := next(cdi.stale(machine, own, self._host.holds.info.drivers), None):
+            self.stale_spec = f"{problem.message} {problem.fix}"
+            return False
         if listed := self._info.get("DiscoveredDevices"):
-            return {f"{_NVIDIA_CDI}={each}" for each in ids} <= {each.get("ID") for each in listed}
-        texts = [
-            self._files.read(f"{folder}/{name}") or ""
-            for folder in self._info.get("CDISpecDirs") or ()
-            for name in self._files.names(folder, r".*\.(yaml|json)")
-        ]
-        kind = rf"""kind"?:\s*["']?{re.escape(_NVIDIA_CDI)}\b"""
-        specifications = "\n".join(text for text in texts if re.search(kind, text))
-        return set(ids) <= set(re.findall(r"""\bname"?:\s*["']?([\w:-]+)""", specifications))
+            return set(_cdi_names(ids)) <= {each.get("ID") for each in listed}
+        return all(len(each) == 1 for each in own.values())
+
+    def _nvidia_runtime(self, ids: list[str], capabilities: list[str]) -> None:
+        """On a Jetson the hook refuses to be called by the engine, and a GPU may have no UUID."""
+        runtime = self._host_config["Runtime"] = self._host_config.get("Runtime") or "nvidia"
+        if not runtime.startswith("nvidia"):
+            self.refusal = f"On a Jetson that takes the runtime `nvidia`, and it asks for {quoted(runtime)}."
+        elif runtime not in (self._info.get("Runtimes") or ()):
+            self.refusal = (
+                f"On a Jetson that takes the runtime `{runtime}`, which Docker lacks. Run "
+                "`sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker`."
+            )
+        has_all = len(ids) == sum(each.vendor == "nvidia" for each in self._host.holds.accelerators)
+        self._set("NVIDIA_VISIBLE_DEVICES", "all" if has_all else ",".join(ids))
+        if of_driver := [each for each in capabilities if each not in ("gpu", "nvidia")]:
+            self._set("NVIDIA_DRIVER_CAPABILITIES", ",".join(of_driver))
 
     def _kernel_device(self, accelerator: Accelerator) -> None:
         nodes = list(accelerator.device_nodes)
@@ -146,11 +168,15 @@ class Access:
         self._body["Env"] = [*others, f"{name}={value}"]
 
 
-def no_toolkit(container: str, evidence: str) -> FailedPreconditionError:
-    return FailedPreconditionError(
-        f"Docker cannot give {container} its GPUs. See that the NVIDIA Container Toolkit is installed on "
-        f"this host, and restart Docker. {evidence}"
+def _cdi_names(ids: list[str]) -> list[str]:
+    return [f"{cdi.KIND}={each}" for each in ids]
+
+
+def no_toolkit(container: str, evidence: str, stale_spec: str = "") -> FailedPreconditionError:
+    advice = (
+        stale_spec or "See that the NVIDIA Container Toolkit is installed on this host, and restart Docker."
     )
+    return FailedPreconditionError(f"Docker cannot give {container} its GPUs. {advice} {evidence}")
 
 
 def mount_targets(host_config: Json) -> list[str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Iterable
 
 from gpufleet_docker.engine import Json
 from gpufleet_docker.errors import EngineRefusalError
@@ -14,8 +15,11 @@ from gpufleet_shim.containers.plan import Change, Plan
 _ANONYMOUS = re.compile(r"[0-9a-f]{64}")
 _WITHOUT_ALIASES = ("", "default", "bridge", "host", "none")
 _NO_TOOLKIT = re.compile(
-    r"could not select device driver|unresolvable CDI|no known GPU vendor|nvidia-container-"
+    r"could not select device driver|unresolvable CDI|no known GPU vendor|nvidia-container-|NVIDIA Container"
 )
+# A hook that fails, or a file of the driver that cannot be mounted.
+_NOT_INJECTED = re.compile(r"(?i)hook|\bCDI\b|nvidia|libnv|cuda|/wsl/")
+_NO_PROGRAM = "/dev/null/nothing"
 # With other capabilities, the request itself may be at fault.
 _NO_NVIDIA_DRIVER = 'could not select device driver "nvidia" with capabilities: [[gpu]]'
 
@@ -42,29 +46,46 @@ async def create(host: Host, plan: Plan, change: Change, image: Json) -> list[st
     return made.get("Warnings") or []
 
 
-async def try_toolkit(host: Host, change: Change) -> None:
-    """The engine looks for the toolkit only at a start. This one fails either way, and runs nothing."""
+async def try_toolkit(host: Host, changes: Iterable[Change]) -> None:
+    """Tries each way in which these containers get GPUs. The engine looks at the toolkit only at a start."""
+    ways: dict[tuple[str, ...], Change] = {}
+    for change in changes:
+        host_config = change.body["HostConfig"]
+        runtime = host_config.get("Runtime") or ""
+        drivers = [each.get("Driver") or "" for each in host_config.get("DeviceRequests") or ()]
+        if drivers or runtime.startswith("nvidia"):
+            ways.setdefault((runtime, *drivers), change)
+    for change in ways.values():
+        await _trial(host, change)
+
+
+async def _trial(host: Host, change: Change) -> None:
+    """Its start fails either way, and runs nothing."""
     record = dataclasses.replace(change.record, name=f"{change.id[:12]}-trial", shares=[], nodes=[])
+    settings = {key: change.body["HostConfig"].get(key) for key in ("DeviceRequests", "Runtime")}
     body = {
         "Image": record.image,
-        "Entrypoint": ["/dev/null/nothing"],
+        "Entrypoint": [_NO_PROGRAM],
+        "Env": [each for each in change.body["Env"] if each.startswith("NVIDIA_")],
         "Labels": record.labels(host.shim_id),
-        "HostConfig": {"NetworkMode": "none", "DeviceRequests": change.body["HostConfig"]["DeviceRequests"]},
+        "HostConfig": {"NetworkMode": "none"} | settings,
     }
     made = await host.engine.call("POST", "/containers/create", body, name=record.name)
     try:
         await host.engine.start(made["Id"])
     except EngineRefusalError as error:
-        if _NO_TOOLKIT.search(error.reason):
-            raise cannot_start(host, change.record.name, error) from None
+        is_toolkits = _NO_TOOLKIT.search(error.reason) or _NOT_INJECTED.search(error.reason)
+        if is_toolkits and _NO_PROGRAM not in error.reason:
+            raise cannot_start(host, change, error) from None
     await host.engine.remove(made["Id"], volumes=True)
 
 
-def cannot_start(host: Host, name: str, error: EngineRefusalError) -> FailedPreconditionError:
+def cannot_start(host: Host, change: Change, error: EngineRefusalError) -> FailedPreconditionError:
     host.lacks_nvidia_toolkit |= _NO_NVIDIA_DRIVER in error.reason
-    if _NO_TOOLKIT.search(error.reason):
-        return access.no_toolkit(name, str(error))
-    return FailedPreconditionError(f"{name} cannot start. {error}")
+    # The newest engines try the spec first, even when they are asked for the hook.
+    if _NO_TOOLKIT.search(error.reason) or (change.stale_spec and _NOT_INJECTED.search(error.reason)):
+        return access.no_toolkit(change.record.name, str(error), change.stale_spec)
+    return FailedPreconditionError(f"{change.record.name} cannot start. {error}")
 
 
 def _endpoints(change: Change) -> dict[str, Json]:

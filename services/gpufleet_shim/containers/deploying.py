@@ -49,19 +49,19 @@ class Deployer:
             each.image for each in order.project.services if facts.images.get(each.name, 0) is None
         }:
             news.note(f"The image {image} will be pulled.")
-        self._tell(plan.make(self._host, order, facts), order.project.name, news)
+        self._tell(await self._plan(order, facts), order.project.name, news)
 
     async def deploy(self, order: Order, news: News, before_start: BeforeStart | None = None) -> None:
         name, holds = order.project.name, self._host.holds
         facts = await self._facts(order)
         if None in facts.images.values():
             # What can be refused now is not left until after a long pull.
-            plan.make(self._host, order, facts)
+            await self._plan(order, facts)
             images = await self._pull(order, facts, news)
             await self._tracker.refresh(name)
             facts = await self._facts(order, images)
         async with self._placing:
-            planned = plan.make(self._host, order, facts)
+            planned = await self._plan(order, facts)
             await holds.hold(name, order.owner, [*holds.held_by(name), *planned.accelerators])
         if (
             planned.removals
@@ -96,6 +96,11 @@ class Deployer:
                     news.note(f"The {kind} {name} stays, because another container uses it.")
         log.info("project removed", project=project, containers=len(containers))
 
+    async def _plan(self, order: Order, facts: Facts) -> Plan:
+        if any(each.gpus for each in order.project.services):
+            await self._host.holds.first_report()
+        return plan.make(self._host, order, facts)
+
     async def _facts(self, order: Order, images: dict[str, Json | None] | None = None) -> Facts:
         engine, project = self._host.engine, order.project
         projects.check_engine_knows(project, await engine.version())
@@ -104,7 +109,7 @@ class Deployer:
         # The engine starts several programs to answer this, so it is asked only where it matters.
         needs_info = containers or any(each.gpus for each in services)
         return Facts(
-            info=await engine.call("GET", "/info") if needs_info else {},
+            info=await self._tracker.engine_info() if needs_info else {},
             containers=containers,
             other_names=self._tracker.other_names(project.name),
             images=images or {each.name: await pulling.local_image(engine, each) for each in services},

@@ -6,7 +6,9 @@ import json
 import os
 from pathlib import Path
 
+from gpufleet_accelerators.children import Children
 from gpufleet_accelerators.files import Files
+from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.settings import Settings
 from gpufleet_docker.engine import Engine
 from gpufleet_docker.errors import EngineDownError
@@ -21,7 +23,7 @@ class Host:
         self.holds = holds
         self.shim_id = shim_id
         self.folder = settings.state_dir / "containers"
-        self._root = settings.root
+        self._settings, self._root = settings, settings.root
         self.engine_url = engine_url(settings)
         # Nothing but a start shows this. An engine looks for the toolkit once, so it holds until a restart.
         self.lacks_nvidia_toolkit = False
@@ -36,6 +38,9 @@ class Host:
 
     def files(self) -> Files:
         return Files(self._root)
+
+    def machine(self) -> Machine:
+        return Machine(self._settings, Children())
 
     def for_engine(self, path: str) -> str:
         """Where the engine finds a path of the host. A real host's own /dev is a mount."""

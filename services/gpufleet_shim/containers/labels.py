@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.container_pb2 import Container
+from gpufleet_accelerators import cdi
 from gpufleet_docker.engine import Json
 from gpufleet_shim import keys
 from gpufleet_shim.containers import limits
@@ -83,6 +84,14 @@ class Made:
         self.state: str = state["Status"]
         self.is_running: bool = state["Running"]
         self.exit_code: int = state["ExitCode"]
+        self.started: str = state.get("StartedAt") or ""
+        # Why its last start failed.
+        self.error: str = state.get("Error") or ""
+        self.uses_cdi = any(
+            name.startswith(f"{cdi.KIND}=")
+            for request in host_config.get("DeviceRequests") or ()
+            for name in request.get("DeviceIDs") or ()
+        )
         self.health: str | None = (state.get("Health") or {}).get("Status")
         self.restarts: int = inspected["RestartCount"]
         self.restart_policy: Json = host_config.get("RestartPolicy") or {}
@@ -102,6 +111,11 @@ class Made:
         policy, most = self.restart_policy.get("Name"), self.restart_policy.get("MaximumRetryCount")
         retries = policy == "on-failure" and self.exit_code != 0 and (not most or self.restarts < most)
         return self.is_running or retries or policy in ("always", "unless-stopped")
+
+    @property
+    def is_down(self) -> bool:
+        """It has exited, though its restart policy would have it run."""
+        return self.state == "exited" and self.holds_gpus
 
     def strays(self, present: list[Accelerator]) -> list[Accelerator]:
         """The accelerators of others that its device nodes lead to, since they were renumbered."""

@@ -9,7 +9,8 @@ from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.project_pb2 import Project, Service
 from gpufleet_docker.engine import Json
-from gpufleet_rpc.errors import AlreadyExistsError
+from gpufleet_drivers.platforms import NVIDIA
+from gpufleet_rpc.errors import AlreadyExistsError, FailedPreconditionError
 from gpufleet_shim import keys
 from gpufleet_shim.containers import isolation, limits, projects, reach, requirements, resources, shares
 from gpufleet_shim.containers.access import Access, no_toolkit
@@ -70,6 +71,8 @@ class Change:
     restarts: bool = False
     # The id of the container that it will be, once there is one.
     id: str = ""
+    # As in `Access`.
+    stale_spec: str = ""
 
     @property
     def is_new(self) -> bool:
@@ -152,7 +155,21 @@ class _Planner:
             for share, held in zip(found, old.record.shares, strict=False):
                 before = [each for key in held if (each := keys.find(key, self._present))]
                 share.before = before if len(before) == len(held) else []
-        return found
+        return [each.for_nvidia() for each in found] if self._keeps_to_nvidia(service, old) else found
+
+    def _keeps_to_nvidia(self, service: Service, old: Made | None) -> bool:
+        """Whether a host with several vendors must give it NVIDIA's GPUs."""
+        if {each.vendor == NVIDIA for each in self._present} != {True, False}:
+            return False
+        body, image = projects.config_of(service), self._facts.images[service.name]
+        has_nvidia = old is not None and any(each.vendor == NVIDIA for each in self._gpus_of(old))
+        if has_nvidia and not image:
+            # Until the pull tells, it is taken to need what it has.
+            return True
+        if old and old.is_running and not has_nvidia and image and image["Id"] == old.image_id:
+            # What runs on another vendor's GPUs is left alone until it changes.
+            return old.record.digests != self._digests(service, body) and requirements.needs_cuda(image, body)
+        return requirements.needs_cuda(image, body)
 
     def _claims_digest(self, service: Service) -> str:
         return self._host.digest(
@@ -197,14 +214,27 @@ class _Planner:
         ]
         listed = {each.get("PathInContainer") for each in body["HostConfig"].get("Devices") or ()}
         nodes = sorted(listed.intersection(node for each in gpus for node in each.device_nodes))
-        change = Change(service, dataclasses.replace(record, nodes=nodes), body, old)
+        change = Change(
+            service, dataclasses.replace(record, nodes=nodes), body, old, stale_spec=access.stale_spec
+        )
         if old:
-            self._compare(change, old, access.survives_update)
-        if change.starts and access.needs_nvidia_hook and self._host.lacks_nvidia_toolkit:
-            raise no_toolkit(record.name, "Docker has had no device driver for them since it started.")
-        if image and change.starts:
-            requirements.check(service.image, image, body, gpus, self._host.holds.info)
+            self._compare(change, old, access)
+        if change.starts:
+            self._check_start(change, access, gpus)
         return change
+
+    def _check_start(self, change: Change, access: Access, gpus: list[Accelerator]) -> None:
+        name, image = change.record.name, self._facts.images[change.service.name]
+        requirements.check_vendor(change.service, image, gpus)
+        if change.is_new and access.refusal:
+            raise FailedPreconditionError(f"Docker cannot give {name} its GPUs. {access.refusal}")
+        if access.needs_nvidia_hook and self._host.lacks_nvidia_toolkit:
+            evidence = "Docker has had no device driver for them since it started."
+            raise no_toolkit(name, evidence, access.stale_spec)
+        if image:
+            requirements.check(change.service.image, image, change.body, gpus, self._host.holds.info)
+        if change.is_new and access.stale_spec:
+            self._plan.notes.append(f"{change.service.name} gets its GPUs without CDI. {access.stale_spec}")
 
     def _digests(self, service: Service, config: Json) -> dict[str, str]:
         settings = (
@@ -217,19 +247,22 @@ class _Planner:
         }
         return digests | {_GPUS: self._claims_digest(service)}
 
-    def _compare(self, change: Change, old: Made, survives_update: bool) -> None:
+    def _compare(self, change: Change, old: Made, access: Access) -> None:
         wanted = limits.of(change.body["HostConfig"])
         differing = limits.differences(old.limits, wanted, self._facts.info)
         named = [words(each) for each in differing if each != "MemorySwap" or "Memory" not in differing]
         reasons = list(self._reasons_to_recreate(change, old))
         if set(differing) - wanted.keys():
             reasons.append("Docker cannot lift a limit in place")
-        elif differing and not survives_update:
+        elif differing and not access.survives_update:
             reasons.append("an update would cut it off from its MIG slice")
+        renewed = self._renewed_dependencies(change)
+        if old.uses_cdi and not access.uses_cdi and (renewed or not old.is_running):
+            reasons.append("its CDI spec is stale or gone")
         if reasons:
             change.action, change.reason = pb.ACTION_RECREATE, "; ".join(reasons)
             return
-        change.id, renewed = old.id, self._renewed_dependencies(change)
+        change.id = old.id
         change.restarts = old.is_running and bool(renewed)
         if differing:
             change.action, change.reason = pb.ACTION_UPDATE, f"{', '.join(named)} changed"

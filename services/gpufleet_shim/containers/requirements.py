@@ -1,6 +1,6 @@
-"""What images require of NVIDIA's driver. The toolkit checks that only in its hook, and not under CDI."""
+"""What images require of a GPU and its driver. NVIDIA's toolkit checks that only in its hook."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
@@ -8,12 +8,31 @@ from gpufleet.common.v1.project_pb2 import Project, Service
 from gpufleet.shim.v1.workload_service_pb2 import GetImageRequirementsRequest
 from gpufleet_docker import images
 from gpufleet_docker.engine import Engine, Json
-from gpufleet_drivers import requirements
+from gpufleet_drivers import requirements, vendors
 from gpufleet_drivers.cuda import Fit
 from gpufleet_drivers.platforms import NVIDIA, platform_of
+from gpufleet_offers.choosing import spec_of
 from gpufleet_rpc.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError, quoted
-from gpufleet_shim.containers import pulling, reach
+from gpufleet_shim.containers import projects, pulling, reach
 from gpufleet_shim.containers.jobs import News
+
+
+def needs_cuda(image: Json | None, body: Json) -> bool:
+    has_runtime = str(body["HostConfig"].get("Runtime")).startswith(NVIDIA)
+    return has_runtime or vendors.needs_cuda(_variables(image or {}) | reach.variables(body))
+
+
+def check_vendor(service: Service, image: Json | None, gpus: Sequence[Accelerator]) -> None:
+    body = projects.config_of(service)
+    if not gpus or any(each.vendor == NVIDIA for each in gpus) or not needs_cuda(image, body):
+        return
+    is_open = any(vendors.is_open(each.request, spec_of(each.request).vendor) for each in service.gpus)
+    if is_open or not requirements.is_disabled(reach.variables(body)):
+        raise ResourceExhaustedError(
+            f"{service.name} needs CUDA, as the environment of {service.image} or its own says, and would "
+            f"get a GPU that is not NVIDIA's. To try that anyway, ask for `{gpus[0].vendor}` GPUs, and set "
+            f"{requirements.DISABLE}=1."
+        )
 
 
 def check(name: str, image: Json, body: Json, gpus: Iterable[Accelerator], info: InstanceInfo) -> None:

@@ -70,9 +70,8 @@ class Rollout:
             image = self._facts.images[change.service.name] or {}
             for warning in await creating.create(self._host, self._plan, change, image):
                 self._news.note(f"{change.record.name}: {warning}")
-        with_requests = [each for each in new if each.body["HostConfig"].get("DeviceRequests")]
-        if with_requests and any(each.is_running for each in self._plan.outgoing):
-            await creating.try_toolkit(self._host, with_requests[0])
+        if any(each.is_running for each in self._plan.outgoing):
+            await creating.try_toolkit(self._host, new)
 
     async def _stop(self, containers: Iterable[Made]) -> None:
         due = [each for each in containers if each.id not in self.journal.stopped and each.holds_gpus]
@@ -99,7 +98,7 @@ class Rollout:
         try:
             await self._engine.start(change.id)
         except EngineRefusalError as error:
-            raise creating.cannot_start(self._host, change.record.name, error) from None
+            raise creating.cannot_start(self._host, change, error) from None
 
     def _is_in_the_way(self, old: Made, change: Change) -> bool:
         present = self._host.holds.accelerators

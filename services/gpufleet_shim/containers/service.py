@@ -5,8 +5,9 @@ from collections.abc import AsyncIterator
 
 from gpufleet.shim.v1 import workload_service_pb2 as api
 from gpufleet_accelerators.settings import Settings
+from gpufleet_rpc import lifecycle
 from gpufleet_rpc.errors import NotFoundError, quoted
-from gpufleet_shim.containers import output, projects, requirements, running
+from gpufleet_shim.containers import output, projects, requirements, restarting, running
 from gpufleet_shim.containers.deploying import Deployer
 from gpufleet_shim.containers.host import Host
 from gpufleet_shim.containers.jobs import Jobs, News
@@ -26,7 +27,8 @@ class Containers:
     async def keep_in_step(self) -> None:
         """Runs until it is cancelled, and then undoes the deploys that are under way."""
         try:
-            await (self._tracker.keep_in_step() if self._host.engine_url else asyncio.Event().wait())
+            async with lifecycle.in_background(restarting.keep_restarting(self._host, self._tracker)):
+                await (self._tracker.keep_in_step() if self._host.engine_url else asyncio.Event().wait())
         finally:
             await self._jobs.cancel_all()
 

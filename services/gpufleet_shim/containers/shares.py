@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
+from gpufleet_drivers import vendors
+from gpufleet_drivers.platforms import NVIDIA
+from gpufleet_offers.choosing import spec_of
 from gpufleet_rpc.errors import GpufleetError
 from gpufleet_shim.holds import Holds
 
@@ -17,6 +20,12 @@ class Share:
     # What the same claim has in the container that is there now.
     before: list[Accelerator] = field(default_factory=list)
     accelerators: list[Accelerator] = field(default_factory=list)
+
+    def for_nvidia(self) -> "Share":
+        request = vendors.for_nvidia(self.request, spec_of(self.request).vendor)
+        if request == self.request:
+            return self
+        return Share(request, [each for each in self.before if each.vendor == NVIDIA])
 
 
 def assign(

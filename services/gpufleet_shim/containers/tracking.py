@@ -6,16 +6,17 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
-from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
+from gpufleet.common.v1.problem_pb2 import Problem
 from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_CONTAINER, Holder
 from gpufleet_docker.engine import Json
-from gpufleet_docker.errors import EngineDownError
+from gpufleet_docker.errors import EngineDownError, EngineHungError
 from gpufleet_rpc import lifecycle, logs
 from gpufleet_rpc.errors import GpufleetError
-from gpufleet_shim.containers import journal, labels, reach
+from gpufleet_shim.containers import journal, labels, problems, reach
 from gpufleet_shim.containers.host import Host
 from gpufleet_shim.containers.jobs import Jobs
 from gpufleet_shim.containers.labels import Made
+from gpufleet_shim.containers.stops import Stops
 
 FIRST_RETRY_SECONDS = 0.1
 LONGEST_RETRY_SECONDS = 5.0
@@ -42,12 +43,14 @@ class _Seen:
 class Tracker:
     def __init__(self, host: Host, jobs: Jobs) -> None:
         self._host, self._holds, self._jobs = host, host.holds, jobs
+        self.refreshed = lifecycle.Signal()
         self._seen: dict[str, _Seen] = {}
+        self._stops = Stops(host.folder / "stopped")
         self._stale: set[str] = set()
         self._looking = asyncio.Lock()
         self._due = asyncio.Event()
         self._outage: EngineDownError | None = None
-        self._is_following = self._has_listed = False
+        self._is_following = self._has_listed = self._info_hangs = False
         self._retry: asyncio.TimerHandle | None = None
         self._turns: dict[str, asyncio.Lock] = {}
         self._in_line: Counter[str] = Counter()
@@ -57,8 +60,27 @@ class Tracker:
         found = (each for each in own if project in (None, each.record.project))
         return sorted(found, key=lambda each: (each.record.project, each.record.service, each.record.replica))
 
+    def failed_restarts(self, project: str | None = None) -> list[Made]:
+        """The containers that should run, and that Docker could not start."""
+        failed = (each for each in self.containers(project) if each.is_down and each.error)
+        return [
+            each for each in failed if each not in self._stops and not each.strays(self._holds.accelerators)
+        ]
+
     def other_names(self, project: str) -> set[str]:
         return {each.name for each in self._seen.values()} - {each.name for each in self.containers(project)}
+
+    async def engine_info(self) -> Json:
+        """It alone hangs when containerd does. Each refresh then asks again, until it is answered."""
+        try:
+            info = await self._host.engine.info()
+        except EngineHungError as error:
+            self._info_hangs, self._outage = True, error
+            self._report()
+            self._refresh_later()
+            raise
+        self._info_hangs = False
+        return info
 
     def is_busy(self, project: str) -> bool:
         return project in self._turns
@@ -99,20 +121,25 @@ class Tracker:
         await self._holds.ready()
         async with self._looking:
             try:
+                if self._info_hangs:
+                    await self.engine_info()
                 await self._look(in_turn)
                 self._outage = None
                 await self._square(in_turn)
             except EngineDownError as error:
                 self._outage = error
+                self._refresh_later()
                 raise
             finally:
                 self._report()
+                self.refreshed.notify()
 
     async def keep_in_step(self) -> None:
         await self._holds.ready()
         async with (
             lifecycle.in_background(self._follow_events()),
             lifecycle.in_background(self._follow_hardware()),
+            lifecycle.in_background(self._host.engine.watchdog.keep_watch(self._due.set)),
         ):
             while True:
                 await self._due.wait()
@@ -121,13 +148,19 @@ class Tracker:
                     await self.refresh()
                     for project in self._untidy_projects():
                         self._jobs.spawn(self._tidy(project))
+                    # No event tells of a restart that fails.
+                    if any(each.state == "restarting" for each in self.containers()):
+                        self._refresh_later()
                 except Exception as error:
                     self._try_later(error)
 
     def _try_later(self, error: Exception) -> None:
-        """Without a stream of events, the next one that opens does this."""
         if not isinstance(error, EngineDownError):
             log.warning("cannot square the holds with Docker", exc_info=error)
+        self._refresh_later()
+
+    def _refresh_later(self) -> None:
+        """Without a stream of events, the next one that opens does this."""
         if self._retry:
             self._retry.cancel()
         if self._is_following:
@@ -148,7 +181,7 @@ class Tracker:
                         self._due.set()
                         delay = FIRST_RETRY_SECONDS
             self._is_following = self._host.lacks_nvidia_toolkit = False
-            if not self._outage:
+            if not self._outage or isinstance(self._outage, EngineHungError):
                 self._due.set()
             await asyncio.sleep(delay)
             delay = min(2 * delay, LONGEST_RETRY_SECONDS)
@@ -174,7 +207,7 @@ class Tracker:
     async def _look(self, in_turn: str | None) -> None:
         stale, self._stale = self._stale, set()
         try:
-            listed = await self._host.engine.call("GET", "/containers/json", all=True)
+            listed = await self._host.engine.containers()
             seen = {each["Id"]: await self._see(each, each["Id"] in stale, in_turn) for each in listed}
         except BaseException:
             self._stale |= stale
@@ -206,9 +239,10 @@ class Tracker:
         by_project: dict[str, list[Made]] = defaultdict(list, {each: [] for each in self._holds.projects})
         for each in self.containers():
             by_project[each.record.project] += [each] if each.holds_gpus else []
-        unsettled = journal.unsettled(self._host)
+        changing = journal.unsettled(self._host) | (self._turns.keys() - {in_turn})
+        await self._stops.update(self.containers(), changing)
         for project, holding in by_project.items():
-            if project in unsettled or (project != in_turn and self.is_busy(project)):
+            if project in changing:
                 continue
             wanted = {gpu.id: gpu for each in holding for gpu in each.record.accelerators(present)}
             has_none_left = not holding and project in self._holds.projects
@@ -232,20 +266,10 @@ class Tracker:
         self._holds.report(containers if self._has_listed else None, foreign, [*self._problems()])
 
     def _problems(self) -> Iterator[Problem]:
-        if self._outage and (self._seen or self._holds.projects):
-            yield Problem(
-                code="docker_unreachable",
-                severity=SEVERITY_WARNING,
-                message="Docker does not answer. Containers are as last seen, and keep their accelerators.",
-                cause=str(self._outage),
-                fix="Start Docker, and see `journalctl -u docker`.",
-            )
+        # A host that has no Docker, and needs none, has no problem.
+        if self._outage and (self._seen or self._holds.projects or isinstance(self._outage, EngineHungError)):
+            yield problems.docker_unreachable(self._outage)
         for each in self.containers():
             if each.holds_gpus and (strays := each.strays(self._holds.accelerators)):
-                yield Problem(
-                    code="container_misplaced",
-                    severity=SEVERITY_WARNING,
-                    message=f"{each.name} is kept stopped, because it would run on {strays[0].id}.",
-                    cause="The device nodes were renumbered, and Docker cannot change a container's devices.",
-                    fix=f"Deploy the project {each.record.project} again, which recreates the container.",
-                )
+                yield problems.misplaced(each, strays[0])
+        yield from map(problems.restart_failed, self.failed_restarts())
