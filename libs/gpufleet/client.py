@@ -12,7 +12,7 @@ from gpufleet.common.v1.allocation_pb2 import Allocation, GpuRequest
 from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.common.v1.project_pb2 import Progress, Project, RegistryCredential
 from gpufleet.common.v1.readings_pb2 import Readings
-from gpufleet.errors import GpufleetError
+from gpufleet.errors import FailedPreconditionError, GpufleetError
 from gpufleet.inventory.v1 import allocation_service_pb2 as _allocations
 from gpufleet.inventory.v1 import driver_service_pb2 as _drivers
 from gpufleet.inventory.v1 import event_service_pb2 as _events
@@ -33,6 +33,7 @@ _PAGE_SIZE = 1000
 # For calls in which the inventory waits for a host or a cluster.
 _SLOW_SECONDS = 60.0
 _PULL_SECONDS = 3600.0
+_NO_TOLERATIONS = "The inventory is too old to tolerate taints. Upgrade it, or leave the tolerations out."
 
 
 class Client:
@@ -196,6 +197,12 @@ class Client:
         expect: _fleets.Expectation | None = None,
         request_id: str = "",
     ) -> _fleets.Fleet:
+        if kubernetes is not None and kubernetes.tolerations:
+            listing = self._connection.call(
+                _fleets.ListFleetsRequest(page_size=1), _fleets.ListFleetsResponse
+            )
+            if "tolerations" not in listing.capabilities:
+                raise FailedPreconditionError(_NO_TOLERATIONS)
         request = _fleets.ApplyFleetRequest(name=name, kubernetes=kubernetes, expect=expect)
         return self._write(request, _fleets.ApplyFleetResponse, request_id, _SLOW_SECONDS).fleet
 
@@ -211,13 +218,18 @@ class Client:
         fleet: str = "",
         driver: str = "",
         cuda: str = "",
+        tolerations: Iterable[str] = (),
     ) -> _offers.ListOffersResponse:
-        """Every page, as one reply."""
+        """Every page, as one reply. `tolerations` are Kubernetes node taints, like `sku=gpu:NoSchedule`."""
         request = _offers.ListOffersRequest(
             gpu=gpu, cpu=cpu, memory=memory, fleet=fleet, driver=driver, cuda=cuda
         )
+        request.tolerations.extend(_several(tolerations))
         whole = _offers.ListOffersResponse()
         for page in self._pages(request, _offers.ListOffersResponse):
+            if page.tolerations != request.tolerations:
+                raise FailedPreconditionError(_NO_TOLERATIONS)
+            whole.ClearField("tolerations")
             whole.MergeFrom(page)
         whole.ClearField("next_page_token")
         return whole

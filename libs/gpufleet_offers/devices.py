@@ -58,10 +58,11 @@ def devices(instance: Instance) -> Iterator[Device]:
 
 
 def _scheduled(node: kubernetes.KubernetesNode) -> Iterator[tuple[str, tuple[_Sharing, int]]]:
-    """Kubernetes tells how many shares are taken and not which. Filling card after card promises least."""
+    """Where Kubernetes does not tell which shares are taken, filling card after card promises least."""
     for resource in node.resources:
         replicas = resource.replicas or 1
         for number, accelerator_id in enumerate(resource.accelerator_ids):
             first = max(number * replicas, resource.requested)
             end = min((number + 1) * replicas, resource.allocatable)
-            yield accelerator_id, (resource.sharing, max(0, end - first))
+            free = resource.free[number] if resource.free else max(0, end - first)
+            yield accelerator_id, (resource.sharing, free)

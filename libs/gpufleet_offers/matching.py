@@ -45,12 +45,21 @@ def fewest(demand: Demand, stock: Stock) -> int | None:
     if (demand.driver or demand.cuda) and _driver_misses(demand, stock):
         return None
     counts = allowed_counts(demand.gpu.count, stock.group, stock.idle)
-    return _fewest_for_host(demand, stock, counts) if counts and not stock.obstacle else None
+    return _fewest_for_host(demand, stock, counts) if counts and not obstacle(demand, stock) else None
+
+
+def obstacle(demand: Demand, stock: Stock) -> str:
+    """Why none of the stock can be had for this demand, whatever the count."""
+    if stock.obstacle or not stock.taints:
+        return stock.obstacle
+    taints = [taint for taint in stock.taints if taint not in demand.tolerations]
+    flags = " ".join(f"--tolerate {taint}" for taint in taints)
+    return f"it is tainted, and is offered with `{flags}`" if taints else ""
 
 
 def stock_misses(demand: Demand, stock: Stock) -> list[Miss]:
     """Empty just when `fewest` finds a count."""
-    misses = ([Miss.UNAVAILABLE] if stock.obstacle else []) + _driver_misses(demand, stock)
+    misses = ([Miss.UNAVAILABLE] if obstacle(demand, stock) else []) + _driver_misses(demand, stock)
     counts = allowed_counts(demand.gpu.count, stock.group, stock.present)
     if not counts:
         return [*misses, Miss.GROUP if allowed_counts(demand.gpu.count, 1, stock.present) else Miss.COUNT]

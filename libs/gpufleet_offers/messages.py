@@ -13,6 +13,7 @@ def offer(stock: Stock, count: int) -> Offer:
         memory_mib=stock.memory_mib_with(count) or None,
         free_shares=stock.free_shares,
         simulated=stock.simulated,
+        notes=[*(f"tainted with {taint}" for taint in stock.taints), *map(_as_phrase, stock.notes)],
     )
 
 
@@ -26,3 +27,7 @@ def gpu(stock: Stock, count: int) -> OfferedGpu:
         sharing=stock.kind.sharing,
         profile=stock.kind.profile or None,
     )
+
+
+def _as_phrase(sentence: str) -> str:
+    return sentence[:1].lower() + sentence[1:].rstrip(".")

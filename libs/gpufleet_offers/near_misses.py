@@ -110,7 +110,7 @@ def _why(miss: Miss, demand: Demand, stock: Stock) -> str:
             free = "idle" if stock.free_shares is None else "with a free share"
             return f"{stock.idle} of {stock.present} {free}{_need(demand, stock)}"
         case Miss.UNAVAILABLE:
-            return stock.obstacle
+            return matching.obstacle(demand, stock)
 
 
 def _need(demand: Demand, stock: Stock) -> str:

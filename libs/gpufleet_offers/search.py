@@ -32,12 +32,13 @@ def page(
     """The offers after a position, and the last one's position if more follow."""
     shelves = index.shelves(fleet)
     found = list(matches(shelves, demand))
+    reply, last = ListOffersResponse(tolerations=demand.tolerations.texts), ""
     if not found and not after:
-        closest = near_misses(shelves, demand)
-        return ListOffersResponse(near_misses=closest, hints=hints(index, demand, fleet)), ""
+        reply.near_misses.extend(near_misses(shelves, demand))
+        reply.hints.extend(hints(index, demand, fleet))
+        return reply, last
     in_order = heapq.merge(*(_after(after, number, each[2]) for number, each in enumerate(found)))
     shared_parts: dict[int, Offer] = {}
-    reply, last = ListOffersResponse(), ""
     for listing, number in itertools.islice(in_order, size):
         if number not in shared_parts:
             shared_parts[number] = messages.offer(*found[number][:2])

@@ -1,13 +1,14 @@
 """What someone asks for, in dstack's grammar: `A100,H100:80GB:2..4`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from gpufleet_drivers.versions import Version, VersionRange, parse_cuda, parse_range
 from gpufleet_offers import ranges
 from gpufleet_offers.ranges import Range, SpecError
+from gpufleet_offers.tolerations import NO_TOLERATIONS, Tolerations, parse_tolerations
 from gpufleet_rpc.errors import InvalidArgumentError, quoted
 
 MAX_LENGTH = 256
@@ -43,10 +44,17 @@ class Demand:
     memory_gb: Range | None = None
     driver: VersionRange | None = None
     cuda: Version | None = None
+    tolerations: Tolerations = NO_TOLERATIONS
 
 
 def parse_demand(
-    *, gpu: str = "", cpu: str = "", memory: str = "", driver: str = "", cuda: str = ""
+    *,
+    gpu: str = "",
+    cpu: str = "",
+    memory: str = "",
+    driver: str = "",
+    cuda: str = "",
+    tolerations: Iterable[str] = (),
 ) -> Demand:
     return Demand(
         parse_gpu(gpu) if gpu else GpuSpec(),
@@ -54,6 +62,7 @@ def parse_demand(
         _host_range("memory", memory, ranges.gigabytes) if memory else None,
         parse_range(driver) if driver else None,
         parse_cuda(cuda) if cuda else None,
+        parse_tolerations(tolerations),
     )
 
 

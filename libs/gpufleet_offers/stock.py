@@ -5,11 +5,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
+from gpufleet.inventory.v1.kubernetes_pb2 import SHARING_VIRTUAL_MACHINES, KubernetesNode
 from gpufleet_drivers.platforms import Platform, platform_of
 from gpufleet_offers.devices import IN_SHARES, Device, Kind, devices
 
 # Like machines differ by a few MiB. Rounding down lets them be judged as one.
 _MEMORY_GRAIN_MIB = 256
+# The problems that put the count of an offer in doubt. Their messages name no instance.
+_NOTED_PROBLEMS = ("gpu_count_mismatch",)
 
 
 class Stock(NamedTuple):
@@ -23,6 +26,9 @@ class Stock(NamedTuple):
     group: int
     # Why none can be had, whatever is asked.
     obstacle: str
+    # A request must tolerate each of these.
+    taints: tuple[str, ...]
+    notes: tuple[str, ...]
     free_shares: int | None
     simulated: bool
     platform: Platform
@@ -57,7 +63,9 @@ def stocks(instance: Instance) -> Iterator[Stock]:
             usable=sum(each.allocatable for each in records),
             idle=sum(each.free > 0 for each in alike),
             group=group_size(instance, alike, len(every)),
-            obstacle=_obstacle(instance) or (_tied_to_another(kind, every) if is_whole else ""),
+            obstacle=_obstacle(instance, kind) or (_tied_to_another(kind, every) if is_whole else ""),
+            taints=tuple(instance.kubernetes.taints),
+            notes=tuple(each.message for each in instance.info.problems if each.code in _NOTED_PROBLEMS),
             free_shares=sum(each.free for each in alike) if kind.sharing in IN_SHARES else None,
             simulated=instance.simulated or instance.info.simulated,
             platform=platform_of(records[0], instance.info),
@@ -74,7 +82,7 @@ def group_size(instance: Instance, alike: list[Device], all_devices: int) -> int
     return min(len(alike), max(1, all_devices // instance.blocks)) if instance.blocks else 1
 
 
-def _obstacle(instance: Instance) -> str:
+def _obstacle(instance: Instance, kind: Kind) -> str:
     if instance.status != INSTANCE_STATUS_ONLINE:
         return (
             "it is unreachable" if instance.status == INSTANCE_STATUS_UNREACHABLE else "it is not online yet"
@@ -83,8 +91,17 @@ def _obstacle(instance: Instance) -> str:
         return "it is only observed"
     if instance.usage.cordon_reason:
         return f"it is cordoned ({instance.usage.cordon_reason})"
-    if instance.HasField("kubernetes") and not instance.kubernetes.schedulable:
-        reason = instance.kubernetes.unschedulable_reason.rstrip(".")
+    return _node_obstacle(instance.kubernetes, kind) if instance.HasField("kubernetes") else ""
+
+
+def _node_obstacle(node: KubernetesNode, kind: Kind) -> str:
+    if node.fault_conditions:
+        return f"it reports a GPU fault ({', '.join(node.fault_conditions)})"
+    if kind.sharing == SHARING_VIRTUAL_MACHINES:
+        return "they are kept for virtual machines"
+    is_only_tainted = node.taints and not (node.not_ready or node.cordoned)
+    if not (node.schedulable or is_only_tainted):
+        reason = node.unschedulable_reason.rstrip(".")
         return f"it is not schedulable ({reason})" if reason else "it is not schedulable"
     return ""
 

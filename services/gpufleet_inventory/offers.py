@@ -24,7 +24,12 @@ class Offers:
 
     async def ListOffers(self, request: ListOffersRequest) -> Reply:
         demand = parse_demand(
-            gpu=request.gpu, cpu=request.cpu, memory=request.memory, driver=request.driver, cuda=request.cuda
+            gpu=request.gpu,
+            cpu=request.cpu,
+            memory=request.memory,
+            driver=request.driver,
+            cuda=request.cuda,
+            tolerations=request.tolerations,
         )
         after, size = paging.position(request), paging.size(request)
         reply, last = search.page(await self.index(), demand, fleet=request.fleet, after=after, size=size)

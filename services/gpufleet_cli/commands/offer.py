@@ -33,6 +33,14 @@ _SPEC: dict[str, Any] = {"type": options.Text(), "callback": _not_empty}
 @click.option("--cuda", **_SPEC, metavar="VERSION", help="A CUDA version that they must run, such as 12.8.")
 @click.option("--fleet", **_SPEC, help="Only this fleet.")
 @click.option(
+    "--tolerate",
+    "tolerations",
+    type=options.Text(),
+    multiple=True,
+    metavar="TAINT",
+    help="Also Kubernetes nodes with this taint: KEY, KEY=VALUE or KEY=VALUE:EFFECT. Can be repeated.",
+)
+@click.option(
     "--nodes",
     type=click.Path(readable=False, allow_dash=True, path_type=Path),
     metavar="FILE",
@@ -40,7 +48,9 @@ _SPEC: dict[str, Any] = {"type": options.Text(), "callback": _not_empty}
 )
 @options.output
 @options.client
-def offer(client: "Client", nodes: Path | None, fleet: str, output: str, **specs: str) -> None:
+def offer(
+    client: "Client", nodes: Path | None, fleet: str, tolerations: tuple[str, ...], output: str, **specs: str
+) -> None:
     """List the GPUs that could be had now.
 
     \b
@@ -50,9 +60,9 @@ def offer(client: "Client", nodes: Path | None, fleet: str, output: str, **specs
       amd:192GB            AMD, of 192 GB each
       A100,H100:80GB:2..4  two to four of either model
     """
-    demand = parse_demand(**specs)
+    demand = parse_demand(tolerations=tolerations, **specs)
     if nodes is None:
-        reply = client.list_offers(fleet=fleet, **specs)
+        reply = client.list_offers(fleet=fleet, tolerations=tolerations, **specs)
     elif fleet:
         raise click.UsageError("Nodes from a file belong to no fleet. Leave out --fleet or --nodes.")
     else:

@@ -65,6 +65,8 @@ def _notes(item: Offer | NearMiss) -> Iterator[str]:
         yield words.plural(item.free_shares, "free share")
     if item.simulated:
         yield SIMULATED
+    if isinstance(item, Offer):
+        yield from item.notes
 
 
 def _without_empty_columns(header: list[str], rows: list[list[str]]) -> Iterator[str]:

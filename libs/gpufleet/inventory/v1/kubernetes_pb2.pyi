@@ -41,6 +41,8 @@ class _SharingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Sharing.Value
     """A hypervisor's virtual GPU."""
     SHARING_PARTITIONS: _Sharing.ValueType  # 7
     """AMD's compute partitions."""
+    SHARING_VIRTUAL_MACHINES: _Sharing.ValueType  # 8
+    """Kept for virtual machines, as whole cards or as vGPUs. They are never offered."""
 
 class Sharing(_Sharing, metaclass=_SharingEnumTypeWrapper):
     """How a card is shared between workloads."""
@@ -61,6 +63,8 @@ SHARING_VGPU: Sharing.ValueType  # 6
 """A hypervisor's virtual GPU."""
 SHARING_PARTITIONS: Sharing.ValueType  # 7
 """AMD's compute partitions."""
+SHARING_VIRTUAL_MACHINES: Sharing.ValueType  # 8
+"""Kept for virtual machines, as whole cards or as vGPUs. They are never offered."""
 Global___Sharing: _TypeAlias = Sharing  # noqa: Y015
 
 @_typing.final
@@ -72,6 +76,7 @@ class KubernetesCluster(_message.Message):
     KUBECONFIG_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
     SELECTOR_FIELD_NUMBER: _builtins.int
+    TOLERATIONS_FIELD_NUMBER: _builtins.int
     kubeconfig: _builtins.str
     """The kubeconfig's absolute path on the inventory's machine. The file is read, never copied. If empty,
     the inventory's service account is used, or else its user's default kubeconfig.
@@ -80,16 +85,23 @@ class KubernetesCluster(_message.Message):
     """The kubeconfig's context. If empty, its current one."""
     selector: _builtins.str
     """A label selector, as `kubectl get nodes -l` takes it. If empty, every node."""
+    @_builtins.property
+    def tolerations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Node taints that keep no node of this fleet out of offers: `key`, `key=value`, `key:Effect` or
+        `key=value:Effect`. At most 32. It takes an inventory with the capability `tolerations`.
+        """
+
     def __init__(
         self,
         *,
         kubeconfig: _builtins.str = ...,
         context: _builtins.str = ...,
         selector: _builtins.str = ...,
+        tolerations: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "kubeconfig", b"kubeconfig", "selector", b"selector"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "kubeconfig", b"kubeconfig", "selector", b"selector", "tolerations", b"tolerations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -107,10 +119,14 @@ class KubernetesNode(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     CORDONED_FIELD_NUMBER: _builtins.int
     NOT_READY_FIELD_NUMBER: _builtins.int
+    TAINTS_FIELD_NUMBER: _builtins.int
+    FAULT_CONDITIONS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The node's name in its cluster."""
     schedulable: _builtins.bool
-    """It is ready, not cordoned, and has no hard taint but its accelerators' own."""
+    """It is ready, not cordoned, and has no hard taint but its accelerators' own and those that its fleet
+    tolerates.
+    """
     unschedulable_reason: _builtins.str
     """Why it is not schedulable, for people."""
     cordoned: _builtins.bool
@@ -121,6 +137,16 @@ class KubernetesNode(_message.Message):
     def resources(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeResource]:
         """Its accelerator resources, in order of name."""
 
+    @_builtins.property
+    def taints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The hard taints that keep it from being schedulable, as `key=value:Effect` or `key:Effect`."""
+
+    @_builtins.property
+    def fault_conditions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Its conditions that report a fault of its accelerators, such as `XIDErrors=True`. With any, none of
+        them is allocatable.
+        """
+
     def __init__(
         self,
         *,
@@ -130,10 +156,12 @@ class KubernetesNode(_message.Message):
         resources: _abc.Iterable[Global___NodeResource] | None = ...,
         cordoned: _builtins.bool = ...,
         not_ready: _builtins.bool = ...,
+        taints: _abc.Iterable[_builtins.str] | None = ...,
+        fault_conditions: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_unschedulable_reason", b"_unschedulable_reason", "unschedulable_reason", b"unschedulable_reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_unschedulable_reason", b"_unschedulable_reason", "cordoned", b"cordoned", "name", b"name", "not_ready", b"not_ready", "resources", b"resources", "schedulable", b"schedulable", "unschedulable_reason", b"unschedulable_reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_unschedulable_reason", b"_unschedulable_reason", "cordoned", b"cordoned", "fault_conditions", b"fault_conditions", "name", b"name", "not_ready", b"not_ready", "resources", b"resources", "schedulable", b"schedulable", "taints", b"taints", "unschedulable_reason", b"unschedulable_reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__unschedulable_reason: _TypeAlias = _typing.Literal["unschedulable_reason"]  # noqa: Y015
     _WhichOneofArgType__unschedulable_reason: _TypeAlias = _typing.Literal["_unschedulable_reason", b"_unschedulable_reason"]  # noqa: Y015
@@ -154,14 +182,17 @@ class NodeResource(_message.Message):
     SHARING_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
     ACCELERATOR_IDS_FIELD_NUMBER: _builtins.int
+    FREE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Such as `nvidia.com/gpu` or `nvidia.com/mig-1g.10gb`."""
+    """Such as `nvidia.com/gpu` or `nvidia.com/mig-1g.10gb`. Under Dynamic Resource Allocation it starts with
+    the driver's name: `gpu.nvidia.com` or `gpu.nvidia.com/mig-1g.10gb`.
+    """
     capacity: _builtins.int
     """How many the node has."""
     allocatable: _builtins.int
     """How many of them are healthy."""
     requested: _builtins.int
-    """How many of them pods hold. Unset when pods cannot be read."""
+    """How many of them pods hold. Unset when pods, or the ResourceClaims for it, cannot be read."""
     sharing: Global___Sharing.ValueType
     """How the cards behind it are shared."""
     replicas: _builtins.int
@@ -170,6 +201,12 @@ class NodeResource(_message.Message):
     def accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The `Accelerator.id` of each device behind it. Kubernetes tells how many are healthy or held and not
         which, so those come first.
+        """
+
+    @_builtins.property
+    def free(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each of `accelerator_ids`, how many of this resource no pod is known to hold on that device. Empty
+        unless the cluster names its devices, as under Dynamic Resource Allocation, HAMi and Volcano.
         """
 
     def __init__(
@@ -182,10 +219,11 @@ class NodeResource(_message.Message):
         sharing: Global___Sharing.ValueType = ...,
         replicas: _builtins.int = ...,
         accelerator_ids: _abc.Iterable[_builtins.str] | None = ...,
+        free: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_requested", b"_requested", "requested", b"requested"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_requested", b"_requested", "accelerator_ids", b"accelerator_ids", "allocatable", b"allocatable", "capacity", b"capacity", "name", b"name", "replicas", b"replicas", "requested", b"requested", "sharing", b"sharing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_requested", b"_requested", "accelerator_ids", b"accelerator_ids", "allocatable", b"allocatable", "capacity", b"capacity", "free", b"free", "name", b"name", "replicas", b"replicas", "requested", b"requested", "sharing", b"sharing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__requested: _TypeAlias = _typing.Literal["requested"]  # noqa: Y015
     _WhichOneofArgType__requested: _TypeAlias = _typing.Literal["_requested", b"_requested"]  # noqa: Y015

@@ -33,6 +33,7 @@ class Offer(_message.Message):
     MEMORY_MIB_FIELD_NUMBER: _builtins.int
     FREE_SHARES_FIELD_NUMBER: _builtins.int
     SIMULATED_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
     instance: _builtins.str
     """The instance's name."""
     available: _builtins.int
@@ -51,6 +52,10 @@ class Offer(_message.Message):
     def gpu(self) -> Global___OfferedGpu:
         """What is offered."""
 
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What to know before relying on it, such as a taint that a pod must tolerate. For people."""
+
     def __init__(
         self,
         *,
@@ -62,10 +67,11 @@ class Offer(_message.Message):
         memory_mib: _builtins.int | None = ...,
         free_shares: _builtins.int | None = ...,
         simulated: _builtins.bool = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cpu_count", b"_cpu_count", "_free_shares", b"_free_shares", "_memory_mib", b"_memory_mib", "cpu_count", b"cpu_count", "free_shares", b"free_shares", "gpu", b"gpu", "memory_mib", b"memory_mib"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_count", b"_cpu_count", "_free_shares", b"_free_shares", "_memory_mib", b"_memory_mib", "available", b"available", "cpu_count", b"cpu_count", "fleet", b"fleet", "free_shares", b"free_shares", "gpu", b"gpu", "instance", b"instance", "memory_mib", b"memory_mib", "simulated", b"simulated"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cpu_count", b"_cpu_count", "_free_shares", b"_free_shares", "_memory_mib", b"_memory_mib", "available", b"available", "cpu_count", b"cpu_count", "fleet", b"fleet", "free_shares", b"free_shares", "gpu", b"gpu", "instance", b"instance", "memory_mib", b"memory_mib", "notes", b"notes", "simulated", b"simulated"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cpu_count: _TypeAlias = _typing.Literal["cpu_count"]  # noqa: Y015
     _WhichOneofArgType__cpu_count: _TypeAlias = _typing.Literal["_cpu_count", b"_cpu_count"]  # noqa: Y015
@@ -229,6 +235,7 @@ class ListOffersRequest(_message.Message):
     FLEET_FIELD_NUMBER: _builtins.int
     DRIVER_FIELD_NUMBER: _builtins.int
     CUDA_FIELD_NUMBER: _builtins.int
+    TOLERATIONS_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """At most this many offers, from 1 to 1000. 0 stands for 100."""
     page_token: _builtins.str
@@ -245,6 +252,10 @@ class ListOffersRequest(_message.Message):
     """A range for the driver's version, such as `>=570` or `535..570`."""
     cuda: _builtins.str
     """A CUDA version such as `12.8`, which they must run without the forward-compatibility package."""
+    @_builtins.property
+    def tolerations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Kubernetes node taints to tolerate, spelt as in `KubernetesCluster.tolerations`. At most 32."""
+
     def __init__(
         self,
         *,
@@ -256,10 +267,11 @@ class ListOffersRequest(_message.Message):
         fleet: _builtins.str = ...,
         driver: _builtins.str = ...,
         cuda: _builtins.str = ...,
+        tolerations: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu", b"cpu", "cuda", b"cuda", "driver", b"driver", "fleet", b"fleet", "gpu", b"gpu", "memory", b"memory", "page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cpu", b"cpu", "cuda", b"cuda", "driver", b"driver", "fleet", b"fleet", "gpu", b"gpu", "memory", b"memory", "page_size", b"page_size", "page_token", b"page_token", "tolerations", b"tolerations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -275,6 +287,7 @@ class ListOffersResponse(_message.Message):
     NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     NEAR_MISSES_FIELD_NUMBER: _builtins.int
     HINTS_FIELD_NUMBER: _builtins.int
+    TOLERATIONS_FIELD_NUMBER: _builtins.int
     next_page_token: _builtins.str
     """Empty on the last page."""
     @_builtins.property
@@ -289,6 +302,10 @@ class ListOffersResponse(_message.Message):
     def hints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """When nothing satisfies the request, what may have been meant. For people."""
 
+    @_builtins.property
+    def tolerations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The request's tolerations. An older inventory ignores them, and leaves this empty."""
+
     def __init__(
         self,
         *,
@@ -296,10 +313,11 @@ class ListOffersResponse(_message.Message):
         next_page_token: _builtins.str = ...,
         near_misses: _abc.Iterable[Global___NearMiss] | None = ...,
         hints: _abc.Iterable[_builtins.str] | None = ...,
+        tolerations: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hints", b"hints", "near_misses", b"near_misses", "next_page_token", b"next_page_token", "offers", b"offers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hints", b"hints", "near_misses", b"near_misses", "next_page_token", b"next_page_token", "offers", b"offers", "tolerations", b"tolerations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
