@@ -1,4 +1,4 @@
-# All that gpufleet needs of a cluster: to list and watch nodes and pods.
+# All that gpufleet needs of a cluster: to list and watch nodes, pods, and DRA's slices and claims.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -18,6 +18,10 @@ rules:
   - apiGroups: [""]
     # Without pods the nodes still show, and it is unknown which GPUs are busy.
     resources: [nodes, pods]
+    verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    # Without these, GPUs that Dynamic Resource Allocation hands out are not seen.
+    resources: [resourceslices, resourceclaims]
     verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1

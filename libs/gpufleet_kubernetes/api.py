@@ -26,6 +26,9 @@ WATCH_SECONDS = 15
 GRACE_SECONDS = 5.0
 _LIST_ATTEMPTS = 3
 _MAX_EVENT_BYTES = 16 * 2**20
+_DRA_GROUP = "apis/resource.k8s.io"
+_DRA_KINDS = ("resourceslices", "resourceclaims")
+_DRA_VERSIONS = ("v1", "v1beta2", "v1beta1")
 
 _Kept = TypeVar("_Kept")
 
@@ -55,12 +58,13 @@ class Api:
             pairs = ((fields.name_of(each), keep(each)) for each in fields.entries(document, "items"))
             return {name: kept for name, kept in pairs if name and kept}, fields.section(document, "metadata")
 
+        path = await self._path(kind)
         for _ in range(_LIST_ATTEMPTS):
             found: dict[str, _Kept] = {}
             query = {**selectors, "limit": str(PAGE_SIZE)}
             with contextlib.suppress(_GoneError):
                 while True:
-                    async with self._get(kind, query, ANSWER_SECONDS) as response:
+                    async with self._get(path, kind, query, ANSWER_SECONDS) as response:
                         items, metadata = await asyncio.to_thread(read, await response.aread())
                     found |= items
                     if not metadata.get("continue"):
@@ -74,10 +78,11 @@ class Api:
         """Each change: a name, and the object unless it is gone. It ends when it is time to list again."""
         query = {**selectors, "watch": "true", "allowWatchBookmarks": "true"}
         query["timeoutSeconds"] = str(WATCH_SECONDS)
+        path = await self._path(kind)
         with contextlib.suppress(_GoneError):
             while True:
                 started, query["resourceVersion"] = time.monotonic(), version
-                async with self._get(kind, query, WATCH_SECONDS + GRACE_SECONDS) as response:
+                async with self._get(path, kind, query, WATCH_SECONDS + GRACE_SECONDS) as response:
                     on_accepted()
                     async for line in self._lines(response):
                         event = self._parse(line)
@@ -92,12 +97,27 @@ class Api:
                 # A server that is shutting down ends every watch at once.
                 await asyncio.sleep(started + 1 - time.monotonic())
 
+    async def _path(self, kind: str) -> str:
+        """Raises NotFoundError for a kind of DRA's, if the server has no version that gpufleet reads."""
+        if kind not in _DRA_KINDS:
+            return f"api/v1/{kind}"
+        async with self._get(_DRA_GROUP, kind, {}, ANSWER_SECONDS) as response:
+            served = [
+                each.get("version")
+                for each in fields.entries(self._parse(await response.aread()), "versions")
+            ]
+        if version := next((each for each in _DRA_VERSIONS if each in served), None):
+            return f"{_DRA_GROUP}/{version}/{kind}"
+        raise self._refusal(kind, HTTPStatus.NOT_FOUND, {})
+
     @contextlib.asynccontextmanager
-    async def _get(self, kind: str, query: dict[str, str], patience: float) -> AsyncIterator[httpx2.Response]:
+    async def _get(
+        self, path: str, kind: str, query: dict[str, str], patience: float
+    ) -> AsyncIterator[httpx2.Response]:
         timeout = httpx2.Timeout(ANSWER_SECONDS, read=patience)
         try:
             async with self._client.stream(
-                "GET", f"api/v1/{kind}", params=query, timeout=timeout, extensions=self._extensions
+                "GET", path, params=query, timeout=timeout, extensions=self._extensions
             ) as response:
                 if response.status_code != HTTPStatus.OK:
                     status: Object = {}
@@ -140,6 +160,8 @@ class Api:
                 return errors.PermissionDeniedError(
                     f"{self._title} does not let the credential list and watch {kind}."
                 )
+            case HTTPStatus.NOT_FOUND if kind in _DRA_KINDS:
+                return errors.NotFoundError(f"{self._title} has no {kind}.")
             case HTTPStatus.BAD_REQUEST if said and status.get("kind") == "Status":
                 return errors.InvalidArgumentError(f"{self._title} refuses the selector: {said}.")
             case _:

@@ -21,6 +21,12 @@ def model_gb(vendor: str, name: str | None) -> int | None:
     return sizes.nominal_gb(None, name) if vendor == "nvidia" else _OTHER_SIZES_GB[vendor].get(name or "")
 
 
+def is_plausible(memory_mib: int, product: str | None, name: str | None) -> bool:
+    """Whether an NVIDIA card can have this memory. HAMi and Volcano can be set to scale their figure."""
+    sold_gb = gb_in_name(product or "") or model_gb("nvidia", name)
+    return memory_mib > 0 and sold_gb in (None, sizes.nominal_gb(memory_mib, name))
+
+
 def gb_in_name(name: str) -> int | None:
     """As in `nvidia-a100-80gb` or `1g.10gb`. A GH200's name has the memory of its CPU."""
     size = re.search(r"(?i)(?<![a-z0-9])([1-9][0-9]{0,2})gb(?![a-z0-9])", name)

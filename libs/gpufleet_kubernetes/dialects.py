@@ -68,6 +68,24 @@ def describe_slices(labels: Labels, profile: str) -> Description:
     return replace(_gfd(labels, f"mig-{profile}"), profile=profile)
 
 
+def described(product: str | None, vendor: str) -> Description:
+    """A device of which only the product's name is told."""
+    return Description(*_named(product, vendor), virtual=catalogue.vgpu_gb(product or "") is not None or None)
+
+
+def describe_passed_through(name: str) -> Description:
+    """From a vGPU's type, or from the PCI database's name, which starts with the chip: `GA102GL_A10`."""
+    product = re.sub(r"^[A-Z]{2}[0-9]{2,3}[A-Z]*[_ ]", "", name).replace("_", " ").strip("[]")
+    return Description() if name == "pgpu" else described(product, "nvidia")
+
+
+def is_for_vms(labels: Labels) -> bool:
+    """Whether NVIDIA's GPU Operator sets the node up for virtual machines, by its own label or by default."""
+    return labels.get("nvidia.com/gpu.workload.config", "").startswith("vm-") or any(
+        labels.get(f"nvidia.com/gpu.deploy.{part}") == "true" for part in ("vfio-manager", "vgpu-manager")
+    )
+
+
 def driver(labels: Labels, vendor: str) -> GpuDriver | None:
     version = cuda = None
     if vendor == "nvidia":

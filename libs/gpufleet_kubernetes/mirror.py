@@ -1,19 +1,21 @@
-"""Keeps a copy of a cluster's nodes and of what its pods hold, and tells what has changed."""
+"""Keeps a copy of a cluster's nodes, their devices and what holds them, and tells what has changed."""
 
 import asyncio
 import contextlib
 import random
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Container
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
-from gpufleet_kubernetes import nodes, pods
+from gpufleet_kubernetes import dra, nodes, pods, slices
 from gpufleet_kubernetes.fields import Object
 from gpufleet_kubernetes.pods import Claim
+from gpufleet_kubernetes.slices import Slice
+from gpufleet_kubernetes.watched import Watched
 from gpufleet_rpc import errors, lifecycle, logs
 
 if TYPE_CHECKING:
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 
 LONGEST_RETRY_SECONDS = 10.0
 _SHORTEST_RETRY_SECONDS = 0.2
+# Many clusters will never have DRA, or grant it, so it is asked for this many times less often than pods.
+_DRA_RETRY_FACTOR = 6
 _CONNECT_SECONDS = 20.0
 _HOLDING_PODS = {
     "fieldSelector": ",".join(
@@ -42,18 +46,20 @@ class Report:
 
 
 class Mirror:
-    def __init__(self, cluster: KubernetesCluster) -> None:
+    def __init__(self, cluster: KubernetesCluster, tolerated: Container[str] = ()) -> None:
         self.failure: str | None = None
         self._cluster = cluster
         self._selectors = {"labelSelector": cluster.selector}
         self._nodes: dict[str, Object] = {}
-        self._claims: dict[str, Claim] = {}
-        self._pods_refusal = ""
-        # The versions to watch from. None calls for a list.
+        self._tolerated = tolerated
+        self._pods = Watched[Claim]("pods", pods.claim_of, self._note_node_of, _HOLDING_PODS)
+        self._slices = Watched[Slice]("resourceslices", slices.slice_of, self._note_node_of)
+        self._resource_claims = Watched("resourceclaims", dra.claim_of, self._note_resource_claim)
+        # The version to watch from. None calls for a list of everything.
         self._nodes_version: str | None = None
-        self._pods_version: str | None = None
         self._is_watching = False
         self._changed_nodes: set[str] = set()
+        self._changed_pools: set[tuple[str, str]] = set()
         self._all_changed = False
         self._has_news = asyncio.Event()
 
@@ -69,7 +75,7 @@ class Mirror:
             started, self._is_watching = time.monotonic(), False
             failure = await self._attempt()
             # The cluster may come back restored from a backup, with versions that mean something else.
-            self._nodes_version = self._pods_version = None
+            self._nodes_version = None
             # When a watch that worked has ended, only a fresh attempt can show that the cluster is gone.
             if not self._is_watching:
                 self._set_failure(failure)
@@ -85,10 +91,33 @@ class Mirror:
         if self.failure:
             return Report(failure=self.failure)
         is_complete, self._all_changed = self._all_changed, False
+        pools, self._changed_pools = self._changed_pools, set()
+        claims, resource_claims = self._pods.snapshot(), self._resource_claims.snapshot()
+        why_no_pods, why_no_claims = self._pods.refusal, self._resource_claims.refusal
+        all_slices = self._slices.snapshot() or []
+        self._changed_nodes |= {each.node for each in all_slices if (each.driver, each.pool) in pools}
         names, self._changed_nodes = self._nodes.keys() if is_complete else self._changed_nodes, set()
         changed = {name: self._nodes.get(name) for name in names}
-        claims = list(self._claims.values())
-        return Report(await asyncio.to_thread(_instances, changed, claims, self._pods_refusal), is_complete)
+
+        def instances() -> dict[str, Instance | None]:
+            published = dra.by_node(changed, all_slices, resource_claims, why_no_claims)
+            by_node = defaultdict(list)
+            for claim in claims or ():
+                by_node[claim.node].append(claim)
+            return {
+                name: nodes.to_instance(
+                    node,
+                    None if claims is None else by_node[name],
+                    why_unknown=why_no_pods,
+                    published=published.get(name),
+                    tolerated=self._tolerated,
+                )
+                if node
+                else None
+                for name, node in changed.items()
+            }
+
+        return Report(await asyncio.to_thread(instances), is_complete)
 
     async def _attempt(self) -> str:
         """Returns why it has ended."""
@@ -96,7 +125,15 @@ class Mirror:
             async with self._connect() as api:
                 if self._nodes_version is None:
                     await self._list(api)
-                watches = [asyncio.create_task(each(api)) for each in (self._watch_nodes, self._watch_pods)]
+                watches = [
+                    asyncio.create_task(each)
+                    for each in (
+                        self._watch_nodes(api),
+                        self._pods.follow(api, LONGEST_RETRY_SECONDS),
+                        self._slices.follow(api, LONGEST_RETRY_SECONDS * _DRA_RETRY_FACTOR),
+                        self._resource_claims.follow(api, LONGEST_RETRY_SECONDS * _DRA_RETRY_FACTOR),
+                    )
+                ]
                 try:
                     ended, _ = await asyncio.wait(watches, return_when=asyncio.FIRST_COMPLETED)
                     ended.pop().result()
@@ -125,20 +162,14 @@ class Mirror:
             yield api
 
     async def _list(self, api: "Api") -> None:
-        """Pods first, so that no busy node is ever reported as idle."""
-        try:
-            await self._list_pods(api)
-        except errors.PermissionDeniedError as error:
-            self._pods_refusal = str(error)
+        """What holds devices comes first, so that no busy node is ever reported as idle."""
+        for each in (self._pods, self._resource_claims, self._slices):
+            await each.load(api)
         await self._list_nodes(api)
 
     async def _list_nodes(self, api: "Api") -> None:
         self._nodes, self._nodes_version = await api.list("nodes", self._selectors, nodes.essentials)
         self._note_all()
-
-    async def _list_pods(self, api: "Api") -> str:
-        self._claims, self._pods_version = await api.list("pods", _HOLDING_PODS, pods.claim_of)
-        return self._pods_version
 
     async def _watch_nodes(self, api: "Api") -> None:
         def accepted() -> None:
@@ -157,36 +188,22 @@ class Mirror:
             await asyncio.sleep(_SHORTEST_RETRY_SECONDS)
             await self._list_nodes(api)
 
-    async def _watch_pods(self, api: "Api") -> None:
-        while True:
-            try:
-                if (version := self._pods_version) is None:
-                    version = await self._list_pods(api)
-                    self._note_all()
-                async for name, pod in api.watch("pods", _HOLDING_PODS, version, self._set_pods_refusal):
-                    self._set_claim(name, pods.claim_of(pod) if pod else None)
-                await asyncio.sleep(_SHORTEST_RETRY_SECONDS)
-            except errors.PermissionDeniedError as error:
-                self._set_pods_refusal(str(error))
-                await asyncio.sleep(LONGEST_RETRY_SECONDS)
-            self._pods_version = None
+    def _note_node_of(self, item: Claim | Slice | None) -> None:
+        if item is None:
+            self._note_all()
+        elif item.node in self._nodes:
+            self._note(item.node)
 
-    def _set_claim(self, pod: str, claim: Claim | None) -> None:
-        before = self._claims.pop(pod, None)
-        if claim:
-            self._claims[pod] = claim
-        for each in (before, claim):
-            if each and before != claim and each.node in self._nodes:
-                self._note(each.node)
+    def _note_resource_claim(self, claim: dra.ResourceClaim | None) -> None:
+        if claim is None:
+            self._note_all()
+        else:
+            self._changed_pools |= {(driver, pool) for driver, pool, _ in claim.devices}
+            self._has_news.set()
 
     def _set_failure(self, failure: str | None) -> None:
         if failure != self.failure:
             self.failure = failure
-            self._note_all()
-
-    def _set_pods_refusal(self, refusal: str = "") -> None:
-        if refusal != self._pods_refusal:
-            self._pods_refusal = refusal
             self._note_all()
 
     def _note(self, node: str) -> None:
@@ -196,17 +213,3 @@ class Mirror:
     def _note_all(self) -> None:
         self._all_changed = True
         self._has_news.set()
-
-
-def _instances(
-    changed: dict[str, Object | None], claims: list[Claim], pods_refusal: str
-) -> dict[str, Instance | None]:
-    by_node = defaultdict(list)
-    for claim in claims:
-        by_node[claim.node].append(claim)
-    return {
-        name: nodes.to_instance(node, None if pods_refusal else by_node[name], why_unknown=pods_refusal)
-        if node
-        else None
-        for name, node in changed.items()
-    }

@@ -1,4 +1,4 @@
-"""Nodes from a file, as `kubectl get nodes,pods -A -o json` or `-o yaml` prints them."""
+"""Nodes, with their pods, slices and claims, from a file as `kubectl get -o json` or `-o yaml` prints."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import gpufleet_documents
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_kubernetes import fields, nodes, pods
+from gpufleet_kubernetes import dra, fields, nodes, pods, slices
 from gpufleet_kubernetes.fields import Object
 from gpufleet_rpc.errors import FailedPreconditionError, quoted
 
@@ -34,10 +34,26 @@ def read(path: Path) -> list[Instance]:
     for number, (_, pod) in enumerate(by_kind["Pod"]):
         if claim := pods.claim_of(pod):
             claims[claim.node][claim.pod or str(number)] = claim
+    by_name = _by_name(by_kind["Node"])
+    published = dra.by_node(
+        by_name,
+        filter(None, (slices.slice_of(item) for _, item in by_kind["ResourceSlice"])),
+        _resource_claims(by_kind),
+    )
     return [
-        nodes.to_instance(node, claims[name].values() if by_kind["Pod"] else None)
-        for name, node in sorted(_by_name(by_kind["Node"]).items())
+        nodes.to_instance(
+            node, claims[name].values() if by_kind["Pod"] else None, published=published.get(name)
+        )
+        for name, node in sorted(by_name.items())
     ]
+
+
+def _resource_claims(by_kind: dict[str, list[tuple[str, Object]]]) -> list[dra.ResourceClaim] | None:
+    """None if the file has none, although its pods name some."""
+    if by_kind["ResourceClaim"]:
+        return list(filter(None, (dra.claim_of(item) for _, item in by_kind["ResourceClaim"])))
+    is_named = any(fields.section(pod, "spec").get("resourceClaims") for _, pod in by_kind["Pod"])
+    return None if is_named else []
 
 
 def _objects(value: object, place: str, implied_kind: str = "") -> Iterator[tuple[str, str, Object]]:

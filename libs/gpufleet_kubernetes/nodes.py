@@ -2,53 +2,86 @@
 
 import ipaddress
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 
+from gpufleet.common.v1.accelerator_pb2 import GpuDriver
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.problem_pb2 import Problem
-from gpufleet.inventory.v1 import kubernetes_pb2
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
+from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesNode
 from gpufleet_accelerators import health, limits, values
 from gpufleet_accelerators.findings import Findings
 from gpufleet_accelerators.main_driver import main_driver
-from gpufleet_kubernetes import dialects, fields, pools, problems, quantities, resources, usage
+from gpufleet_kubernetes import (
+    checks,
+    conditions,
+    dialects,
+    fields,
+    hami,
+    hardware,
+    problems,
+    quantities,
+    resources,
+    scheduling,
+    slices,
+    usage,
+)
 from gpufleet_kubernetes.dialects import Labels
+from gpufleet_kubernetes.dra import Published
 from gpufleet_kubernetes.fields import Object
+from gpufleet_kubernetes.hardware import Hardware
 from gpufleet_kubernetes.pods import Claim
-from gpufleet_kubernetes.pools import Amount, Hardware
+from gpufleet_kubernetes.pools import Amount, Pool, Source
 from gpufleet_rpc.errors import quoted
 
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 _NUMERIC_LABEL = re.compile(
     r"(nvidia\.com/|gpu\.nvidia\.com/|karpenter\..*-gpu-)(.+\.)?(count|memory|replicas)"
 )
-_SAID_BY_CONDITIONS = {f"node.kubernetes.io/{key}" for key in ("unschedulable", "not-ready", "unreachable")}
 _MAX_LISTED = 16
 
 
-def to_instance(node: Object, claims: Collection[Claim] | None = None, *, why_unknown: str = "") -> Instance:
+def to_instance(
+    node: Object,
+    claims: Collection[Claim] | None = None,
+    *,
+    why_unknown: str = "",
+    published: Published | None = None,
+    tolerated: Container[str] = (),
+) -> Instance:
     """Never fails. `claims` are those of the node's pods; without them, use is unknown."""
-    name = fields.name_of(node)
+    name, published = fields.name_of(node), published or Published()
     labels = fields.texts(fields.section(node, "metadata", "labels"))
     status = fields.section(node, "status")
     capacity = fields.texts(fields.section(status, "capacity"))
     allocatable = fields.texts(fields.section(status, "allocatable")) if "allocatable" in status else capacity
     amounts = _amounts(capacity, allocatable)
-    found = dict(_hardware(amounts, labels))
+    found = dict(_hardware(amounts, labels, fields.section(node, "metadata", "annotations"), published))
+    pools = sorted(
+        (pool for each in found.values() for pool in each.pools), key=lambda pool: pool.resource.name
+    )
     instance = Instance(status=INSTANCE_STATUS_ONLINE, info=_host(status, allocatable | capacity))
-    for hardware in found.values():
-        instance.kubernetes.resources.extend(hardware.resources)
-    instance.kubernetes.resources.sort(key=lambda resource: resource.name)
-    general = list(_note_scheduling(node, instance.kubernetes))
-    if faults := _faults(labels, capacity, allocatable):
-        general.append(problems.node_malformed(name, faults))
-    if claims is not None:
-        instance.usage.SetInParent()
-        for resource in instance.kubernetes.resources:
-            instance.usage.accelerators.extend(usage.assign(resource, claims, amounts))
-    elif why_unknown and found:
+    own_taints = {*amounts, *(resources.USUAL[vendor] for vendor in found)}
+    general = scheduling.note(node, instance.kubernetes, own_taints, tolerated)
+    general += _note_faults(node, instance.kubernetes, found.values())
+    if malformed := _malformed(labels, capacity, allocatable):
+        general.append(problems.node_malformed(name, malformed))
+    _note_use(instance, pools, claims, amounts, published)
+    if claims is None and why_unknown and found:
         general.append(problems.pods_unreadable(why_unknown))
-    _fill(instance, [_findings(name, vendor, each, labels) for vendor, each in found.items()], general)
+    if published.why_unknown:
+        general.append(problems.claims_unreadable(published.why_unknown))
+    instance.kubernetes.resources.extend(pool.resource for pool in pools)
+    unread = [
+        each
+        for each in sorted(allocatable)
+        if resources.is_unread(each) and quantities.count(allocatable[each])
+    ]
+    vendors = [
+        checks.findings(name, vendor, each, _driver(vendor, labels, published), unread)
+        for vendor, each in found.items()
+    ]
+    _fill(instance, vendors, general)
     limits.cap_text(instance.info)
     instance.name = instance.kubernetes.name = name
     return instance
@@ -60,13 +93,13 @@ def essentials(node: Object) -> Object:
     def part(source: Object, *keys: str) -> dict[str, object]:
         return {key: source[key] for key in keys if key in source}
 
-    status = fields.section(node, "status")
-    ready = [each for each in fields.entries(status, "conditions") if each.get("type") == "Ready"]
+    metadata, status = fields.section(node, "metadata"), fields.section(node, "status")
+    telling = [each for each in conditions.of(node) if each["type"] == "Ready" or conditions.is_fault(each)]
     return {
-        "metadata": part(fields.section(node, "metadata"), "name", "labels"),
+        "metadata": part(metadata, "name", "labels")
+        | {"annotations": part(fields.section(metadata, "annotations"), *hami.NODE_ANNOTATIONS)},
         "spec": part(fields.section(node, "spec"), "unschedulable", "taints"),
-        "status": part(status, "capacity", "allocatable", "addresses", "nodeInfo")
-        | {"conditions": [part(each, "type", "status", "reason") for each in ready]},
+        "status": part(status, "capacity", "allocatable", "addresses", "nodeInfo") | {"conditions": telling},
     }
 
 
@@ -80,15 +113,18 @@ def _amounts(capacity: Mapping[str, str], allocatable: Mapping[str, str]) -> dic
     return amounts
 
 
-def _hardware(amounts: Mapping[str, Amount], labels: Labels) -> Iterator[tuple[str, Hardware]]:
+def _hardware(
+    amounts: Mapping[str, Amount], labels: Labels, annotations: Object, published: Published
+) -> Iterator[tuple[str, Hardware]]:
     by_vendor = {
         vendor: {name: amount for name, amount in amounts.items() if resources.vendor_of(name) == vendor}
         for vendor in resources.VENDORS
     }
-    main = next((vendor for vendor, own in by_vendor.items() if own), None)
+    with_slices = {slices.VENDORS[driver] for driver in published.devices}
+    main = next((vendor for vendor, own in by_vendor.items() if own or vendor in with_slices), None)
     for vendor, own in by_vendor.items():
-        if hardware := pools.find(vendor, own, labels, is_main=vendor == main):
-            yield vendor, hardware
+        if found := hardware.find(vendor, own, labels, annotations, published, is_main=vendor == main):
+            yield vendor, found
 
 
 def _host(status: Object, capacity: Mapping[str, str]) -> InstanceInfo:
@@ -116,36 +152,40 @@ def _is_ip(text: str) -> bool:
     return True
 
 
-def _note_scheduling(node: Object, noted: kubernetes_pb2.KubernetesNode) -> Iterable[Problem]:
-    name, spec = fields.name_of(node), fields.section(node, "spec")
-    conditions = map(fields.texts, fields.entries(fields.section(node, "status"), "conditions"))
-    ready = next((each for each in conditions if each.get("type") == "Ready"), {"status": "True"})
-    noted.not_ready = ready.get("status", "").lower() != "true"
-    noted.cordoned = fields.text(spec.get("unschedulable")).lower() == "true"
-    # Pods that ask for an accelerator are given a toleration of its taint.
-    tolerated = {resource.name for resource in noted.resources}
-    tolerated |= {resources.USUAL[vendor] for vendor in map(resources.vendor_of, tolerated) if vendor}
-    if noted.not_ready or noted.cordoned:
-        tolerated |= _SAID_BY_CONDITIONS
-    taints = [
-        f"{taint.get('key', '')}:{taint['effect']}"
-        for taint in map(fields.texts, fields.entries(spec, "taints"))
-        if taint.get("effect") in ("NoSchedule", "NoExecute") and taint.get("key") not in tolerated
+def _note_faults(node: Object, noted: KubernetesNode, found: Collection[Hardware]) -> list[Problem]:
+    """A condition does not tell which accelerator is at fault, so all are out."""
+    # On a node that never had an accelerator, a condition such as `GPUReady` is rightly False.
+    faults = [
+        each
+        for each in conditions.of(node)
+        if conditions.is_fault(each) and (found or each["status"] == "True")
     ][:_MAX_LISTED]
-    reasons = {}
-    if noted.not_ready:
-        reasons["not ready"] = problems.node_not_ready(name, ready.get("reason", ""))
-    if noted.cordoned:
-        reasons["cordoned"] = problems.node_cordoned(name)
-    if taints:
-        reasons[f"tainted with {taints[0]}"] = problems.node_tainted(name, taints)
-    noted.schedulable = not reasons
-    if reasons:
-        noted.unschedulable_reason = ", ".join(reasons)
-    return reasons.values()
+    noted.fault_conditions.extend(f"{each['type']}={each['status']}" for each in faults)
+    for accelerator in (each for own in found for each in own.accelerators):
+        accelerator.allocatable &= not faults
+    return [problems.gpu_fault_condition(fields.name_of(node), each) for each in faults]
 
 
-def _faults(labels: Labels, *amounts: Mapping[str, str]) -> list[str]:
+def _note_use(
+    instance: Instance,
+    pools: list[Pool],
+    claims: Collection[Claim] | None,
+    amounts: Mapping[str, Amount],
+    published: Published,
+) -> None:
+    if claims is not None:
+        instance.usage.SetInParent()
+    for pool in pools:
+        is_known = claims is not None and (published.is_use_known or pool.source is not Source.DRA)
+        if uses := usage.assign(pool, claims or (), amounts, is_known=is_known):
+            instance.usage.accelerators.extend(uses)
+
+
+def _driver(vendor: str, labels: Labels, published: Published) -> GpuDriver | None:
+    return dialects.driver(labels, vendor) or (published.gpu_driver if vendor == "nvidia" else None)
+
+
+def _malformed(labels: Labels, *amounts: Mapping[str, str]) -> list[str]:
     bad = {key: text for key, text in labels.items() if _NUMERIC_LABEL.fullmatch(key)}
     bad = {key: text for key, text in bad.items() if values.number(text) is None}
     for each in amounts:
@@ -154,28 +194,6 @@ def _faults(labels: Labels, *amounts: Mapping[str, str]) -> list[str]:
             if is_read and quantities.count(text, 2**20 if name == "memory" else 1) is None:
                 bad[name] = text
     return [f"{key}={quoted(text)}" for key, text in sorted(bad.items())[:_MAX_LISTED]]
-
-
-def _findings(node: str, vendor: str, hardware: Hardware, labels: Labels) -> Findings:
-    findings = Findings(vendor, hardware.accelerators, dialects.driver(labels, vendor))
-    by_id = {each.id: each for each in hardware.accelerators}
-    for resource in hardware.resources:
-        if not resource.capacity:
-            findings.report(problems.gpu_resource_missing(resource.name))
-            continue
-        for each in (by_id[each] for each in resource.accelerator_ids if not by_id[each].allocatable):
-            findings.report(problems.gpu_unhealthy(resource.name), each)
-    is_unknown = {
-        "model": any(not each.name for each in hardware.accelerators),
-        "number": not hardware.is_counted,
-        "memory": any(not each.nominal_memory_gb for each in hardware.accelerators),
-        "driver version": vendor in ("nvidia", "amd") and not (findings.driver and findings.driver.version),
-    }
-    if hardware.accelerators and (unknown := [what for what, holds in is_unknown.items() if holds]):
-        findings.report(problems.gpu_labels_missing(node, vendor, unknown))
-    if hardware.count > len(hardware.accelerators):
-        findings.report(problems.too_many_accelerators(hardware.count))
-    return findings
 
 
 def _fill(instance: Instance, vendors: list[Findings], general: list[Problem]) -> None:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from gpufleet_kubernetes import fields, quantities, resources
+from gpufleet_kubernetes import fields, hami, quantities, resources
 from gpufleet_kubernetes.fields import Object
 
 FINISHED_PHASES = ("Succeeded", "Failed")
@@ -17,6 +17,7 @@ class Claim:
     pod: str
     node: str
     requests: Mapping[str, int]
+    shares: tuple[hami.Share, ...] = ()
 
 
 def claim_of(pod: Object) -> Claim | None:
@@ -26,7 +27,14 @@ def claim_of(pod: Object) -> Claim | None:
     if not node or fields.section(pod, "status").get("phase") in FINISHED_PHASES:
         return None
     requests = _peak(spec) + _accelerators(fields.section(spec, "overhead"))
-    return Claim(fields.name_of(pod), node, dict(requests)) if requests else None
+    # What the scheduler has turned into a ResourceClaim is counted there.
+    converted = fields.section(pod, "status", "extendedResourceClaimStatus")
+    for mapping in fields.entries(converted, "requestMappings"):
+        del requests[fields.text(mapping.get("resourceName"))]
+    if not requests:
+        return None
+    shares = hami.shares(fields.section(pod, "metadata", "annotations"))
+    return Claim(fields.name_of(pod), node, dict(requests), shares)
 
 
 def _peak(spec: Object) -> Counter[str]:

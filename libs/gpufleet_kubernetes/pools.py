@@ -1,17 +1,22 @@
-"""Finds the devices behind a vendor's resources, which may count cards, shares of them or slices."""
+"""Finds the devices behind a resource, which may count cards, shares of them or slices."""
 
+import enum
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.inventory.v1 import kubernetes_pb2 as api
 from gpufleet.inventory.v1.kubernetes_pb2 import NodeResource
-from gpufleet_accelerators import sizes
 from gpufleet_accelerators.limits import MAX_ACCELERATORS
-from gpufleet_kubernetes import catalogue, dialects, resources
+from gpufleet_kubernetes import dialects, hami, resources, slices
+from gpufleet_kubernetes.devices import Device
 from gpufleet_kubernetes.dialects import Description, Labels
+from gpufleet_kubernetes.fields import Object
+
+# A node of two models often has twice the cards that its label counts, and seldom a higher multiple.
+_FEWEST_UNLABELLED_SHARES = 3
 
 
 @dataclass(frozen=True)
@@ -20,79 +25,178 @@ class Amount:
     allocatable: int
 
 
-@dataclass
+class Source(enum.IntEnum):
+    """What advertises a pool. Where two hand out the same cards, the first describes them."""
+
+    DRA = enum.auto()
+    SHARING_PLUGIN = enum.auto()
+    DEVICE_PLUGIN = enum.auto()
+    VM_PLUGIN = enum.auto()
+
+
+@dataclass(eq=False)
 class Pool:
     """One resource and its devices."""
 
     resource: NodeResource
+    source: Source
     models: list[Description]
     count: int
+    # The devices that the cluster names. Of the rest it tells only how many there are.
+    named: list[Device] = field(default_factory=list)
     # False if it is shared and nothing tells among how many cards. It has at least one.
-    is_counted: bool
+    is_counted: bool = True
+    # Set if the resource has more than the labels account for: their count of its cards.
+    disputed_count: int = 0
+    # Other resources that hand out the same devices.
+    aliases: list[str] = field(default_factory=list)
+    # Set by `list_devices`.
+    devices: list[Device] = field(default_factory=list)
+
+    @property
+    def profile(self) -> str | None:
+        return self.models[0].profile
+
+    @property
+    def is_for_vms(self) -> bool:
+        return self.resource.sharing == api.SHARING_VIRTUAL_MACHINES
+
+    def answers_to(self, resource: str) -> bool:
+        return resource in (self.resource.name, *self.aliases)
+
+    def may_overlap(self, other: "Pool") -> bool:
+        """Intel's Gaudis and GPUs are different cards, and so are those that are bound to VFIO."""
+        is_same_family = ("gaudi" in self.resource.name) == ("gaudi" in other.resource.name)
+        return is_same_family and Source.VM_PLUGIN not in (self.source, other.source)
+
+    def absorb(self, other: "Pool") -> None:
+        """Takes in another resource for the same devices. What either finds unhealthy is out."""
+        self.aliases.append(other.resource.name)
+        unhealthy = (other.resource.capacity - other.resource.allocatable) // other.resource.replicas
+        healthy = max(0, self.count - unhealthy) * self.resource.replicas
+        self.resource.allocatable = min(self.resource.allocatable, healthy)
+
+    def list_devices(self, limit: int) -> None:
+        """Sets `devices` and the resource's ids. In those, the healthy and the held come first."""
+        resource = self.resource
+        unnamed = numbered(resource.name, self.models, self.count)[len(self.named) :]
+        devices = {each.id: each for each in [*self.named, *unnamed][:limit]}
+        for number, each in enumerate(
+            sorted(devices.values(), key=lambda each: (not each.is_usable, not each.holders))
+        ):
+            resource.accelerator_ids.append(each.id)
+            if each.is_usable and number * resource.replicas >= resource.allocatable:
+                devices[each.id] = replace(each, is_healthy=False)
+        self.devices = list(devices.values())
 
 
-@dataclass
-class Hardware:
-    """One vendor's part of a node."""
-
-    accelerators: list[Accelerator]
-    resources: list[NodeResource]
-    # More than there are accelerators, if the list was cut short.
-    count: int
-    is_counted: bool
-
-
-def find(vendor: str, amounts: Mapping[str, Amount], labels: Labels, *, is_main: bool) -> Hardware | None:
-    """`amounts` has the vendor's resources with any capacity. None if nothing speaks of the vendor."""
-    models = dialects.describe(labels, vendor, is_main=is_main)
-    is_labelled = any(each.product or each.name or each.count for each in models)
-    if not (
-        amounts or is_labelled or (vendor == "nvidia" and labels.get("nvidia.com/gpu.present") == "true")
-    ):
-        return None
-    # Neuron's resources are names for the same chips.
-    names = sorted(amounts, key=lambda name: (name == resources.NEURON_CORES, name))
-    pools = [_pool(name, amounts, models, labels) for name in (names[:1] if vendor == "aws" else names)]
-    pools = pools or [_pool(resources.USUAL[vendor], {}, models, labels)]
-    sliced = [pool for pool in pools if pool.resource.sharing == api.SHARING_MIG_MIXED]
-    whole = [pool for pool in pools if pool not in sliced]
-    unclaimed = max(0, sum(each.count or 0 for each in models) - sum(pool.count for pool in whole))
-    if not sliced:
-        pools[0].count += unclaimed
-    return _hardware(vendor, pools, models, split_cards=unclaimed if sliced else 0)
+def of_resource(
+    name: str, amounts: Mapping[str, Amount], models: list[Description], labels: Labels, annotations: Object
+) -> Pool:
+    """The pool of a device plugin."""
+    amount = amounts.get(name, Amount(0, 0))
+    resource = NodeResource(name=name, capacity=amount.capacity, allocatable=amount.allocatable, replicas=1)
+    if resources.is_for_vms(name):
+        resource.sharing = api.SHARING_VIRTUAL_MACHINES
+        model = dialects.describe_passed_through(name.partition("/")[2])
+        return Pool(resource, Source.VM_PLUGIN, [model], amount.capacity)
+    source = Source.SHARING_PLUGIN if name in resources.SHARES else Source.DEVICE_PLUGIN
+    models, cards = _models(name, amounts, models, labels), hami.cards(annotations, name)
+    if cards and _is_current(cards, amount.capacity, models[0]):
+        resource.replicas = max(card.shares for card in cards)
+        resource.sharing = _sharing(name, cards[0].model, is_shared=resource.replicas > 1)
+        count = max(len(cards), amount.capacity // resource.replicas)
+        return Pool(resource, source, models, count, [_labelled(card, models) for card in cards])
+    if source is Source.SHARING_PLUGIN or cards == []:
+        # The labeller knows nothing of these shares.
+        models = [replace(models[0], replicas=None, strategy="time-slicing")]
+    return _counted(Pool(resource, source, models, 0), is_whole=f"{name}.shared" in amounts)
 
 
-def _pool(name: str, amounts: Mapping[str, Amount], models: list[Description], labels: Labels) -> Pool:
-    amount, profile, model = amounts.get(name, Amount(0, 0)), resources.profile_of(name), models[0]
-    is_slices = bool(profile) and resources.vendor_of(name) == "nvidia"
-    if profile and is_slices:
+def of_driver(driver: str, devices: list[Device], models: list[Description]) -> Iterator[Pool]:
+    """The pools of a DRA driver: one for whole cards, one for each profile, and one for virtual machines."""
+    is_nvidia = slices.VENDORS[driver] == "nvidia"
+    by_kind = defaultdict(list)
+    for each in devices:
+        profile = each.model.profile
+        if each.is_for_vms:
+            kind = f"{driver}/vfio", api.SHARING_VIRTUAL_MACHINES
+        elif profile and is_nvidia:
+            kind = f"{driver}/mig-{profile}", api.SHARING_MIG_MIXED
+        elif profile:
+            kind = f"{driver}/{profile.lower()}", api.SHARING_PARTITIONS
+        else:
+            kind = driver, api.SHARING_VGPU if each.model.virtual else api.SHARING_NONE
+        by_kind[kind].append(_labelled(each, models))
+    for (name, sharing), named in sorted(by_kind.items()):
+        usable = sum(each.is_usable for each in named)
+        resource = NodeResource(
+            name=name, capacity=len(named), allocatable=usable, replicas=1, sharing=sharing
+        )
+        yield Pool(resource, Source.DRA, [named[0].model], len(named), named)
+
+
+def numbered(prefix: str, models: list[Description], count: int) -> list[Device]:
+    """GPU Feature Discovery labels one model a node, so devices beyond its count are of another."""
+    each = itertools.chain(
+        *(itertools.repeat(model, model.count or MAX_ACCELERATORS) for model in models),
+        itertools.repeat(Description()),
+    )
+    return [Device(f"{prefix}#{number}", next(each)) for number in range(min(count, MAX_ACCELERATORS))]
+
+
+def _models(
+    name: str, amounts: Mapping[str, Amount], models: list[Description], labels: Labels
+) -> list[Description]:
+    profile, model = resources.profile_of(name), models[0]
+    if profile and resources.vendor_of(name) == "nvidia":
         card = replace(model, profile=None, replicas=None, strategy=None)
-        models = [dialects.describe_slices(labels, profile).filled_from(card)]
-    elif profile:
+        return [dialects.describe_slices(labels, profile).filled_from(card)]
+    if profile:
         # Where cards are split in several ways, nothing tells which size goes with which.
         model = Description(profile=None if profile == "spx" else profile.upper(), replicas=1)
         if len(amounts) == len(models) == 1:
-            model = replace(models[0], profile=model.profile)
-        elif len({each.name for each in models}) == 1:
-            model = replace(model, product=models[0].product, name=models[0].name)
-        models = [model]
-    elif name == resources.NEURON_CORES:
-        models = [Description(name=model.name, profile="NeuronCore")]
-    model = models[0]
-    # Where only some cards are shared, those have the resource with the longer name.
-    is_whole = f"{name}.shared" in amounts
-    in_shares = not is_whole and (name.endswith(".shared") or model.strategy in ("time-slicing", "mps"))
-    replicas = 1 if is_whole else _replicas(amount.capacity, model, in_shares=in_shares)
-    sharing = _sharing(name, model, is_shared=in_shares or replicas > 1)
-    resource = NodeResource(
-        name=name,
-        capacity=amount.capacity,
-        allocatable=amount.allocatable,
-        replicas=replicas,
-        sharing=api.SHARING_MIG_MIXED if is_slices else sharing,
+            return [replace(models[0], profile=model.profile)]
+        if len({each.name for each in models}) == 1:
+            return [replace(model, product=models[0].product, name=models[0].name)]
+        return [model]
+    return [Description(name=model.name, profile="NeuronCore")] if name == resources.NEURON_CORES else models
+
+
+def _is_current(cards: list[Device], capacity: int, model: Description) -> bool:
+    """A register stays on the node when HAMi is removed, and the capacity then no longer fits it."""
+    if capacity == sum(card.shares for card in cards):
+        return True
+    is_explained = capacity <= len(cards) or capacity == (model.count or 0) * (model.replicas or 1)
+    return not is_explained and capacity % cards[0].shares == 0
+
+
+def _labelled(device: Device, models: list[Description]) -> Device:
+    """Adds what the labels tell of a named device's model."""
+    own = device.model
+    alike = [each for each in models if own.name in (None, each.name) and each.profile in (None, own.profile)]
+    return replace(
+        device,
+        model=own.filled_from(alike[0]) if len(alike) == 1 else own,
+        card=device.card and _labelled(device.card, models),
     )
-    is_counted = not in_shares or bool(model.replicas or model.count)
-    return Pool(resource, models, math.ceil(amount.capacity / replicas), is_counted)
+
+
+def _counted(pool: Pool, *, is_whole: bool) -> Pool:
+    """Sets how many devices a pool has. It `is_whole` if the shared cards have a resource of their own."""
+    resource, model = pool.resource, pool.models[0]
+    name, is_nvidia = resource.name, resources.vendor_of(resource.name) == "nvidia"
+    labelled = (model.count or 0) * (model.replicas or 0)
+    if is_nvidia and 0 < labelled < resource.capacity:
+        pool.disputed_count = model.count or 0
+        if resource.capacity % labelled == 0 and resource.capacity // labelled >= _FEWEST_UNLABELLED_SHARES:
+            model = replace(model, replicas=None)
+    in_shares = not is_whole and (name.endswith(".shared") or model.strategy in ("time-slicing", "mps"))
+    resource.replicas = 1 if is_whole else _replicas(resource.capacity, model, in_shares=in_shares)
+    resource.sharing = _sharing(name, model, is_shared=in_shares or resource.replicas > 1)
+    pool.count = math.ceil(resource.capacity / resource.replicas)
+    pool.is_counted = not in_shares or bool(model.replicas or model.count)
+    return pool
 
 
 def _replicas(capacity: int, model: Description, *, in_shares: bool) -> int:
@@ -104,67 +208,10 @@ def _replicas(capacity: int, model: Description, *, in_shares: bool) -> int:
 
 def _sharing(name: str, model: Description, *, is_shared: bool) -> api.Sharing.ValueType:
     is_nvidia = resources.vendor_of(name) == "nvidia"
+    if is_nvidia and resources.profile_of(name):
+        return api.SHARING_MIG_MIXED
     if model.profile:
         return api.SHARING_MIG_SINGLE if is_nvidia else api.SHARING_PARTITIONS
     if is_shared:
         return api.SHARING_MPS if model.strategy == "mps" else api.SHARING_TIME_SLICING
     return api.SHARING_VGPU if model.virtual and is_nvidia else api.SHARING_NONE
-
-
-def _hardware(vendor: str, pools: list[Pool], models: list[Description], split_cards: int) -> Hardware:
-    accelerators: list[Accelerator] = []
-
-    def add(prefix: str, described: list[Description], count: int) -> list[Accelerator]:
-        first = len(accelerators)
-        for number, model in zip(range(min(count, MAX_ACCELERATORS - first)), _each(described), strict=False):
-            accelerators.append(_accelerator(f"{prefix}#{number}", vendor, model))
-        return accelerators[first:]
-
-    cards = add("nvidia.com/mig", models, split_cards)
-    for pool in pools:
-        resource = pool.resource
-        for number, each in enumerate(add(resource.name, pool.models, pool.count)):
-            each.allocatable = number * resource.replicas < resource.allocatable
-            # With several split cards, the node does not tell which has which slices.
-            if split_cards == 1 and resource.sharing == api.SHARING_MIG_MIXED:
-                each.parent_id = cards[0].id
-            resource.accelerator_ids.append(each.id)
-    count = split_cards + sum(pool.count for pool in pools)
-    is_counted = all(pool.is_counted for pool in pools)
-    return Hardware(accelerators, [pool.resource for pool in pools], count, is_counted)
-
-
-def _each(models: list[Description]) -> Iterator[Description]:
-    """GPU Feature Discovery labels one model a node, so devices beyond its count are of another."""
-    for model in models:
-        yield from itertools.repeat(model, model.count or MAX_ACCELERATORS)
-    yield from itertools.repeat(Description())
-
-
-def _accelerator(accelerator_id: str, vendor: str, model: Description) -> Accelerator:
-    return Accelerator(
-        id=accelerator_id,
-        vendor=vendor,
-        name=model.name,
-        product=model.product,
-        memory_mib=model.memory_mib,
-        nominal_memory_gb=_nominal_gb(vendor, model),
-        profile=model.profile,
-        pci_id=model.pci_id,
-        compute_capability=model.compute_capability,
-        virtual=bool(model.virtual),
-        whole_host_only=vendor == "google",
-    )
-
-
-def _nominal_gb(vendor: str, model: Description) -> int | None:
-    if model.profile:
-        return catalogue.gb_in_name(model.profile) or sizes.nominal_gb(model.memory_mib)
-    product = model.product or ""
-    return (
-        catalogue.vgpu_gb(product)
-        or (model.memory_mib and sizes.nominal_gb(model.memory_mib, model.name))
-        or catalogue.gb_in_name(product)
-        or catalogue.model_gb(vendor, model.name)
-        or model.implied_gb
-    )

@@ -4,10 +4,21 @@ import re
 
 NEURON_DEVICES = ("aws.amazon.com/neuron", "aws.amazon.com/neurondevice")
 NEURON_CORES = "aws.amazon.com/neuroncore"
+HAMI_SHARES, VOLCANO_SHARES = "nvidia.com/vgpu", "volcano.sh/vgpu-number"
+SHARES = (HAMI_SHARES, VOLCANO_SHARES)
+# KubeVirt's plugin names a card as the PCI database does, and a vGPU by its type. Kata's says `pgpu`.
+_FOR_VMS = re.compile(
+    r"nvidia\.com/(?:pgpu|(?:GRID|NVIDIA)_.*-[0-9]+[ABCQ](?:ME)?"
+    r"|[A-Z]{2}[0-9]{2,3}[A-Z]*_(?!(?i:.*(?:nvswitch|audio|usb))).+)"
+)
+_UNREAD = re.compile(r"(?!nvidia\.com/).+/(?:[a-z]?gpu|[cq]?gpu-(?:number|count|mem|memory|core)|vcuda-core)")
 # A vendor's domain has other resources too, such as network cards. Labels that name no vendor describe
 # the first of these that a node has.
 _NAMES = {
-    "nvidia": re.compile(r"nvidia\.com/(?:gpu|mig-(?P<profile>[0-9].*?))(?:\.shared)?"),
+    "nvidia": re.compile(
+        r"nvidia\.com/(?:gpu|mig-(?P<profile>[0-9].*?))(?:\.shared)?|"
+        + "|".join([*map(re.escape, SHARES), _FOR_VMS.pattern])
+    ),
     "amd": re.compile(r"amd\.com/(?:gpu|(?P<profile>[a-z]px)_nps[0-9]+)"),
     "google": re.compile(r"google\.com/tpu"),
     "aws": re.compile(r"aws\.amazon\.com/neuron(?:device|core)?"),
@@ -26,6 +37,15 @@ USUAL = {
 def vendor_of(resource: str) -> str | None:
     """None if it is no accelerator."""
     return next((vendor for vendor, names in _NAMES.items() if names.fullmatch(resource)), None)
+
+
+def is_for_vms(resource: str) -> bool:
+    return bool(_FOR_VMS.fullmatch(resource))
+
+
+def is_unread(resource: str) -> bool:
+    """Whether it is another scheduler's name for GPUs, such as `aliyun.com/gpu-mem`."""
+    return bool(_UNREAD.fullmatch(resource)) and not vendor_of(resource)
 
 
 def profile_of(resource: str) -> str | None:

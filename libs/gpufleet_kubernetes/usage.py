@@ -1,31 +1,89 @@
-"""Spreads pods' requests over a node's devices. Kubernetes tells how many are held, and not which."""
+"""Puts pods on a pool's devices. Where it is not told which they hold, they fill one after another."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
-from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_POD, AcceleratorUsage
+from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_POD, AcceleratorUsage, Holder
 from gpufleet.inventory.v1.kubernetes_pb2 import NodeResource
 from gpufleet_kubernetes import resources
+from gpufleet_kubernetes.devices import Device
 from gpufleet_kubernetes.pods import Claim
-from gpufleet_kubernetes.pools import Amount
+from gpufleet_kubernetes.pools import Amount, Pool
 
 _MAX_HOLDERS = 32
 
 
+@dataclass
+class _Use:
+    device: Device
+    capacity: int
+    taken: int = 0
+    memory: int = 0
+    cores: int = 0
+    holders: list[str] = field(default_factory=list)
+
+    @property
+    def free(self) -> int:
+        """A shared card that has no memory or cores left takes no further pod, whatever its shares."""
+        is_full = 0 < self.device.memory <= self.memory or 0 < self.device.cores <= self.cores
+        return 0 if is_full else max(0, self.capacity - self.taken)
+
+    def take(self, pod: str, units: int) -> None:
+        self.taken += units
+        if pod not in self.holders[:_MAX_HOLDERS]:
+            self.holders.append(pod)
+
+
 def assign(
-    resource: NodeResource, claims: Iterable[Claim], amounts: Mapping[str, Amount]
+    pool: Pool, claims: Iterable[Claim], amounts: Mapping[str, Amount], *, is_known: bool
 ) -> list[AcceleratorUsage]:
-    """Also sets `resource.requested`."""
-    devices = [AcceleratorUsage(accelerator_id=each) for each in resource.accelerator_ids]
-    taken = 0
-    for claim in sorted(claims, key=lambda claim: claim.pod):
-        if units := _units(claim, resource, amounts):
-            first, last = taken // resource.replicas, (taken + units - 1) // resource.replicas
-            for device in devices[first : last + 1]:
-                if len(device.holders) < _MAX_HOLDERS:
-                    device.holders.add(kind=HOLDER_KIND_POD, name=claim.pod)
-            taken += units
-    resource.requested = min(taken, 2**32 - 1)
-    return devices
+    """Also sets the resource's `requested` and `free`. Unless use `is_known`, it lists only held devices."""
+    resource = pool.resource
+    devices = {device.id: device for device in pool.devices}
+    uses = {
+        each.id: _Use(each, resource.replicas, taken=int(bool(each.holders)), holders=list(each.holders))
+        for each in map(devices.__getitem__, resource.accelerator_ids)
+    }
+    requested = sum(use.taken for use in uses.values()) + _place(pool, claims, amounts, uses)
+    if is_known:
+        resource.requested = min(requested, 2**32 - 1)
+    if pool.named:
+        resource.free.extend(use.free for use in uses.values())
+    return [
+        AcceleratorUsage(
+            accelerator_id=use.device.id,
+            holders=[Holder(kind=HOLDER_KIND_POD, name=pod) for pod in use.holders[:_MAX_HOLDERS]],
+        )
+        for use in uses.values()
+        if is_known or use.holders
+    ]
+
+
+def _place(
+    pool: Pool, claims: Iterable[Claim], amounts: Mapping[str, Amount], uses: Mapping[str, _Use]
+) -> int:
+    """Returns how many of the resource the pods ask for. Those whose cards are told go first."""
+    resource, requested = pool.resource, 0
+    for claim in sorted(claims, key=lambda claim: (not claim.shares, claim.pod)):
+        if shares := [share for share in claim.shares if share.card in uses]:
+            for share in shares:
+                uses[share.card].take(claim.pod, 1)
+                uses[share.card].memory += share.memory
+                uses[share.card].cores += share.cores
+            requested += len(shares)
+            continue
+        units, cards = (
+            _units(claim, resource, amounts),
+            sum(claim.requests.get(name, 0) for name in pool.aliases),
+        )
+        requested += units + cards * resource.replicas
+        for use in [use for use in uses.values() if not use.taken][:cards]:
+            use.take(claim.pod, resource.replicas)
+        for use in uses.values():
+            if taken := min(units, use.free):
+                use.take(claim.pod, taken)
+                units -= taken
+    return requested
 
 
 def _units(claim: Claim, resource: NodeResource, amounts: Mapping[str, Amount]) -> int:

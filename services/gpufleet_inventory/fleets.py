@@ -18,9 +18,11 @@ from gpufleet_inventory.drivers.expected import NOTHING, Expected
 from gpufleet_inventory.ledger import Ledger
 from gpufleet_inventory.storage.store import Change, Exchange
 from gpufleet_kubernetes.mirror import Mirror, Report
+from gpufleet_offers.tolerations import parse_tolerations
 from gpufleet_rpc import errors, lifecycle, logs
 from gpufleet_rpc.handlers import Reply
 
+_CAPABILITIES = ("tolerations",)
 _MAX_SETTING = 4096
 _NO_NODES = Report(is_complete=True)
 
@@ -48,7 +50,7 @@ class Fleets:
 
     async def ListFleets(self, request: api.ListFleetsRequest) -> Reply:
         fleets, token = paging.page(self._fleets, request)
-        return api.ListFleetsResponse(fleets=fleets, next_page_token=token)
+        return api.ListFleetsResponse(fleets=fleets, next_page_token=token, capabilities=_CAPABILITIES)
 
     async def ApplyFleet(self, request: api.ApplyFleetRequest) -> Reply:
         if not request.name:
@@ -57,7 +59,7 @@ class Fleets:
         cluster = request.kubernetes if request.HasField("kubernetes") else None
         expect, expected = request.expect if request.expect.ByteSize() else None, Expected(request.expect)
         fleet = Fleet(name=request.name, kubernetes=cluster, expect=expect)
-        mirror = None if cluster is None else Mirror(_checked(cluster))
+        mirror = None if cluster is None else _mirror(_checked(cluster))
         # Outside the lock, so that a slow cluster holds up no other write.
         report = await _first_report(mirror) if mirror else _NO_NODES
 
@@ -111,7 +113,7 @@ class Fleets:
             if not self._ledger.replica.covers(name):
                 self._stop(name)
             elif fleet.HasField("kubernetes") and name not in self._followed:
-                self._start(name, self._loaded.get(name) or Mirror(fleet.kubernetes))
+                self._start(name, self._loaded.get(name) or _mirror(fleet.kubernetes))
 
     def _start(self, name: str, mirror: Mirror) -> None:
         nodes = ClusterNodes(self._ledger, name)
@@ -127,9 +129,13 @@ class Fleets:
             followed[1].cancel()
 
 
+def _mirror(cluster: KubernetesCluster) -> Mirror:
+    return Mirror(cluster, parse_tolerations(cluster.tolerations))
+
+
 def _checked(cluster: KubernetesCluster) -> KubernetesCluster:
     for field, value in cluster.ListFields():
-        if len(value) > _MAX_SETTING or not value.isprintable():
+        if isinstance(value, str) and (len(value) > _MAX_SETTING or not value.isprintable()):
             raise errors.InvalidArgumentError(
                 f"{field.name} must be one line of up to {_MAX_SETTING} characters."
             )

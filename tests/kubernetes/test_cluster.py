@@ -8,8 +8,21 @@ import json
 import pytest
 
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE
+from gpufleet_kubernetes import node_files
 from tests.kubernetes.conftest import Fleets
-from tests.support.kubernetes import GPU, Cluster, container, gpu_node, node, pod
+from tests.kubernetes.reading import codes
+from tests.support import needs
+from tests.support.kubernetes import (
+    GPU,
+    Cluster,
+    container,
+    device,
+    gpu_node,
+    node,
+    pod,
+    resource_claim,
+    resource_slice,
+)
 from tests.support.services import refused
 from tests.support.waiting import eventually
 
@@ -25,8 +38,8 @@ def server(tmp_path_factory):
 
 @pytest.fixture
 def cluster(server):
-    server.delete("Pod")
-    server.delete("Node")
+    for kind in ("Pod", "ResourceClaim", "ResourceSlice", "Node"):
+        server.delete(kind)
     return server
 
 
@@ -54,12 +67,13 @@ async def names_become(inventory, expected):
     await eventually(check)
 
 
-def test_the_manifest_allows_nothing_but_to_list_and_watch_nodes_and_pods(cluster):
+def test_the_manifest_allows_nothing_but_to_list_and_watch_four_kinds(cluster):
     def rules(account):
         listing = cluster.kubectl("auth", "can-i", "--list", f"--as=system:serviceaccount:gpufleet:{account}")
         return {" ".join(line.split()) for line in listing.splitlines()}
 
-    assert rules("gpufleet") - rules("anyone") == {"nodes [] [] [list watch]", "pods [] [] [list watch]"}
+    kinds = ("nodes", "pods", "resourceslices.resource.k8s.io", "resourceclaims.resource.k8s.io")
+    assert rules("gpufleet") - rules("anyone") == {f"{kind} [] [] [list watch]" for kind in kinds}
 
 
 def test_a_fleet_file_leads_to_offers(cluster, kubeconfig, shell):
@@ -182,31 +196,113 @@ async def test_a_client_certificate_is_a_credential(cluster, inventory, fleets, 
     assert await inventory.names() == ["a"]
 
 
-async def test_without_the_right_to_read_pods_use_is_unknown(cluster, inventory, fleets, tmp_path):
-    def rules(*resources):
-        return [{"apiGroups": [""], "resources": resources, "verbs": ["list", "watch"]}]
+def rules(*resources):
+    return [{"apiGroups": ["", "resource.k8s.io"], "resources": resources, "verbs": ["list", "watch"]}]
 
-    metadata = {"name": "narrow"}
+
+async def narrow_account(cluster, path, name, *resources):
+    """The kubeconfig of an account that has a ClusterRole of the same name."""
+    metadata = {"name": name}
     cluster.create(
         {"kind": "ServiceAccount", "metadata": metadata},
-        {"kind": "ClusterRole", "metadata": metadata, "rules": rules("nodes")},
+        {"kind": "ClusterRole", "metadata": metadata, "rules": rules(*resources)},
         {
             "kind": "ClusterRoleBinding",
             "metadata": metadata,
-            "roleRef": {"kind": "ClusterRole", "name": "narrow"},
-            "subjects": [{"kind": "ServiceAccount", "name": "narrow", "namespace": "gpufleet"}],
+            "roleRef": {"kind": "ClusterRole", "name": name},
+            "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": "gpufleet"}],
         },
-        gpu_node("a"),
-        pod("job", "a", container(1)),
     )
-    narrow = {"authorization": f"Bearer {(token := cluster.token('narrow'))}"}
+    narrow = {"authorization": f"Bearer {(token := cluster.token(name))}"}
     await eventually(lambda: cluster.admin.get("/api/v1/nodes", headers=narrow).is_success)
-    await fleets.apply(cluster.kubeconfig(tmp_path / "kubeconfig", token=token))
+    return cluster.kubeconfig(path, token=token)
+
+
+async def test_without_the_right_to_read_pods_use_is_unknown(cluster, inventory, fleets, tmp_path):
+    cluster.create(gpu_node("a"), pod("job", "a", container(1)))
+    await fleets.apply(await narrow_account(cluster, tmp_path / "kubeconfig", "narrow", "nodes"))
     blind = await inventory.get("a")
     assert (blind.HasField("usage"), blind.kubernetes.resources[0].HasField("requested")) == (False, False)
     assert "pods_unreadable" in [problem.code for problem in blind.info.problems]
     cluster.patch("ClusterRole", "narrow", rules=rules("nodes", "pods"))
     await inventory.when("a", lambda seen: holders(seen) == [["default/job"], []])
+
+
+@pytest.mark.parametrize("name", needs.corpus_names("../cases/nodes/*.json"))
+async def test_a_case_reads_from_the_server_as_from_its_file(
+    cluster, kubeconfig, inventory, fleets, tmp_path, name
+):
+    path = tmp_path / "case.json"
+    path.write_text(needs.corpus_file(name).read_text().replace("team-a", "default"))
+    for item in json.loads(path.read_text())["items"]:
+        if item["kind"] == "Pod":
+            item["spec"]["containers"][0]["image"] = "none"
+        cluster.create(item)
+    await fleets.apply(kubeconfig)
+    for expected in node_files.read(path):
+        seen = await inventory.get(expected.name)
+        for resource in (*seen.kubernetes.resources, *expected.kubernetes.resources):
+            resource.requested += 0  # A file without pods leaves it unknown.
+        assert (seen.info, seen.health, seen.kubernetes) == (
+            expected.info,
+            expected.health,
+            expected.kubernetes,
+        )
+
+
+async def test_slices_and_claims_are_followed(cluster, kubeconfig, inventory, fleets):
+    cluster.create(node("a"))
+    await fleets.apply(kubeconfig)
+    cluster.create(resource_slice("first", "a", device("gpu-0"), device("gpu-1")))
+    await inventory.when("a", lambda seen: holders(seen) == [[], []])
+    cluster.create(resource_claim("job", "a", "gpu-1"))
+    busy = await inventory.when("a", lambda seen: holders(seen) == [["default/job"], []])
+    assert busy.usage.accelerators[0].accelerator_id == "gpu.nvidia.com/gpu-1"
+    cluster.delete("ResourceClaim", "job")
+    await inventory.when("a", lambda seen: holders(seen) == [[], []])
+    cluster.create(resource_slice("second", "a", device("gpu-0"), generation=2))
+    await inventory.when("a", lambda seen: holders(seen) == [[]])
+
+
+async def test_an_account_without_dra_works_as_before_until_it_is_given_the_rights(
+    cluster, inventory, fleets, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("gpufleet_kubernetes.mirror._DRA_RETRY_FACTOR", 1)
+    devices = resource_slice("a", "a", device("gpu-0"), device("gpu-1"))
+    cluster.create(gpu_node("a"), devices, resource_claim("job", "a", "gpu-0"))
+    await fleets.apply(await narrow_account(cluster, tmp_path / "kubeconfig", "older", "nodes", "pods"))
+    before = await inventory.get("a")
+    assert (codes(before), holders(before)) == (["gpu_labels_missing"], [[], []])
+    cluster.patch("ClusterRole", "older", rules=rules("nodes", "pods", "resourceslices"))
+    blind = await inventory.when("a", lambda seen: "claims_unreadable" in codes(seen))
+    assert not blind.kubernetes.resources[0].HasField("requested")
+    cluster.patch("ClusterRole", "older", rules=rules("nodes", "pods", "resourceslices", "resourceclaims"))
+    await inventory.when("a", lambda seen: holders(seen) == [["default/job"], []])
+
+
+async def test_a_fault_condition_comes_and_goes(cluster, kubeconfig, inventory, fleets):
+    cluster.create(gpu_node("a"))
+    await fleets.apply(kubeconfig)
+    for status, usable in (("True", False), ("False", True)):
+        cluster.patch("Node", "a", status={"conditions": [{"type": "XIDErrors", "status": status}]})
+        seen = await inventory.when(
+            "a", lambda seen, usable=usable: seen.info.accelerators[0].allocatable == usable
+        )
+        assert ("gpu_fault_condition" in codes(seen)) != usable
+
+
+def test_a_request_or_a_fleet_file_tolerates_a_taint(cluster, kubeconfig, shell):
+    cluster.create(gpu_node("a", taints=[{"key": "sku", "value": "gpu", "effect": "NoSchedule"}]))
+    shell.inventory()
+    file = shell.folder / "fleet.yml"
+    file.write_text(f"name: lab\nkubernetes:\n  kubeconfig: {kubeconfig}\n")
+    shell.run("apply", "-f", file, "-y")
+    assert "`--tolerate sku=gpu:NoSchedule`" in shell.run("offer", "--tolerate", "sku=cpu").stdout
+    [offer] = shell.json("offer", "--tolerate", "sku=gpu")["offers"]
+    assert offer["notes"] == ["tainted with sku=gpu:NoSchedule"]
+    file.write_text(file.read_text() + "  tolerations: [sku=gpu:NoSchedule]\n")
+    assert "tolerate sku=gpu:NoSchedule" in shell.run("apply", "-f", file, "-y").stdout
+    assert shell.json("offer")["offers"][0]["available"] == 2
 
 
 async def test_replicas_follow_a_cluster_once_whichever_it_was_applied_to(
@@ -248,3 +344,20 @@ async def test_nodes_keep_their_facts_while_the_server_restarts(cluster, kubecon
     await names_become(inventory, ["a"])
     back = await inventory.when("a", is_online)
     assert (back.id, back.HasField("status_message")) == (before.id, False)
+
+
+@pytest.mark.parametrize("version", ["v1beta2", "v1beta1", None])
+async def test_a_server_with_an_older_dra_or_none(cluster, kubeconfig, inventory, fleets, version):
+    cluster.create(node("a"), resource_slice("a", "a", device("gpu-0")), resource_claim("job", "a", "gpu-0"))
+    served = "resource.k8s.io/v1=false" + (f",resource.k8s.io/{version}=true" if version else "")
+    cluster.kill_server()
+    try:
+        await asyncio.to_thread(cluster.start_server, f"--runtime-config={served}")
+        await fleets.apply(kubeconfig)
+        seen = await inventory.get("a")
+        assert [each.nominal_memory_gb for each in seen.info.accelerators] == ([80] if version else [])
+        assert holders(seen) == ([["default/job"]] if version else [])
+        assert codes(seen) == (["gpu_labels_missing"] if version else [])
+    finally:
+        cluster.kill_server()
+        await asyncio.to_thread(cluster.start_server)

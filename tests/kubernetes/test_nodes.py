@@ -1,4 +1,3 @@
-from collections import Counter
 from fractions import Fraction
 
 import pytest
@@ -7,26 +6,12 @@ from hypothesis import strategies as st
 
 from gpufleet.common.v1.health_pb2 import HEALTH_STATUS_HEALTHY, HEALTH_STATUS_UNHEALTHY
 from gpufleet_kubernetes import nodes, pods, quantities
+from tests.kubernetes.reading import codes, gfd, kinds
 from tests.support.kubernetes import GPU, container, gpu_node, node, pod
 
 GKE = "cloud.google.com/gke-"
 NEURON = "aws.amazon.com/neuron"
 AMD = "amd.com/gpu"
-
-
-def kinds(instance):
-    return Counter(
-        " ".join(filter(None, (f"{each.name or '?'}:{each.nominal_memory_gb or '?'}", each.profile)))
-        for each in instance.info.accelerators
-    )
-
-
-def codes(instance):
-    return [problem.code for problem in instance.info.problems]
-
-
-def gfd(**labels):
-    return {f"{GPU}.{key.replace('_', '-')}": str(value) for key, value in labels.items()}
 
 
 def claims(*requests):

@@ -117,3 +117,49 @@ def test_wrong_usage(offer, tmp_path):
     assert "no fleet" in offer([], "--fleet", "lab", status=2)
     assert "empty" in offer([], "--gpu", "", status=2)
     assert "absent.json" in offer(tmp_path / "absent.json", status=1)
+
+
+def case(name):
+    return corpus_file(f"../cases/nodes/{name}.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "offers", "words"),
+    [
+        ("aks-sku-taint", [], {}, "--tolerate sku=gpu:NoSchedule"),
+        (
+            "aks-sku-taint",
+            ["--tolerate", "sku=gpu:NoSchedule"],
+            {"aks-gpu-0": ("A100", 2, None)},
+            "tainted with",
+        ),
+        ("dra", [], {"dra-only": ("H100", 2, None)}, "H100:80GB"),
+        ("hami-split", [], {"gpu-a": ("RTX4090", 2, 20), "gpu-b": ("T4", 1, 10)}, "RTX4090:24GB"),
+        ("hami-split", ["--gpu", "16"], {}, "it has 2, not 16"),
+        ("kubevirt-passthrough", [], {}, "A100:40GB:4  they are kept for virtual machines"),
+        ("node-condition-gpu-fault", [], {}, "GPU fault (SysLogsXIDError=True)"),
+        (
+            "replicas-label-stale",
+            [],
+            {"gpu-a": ("T4", 1, 4)},
+            "gpu.count (1) and the capacity of nvidia.com/gpu (4)",
+        ),
+        ("replicas-label-stale", ["--gpu", "3"], {}, "it has 1, not 3"),
+        ("volcano-vgpu", [], {"gpu-a": ("H100", 8, 80)}, "80 free shares"),
+    ],
+)
+def test_the_cases(offer, name, flags, offers, words):
+    found = json.loads(offer(case(name), *flags, "-o", "json"))["offers"]
+    assert {
+        each["instance"]: (each["gpu"]["name"], each["available"], each.get("free_shares")) for each in found
+    } == offers
+    assert words in offer(case(name), *flags)
+
+
+def test_every_taint_must_be_tolerated_and_none_opens_a_cordoned_node(offer):
+    taints = [{"key": "sku", "value": "gpu", "effect": "NoSchedule"}, {"key": "spot", "effect": "NoExecute"}]
+    tainted, both = node(MAX_Q) | {"spec": {"taints": taints}}, ["--tolerate", "sku", "--tolerate", "spot"]
+    assert "offered with `--tolerate spot:NoExecute`" in offer([tainted], *both[:2])
+    assert "AVAILABLE" in offer([tainted], *both)
+    tainted["spec"]["unschedulable"] = True
+    assert "not schedulable (cordoned" in offer([tainted], *both)

@@ -41,6 +41,26 @@ def test_the_file_of_dstack(read, home):
     assert read("\ufeff" + HOMELAB.replace("\n", "\r\n")) == file
 
 
+def test_a_cluster_tolerates_taints(read):
+    file = read("kubernetes:\n  tolerations:\n    - sku=gpu:NoSchedule\n    - example.com/team\n")
+    assert file.kubernetes.tolerations == ["sku=gpu:NoSchedule", "example.com/team"]
+
+
+@pytest.mark.parametrize(
+    ("written", "words"),
+    [
+        ("sku", "must be a list"),
+        ("[a, 'sku:Never']", ":2:20: In the toleration 'sku:Never': the effect is not"),
+        ("[{key: sku}]", "Write it like sku=gpu:NoSchedule"),
+        (f"[{'a,' * 33}]", "at most 32"),
+    ],
+)
+def test_a_bad_toleration_is_placed_and_explained(read, written, words):
+    with pytest.raises(FailedPreconditionError) as refusal:
+        read(f"kubernetes:\n  tolerations: {written}")
+    assert words in str(refusal.value)
+
+
 def test_the_innermost_setting_counts(read):
     file = read(
         """

@@ -17,6 +17,7 @@ from tests.support.processes import free_address
 from tests.support.waiting import until
 
 GPU = "nvidia.com/gpu"
+DRA_DRIVER = "gpu.nvidia.com"
 RTX_PRO_6000 = "NVIDIA-RTX-PRO-6000-Blackwell-Max-Q-Workstation-Edition"
 
 
@@ -49,6 +50,43 @@ def pod(name, node_name, *containers, **spec):
         "kind": "Pod",
         "metadata": {"name": name, "namespace": "default"},
         "spec": {"nodeName": node_name, "containers": list(containers), **spec},
+    }
+
+
+def device(name, memory="81559Mi", fields=None, **attributes):
+    """As NVIDIA's DRA driver publishes it."""
+    attributes = {"type": "gpu", "productName": "NVIDIA H100 80GB HBM3"} | attributes
+    return {
+        "name": name,
+        "attributes": {key: {"string": value} for key, value in attributes.items() if value},
+        "capacity": {"memory": {"value": memory}},
+        **(fields or {}),
+    }
+
+
+def resource_slice(name, node_name, *devices, driver=DRA_DRIVER, generation=1, **spec):
+    pool = {"name": node_name, "generation": generation, "resourceSliceCount": 1}
+    return {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceSlice",
+        "metadata": {"name": name},
+        "spec": {"driver": driver, "nodeName": node_name, "pool": pool, "devices": list(devices), **spec},
+    }
+
+
+def resource_claim(name, pool, *devices, driver=DRA_DRIVER, **result):
+    """Allocated, and reserved for a pod of the same name."""
+    results = [
+        {"request": "gpu", "driver": driver, "pool": pool, "device": each, **result} for each in devices
+    ]
+    return {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceClaim",
+        "metadata": {"name": name, "namespace": "default"},
+        "status": {
+            "allocation": {"devices": {"results": results}},
+            "reservedFor": [{"resource": "pods", "name": name}],
+        },
     }
 
 
@@ -102,7 +140,7 @@ class Cluster:
         self.start_server()
         self.kubectl("apply", "-f", needs.PROJECT / "deploy/kubernetes/rbac.yaml")
 
-    def start_server(self):
+    def start_server(self, *flags):
         self._server = self._run(
             "kube-apiserver",
             f"--etcd-servers={self._etcd_url}",
@@ -119,6 +157,7 @@ class Cluster:
             f"--service-account-signing-key-file={self.folder / 'accounts.key'}",
             "--service-account-issuer=https://localhost",
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
+            *flags,
         )
         until(self._is_ready)
 
@@ -152,7 +191,10 @@ class Cluster:
 
     def create(self, *objects):
         for each in objects:
-            self.admin.post(self._path(each["kind"]), json=each).raise_for_status()
+            if each["kind"] == "ResourceClaim":
+                self._create_claim(each)
+            else:
+                self.admin.post(self._path(each["kind"]), json=each).raise_for_status()
 
     def patch(self, kind, name, **changes):
         path = f"{self._path(kind)}/{name}{'/status' if 'status' in changes else ''}"
@@ -164,7 +206,18 @@ class Cluster:
         path = f"{self._path(kind)}/{name}".rstrip("/")
         self.admin.delete(path, params={"gracePeriodSeconds": 0}).raise_for_status()
 
+    def _create_claim(self, claim):
+        """In the scheduler's two steps, and with the fields that the server insists on."""
+        name, status = claim["metadata"]["name"], claim["status"]
+        spec = {"devices": {"requests": [{"name": "gpu", "exactly": {"deviceClassName": DRA_DRIVER}}]}}
+        self.admin.post(self._path("ResourceClaim"), json=claim | {"spec": spec}).raise_for_status()
+        users = [each | {"uid": each["name"]} for each in status["reservedFor"]]
+        self.patch("ResourceClaim", name, status=status | {"reservedFor": users})
+
     def _path(self, kind):
+        if kind.startswith("Resource"):
+            namespace = "namespaces/default/" if kind == "ResourceClaim" else ""
+            return f"/apis/resource.k8s.io/v1/{namespace}{kind.lower()}s"
         if kind.startswith("ClusterRole"):
             return f"/apis/rbac.authorization.k8s.io/v1/{kind.lower()}s"
         namespace = {"Pod": "namespaces/default/", "ServiceAccount": "namespaces/gpufleet/"}.get(kind, "")

@@ -10,12 +10,14 @@ from gpufleet.inventory.v1.fleet_service_pb2 import Expectation
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
 from gpufleet_cli.applying import expecting
 from gpufleet_documents import Node, load_node, suggestion
+from gpufleet_offers.tolerations import check_toleration, parse_tolerations
 from gpufleet_rpc import names
-from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError
 from gpufleet_ssh import routes, user_keys
 from gpufleet_ssh.routes import Login, Route
 
 _MAX_BLOCKS = 1024
+_CLUSTER_KEYS = ("kubeconfig", "context", "selector", "tolerations")
 _LOGIN_KEYS = ("user", "port", "identity_file", "ssh_key")
 # Each of these may stand at the top, in `ssh_config` or in a host. The innermost counts.
 _SHIM_KEYS = ("blocks", "root", "probe_user", "allow_integrated")
@@ -105,12 +107,12 @@ class _Reader:
 
     def _cluster(self, top: _Fields) -> KubernetesCluster:
         self._ignore(top, _SHIM_KEYS, "has no effect on a cluster")
-        fields = (
-            top["kubernetes"].fields(("kubeconfig", "context", "selector")) if "kubernetes" in top else {}
-        )
+        fields = top["kubernetes"].fields(_CLUSTER_KEYS) if "kubernetes" in top else {}
         cluster = KubernetesCluster(context=_text(fields, "context"), selector=_text(fields, "selector"))
         if "kubeconfig" in fields:
             cluster.kubeconfig = str(self._local_path(fields["kubeconfig"]))
+        if "tolerations" in fields:
+            cluster.tolerations.extend(_tolerations(fields["tolerations"]))
         return cluster
 
     def _hosts(self, top: _Fields) -> list[Host]:
@@ -196,7 +198,7 @@ class _Reader:
 def _at(node: Node) -> Iterator[None]:
     try:
         yield
-    except FailedPreconditionError as error:
+    except (FailedPreconditionError, InvalidArgumentError) as error:
         raise node.place.error(str(error)) from None
 
 
@@ -215,6 +217,18 @@ def _blocks(fields: _Fields) -> int | None:
     if "blocks" not in fields or fields["blocks"].written.lower() == "auto":
         return None
     return fields["blocks"].integer(1, _MAX_BLOCKS, ", or auto")
+
+
+def _tolerations(node: Node) -> tuple[str, ...]:
+    texts = []
+    for item in node.items():
+        if isinstance(item.value, dict | list):
+            raise item.expected("a taint", "Write it like sku=gpu:NoSchedule, with no space.")
+        texts.append(item.text())
+        with _at(item):
+            check_toleration(texts[-1])
+    with _at(node):
+        return parse_tolerations(texts).texts
 
 
 def _private_key(node: Node) -> str:

@@ -81,4 +81,6 @@ def _cluster(cluster: KubernetesCluster) -> str:
 
 
 def _nodes(cluster: KubernetesCluster) -> str:
-    return f"follow the nodes that match {cluster.selector}" if cluster.selector else "follow every node"
+    nodes = f"the nodes that match {cluster.selector}" if cluster.selector else "every node"
+    tolerating = f", and tolerate {', '.join(cluster.tolerations)}" if cluster.tolerations else ""
+    return f"follow {nodes}{tolerating}"
