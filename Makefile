@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 # Without cached bytecode, every command and every process of the tests would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install tools run demo test test-postgresql faults soak lint format protos proto-image bench constraints
+.PHONY: install tools run demo test test-gpu test-postgresql faults soak lint format protos proto-image bench constraints
 
 install: $(INSTALLED)
 
@@ -41,6 +41,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 4 --dist loadgroup --quiet
+
+# Holds gpufleet against nvidia-smi on this machine's own GPUs.
+test-gpu: install
+	$(BIN)/pytest tests/hardware --quiet
 
 faults: install
 	GPUFLEET_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/faults --quiet

@@ -91,13 +91,13 @@ class _Host:
 
     def named(self, names: Sequence[str], spec: GpuSpec) -> list[Device]:
         of_vendor = [each for each in self._instance.info.accelerators if spec.vendor in ("", each.vendor)]
-        by_id = {each.accelerator.id: each for each in self._fitting(spec)}
+        by_id = {each.accelerator.id: each for each in self._fitting(spec, by_id=True)}
         wanted: dict[str, Device] = {}
         for name in names:
             accelerator = one_named(of_vendor, name, self._name)
             if accelerator.id not in by_id:
                 raise errors.FailedPreconditionError(
-                    f"{accelerator.id} on {self._name} is of another kind, is split, or is for a display."
+                    f"{accelerator.id} on {self._name} is of another kind, split, unsupported or a display's."
                 )
             wanted[accelerator.id] = by_id[accelerator.id]
         return self._exactly(list(wanted.values()))
@@ -119,15 +119,17 @@ class _Host:
         by_kind: dict[Kind, list[Device]] = defaultdict(list)
         for each in fitting:
             by_kind[each.kind].append(each)
-        # What it has already, then whole cards, then the smallest that will do.
-        for _, alike in sorted(
-            by_kind.items(),
-            key=lambda item: (not self._owned(item[1]), bool(item[0].profile), item[0].nominal_memory_gb),
-        ):
-            idle = list(filter(self._is_free, alike))
-            counts = matching.allowed_counts(spec.count, self._group_size(alike), len(idle))
-            if counts:
-                return self._exactly(self._closest(idle, counts[0]), in_groups=False)
+        options = []
+        for kind, alike in by_kind.items():
+            idle = sorted(filter(self._is_free, alike), key=self._precedence)
+            if counts := matching.allowed_counts(spec.count, self._group_size(alike), len(idle)):
+                # What it has already, then sound ones, then whole cards, then the smallest that will do.
+                worst = self._precedence(idle[counts[0] - 1])
+                rank = not self._owned(alike), worst, bool(kind.profile), kind.nominal_memory_gb
+                options.append((rank, idle, counts[0]))
+        if options:
+            _, idle, count = min(options, key=lambda option: option[0])
+            return self._exactly(self._closest(idle, count), in_groups=False)
         sizes = {self._group_size(alike) for alike in by_kind.values()}
         if sizes and not any(matching.allowed_counts(spec.count, size, MAX_IDS) for size in sizes):
             raise self._wrong_group(min(sizes))
@@ -138,12 +140,16 @@ class _Host:
         if len(wanted) < len(ids) or not all(map(self._is_free, wanted)):
             raise self._shortage(str(len(ids)), wanted)
 
+    def _precedence(self, device: Device) -> int:
+        return -1 if device.accelerator.id in self._own else device.standing
+
     def _closest(self, idle: list[Device], count: int) -> list[Device]:
-        own = self._owned(idle)
-        pool = own if len(own) >= count else idle
-        fixed = [] if pool is own else [pool.index(each) for each in own]
+        """`idle` is in order of precedence. Links decide only among those that are equal in it."""
+        last = self._precedence(idle[count - 1])
+        pool = [each for each in idle if self._precedence(each) <= last]
+        fixed = [number for number, each in enumerate(pool) if self._precedence(each) < last]
         matrix = closeness.scores([each.accelerator.id for each in pool], self._instance.info.links)
-        return [pool[each] for each in closeness.best(matrix, count, fixed)]
+        return sorted((pool[each] for each in closeness.best(matrix, count, fixed)), key=self._devices.index)
 
     def _exactly(self, wanted: list[Device], *, in_groups: bool = True) -> list[Device]:
         if not all(map(self._is_free, wanted)):
@@ -158,14 +164,16 @@ class _Host:
             raise self._shortage("them all", wanted + others)
         return wanted + others
 
-    def _fitting(self, spec: GpuSpec) -> list[Device]:
+    def _fitting(self, spec: GpuSpec, *, by_id: bool = False) -> list[Device]:
         kinds = {
-            kind for kind in {each.kind for each in self._devices} if not matching.kind_misses(spec, kind)
+            kind
+            for kind in {each.kind for each in self._devices}
+            if not matching.kind_misses(spec, kind._replace(display_only=False) if by_id else kind)
         }
         return [each for each in self._devices if each.kind in kinds]
 
     def _group_size(self, alike: list[Device]) -> int:
-        return group_size(self._instance, alike, len(self._devices))
+        return group_size(self._instance, alike, self._devices)
 
     def _owned(self, among: list[Device]) -> list[Device]:
         return [each for each in among if each.accelerator.id in self._own] if self._own else []

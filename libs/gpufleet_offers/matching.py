@@ -33,7 +33,7 @@ def kind_misses(spec: GpuSpec, kind: Kind) -> list[Miss]:
     misses = []
     if spec.vendor not in ("", kind.vendor.lower()):
         misses.append(Miss.VENDOR)
-    if spec.names and spellings(kind).isdisjoint(map(plain, spec.names)):
+    if (spec.names or kind.display_only) and spellings(kind).isdisjoint(map(plain, spec.names)):
         misses.append(Miss.NAME)
     if not _allows(spec.memory_gb, kind.nominal_memory_gb):
         misses.append(Miss.GPU_MEMORY)

@@ -82,6 +82,8 @@ def _why(miss: Miss, demand: Demand, stock: Stock) -> str:
     match miss:
         case Miss.VENDOR:
             return f"the vendor is {kind.vendor}, not {spec.vendor}"
+        case Miss.NAME if kind.display_only and not spec.names:
+            return f"it is for a display, and is given only by its name, {kind.name}"
         case Miss.NAME if kind.name:
             return f"the model is {kind.name}, not {' or '.join(spec.names)}"
         case Miss.NAME:

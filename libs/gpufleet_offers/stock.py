@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
 from gpufleet.inventory.v1.kubernetes_pb2 import SHARING_VIRTUAL_MACHINES, KubernetesNode
 from gpufleet_drivers.platforms import Platform, platform_of
-from gpufleet_offers.devices import IN_SHARES, Device, Kind, devices
+from gpufleet_offers.devices import IN_SHARES, Device, Kind, Standing, devices
 
 # Like machines differ by a few MiB. Rounding down lets them be judged as one.
 _MEMORY_GRAIN_MIB = 256
@@ -22,6 +22,8 @@ class Stock(NamedTuple):
     present: int
     usable: int
     idle: int
+    # The standings of the idle ones that are not sound, best first.
+    unsound: tuple[Standing, ...]
     # They are handed out in multiples of this.
     group: int
     # Why none can be had, whatever is asked.
@@ -38,6 +40,11 @@ class Stock(NamedTuple):
     cpus: int
     memory_mib: int
 
+    def standing_with(self, count: int) -> Standing:
+        """That of the worst among the best `count`."""
+        needed = self.unsound[: max(0, count - self.idle + len(self.unsound))]
+        return needed[-1] if needed else Standing.SOUND
+
     def cpus_with(self, count: int) -> int:
         return self.cpus and max(1, self.cpus * count // self.present)
 
@@ -48,6 +55,7 @@ class Stock(NamedTuple):
 def stocks(instance: Instance) -> Iterator[Stock]:
     every = list(devices(instance))
     devices_on_card = Counter(each.card for each in every)
+    sharers = len({each.card for each in every if not each.kind.display_only}) or len(devices_on_card)
     host_memory_mib = instance.info.memory_mib // _MEMORY_GRAIN_MIB * _MEMORY_GRAIN_MIB
     by_kind: dict[Kind, list[Device]] = defaultdict(list)
     for each in every:
@@ -55,14 +63,15 @@ def stocks(instance: Instance) -> Iterator[Stock]:
     for kind, alike in by_kind.items():
         records = [each.accelerator for each in alike]
         # Every card has an equal part of the host, and its slices divide that part.
-        part = sum(1 / devices_on_card[each.card] for each in alike) / len(devices_on_card)
+        part = sum(1 / devices_on_card[each.card] for each in alike) / sharers
         is_whole = any(each.whole_host_only for each in records)
         yield Stock(
             kind=kind,
             present=len(alike),
             usable=sum(each.allocatable for each in records),
             idle=sum(each.free > 0 for each in alike),
-            group=group_size(instance, alike, len(every)),
+            unsound=tuple(sorted(each.standing for each in alike if each.free and each.standing)),
+            group=group_size(instance, alike, every),
             obstacle=_obstacle(instance, kind) or (_tied_to_another(kind, every) if is_whole else ""),
             taints=tuple(instance.kubernetes.taints),
             notes=tuple(each.message for each in instance.info.problems if each.code in _NOTED_PROBLEMS),
@@ -75,11 +84,13 @@ def stocks(instance: Instance) -> Iterator[Stock]:
         )
 
 
-def group_size(instance: Instance, alike: list[Device], all_devices: int) -> int:
+def group_size(instance: Instance, alike: list[Device], every: list[Device]) -> int:
     """Devices of one kind are handed out in multiples of this."""
     if any(each.accelerator.whole_host_only for each in alike):
         return len(alike)
-    return min(len(alike), max(1, all_devices // instance.blocks)) if instance.blocks else 1
+    if not instance.blocks:
+        return 1
+    return min(len(alike), max(1, sum(not each.kind.display_only for each in every) // instance.blocks))
 
 
 def _obstacle(instance: Instance, kind: Kind) -> str:

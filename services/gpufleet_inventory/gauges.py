@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpufleet.common.v1 import health_pb2, problem_pb2, usage_pb2
 from gpufleet.inventory.v1 import instance_pb2
 from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.kubernetes_pb2 import SHARING_VIRTUAL_MACHINES
 from gpufleet_offers.devices import Device, devices
 from gpufleet_rpc.errors import printable
 
@@ -83,6 +84,8 @@ def marks(instance: Instance) -> Iterator[Mark]:
 
 def _untold_state(instance: Instance, device: Device) -> str:
     """For a Kubernetes node, and a shim that does not report use."""
+    if device.kind.sharing == SHARING_VIRTUAL_MACHINES:
+        return "cordoned"
     if not device.accelerator.allocatable:
         return "unhealthy"
     if not instance.HasField("kubernetes"):

@@ -8,6 +8,7 @@ from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
 from gpufleet_inventory.offers import Offers
 from gpufleet_inventory.view import View
 from gpufleet_offers import choosing, closeness, search
+from gpufleet_offers.devices import devices
 from gpufleet_offers.near_misses import near_misses
 from gpufleet_offers.spec import Demand, GpuSpec
 from gpufleet_offers.stock import Stock
@@ -56,7 +57,7 @@ class Placer:
         likely = filter(only, await self._likely(request, fleet))
         able = (each for each in likely if not _refusal(each, request, capability))
         fitting = list(itertools.islice(able, MAX_CANDIDATES))
-        return sorted(fitting, key=lambda each: (each.simulated, _lacks_fast_links(each, request)))
+        return sorted(fitting, key=lambda each: _rank(each, request))
 
     async def shortage(
         self, request: GpuRequest, *, fleet: str = "", capability: str = "allocate"
@@ -97,17 +98,26 @@ def _counted(request: GpuRequest) -> GpuSpec:
 
 
 def _fit(match: tuple[Stock, int, object]) -> tuple[int, ...]:
-    """Real and whole cards first, on a host that need not be broken into, small before large."""
+    """Real, sound and whole cards first, on a host that need not be broken into, small before large."""
     stock, count, _ = match
     breaks_a_whole_host = count < stock.idle == stock.usable
-    kind = stock.kind
-    return stock.simulated, bool(kind.profile), breaks_a_whole_host, kind.nominal_memory_gb, stock.idle
+    kind, standing = stock.kind, stock.standing_with(count)
+    return (
+        stock.simulated,
+        standing,
+        bool(kind.profile),
+        breaks_a_whole_host,
+        kind.nominal_memory_gb,
+        stock.idle,
+    )
 
 
-def _lacks_fast_links(instance: Instance, request: GpuRequest) -> bool:
+def _rank(instance: Instance, request: GpuRequest) -> tuple[int, ...]:
     ids = [each.id for each in choosing.choose(instance, request)]
+    standing = max((each.standing for each in devices(instance) if each.accelerator.id in ids), default=0)
     matrix = closeness.scores(ids, instance.info.links)
-    return any(matrix[one][other] < closeness.FAST_LINK for one in range(len(ids)) for other in range(one))
+    is_slow = any(matrix[one][other] < closeness.FAST_LINK for one in range(len(ids)) for other in range(one))
+    return instance.simulated, standing, is_slow
 
 
 def _refusal(instance: Instance, request: GpuRequest, capability: str) -> errors.GpufleetError | None:

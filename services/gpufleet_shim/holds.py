@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.container_pb2 import Container
+from gpufleet.common.v1.health_pb2 import HEALTH_STATUS_DEGRADED
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
 from gpufleet.common.v1.usage_pb2 import Holder
@@ -139,6 +140,9 @@ class Holds:
         strangers.mark(state.usage, self._monitor.use.allocation_ids)
         faults.describe(self.book, info, state.health)
         info.problems.extend([*self._engine.problems, *filter(None, [self._damage])])
+        # Work that should be running is not, which the GPUs' own checks cannot see.
+        if any(each.code == "container_restart_failed" for each in self._engine.problems):
+            state.health.status = max(state.health.status, HEALTH_STATUS_DEGRADED)
         info.problems.extend([*unlisted.problems(info, state.usage), *strangers.problems(state.usage)])
 
     def _refuse_if_damaged(self) -> None:

@@ -76,6 +76,8 @@ def _scheduling(instance: Instance) -> Iterator[str]:
     if instance.HasField("kubernetes") and not (node.schedulable or node.not_ready or node.cordoned):
         yield "tainted"
     yield from dict.fromkeys(map(words.sharing, node.resources))
+    if unsupported := sum(each.unsupported for each in instance.info.accelerators):
+        yield f"{unsupported} unsupported"
 
 
 def _cordons(instance: Instance) -> str:
@@ -94,7 +96,7 @@ def _busy(instance: Instance) -> str:
         devices = [
             each
             for each in instance.info.accelerators
-            if each.id not in split and (each.allocatable or not each.integrated)
+            if each.id not in split and (each.allocatable or not (each.integrated or each.unsupported))
         ]
         busy, total = sum(not held.isdisjoint((each.id, each.parent_id)) for each in devices), len(devices)
     return f"{busy}/{total} busy" if busy else ""

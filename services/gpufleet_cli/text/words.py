@@ -16,6 +16,7 @@ _SHARING = {
     kubernetes_pb2.SHARING_MIG_MIXED: "MIG",
     kubernetes_pb2.SHARING_VGPU: "vGPU",
     kubernetes_pb2.SHARING_PARTITIONS: "partitioned",
+    kubernetes_pb2.SHARING_VIRTUAL_MACHINES: "for VMs",
 }
 
 

@@ -15,21 +15,21 @@ export const STATES = {
 export const isSlice = (device) =>
   Boolean(device.parent_id || (device.profile && device.vendor === "nvidia"));
 
-/** Every accelerator. One that is `aside` takes no work by design: a split card, or a display's GPU. */
+/** Every accelerator. One that is `aside` takes no work by design, as a split card or a display's GPU. */
 export function devicesOf(instance) {
   const accelerators = instance.info?.accelerators ?? [];
   const uses = new Map(instance.usage?.accelerators.map((use) => [use.accelerator_id, use]));
   const parents = new Set(accelerators.map((each) => each.parent_id));
   const scheduled = new Map(instance.kubernetes?.resources.flatMap(sharesOf));
   return accelerators.map((accelerator, number) => {
-    const { id, allocatable, integrated, profile } = accelerator;
+    const { id, allocatable, integrated, unsupported, profile } = accelerator;
     const [use, shares] = [uses.get(id), scheduled.get(id)];
     const isSplit = parents.has(id) || (!allocatable && scheduled.size > 0 && !shares);
     return {
       accelerator,
       number,
       use,
-      aside: isSplit ? "split" : integrated && !allocatable ? "integrated" : "",
+      aside: isSplit ? "split" : unsupported ? "unsupported" : integrated && !allocatable ? "integrated" : "",
       state: stateOf(instance, accelerator, use, shares),
       card: accelerator.parent_id || (profile && accelerator.pci_address) || id,
       isPart: isSlice(accelerator) || Boolean(profile),
@@ -38,18 +38,21 @@ export function devicesOf(instance) {
   });
 }
 
-/** Kubernetes tells how many shares are taken and not which, so they fill card after card, as in offers. */
-function sharesOf({ accelerator_ids: ids, replicas, requested }) {
+/** Where Kubernetes does not tell which shares are taken, they fill card after card, as in offers. */
+function sharesOf({ accelerator_ids: ids, replicas, requested, free = [], sharing }) {
   const total = replicas || 1;
-  const taken = (position) => Math.max(0, Math.min(total, requested - position * total));
+  const taken = (position) =>
+    free.length ? total - free[position] : Math.max(0, Math.min(total, requested - position * total));
+  const isForVms = sharing === "SHARING_VIRTUAL_MACHINES";
   return ids.map((id, position) => [
     id,
-    { total, taken: requested === undefined ? undefined : taken(position) },
+    { total, taken: requested === undefined ? undefined : taken(position), isForVms },
   ]);
 }
 
 function stateOf({ status, kubernetes: node }, accelerator, use, shares) {
   if (status !== "INSTANCE_STATUS_ONLINE") return "unknown";
+  if (shares?.isForVms) return "cordoned";
   if (!accelerator.allocatable) return "unhealthy";
   if (!node) {
     const state = enumWord(use?.state, "ACCELERATOR_STATE");

@@ -13,6 +13,7 @@ const SHARING = {
   SHARING_MIG_MIXED: "MIG",
   SHARING_VGPU: "vGPU",
   SHARING_PARTITIONS: "partitioned",
+  SHARING_VIRTUAL_MACHINES: "for VMs",
 };
 
 export const number = (value) => numbers.format(value);
@@ -30,7 +31,8 @@ export function enumWord(value, prefix) {
   return word === "unspecified" ? "unknown" : word.replaceAll("_", " ");
 }
 
-export function holder({ kind, name, user, pid }) {
+export function holder({ kind, name, user, pid, unlisted }) {
+  if (unlisted) return "an unlisted process, which has taken its memory";
   const details = joined(user, pid && `pid ${pid}`);
   return [enumWord(kind, "HOLDER_KIND"), name, details && `(${details})`].filter(Boolean).join(" ");
 }

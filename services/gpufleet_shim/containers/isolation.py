@@ -21,6 +21,8 @@ def check(
     exempt = {name for each in own for name in (each.id, each.parent_id)}
     # An integrated GPU that is never handed out is free for all, as for transcoding.
     exempt |= {each.id for each in present if each.integrated and not each.allocatable}
+    # Nor does `all` include these, and `privileged` must work with it.
+    exempt |= {each.id for each in present if each.unsupported or each.display_only}
     for setting, reached in _ways(host_config, present, files):
         if others := [each.id for each in reached if each.id not in exempt]:
             raise FailedPreconditionError(
