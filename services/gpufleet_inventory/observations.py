@@ -1,7 +1,9 @@
 """What was learnt of a shim, and how that changes its instance."""
 
+import functools
 from dataclasses import dataclass
 
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -26,8 +28,6 @@ class Facts:
 
     def __post_init__(self) -> None:
         """Cuts the report down to the limit, before any work is done for each of its devices."""
-        for each in (*self.usage.allocations, *self.usage.containers) if self.usage else ():
-            _clear_impossible_times(each)
         parts = [part for part in (self.info, self.health, self.usage) if part is not None]
         if self.info and len(self.info.accelerators) > MAX_ACCELERATORS:
             self.info.problems.append(_too_many(len(self.info.accelerators)))
@@ -35,6 +35,7 @@ class Facts:
             del self.info.links[:]
         for part in parts:
             del part.accelerators[MAX_ACCELERATORS:]
+            _clear_impossible_times(part)
 
 
 @dataclass(frozen=True)
@@ -75,12 +76,24 @@ def observed(instance: Instance, observation: Observation) -> Instance:
 
 def _clear_impossible_times(message: Message) -> None:
     """They have no form in JSON, so one would spoil every list that has the host in it."""
-    for field, value in message.ListFields():
-        if isinstance(value, Timestamp):
+    for field in _leading_to_times(message.DESCRIPTOR):
+        value = getattr(message, field.name)
+        for each in value if field.is_repeated else [value]:
+            if not isinstance(each, Timestamp):
+                _clear_impossible_times(each)
+                continue
             try:
-                value.ToDatetime()
+                each.ToDatetime()
             except (ValueError, OverflowError):
                 message.ClearField(field.name)
+
+
+@functools.cache
+def _leading_to_times(kind: Descriptor) -> list[FieldDescriptor]:
+    inner = ((field, field.message_type) for field in kind.fields)
+    return [
+        field for field, each in inner if each and (each is Timestamp.DESCRIPTOR or _leading_to_times(each))
+    ]
 
 
 def _too_many(count: int) -> Problem:

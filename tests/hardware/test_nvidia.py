@@ -29,7 +29,8 @@ JOB_MIB = 2048
 JOB = f"""
 import ctypes, os, sys
 cuda, context, memory = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
-failed = (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) or cuda.cuCtxSetCurrent(context)
+failed = (cuda.cuInit(0) or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    or cuda.cuCtxSetCurrent(context)
     or cuda.cuMemAlloc_v2(ctypes.byref(memory), ctypes.c_size_t({JOB_MIB} << 20)))
 if failed or not sys.argv[1:] or os.fork():
     print(failed, flush=True)

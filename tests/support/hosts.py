@@ -28,4 +28,6 @@ def unpack(tree, name):
     for path, target in (captured["links"] if is_host_tree else {}).items():
         (tree.root / path).parent.mkdir(parents=True, exist_ok=True)
         (tree.root / path).symlink_to(target)
+    for path in captured.get("executable", ()) if is_host_tree else ():
+        (tree.root / path).chmod(0o755)
     return captured
