@@ -35,8 +35,7 @@ def spec_text(devices, paths, kind=cdi.KIND, as_json=False):
 
 
 def test_the_case_is_found_and_replays(tree, tmp_path):
-    for path in unpack(tree, "../cases/hosts/stale-cdi-spec.json")["executable"]:
-        (tree.root / path).chmod(0o755)
+    unpack(tree, "../cases/hosts/stale-cdi-spec.json")
     found = problem(snapshot := detect(tree), "cdi_spec_stale")
     assert (
         found.message

@@ -179,3 +179,14 @@ def test_the_search_reads_the_kernels_own_links(tree):
     with (tree.root / "dev/accel0").open() as node:
         found = descriptors.scan(f"{tree.root}/proc", ("/dev/accel0",))
         assert found == [("/dev/accel0", 1, node.fileno())]
+
+
+@pytest.mark.parametrize(
+    ("used_mib", "connector", "is_held"),
+    [(300, "disabled", False), (3000, "disabled", True), (3000, "enabled", False), (90000, "enabled", True)],
+)
+def test_memory_that_kfd_does_not_explain(tree, used_mib, connector, is_held):
+    [folder] = add_amd(tree, count=1)
+    tree.write(f"{folder}/mem_info_vram_used", used_mib << 20)
+    tree.write(f"{folder}/drm/card1/card1-DP-1/enabled", connector)
+    assert [each.unlisted for each in detect(tree).usage.accelerators[0].holders] == [True] * is_held

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from gpufleet.common.v1 import accelerator_pb2 as pb
 from gpufleet.common.v1.accelerator_pb2 import Accelerator, Link
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
+from gpufleet.common.v1.health_pb2 import HEALTH_STATUS_DEGRADED
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_ALLOCATION, Holder
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
@@ -166,3 +167,19 @@ def test_a_node_names_the_card_of_that_minor_number():
     for each, minor in zip(instance.info.accelerators, (1, 0), strict=False):
         each.device_nodes.append(f"/dev/nvidia{minor}")
     assert [numbers(instance, ids=[f"/dev/nvidia{minor}"]) for minor in range(3)] == [[1], [0], [2]]
+
+
+@pytest.mark.parametrize(
+    ("models", "spec", "expected"),
+    [
+        (["H100"] * 4, "2", [1, 3]),
+        (["H100"] * 4, "3", [1, 2, 3]),
+        (["H100"] * 4, "4", [0, 1, 2, 3]),
+        (["T4", "H100", "T4", "H100"], "1", [1]),
+    ],
+)
+def test_soundness_comes_before_links_and_a_gpu_that_has_failed_is_last(models, spec, expected):
+    instance = host(models, islands=2)
+    instance.health.accelerators.add(accelerator_id="g0").faults.add(code="xid_hardware")
+    instance.health.accelerators.add(accelerator_id="g2", status=HEALTH_STATUS_DEGRADED)
+    assert numbers(instance, spec) == expected

@@ -209,3 +209,13 @@ async def test_an_allocation_is_released_on_a_host_that_was_removed_and_added_ag
     stub = AllocationServiceStub(inventory.channel)
     await stub.Release(api.ReleaseRequest(id=made.id), metadata=inventory.admin)
     assert not (await inventory.get("a")).usage.allocations
+
+
+async def test_a_sound_gpu_on_any_host_goes_before_a_slowed_one(inventory, add_host):
+    await add_host("small", model="T4", count=1, readings={0: {"clocks_event_reasons.hw_slowdown": "Active"}})
+    await add_host("large", count=1)
+    await allocate(inventory, "1")
+    await inventory.when("large", lambda now: now.usage.allocations)
+    assert not (await inventory.get("small")).usage.allocations
+    await allocate(inventory, "1")
+    await inventory.when("small", lambda now: now.usage.allocations)

@@ -18,6 +18,18 @@ def problem(snapshot, code):
     return found
 
 
+def found(snapshot):
+    """Each problem's code, and the number of its accelerator."""
+    numbers = {each.id: number for number, each in enumerate(snapshot.info.accelerators)}
+    return [(each.code, numbers.get(each.accelerator_id)) for each in snapshot.info.problems]
+
+
+def write_log(tree, *messages):
+    """The kernel's. A message is at 100 seconds after boot, or is a pair of seconds and text."""
+    timed = (each if isinstance(each, tuple) else (100, each) for each in messages)
+    tree.write("dev/kmsg", "\n".join(f"4,{n},{at * 10**6},-;{text}" for n, (at, text) in enumerate(timed)))
+
+
 def unpack(tree, name):
     """Writes a corpus host-tree or flat-tree beneath the root, and returns the file's content."""
     captured = json.loads(corpus_file(name).read_text())

@@ -9,7 +9,7 @@ from gpufleet.common.v1.health_pb2 import (
 )
 from gpufleet_sim.nvidia import add_nvidia
 from tests.accelerators.nvidia.stand_ins import usable
-from tests.support.hosts import codes, detect, problem
+from tests.support.hosts import codes, detect, found, problem, write_log
 
 LOADING = "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  570.172.08"
 
@@ -18,11 +18,6 @@ LOADING = "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  570.172.08"
 def host(tree):
     tree.add_host("gpu-1")
     add_nvidia(tree, count=2)
-
-
-def log(tree, *messages):
-    """Each at 100 seconds after boot."""
-    tree.write("dev/kmsg", "\n".join(f"4,{n},100000000,-;{each}" for n, each in enumerate(messages)))
 
 
 def xid(number, text="pid=1, name=python"):
@@ -101,10 +96,51 @@ def test_a_check_for_what_the_card_lacks_is_not_listed(tree):
     ],
 )
 def test_xids(tree, messages, expected, status):
-    log(tree, LOADING, *messages)
+    write_log(tree, LOADING, *messages)
     snapshot = detect(tree)
     assert codes(snapshot) == expected
     assert statuses(snapshot) == [HEALTH_STATUS_HEALTHY, status]
+
+
+@pytest.mark.parametrize(
+    ("numbers", "expected", "is_usable", "advice"),
+    [
+        ((14, 37, 38, 44, 63, 66, 92, 106, 107, 108, 121, 137), None, True, ""),
+        (
+            (8, 11, 13, 31, 43, 45, 68, 69, 70, 77, 80, 96, 105, 126, 139),
+            "xid_application",
+            True,
+            "restart it",
+        ),
+        ((94,), "memory_error_contained", True, "Restart that program"),
+        (
+            (46, 48, 62, 64, 74, 95, 109, 110, 119, 120, 136, 140, 143, 158),
+            "xid_hardware",
+            False,
+            "--gpu-reset",
+        ),
+        ((54,), "xid_hardware", True, "power cables"),
+        ((151,), "xid_hardware", False, "virtual machine"),
+        ((999,), "xid_hardware", True, "nvidia-bug-report"),
+    ],
+)
+def test_an_xid_gets_the_action_of_the_catalogue(tree, numbers, expected, is_usable, advice):
+    for number in numbers:
+        write_log(tree, xid(number))
+        snapshot = detect(tree)
+        assert (codes(snapshot), usable(snapshot)) == ([expected] * bool(expected), [True, is_usable]), number
+        assert all(advice in each.fix and f"Xid {number}" in each.message for each in snapshot.info.problems)
+        assert not is_usable or not any("replace" in each.fix.lower() for each in snapshot.info.problems)
+
+
+def test_the_xids_of_one_failure_are_one_fault(tree):
+    tree.write("proc/uptime", "9000.00 1.00")
+    burst = [(100, xid(48)), (101, xid(94)), (102, xid(13)), (103, action("None"))]
+    write_log(tree, *burst, (200, xid(119)), (300, xid(119)), (5000, xid(109)), (8999, xid(31)))
+    snapshot = detect(tree)
+    faults = [(each.xids, each.age_seconds) for each in snapshot.logged_faults]
+    assert faults == [([48, 94], 8900), ([119], 8800), ([109], 4000)]
+    assert found(snapshot) == [("xid_application", 1)]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +148,7 @@ def test_xids(tree, messages, expected, status):
 )
 def test_an_xid_lapses_once_the_gpu_answers_again(tree, recovery_action, counts_at, is_gone_at):
     add_nvidia(tree, count=2, readings={1: {"gpu_recovery_action": recovery_action}})
-    log(tree, xid(119))
+    write_log(tree, xid(119))
     tree.write("proc/uptime", f"{counts_at}.25 1.00")
     assert usable(detect(tree)) == [True, False]
     tree.write("proc/uptime", f"{is_gone_at}.25 1.00")
@@ -121,30 +157,30 @@ def test_an_xid_lapses_once_the_gpu_answers_again(tree, recovery_action, counts_
 
 def test_an_xid_does_not_lapse_while_nobody_can_ask_the_gpu(tree):
     (tree.root / "usr/bin/nvidia-smi").unlink()
-    log(tree, xid(79))
+    write_log(tree, xid(79))
     tree.write("proc/uptime", "9000000.00 1.00")
     assert usable(detect(tree)) == [True, False]
 
 
 def test_a_repeated_xid_changes_no_fact(tree):
-    log(tree, xid(31))
+    write_log(tree, xid(31))
     before = detect(tree).info
-    log(tree, xid(31), xid(31, "pid=2, name=other"))
+    write_log(tree, xid(31), xid(31, "pid=2, name=other"))
     assert detect(tree).info == before
 
 
 def test_a_card_that_fell_off_as_the_driver_loaded(tree):
     fell = "NVRM: The NVIDIA GPU 0000:81:00.0\\x0aNVRM: (PCI ID: 10de:2330) has\\x0aNVRM: fallen off the bus"
-    log(tree, fell, LOADING)
+    write_log(tree, fell, LOADING)
     assert usable(detect(tree)) == [True, True, False]
     tree.add_pci("0000:81:00.0", "10de:2330")
     assert codes(detect(tree)) == ["gpu_lost"]
 
 
 def test_a_fatal_sxid_degrades_the_host_and_withdraws_nothing(tree):
-    log(tree, "nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 12028, Non-fatal, Link 3")
+    write_log(tree, "nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 12028, Non-fatal, Link 3")
     assert codes(detect(tree)) == []
-    log(tree, "nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 20034, Fatal, Link 3")
+    write_log(tree, "nvidia-nvswitch0: SXid (PCI:0000:05:00.0): 20034, Fatal, Link 3")
     snapshot = detect(tree)
     assert (codes(snapshot), usable(snapshot)) == (["nvswitch_fault"], [True, True])
 
