@@ -12,7 +12,8 @@ from gpufleet_accelerators.detection import Snapshot
 from gpufleet_shim import keys
 from gpufleet_shim.book import Book, Fault, FaultHistory
 
-REMEMBERED_DAYS = 7
+_REMEMBERED_DAYS = 7
+REMEMBERED_SECONDS = _REMEMBERED_DAYS * 24 * 3600
 MAX_FAULTS = 5
 FAULTS_TO_QUARANTINE = 3
 # A quarantine is a cordon whose reason starts so.
@@ -39,7 +40,7 @@ def record(draft: Book, snapshot: Snapshot, now: float) -> None:
         )
         strikes = [each for each in after.faults if each.time > after.clear_time and _is_recent(each, now)]
         if len(strikes) >= FAULTS_TO_QUARANTINE and not keys.covering(draft.cordons, accelerator, present):
-            draft.cordons[key] = f"{_QUARANTINED} {len(strikes)} hardware faults in {REMEMBERED_DAYS} days"
+            draft.cordons[key] = f"{_QUARANTINED} {len(strikes)} hardware faults in {_REMEMBERED_DAYS} days"
     for key, history in list(draft.faults.items()):
         recent = [each for each in history.faults if _is_recent(each, now)]
         draft.faults[key] = dataclasses.replace(history, faults=recent)
@@ -106,7 +107,7 @@ def _is_fault_of(problem: Problem, accelerator: Accelerator) -> bool:
 
 
 def _is_recent(fault: Fault, now: float) -> bool:
-    return now - fault.time < REMEMBERED_DAYS * 24 * 3600
+    return now - fault.time < REMEMBERED_SECONDS
 
 
 def _recent_faults(accelerator: Accelerator, faults: Iterable[Fault]) -> Problem:
@@ -117,7 +118,7 @@ def _recent_faults(accelerator: Accelerator, faults: Iterable[Fault]) -> Problem
         accelerator_id=accelerator.id,
         vendor=accelerator.vendor,
         message=" ".join(f"{time:%Y-%m-%d %H:%M} UTC: {fault.message}" for time, fault in times),
-        cause=f"It has failed in the last {REMEMBERED_DAYS} days, so it is handed out last.",
+        cause=f"It has failed in the last {_REMEMBERED_DAYS} days, so it is handed out last.",
         fix=f"Nothing, unless it fails again. {FAULTS_TO_QUARANTINE} faults in that time quarantine it.",
     )
 

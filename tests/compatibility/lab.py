@@ -16,6 +16,8 @@ from unittest import mock
 import gpufleet
 from gpufleet.client import Client
 from gpufleet.inventory.v1.fleet_service_pb2 import Expectation
+from gpufleet_accelerators.capture import capture
+from gpufleet_accelerators.settings import Settings
 from gpufleet_inventory import backups
 from gpufleet_rpc import state_json
 from gpufleet_rpc.addresses import parse_address
@@ -103,6 +105,16 @@ async def _live(services, host, engine):
         return expected | {"answers": await asyncio.to_thread(answers, client)}
 
 
+def write_capture(release, folder):
+    tree = Tree(folder / "captured")
+    tree.add_host("gpu-1")
+    add_nvidia(tree, count=2, busy=(1,))
+    replayed = capture(Settings(root=tree.root), folder / "capture")
+    facts = {name: to_dict(getattr(replayed, name)) for name in ("info", "health", "usage")}
+    (release / "capture.json").write_text(f"{json.dumps(facts, indent=1)}\n")
+    shutil.make_archive(release / "capture", "gztar", folder / "capture")
+
+
 async def _write(release, folder):
     async with contextlib.AsyncExitStack() as stack:
         services = Services(folder, stack)
@@ -114,6 +126,7 @@ async def _write(release, folder):
         shutil.copytree(folder / name, release / name, ignore=_LEFT_OUT)
     backups.back_up(None, folder / "state", release / "backup.zip")
     (release / "expected.json").write_text(f"{json.dumps(expected, indent=1)}\n")
+    write_capture(release, folder)
 
 
 if __name__ == "__main__":

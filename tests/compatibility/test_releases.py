@@ -15,6 +15,7 @@ from gpufleet_shim.containers import journal
 from gpufleet_sim.nvidia import add_nvidia
 from tests.compatibility import lab
 from tests.inventory.test_following import online
+from tests.support.hosts import detect
 
 
 @pytest.fixture(params=sorted(each.name for each in lab.RELEASES.iterdir()))
@@ -82,3 +83,11 @@ async def test_a_fleet_opens_whole_and_goes_on(release, source, services, tmp_pa
 def test_an_unfinished_deploy_is_read_whole(release):
     path = release / "shim-gpu-1/containers/next.json"
     assert state_json.load(path, journal.Journal, journal.FORMAT) == lab.JOURNAL
+
+
+def test_a_capture_replays_as_it_did(release, tree):
+    shutil.unpack_archive(release / "capture.tar.gz", tree.root, filter="data")
+    expected, snapshot = json.loads((release / "capture.json").read_text()), detect(tree)
+    del expected["info"]["shim_version"]
+    replayed = {name: to_dict(getattr(snapshot, name)) for name in expected}
+    assert holds_all_of(replayed, expected), replayed

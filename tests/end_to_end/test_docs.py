@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from gpufleet_accelerators.nvidia import slowdowns, start_failures
 from gpufleet_cli.main import cli
 from tests.support.needs import PROJECT, program
 
@@ -55,7 +56,8 @@ def test_every_problem_code_is_documented():
         r"(?m)^\| `(\w+)` \| (?:error|warning|info)",
         "".join(page.read_text() for page in (PROJECT / "docs").glob("*.md")),
     )
-    assert set(re.findall(r'\bcode="([a-z_]+)"', sources)) == set(documented)
+    in_tables = {*slowdowns._SLOWDOWNS, *(code for code, *_ in start_failures._PROBLEMS.values())}
+    assert in_tables | set(re.findall(r'\bcode(?:=|, [\w, ]+ = )"([a-z_]+)"', sources)) == set(documented)
 
 
 def test_every_link_leads_somewhere():

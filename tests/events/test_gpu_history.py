@@ -78,7 +78,7 @@ async def test_a_gpu_that_keeps_failing_is_out_until_someone_clears_it(services,
 async def test_a_fault_is_forgotten_and_a_quarantine_is_not(inventory, shim, tree, monkeypatch):
     for _failure in range(faults.FAULTS_TO_QUARANTINE):
         await fail_and_recover(inventory, tree)
-    monkeypatch.setattr(faults, "REMEMBERED_DAYS", 0)
+    monkeypatch.setattr(faults, "REMEMBERED_SECONDS", 0)
     assert codes(await inventory.when("one", lambda now: not faults_of(now))) == ["gpu_quarantined"]
 
 

@@ -24,6 +24,7 @@ SOURCES = {
     "A name of a project or a service": "inventory.projects.checking:MAX_NAME_LENGTH",
     "A request id": "rpc.request_ids:MAX_LENGTH",
     "A GPU spec": "offers.spec:MAX_LENGTH",
+    "Tolerations of a request or a fleet": "offers.tolerations:MAX_TOLERATIONS",
     "Accelerators that a request names": "offers.choosing:MAX_IDS",
     "An owner; a cordon's reason": "shim.allocations:MAX_OWNER_LENGTH MAX_REASON_LENGTH",
     "Devices of one vendor, on a host or a Kubernetes node": "accelerators.limits:MAX_ACCELERATORS",
@@ -56,6 +57,7 @@ SOURCES = {
     "An allocation's or a cordon's request id, by a shim": "shim.book:ANSWER_SECONDS MAX_ANSWERS",
     "The request id of `run`, by a shim": "shim.containers.running:_RECEIPT_SECONDS",
     "The request id of `host accept`, by a shim": "shim.memory:_REMEMBERED_REQUESTS",
+    "A GPU's hardware faults": "shim.faults:REMEMBERED_SECONDS MAX_FAULTS",
     "Removals that a watch can resume across": "inventory.view:REMEMBERED_REMOVALS",
 }
 
