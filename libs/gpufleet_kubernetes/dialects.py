@@ -79,8 +79,10 @@ def describe_passed_through(name: str) -> Description:
     return Description() if name == "pgpu" else described(product, "nvidia")
 
 
-def is_for_vms(labels: Labels) -> bool:
-    """Whether NVIDIA's GPU Operator sets the node up for virtual machines, by its own label or by default."""
+def is_for_vms(labels: Labels, vendor: str) -> bool:
+    """Whether the vendor's operator sets the node up for virtual machines, by its own label or by default."""
+    if vendor != "nvidia":
+        return vendor == "amd" and labels.get("amd.com/gpu.mode", "").endswith("-passthrough")
     return labels.get("nvidia.com/gpu.workload.config", "").startswith("vm-") or any(
         labels.get(f"nvidia.com/gpu.deploy.{part}") == "true" for part in ("vfio-manager", "vgpu-manager")
     )

@@ -9,15 +9,17 @@ from gpufleet_kubernetes import catalogue, dialects, fields, resources
 from gpufleet_kubernetes.devices import Device
 from gpufleet_kubernetes.fields import Object
 
-_HAMI, _VOLCANO = "hami.io/node-nvidia-register", "volcano.sh/node-vgpu-register"
-NODE_ANNOTATIONS = (_HAMI, _VOLCANO)
+# HAMi's older releases have another domain.
+_HAMI = ("hami.io/node-nvidia-register", "4pd.io/node-nvidia-register")
+_VOLCANO = ("volcano.sh/node-vgpu-register",)
+NODE_ANNOTATIONS = (*_HAMI, *_VOLCANO)
 _REGISTERS = {
     resources.USUAL["nvidia"]: _HAMI,
     resources.HAMI_SHARES: _HAMI,
     resources.VOLCANO_SHARES: _VOLCANO,
 }
 _POD_ANNOTATIONS = ("hami.io/vgpu-devices-allocated", "volcano.sh/vgpu-ids-new")
-_ALL_CORES = 100
+ALL_CORES = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +33,7 @@ class Share:
 
 def cards(annotations: Object, resource: str) -> list[Device] | None:
     """The cards behind a resource. None if no register speaks of it, and empty if that cannot be read."""
-    register = annotations.get(_REGISTERS.get(resource, ""))
+    register = next(filter(None, map(annotations.get, _REGISTERS.get(resource, ()))), None)
     if not isinstance(register, str) or not register.strip():
         return None
     records = _json_records(register) if register.lstrip().startswith("[") else _colon_records(register)
@@ -89,7 +91,7 @@ def _card(record: Object) -> Device | None:
         is_healthy=record.get("health") is True,
         shares=count,
         memory=memory,
-        cores=values.number(record.get("devcore")) or _ALL_CORES,
+        cores=values.number(record.get("devcore")) or ALL_CORES,
     )
 
 

@@ -47,7 +47,7 @@ def find(
     is_labelled = any(each.product or each.name or each.count for each in models)
     if not (found or is_labelled or (vendor == "nvidia" and labels.get("nvidia.com/gpu.present") == "true")):
         return None
-    is_for_vms = vendor == "nvidia" and dialects.is_for_vms(labels)
+    is_for_vms = dialects.is_for_vms(labels, vendor)
     labelled = sum(each.count or 0 for each in models)
     found = _merged(_without_retired(found, is_for_vms=is_for_vms), labelled)
     usual = resources.USUAL[vendor]

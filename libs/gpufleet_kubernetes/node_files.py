@@ -34,11 +34,12 @@ def read(path: Path) -> list[Instance]:
     for number, (_, pod) in enumerate(by_kind["Pod"]):
         if claim := pods.claim_of(pod):
             claims[claim.node][claim.pod or str(number)] = claim
-    by_name = _by_name(by_kind["Node"])
+    by_name, resource_claims = _by_name(by_kind["Node"]), _resource_claims(by_kind)
     published = dra.by_node(
         by_name,
         filter(None, (slices.slice_of(item) for _, item in by_kind["ResourceSlice"])),
-        _resource_claims(by_kind),
+        resource_claims,
+        "The file lacks the ResourceClaims that its pods name." if resource_claims is None else "",
     )
     return [
         nodes.to_instance(

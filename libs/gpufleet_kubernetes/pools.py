@@ -96,10 +96,12 @@ def of_resource(
     """The pool of a device plugin."""
     amount = amounts.get(name, Amount(0, 0))
     resource = NodeResource(name=name, capacity=amount.capacity, allocatable=amount.allocatable, replicas=1)
-    if resources.is_for_vms(name):
+    # AMD's plugin may hand cards to virtual machines under its usual name, and its labeller still sees them.
+    is_amd = resources.vendor_of(name) == "amd"
+    if resources.is_for_vms(name) or (is_amd and dialects.is_for_vms(labels, "amd")):
         resource.sharing = api.SHARING_VIRTUAL_MACHINES
-        model = dialects.describe_passed_through(name.partition("/")[2])
-        return Pool(resource, Source.VM_PLUGIN, [model], amount.capacity)
+        models = models if is_amd else [dialects.describe_passed_through(name.partition("/")[2])]
+        return Pool(resource, Source.VM_PLUGIN, models, amount.capacity)
     source = Source.SHARING_PLUGIN if name in resources.SHARES else Source.DEVICE_PLUGIN
     models, cards = _models(name, amounts, models, labels), hami.cards(annotations, name)
     if cards and _is_current(cards, amount.capacity, models[0]):

@@ -170,6 +170,7 @@ def pods_unreadable(reason: str) -> Problem:
 
 def claims_unreadable(reason: str) -> Problem:
     problem = pods_unreadable(reason)
-    cause = "The fleet's credential may list ResourceSlices, but not the ResourceClaims of all namespaces."
-    problem.MergeFrom(Problem(code="claims_unreadable", cause=cause))
+    cause = "The credential may not list the ResourceClaims of all namespaces, or the file lacks them."
+    fix = f"{problem.fix} For a file, add `resourceclaims` to `kubectl get`."
+    problem.MergeFrom(Problem(code="claims_unreadable", cause=cause, fix=fix))
     return problem

@@ -11,6 +11,7 @@ _FOR_VMS = re.compile(
     r"nvidia\.com/(?:pgpu|(?:GRID|NVIDIA)_.*-[0-9]+[ABCQ](?:ME)?"
     r"|[A-Z]{2}[0-9]{2,3}[A-Z]*_(?!(?i:.*(?:nvswitch|audio|usb))).+)"
 )
+_AMD_FOR_VMS = ("amd.com/gpu_vf", "amd.com/gpu_pf")
 _UNREAD = re.compile(r"(?!nvidia\.com/).+/(?:[a-z]?gpu|[cq]?gpu-(?:number|count|mem|memory|core)|vcuda-core)")
 # A vendor's domain has other resources too, such as network cards. Labels that name no vendor describe
 # the first of these that a node has.
@@ -19,7 +20,7 @@ _NAMES = {
         r"nvidia\.com/(?:gpu|mig-(?P<profile>[0-9].*?))(?:\.shared)?|"
         + "|".join([*map(re.escape, SHARES), _FOR_VMS.pattern])
     ),
-    "amd": re.compile(r"amd\.com/(?:gpu|(?P<profile>[a-z]px)_nps[0-9]+)"),
+    "amd": re.compile(r"amd\.com/(?:gpu(?:_[vp]f)?|(?P<profile>[a-z]px)_nps[0-9]+)"),
     "google": re.compile(r"google\.com/tpu"),
     "aws": re.compile(r"aws\.amazon\.com/neuron(?:device|core)?"),
     "intel": re.compile(r"habana\.ai/gaudi|gpu\.intel\.com/(?:i915|xe)"),
@@ -40,7 +41,7 @@ def vendor_of(resource: str) -> str | None:
 
 
 def is_for_vms(resource: str) -> bool:
-    return bool(_FOR_VMS.fullmatch(resource))
+    return resource in _AMD_FOR_VMS or bool(_FOR_VMS.fullmatch(resource))
 
 
 def is_unread(resource: str) -> bool:

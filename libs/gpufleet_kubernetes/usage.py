@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_POD, AcceleratorUsage, Holder
 from gpufleet.inventory.v1.kubernetes_pb2 import NodeResource
-from gpufleet_kubernetes import resources
+from gpufleet_kubernetes import hami, resources
 from gpufleet_kubernetes.devices import Device
 from gpufleet_kubernetes.pods import Claim
 from gpufleet_kubernetes.pools import Amount, Pool
@@ -25,7 +25,7 @@ class _Use:
     @property
     def free(self) -> int:
         """A shared card that has no memory or cores left takes no further pod, whatever its shares."""
-        is_full = 0 < self.device.memory <= self.memory or 0 < self.device.cores <= self.cores
+        is_full = 0 < self.device.memory <= self.memory or (self.device.cores or hami.ALL_CORES) <= self.cores
         return 0 if is_full else max(0, self.capacity - self.taken)
 
     def take(self, pod: str, units: int) -> None:
@@ -47,7 +47,7 @@ def assign(
     requested = sum(use.taken for use in uses.values()) + _place(pool, claims, amounts, uses)
     if is_known:
         resource.requested = min(requested, 2**32 - 1)
-    if pool.named:
+    if pool.named or any(use.memory or use.cores for use in uses.values()):
         resource.free.extend(use.free for use in uses.values())
     return [
         AcceleratorUsage(
@@ -64,12 +64,18 @@ def _place(
 ) -> int:
     """Returns how many of the resource the pods ask for. Those whose cards are told go first."""
     resource, requested = pool.resource, 0
-    for claim in sorted(claims, key=lambda claim: (not claim.shares, claim.pod)):
-        if shares := [share for share in claim.shares if share.card in uses]:
+    claims, by_card = sorted(claims, key=lambda claim: (not claim.shares, claim.pod)), uses
+    if not pool.named:
+        # The node does not name its cards, so those that pods name stand for the first.
+        own = (claim for claim in claims if claim.requests.get(resource.name))
+        named = sorted({share.card for claim in own for share in claim.shares})
+        by_card = dict(zip(named, uses.values(), strict=False))
+    for claim in claims:
+        if shares := [share for share in claim.shares if share.card in by_card]:
             for share in shares:
-                uses[share.card].take(claim.pod, 1)
-                uses[share.card].memory += share.memory
-                uses[share.card].cores += share.cores
+                by_card[share.card].take(claim.pod, 1)
+                by_card[share.card].memory += share.memory
+                by_card[share.card].cores += share.cores
             requested += len(shares)
             continue
         units, cards = (

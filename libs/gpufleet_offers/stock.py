@@ -12,7 +12,7 @@ from gpufleet_offers.devices import IN_SHARES, Device, Kind, Standing, devices
 # Like machines differ by a few MiB. Rounding down lets them be judged as one.
 _MEMORY_GRAIN_MIB = 256
 # The problems that put the count of an offer in doubt. Their messages name no instance.
-_NOTED_PROBLEMS = ("gpu_count_mismatch",)
+_NOTED_PROBLEMS = ("gpu_count_mismatch", "claims_unreadable")
 
 
 class Stock(NamedTuple):

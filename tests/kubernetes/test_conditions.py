@@ -8,11 +8,17 @@ FAULT_IF_TRUE = """
     SysLogsXIDError SysLogsSXIDError SysLogsGPUFallenOff GpuMemWatch GpuNvlinkWatch GpuThermalWatch GPUMissing
     XIDErrors NVLinkStatusInactive GPUClockThrottling UnhealthyNvidiaDevicePlugin XidCriticalError
     NebiusGPUError GPUECCRemapPending NvidiaSmiProblem GPUNotReady GpuUnhealthy GPUResetRequired
+    GcmSmiEccProblem GPUXid79 GpuResetPending GPUNeedsReset GPUOffline GPUOverheat DcgmDiagFailed BadGPU
 """
-FAULT_IF_FALSE = "AcceleratedHardwareReady GPUHealthy NVLinkHealthy nvidia.com/GPUReady NoGPUErrors GpuOK"
+FAULT_IF_FALSE = """
+    AcceleratedHardwareReady GPUHealthy NVLinkHealthy nvidia.com/GPUReady NoGPUErrors GpuOK
+    GPUErrorFree GPUHealth
+"""
 NEVER = """
     MemoryPressure KernelDeadlock KernelReady NetworkingReady IBLinkFlapping MaxIdleError OutputError
     AcceleratedNetworkingReady GPUDefaultConfig GPUConfigChange GPUPresent NvidiaDcgmExporterUnavailable
+    GPUDriverUpgradeAvailable GPUMetricsAvailable GpuMonitoringReady NvidiaNetworkOperatorReady
+    GPUDirectRDMAReady GpuProblemDetectorRunning GPUFaultTolerant SmithError
 """
 
 
@@ -38,6 +44,21 @@ def test_a_condition_is_a_fault_in_one_status_at_most(name, bad):
             is_fault,
             is_fault,
         )
+
+
+@pytest.mark.parametrize("name", ["GpuBus", "GpuCount", "GpuPcie", "NvlinkSpeed", "DcgmiHealth", "Rocminfo"])
+def test_the_reason_decides_where_the_name_only_says_what_was_checked(name):
+    def is_fault(status, reason):
+        return bool(faults(with_condition(gpu_node(), name, status, reason=name + reason)))
+
+    assert is_fault("True", "HasIssues")
+    assert not any(is_fault(*each) for each in [("False", "HasNoIssues"), ("True", "IsHealthy")])
+    assert not is_fault("Unknown", "HasIssues")
+
+
+@pytest.mark.parametrize(("reason", "expected"), [("GPUFallenOffBus", True), ("DiskFailed", False)])
+def test_a_general_condition_may_name_the_gpu_in_its_reason(reason, expected):
+    assert bool(faults(with_condition(gpu_node(), "HardwareFailure", "True", reason=reason))) == expected
 
 
 def test_nvsentinels_reason_marks_a_check_of_any_name():

@@ -88,6 +88,7 @@ def test_use_is_unknown_if_the_file_lacks_the_claims_that_its_pods_name():
         for each in (plain, claiming)
     ]
     assert known == [True, False]
+    assert faults(read(node("n"), FOUR, claiming)) == ["claims_unreadable"]
 
 
 def test_only_the_newest_generation_of_a_pool_counts():

@@ -17,6 +17,7 @@ T4 = gfd(product="Tesla-T4", count=2, replicas=1, sharing_strategy="none")
 TWO_CARDS = "GPU-0,10,15360,100,NVIDIA-Tesla T4,0,true:GPU-1,10,15360,100,NVIDIA-Tesla T4,0,true:"
 CARD = {"count": 10, "devmem": 15360, "devcore": 100, "type": "Tesla T4", "mode": "hami-core"}
 VM = {"nvidia.com/gpu.present": "true", "nvidia.com/gpu.workload.config": "vm-passthrough"}
+AMD_VM = {"amd.com/gpu.mode": "pf-passthrough", "amd.com/gpu.device-id": "74a1"}
 
 
 def annotated(item, key, text):
@@ -28,6 +29,7 @@ def annotated(item, key, text):
     ("key", "resource", "register"),
     [
         (HAMI, GPU, TWO_CARDS),
+        ("4pd.io/node-nvidia-register", GPU, TWO_CARDS),
         (HAMI, "nvidia.com/vgpu", TWO_CARDS.replace("true", "true,0,hami-core")),
         (HAMI, GPU, TWO_CARDS.replace("15360", "30720")),
         (
@@ -87,6 +89,12 @@ def test_a_pod_takes_shares_of_the_cards_that_it_was_given(given_cards, free):
     assert [bool(each.holders) for each in instance.usage.accelerators] == [each < 10 for each in free]
 
 
+def test_pods_tell_their_cards_apart_where_the_node_has_no_register():
+    given = "GPU-a,NVIDIA,100,100:GPU-b,NVIDIA,100,10:"
+    job = annotated(pod("job", "n", container(2, VGPU)), "volcano.sh/vgpu-ids-new", given)
+    assert offered(read(node("n", T4, {VGPU: 20}), job)) == {"T4:16": 9}
+
+
 @pytest.mark.parametrize(("capacity", "allocatable"), [(0, 0), (2, 0), (2, 2)])
 def test_volcano_and_a_device_plugin_hand_out_the_same_cards(capacity, allocatable):
     both = node("n", T4, {GPU: capacity, VGPU: 20}, {GPU: allocatable})
@@ -117,6 +125,9 @@ def test_another_schedulers_resource_is_named_and_is_no_fault():
         (VM, {"nvidia.com/pgpu": 1}, {"?:?": 1}),
         (VM | T4, {GPU: 2}, {"T4:16": 2}),
         (VM, {}, {}),
+        (AMD_VM, {"amd.com/gpu_pf": 2}, {"MI300X:192": 2}),
+        (AMD_VM, {"amd.com/gpu": 2}, {"MI300X:192": 2}),
+        ({}, {"amd.com/gpu_vf": 2}, {"?:?": 2}),
     ],
 )
 def test_cards_for_virtual_machines_are_healthy_and_not_offered(labels, resources, expected):
