@@ -13,7 +13,7 @@ from gpufleet_drivers.platforms import NVIDIA, Platform
 from gpufleet_drivers.versions import COMPARISONS, NUMBER, cuda_text, numbers
 
 DISABLE = "NVIDIA_DISABLE_REQUIRE"
-_ROCM_VARIABLES = ("ROCM_VERSION", "ROCM_PATH", "ROCM_HOME", "PYTORCH_ROCM_ARCH")
+ROCM_VARIABLES = ("ROCM_VERSION", "ROCM_PATH", "ROCM_HOME", "PYTORCH_ROCM_ARCH")
 _TRUE = ("1", "t", "T", "true", "True", "TRUE")
 _TERM = re.compile(rf"(?ai)(cuda|driver|arch)(>=|<=|!=|>|<|=)({NUMBER})|(brand)(!=|=)(\w{{1,32}})")
 _MAX_QUOTED = 80
@@ -46,7 +46,7 @@ def of_environment(variables: Mapping[str, str]) -> list[str]:
     ]
     # A Dockerfile that builds for both vendors may leave CUDA_VERSION in its ROCm image.
     implied = numbers(variables.get("CUDA_VERSION", ""))
-    if implied and not any(map(variables.get, ("NVIDIA_REQUIRE_CUDA", *_ROCM_VARIABLES))):
+    if implied and not any(map(variables.get, ("NVIDIA_REQUIRE_CUDA", *ROCM_VARIABLES))):
         expressions.append(f"cuda>={cuda_text(implied)}")
     return expressions
 

@@ -131,7 +131,7 @@ async def test_a_restart_that_fails_while_docker_runs(shim, engine):
     run = engine.api("POST", f"/containers/{APP}/exec", {"Cmd": ["touch", "/tmp/end"]})
     engine.api("POST", f"/exec/{run['Id']}/start", {"Detach": True})
     [problem] = (await shim.until_problem("container_restart_failed")).info.problems
-    assert "driver not loaded" in problem.cause
+    assert "driver not loaded" in problem.cause and "Load NVIDIA's driver" in problem.fix
     engine.set_hook()
     await shim.until_problem("container_restart_failed", present=False)
     assert is_running(engine, APP)

@@ -26,10 +26,28 @@ engines, fleet, pulls = rig.engines, rig.fleet, test_images.pulls
         ({"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}, False),
         ({"CUDA_VERSION": "", "NVIDIA_REQUIRE_CUDA": "", "CUDA_VISIBLE_DEVICES": "0"}, False),
         ({"CUDA_VERSION": "12.4", "ROCM_PATH": "/opt/rocm"}, False),
+        ({"PATH": "/usr/local/nvidia/bin:/usr/local/cuda/bin:/bin"}, True),
+        ({"PATH": "/opt/rocm/bin:/usr/local/cuda/bin:/bin"}, False),
+        ({"LD_LIBRARY_PATH": "/usr/local/nvidia/lib64"}, False),
     ],
 )
 def test_what_says_that_it_needs_cuda(variables, expected):
-    assert needs_cuda(variables) == expected
+    assert needs_cuda("example/app", variables) == expected
+
+
+@pytest.mark.parametrize(
+    ("image", "expected"),
+    [
+        ("pytorch/pytorch:2.5.1-cuda12.4-cudnn9-runtime", True),
+        ("registry.example:5000/ui:cu124-slim", True),
+        ("example/app:no-cuda", False),
+        ("example/app:barracuda", False),
+        ("example/app:cuda-and-rocm", False),
+        ("cuda.example:5000/app", False),
+    ],
+)
+def test_a_tag_says_so_too(image, expected):
+    assert needs_cuda(image, {}) == expected
 
 
 @pytest.fixture
@@ -75,6 +93,16 @@ async def test_each_service_finds_its_vendor_though_the_image_is_pulled_late(fle
     assert pulls == ["late", "late"]
     await fleet.deploy(file(**services, said="image: busybox, x-gpu: '1', environment: [CUDA_VERSION=12.4]"))
     assert await vendors(fleet) == {"pulled": ["nvidia"], "said": ["nvidia"], "rocm": ["amd"]}
+
+
+async def test_an_image_that_states_no_requirement_still_finds_nvidia(fleet, add):
+    for name, vendor in (("a", "amd"), ("b", "nvidia")):
+        await add(name, **{vendor: 1})
+        await asyncio.to_thread(
+            fleet.engines[name].import_image, "torch", "ENV PATH=/usr/local/cuda/bin:/bin"
+        )
+    await fleet.deploy(file(x="image: torch, gpus: all"))
+    assert await vendors(fleet) == {"x": ["nvidia"]}
 
 
 async def test_run(fleet, add, run, pulls, tmp_path):

@@ -25,11 +25,12 @@ class Reading(NamedTuple):
     requirements: list[str]
 
 
-async def ask(dialer: Dialer, host: Instance, request: GetImageRequirementsRequest) -> list[str]:
+async def ask(
+    dialer: Dialer, host: Instance, request: GetImageRequirementsRequest
+) -> GetImageRequirementsResponse:
     seconds = PULL_SECONDS if request.pull else None
     async with dialer.connect(Route.to(host)) as shim:
-        reply = await shim.call("GetImageRequirements", request, GetImageRequirementsResponse, seconds)
-    return list(reply.requirements)
+        return await shim.call("GetImageRequirements", request, GetImageRequirementsResponse, seconds)
 
 
 class ImageSearch:
@@ -85,14 +86,14 @@ class ImageSearch:
             image=self._request.image, pull=pull, credentials=self._request.credentials if pull else ()
         )
         try:
-            required = await ask(self._dialer, host, request)
+            reply = await ask(self._dialer, host, request)
         except errors.GpufleetError as error:
             if isinstance(error, errors.NotFoundError) and not pull:
                 self._lacking.append(host)
             else:
                 self._failure = f"On {host.name}: {error}"
             return None
-        return Reading(host.name, required)
+        return Reading(host.name, list(reply.requirements))
 
     def _unlikeliness(self, host: Instance) -> tuple[bool, bool, bool, str]:
         runs_it = any(each.image == self._request.image for each in host.usage.containers)

@@ -71,7 +71,7 @@ class Hosts:
 
     async def image_requirements(
         self, host: Instance, request: workloads.GetImageRequirementsRequest
-    ) -> list[str]:
+    ) -> workloads.GetImageRequirementsResponse:
         return await images.ask(self._dialer, host, request)
 
     async def catch_up(self, host: Instance, project: str) -> bool:

@@ -58,9 +58,9 @@ class HostSearch:
         return len(self._notes) > known
 
     async def _needs_cuda(self, host: Instance, service: Service) -> bool:
-        if vendors.needs_cuda(variables_of(service)):
+        if vendors.needs_cuda(service.image, variables_of(service)):
             return True
         with contextlib.suppress(GpufleetError):
             request = GetImageRequirementsRequest(image=service.image)
-            return bool(await self._context.hosts.image_requirements(host, request))
+            return (await self._context.hosts.image_requirements(host, request)).needs_cuda
         return False

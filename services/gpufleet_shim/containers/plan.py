@@ -168,8 +168,10 @@ class _Planner:
             return True
         if old and old.is_running and not has_nvidia and image and image["Id"] == old.image_id:
             # What runs on another vendor's GPUs is left alone until it changes.
-            return old.record.digests != self._digests(service, body) and requirements.needs_cuda(image, body)
-        return requirements.needs_cuda(image, body)
+            return old.record.digests != self._digests(service, body) and requirements.needs_cuda(
+                service, image
+            )
+        return requirements.needs_cuda(service, image)
 
     def _claims_digest(self, service: Service) -> str:
         return self._host.digest(

@@ -35,7 +35,7 @@ def misplaced(container: Made, stray: Accelerator) -> Problem:
 
 
 def restart_failed(container: Made) -> Problem:
-    if "/dev/nvidia" in container.error:
+    if re.search("/dev/nvidia|driver not loaded", container.error):
         remedy = "Load NVIDIA's driver, and make its nodes with `sudo nvidia-modprobe -u -c 0`."
     elif container.uses_cdi:
         remedy = "See that the CDI spec is there and fresh: `sudo nvidia-ctk cdi generate` makes it."

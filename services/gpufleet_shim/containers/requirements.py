@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.project_pb2 import Project, Service
-from gpufleet.shim.v1.workload_service_pb2 import GetImageRequirementsRequest
+from gpufleet.shim.v1.workload_service_pb2 import GetImageRequirementsRequest, GetImageRequirementsResponse
 from gpufleet_docker import images
 from gpufleet_docker.engine import Engine, Json
 from gpufleet_drivers import requirements, vendors
@@ -17,19 +17,20 @@ from gpufleet_shim.containers import projects, pulling, reach
 from gpufleet_shim.containers.jobs import News
 
 
-def needs_cuda(image: Json | None, body: Json) -> bool:
+def needs_cuda(service: Service, image: Json | None) -> bool:
+    body = projects.config_of(service)
     has_runtime = str(body["HostConfig"].get("Runtime")).startswith(NVIDIA)
-    return has_runtime or vendors.needs_cuda(_variables(image or {}) | reach.variables(body))
+    return has_runtime or vendors.needs_cuda(service.image, _variables(image or {}) | reach.variables(body))
 
 
 def check_vendor(service: Service, image: Json | None, gpus: Sequence[Accelerator]) -> None:
     body = projects.config_of(service)
-    if not gpus or any(each.vendor == NVIDIA for each in gpus) or not needs_cuda(image, body):
+    if not gpus or any(each.vendor == NVIDIA for each in gpus) or not needs_cuda(service, image):
         return
     is_open = any(vendors.is_open(each.request, spec_of(each.request).vendor) for each in service.gpus)
     if is_open or not requirements.is_disabled(reach.variables(body)):
         raise ResourceExhaustedError(
-            f"{service.name} needs CUDA, as the environment of {service.image} or its own says, and would "
+            f"{service.name} needs CUDA, as {service.image} or its own environment says, and would "
             f"get a GPU that is not NVIDIA's. To try that anyway, ask for `{gpus[0].vendor}` GPUs, and set "
             f"{requirements.DISABLE}=1."
         )
@@ -49,7 +50,7 @@ def check(name: str, image: Json, body: Json, gpus: Iterable[Accelerator], info:
             )
 
 
-async def of_image(engine: Engine, request: GetImageRequirementsRequest) -> list[str]:
+async def of_image(engine: Engine, request: GetImageRequirementsRequest) -> GetImageRequirementsResponse:
     if not images.is_valid(request.image):
         raise InvalidArgumentError(f"{quoted(request.image)} is no image name. Write one like ubuntu:24.04.")
     service = Service(image=request.image)
@@ -60,7 +61,10 @@ async def of_image(engine: Engine, request: GetImageRequirementsRequest) -> list
         unheard = News()
         unheard.hang_up()
         image = await pulling.pull(engine, Project(credentials=request.credentials), service, unheard)
-    return requirements.of_environment(_variables(image))
+    return GetImageRequirementsResponse(
+        requirements=requirements.of_environment(_variables(image)),
+        needs_cuda=vendors.needs_cuda(request.image, _variables(image)),
+    )
 
 
 def _variables(image: Json) -> dict[str, str]:

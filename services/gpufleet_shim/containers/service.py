@@ -67,8 +67,7 @@ class Containers:
     async def GetImageRequirements(
         self, request: api.GetImageRequirementsRequest
     ) -> api.GetImageRequirementsResponse:
-        required = await requirements.of_image(self._host.engine, request)
-        return api.GetImageRequirementsResponse(requirements=required)
+        return await requirements.of_image(self._host.engine, request)
 
     async def StreamLogs(self, request: api.StreamLogsRequest) -> AsyncIterator[api.StreamLogsResponse]:
         await self._tracker.refresh()

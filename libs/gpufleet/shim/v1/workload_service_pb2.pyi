@@ -459,6 +459,9 @@ class GetImageRequirementsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUIREMENTS_FIELD_NUMBER: _builtins.int
+    NEEDS_CUDA_FIELD_NUMBER: _builtins.int
+    needs_cuda: _builtins.bool
+    """Whether the image runs only on NVIDIA's GPUs. It may, and state no requirement."""
     @_builtins.property
     def requirements(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The expressions of `NVIDIA_REQUIRE_*`, or the one that `CUDA_VERSION` implies. All must hold."""
@@ -467,10 +470,11 @@ class GetImageRequirementsResponse(_message.Message):
         self,
         *,
         requirements: _abc.Iterable[_builtins.str] | None = ...,
+        needs_cuda: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["requirements", b"requirements"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["needs_cuda", b"needs_cuda", "requirements", b"requirements"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
