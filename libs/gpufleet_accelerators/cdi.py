@@ -83,8 +83,9 @@ def _fault(machine: Machine, spec: Spec, driver: str) -> str | None:
     missing = [path for path in spec.host_paths if not machine.exists(path.lstrip("/"))]
     gone = [path for path in missing if _was_replaced(machine, path)]
     versions = {match[1] for path in spec.host_paths if (match := _DRIVER_VERSION.search(path))}
-    if versions and driver not in versions and (gone or _is_installed(machine, driver)):
-        are_gone = any(map(_DRIVER_VERSION.search, missing))
+    is_seen, are_missing = gone or _is_installed(machine, driver), any(map(_DRIVER_VERSION.search, missing))
+    if versions and driver not in versions and (is_seen or (driver and are_missing)):
+        are_gone = is_seen and are_missing
         return f"{min(versions)} libraries that {'are gone' if are_gone else 'belong to another driver'}"
     return f"{excerpt(gone[0])}, which is gone" if gone else None
 

@@ -30,10 +30,15 @@ def spec_of(request: GpuRequest) -> GpuSpec:
 
 
 def choose(
-    instance: Instance, request: GpuRequest, *, own: Collection[str] = (), taken: Collection[str] = ()
+    instance: Instance,
+    request: GpuRequest,
+    *,
+    own: Collection[str] = (),
+    taken: Collection[str] = (),
+    unread: Collection[str] = (),
 ) -> list[Accelerator]:
-    """`own` count as idle and are preferred. `taken` are never chosen."""
-    host, spec = _Host(instance, own, taken), spec_of(request)
+    """`own` count as idle and are preferred. `taken` are never chosen. `unread` may no longer be idle."""
+    host, spec = _Host(instance, own, taken, unread), spec_of(request)
     if request.accelerator_ids:
         unheld = open_to_all(instance.info.accelerators, request)
         chosen = host.named([name for name in request.accelerator_ids if not named(unheld, name)], spec)
@@ -42,8 +47,8 @@ def choose(
     return [each.accelerator for each in chosen]
 
 
-def check_idle(instance: Instance, accelerator_ids: Collection[str]) -> None:
-    _Host(instance, (), ()).check_idle(accelerator_ids)
+def check_idle(instance: Instance, accelerator_ids: Collection[str], unread: Collection[str]) -> None:
+    _Host(instance, (), (), unread).check_idle(accelerator_ids)
 
 
 def named(accelerators: Iterable[Accelerator], name: str) -> list[Accelerator]:
@@ -82,11 +87,14 @@ def _names(accelerator: Accelerator) -> tuple[str, ...]:
 
 
 class _Host:
-    def __init__(self, instance: Instance, own: Collection[str], taken: Collection[str]) -> None:
+    def __init__(
+        self, instance: Instance, own: Collection[str], taken: Collection[str], unread: Collection[str]
+    ) -> None:
         self._instance = instance
         self._name = instance.name or instance.info.hostname or "This host"
         self._own = own
         self._taken = taken
+        self._unread = unread
         self._devices = list(devices(instance))
 
     def named(self, names: Sequence[str], spec: GpuSpec) -> list[Device]:
@@ -181,14 +189,15 @@ class _Host:
     def _is_free(self, device: Device) -> bool:
         accelerator = device.accelerator
         is_own = accelerator.id in self._own and accelerator.allocatable
-        return (bool(device.free) or is_own) and accelerator.id not in self._taken
+        is_idle = bool(device.free) and accelerator.id not in self._unread
+        return (is_idle or is_own) and accelerator.id not in self._taken
 
     def _wrong_group(self, size: int) -> errors.GpufleetError:
         return errors.FailedPreconditionError(f"{self._name} hands out its accelerators in groups of {size}.")
 
     def _shortage(self, needed: str, among: list[Device]) -> errors.GpufleetError:
         if not among:
-            return errors.ResourceExhaustedError(f"{self._name} has no accelerator of that kind.")
+            return errors.ResourceExhaustedError(f"{self._name} has no supported accelerator of that kind.")
         reasons = Counter(self._reason(each) for each in among if not self._is_free(each))
         told = [f"{count} {reason}" for reason, count in reasons.most_common(_MOST_REASONS)]
         told += ["and more"] if len(reasons) > _MOST_REASONS else []
@@ -206,4 +215,6 @@ class _Host:
             return "needed by the rest of the project"
         if use and use.holders:
             return f"held by {holders.describe(use.holders[0])}"
+        if device.free:
+            return "whose use cannot be read now (`gpufleet host show` says why)"
         return f"cordoned ({(use and use.cordon_reason) or usage.cordon_reason})"

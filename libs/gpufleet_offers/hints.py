@@ -18,9 +18,9 @@ _MODEL_NUMBERS = range(1000, 10_000)
 def hints(index: Index, demand: Demand, fleet: str) -> Iterator[str]:
     kinds = list(index.shelves(EVERY_FLEET))
     if not kinds:
-        yield "No instance has an accelerator."
+        yield "No instance has a supported accelerator."
     elif not index.shelves(fleet):
-        yield f"No fleet named {quoted(fleet)} has an accelerator.{_suggestion(fleet, index.fleets)}"
+        yield f"No fleet named {quoted(fleet)} has a supported accelerator.{_suggestion(fleet, index.fleets)}"
     yield from _about_count(demand.gpu, kinds)
     known = {spelling for kind in kinds for spelling in matching.spellings(kind)}
     unknown = [name for name in demand.gpu.names if matching.plain(name) not in known]

@@ -1,5 +1,7 @@
 """Stock as the API shows it."""
 
+from collections import Counter
+
 from gpufleet.inventory.v1.offer_service_pb2 import Offer, OfferedGpu
 from gpufleet_offers.stock import Stock
 
@@ -13,7 +15,14 @@ def offer(stock: Stock, count: int) -> Offer:
         memory_mib=stock.memory_mib_with(count) or None,
         free_shares=stock.free_shares,
         simulated=stock.simulated,
-        notes=[*(f"tainted with {taint}" for taint in stock.taints), *map(_as_phrase, stock.notes)],
+        notes=[
+            *(f"tainted with {taint}" for taint in stock.taints),
+            *(
+                f"{many} {each.name.lower().replace('_', ' ')}"
+                for each, many in Counter(stock.unsound).items()
+            ),
+            *map(_as_phrase, stock.notes),
+        ],
     )
 
 

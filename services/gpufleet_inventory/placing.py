@@ -73,7 +73,10 @@ class Placer:
             is_held = {reason.code for reason in miss.reasons} <= {"busy", "unusable"}
             held = _refusal(self._view.find(miss.instance), request, capability) if is_held else None
             told.append(str(held or f"{miss.instance}: {'; '.join(each.message for each in miss.reasons)}."))
-        why = " ".join(dict.fromkeys(told)) or f"{'That' if fleet else 'The'} fleet has no accelerators."
+        why = (
+            " ".join(dict.fromkeys(told))
+            or f"{'That' if fleet else 'The'} fleet has no supported accelerator."
+        )
         return errors.ResourceExhaustedError(f"No host can take this now. {why}")
 
     async def _likely(self, request: GpuRequest, fleet: str) -> Iterator[Instance]:

@@ -65,7 +65,7 @@ class Allocations:
         receipt = f"cordon {request.request_id}"
         async with self._holds.change() as draft:
             if receipt not in draft.answers:
-                key = self._lift_cordon(draft, request.accelerator_id)
+                key = self._lift_cordon(draft, request.accelerator_id, clears=not request.cordoned)
                 if request.cordoned:
                     draft.cordons[key] = request.reason or "no reason given"
                 if request.request_id:
@@ -130,8 +130,8 @@ class Allocations:
             log.info(event, allocation=name)
             self._monitor.use.expect_change()
 
-    def _lift_cordon(self, draft: Book, name: str) -> str:
-        """Returns the key for a new one."""
+    def _lift_cordon(self, draft: Book, name: str, *, clears: bool) -> str:
+        """Returns the key for a new one. If it `clears`, earlier faults count towards no quarantine."""
         if not name:
             draft.cordons.pop(HOST, None)
             return HOST
@@ -139,7 +139,8 @@ class Allocations:
         accelerator = choosing.one_named(present, name, self._monitor.state.info.hostname or "This host")
         for key in keys.covering(draft.cordons, accelerator, present):
             del draft.cordons[key]
-            faults.clear(draft, keys.find(key, present) or accelerator, time.time())
+            if clears:
+                faults.clear(draft, keys.find(key, present) or accelerator, time.time())
         return keys.key_of(accelerator)
 
 

@@ -86,7 +86,8 @@ class Holds:
         if not project and (unheld := choosing.open_to_all(self.accelerators, request)):
             raise FailedPreconditionError(f"{unheld[0].id} is for a display, and is not handed out.")
         own = {each.id for each in self.held_by(project)}
-        return choosing.choose(self._as_instance(blocks), request, own=own, taken=taken)
+        unread = self._monitor.use.unread_ids
+        return choosing.choose(self._as_instance(blocks), request, own=own, taken=taken, unread=unread)
 
     async def hold(
         self, project: str, owner: str, accelerators: Sequence[Accelerator], *, force: bool = False
@@ -97,7 +98,7 @@ class Holds:
             wanted = {each.id: keys.key_of(each) for each in accelerators}
             if not force and (new := wanted.keys() - before):
                 await self.refresh_use()
-                choosing.check_idle(self._as_instance(0), new)
+                choosing.check_idle(self._as_instance(0), new, self._monitor.use.unread_ids)
             if wanted:
                 since = earlier.create_time if earlier else time.time()
                 draft.projects[project] = Hold(owner, sorted(wanted.values()), since)

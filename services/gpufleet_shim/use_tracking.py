@@ -26,13 +26,15 @@ class UseTracker:
         """`detect` asks for a full detection, which finds out why use could not be read."""
         self.usage = Usage()
         self.allocation_ids: Mapping[int, str] = {}
+        # The accelerators that were idle when their use could last be read, and of which it now cannot.
+        self.unread_ids: set[str] = set()
         self.devices = DeviceWatch(settings.root, self.expect_change)
         self._publish = publish
         self._detect = detect
         self._snapshot: Snapshot | None = None
         self._reading: asyncio.Task[None] | None = None
         self._is_awake = asyncio.Event()
-        self._read_time = self._activity_time = float("-inf")
+        self._start_time = self._read_time = self._activity_time = float("-inf")
         self._debt_seconds = self._debt_time = 0.0
 
     def adopt(self, snapshot: Snapshot, start_time: float) -> None:
@@ -43,7 +45,7 @@ class UseTracker:
             self._is_awake.set()
         else:
             unread = {each.id for each in snapshot.info.accelerators if each.stale}
-            self._take(Use(snapshot.usage, snapshot.allocation_ids), start_time, unread)
+            self._take(Use(snapshot.usage, snapshot.allocation_ids), start_time, start_time, unread)
 
     def expect_change(self) -> None:
         self._activity_time = time.monotonic()
@@ -58,8 +60,11 @@ class UseTracker:
         self._publish()
 
     async def make_fresh(self) -> None:
-        if self._read_time < max(time.monotonic() - FRESH_SECONDS, self._activity_time):
-            await self._read()
+        """A slow reading misses a program that opens a device meanwhile, so another follows it."""
+        oldest = time.monotonic() - FRESH_SECONDS
+        for _reading in range(2):
+            if self._read_time < oldest or self._start_time < self._activity_time:
+                await self._read()
 
     async def keep_fresh(self) -> None:
         urgent_until = 0.0
@@ -89,6 +94,7 @@ class UseTracker:
         # A driver that was reloaded has new nodes.
         self.devices.watch(self._snapshot.device_nodes if self._snapshot else ())
         with self.devices.probing():
+            start_time = time.monotonic()
             use = await lifecycle.in_daemon_thread(read_use)
         now = time.monotonic()
         self._debt_seconds = min(self._debt(now), BURST_CPU_SECONDS) + use.cpu_seconds
@@ -98,14 +104,14 @@ class UseTracker:
         )
         if unread := known_before - known:
             self._detect()
-        self._take(use, now, unread)
+        self._take(use, start_time, now, unread)
         self._publish()
 
     def _debt(self, now: float) -> float:
         """The CPU time that readings have taken beyond their share."""
         return max(0, self._debt_seconds - (now - self._debt_time) * CPU_SHARE)
 
-    def _take(self, use: Use, read_time: float, unread: Collection[str]) -> None:
+    def _take(self, use: Use, start_time: float, read_time: float, unread: Collection[str]) -> None:
         """An accelerator that was in use does not become idle by no longer answering."""
         told = {each.accelerator_id for each in use.usage.accelerators}
         kept = [
@@ -113,5 +119,7 @@ class UseTracker:
             for each in self.usage.accelerators
             if each.holders and each.accelerator_id in unread and each.accelerator_id not in told
         ]
+        idle = {each.accelerator_id for each in self.usage.accelerators if not each.holders}
+        self.unread_ids = (self.unread_ids | idle) - told
         self.usage = Usage(accelerators=[*use.usage.accelerators, *kept])
-        self.allocation_ids, self._read_time = use.allocation_ids, read_time
+        self.allocation_ids, self._start_time, self._read_time = use.allocation_ids, start_time, read_time

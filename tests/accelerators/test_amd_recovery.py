@@ -7,6 +7,7 @@ from gpufleet_sim.amd import add_amd
 from tests.support.hosts import detect, found, write_log
 
 FAILED = ["GPU reset(2) failed", "ASIC reset failed with error, -62", "amdgpu_device_ip_resume failed (-62)."]
+FAILED += ["GPU mode1 reset failed", "device lost from bus!"]
 WELL = ["GPU reset(3) succeeded!", "SMU is resumed successfully!"]
 HARMLESS = ["Ring gfx_0.0.0 reset failed", "GPU reset begin!", "PSP is resuming..."]
 

@@ -61,7 +61,7 @@ def test_the_case_is_found_and_replays(tree, tmp_path):
         ({ETC: [WSL.format("a")]}, [WSL.format("b")], "libcuda.so.1.1, which is gone"),
         # A shim in a container sees none of the libraries, or those that the toolkit gave it.
         ({ETC: [NEW]}, [], None),
-        ({ETC: [OLD]}, [], None),
+        ({ETC: [OLD]}, [], "550.67 libraries that belong to another driver"),
         ({ETC: [NEW, "/usr/lib64/libEGL_nvidia.so.570.172.08"]}, [NEW], None),
         ({ETC: [NEW]}, ["/usr/lib/libcuda.so.570.172.08"], None),
     ],

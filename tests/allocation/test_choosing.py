@@ -182,4 +182,6 @@ def test_soundness_comes_before_links_and_a_gpu_that_has_failed_is_last(models, 
     instance = host(models, islands=2)
     instance.health.accelerators.add(accelerator_id="g0").faults.add(code="xid_hardware")
     instance.health.accelerators.add(accelerator_id="g2", status=HEALTH_STATUS_DEGRADED)
+    notes = [note for offer in search.among([instance], parse_demand()).offers for note in offer.notes]
+    assert notes == ["1 degraded", "1 failed lately"]
     assert numbers(instance, spec) == expected

@@ -126,6 +126,36 @@ async def test_a_busy_gpu_does_not_become_idle_by_a_reading_that_fails(start, tr
         await shim.allocate("one", "1")
 
 
+async def test_an_idle_gpu_is_not_handed_out_while_its_use_cannot_be_read(start, tree):
+    add_nvidia(tree, count=1)
+    shim = await start()
+    await shows(shim, "idle")
+    tree.add_tool("usr/bin/nvidia-smi", "echo Failed to initialize NVML: Unknown Error; exit 255")
+    await asyncio.sleep(use_tracking.FRESH_SECONDS)
+    async with refused("RESOURCE_EXHAUSTED", "1 whose use cannot be read"):
+        await shim.allocate("one", "1")
+    add_nvidia(tree, count=1)
+    await asyncio.sleep(use_tracking.FRESH_SECONDS)
+    await shim.allocate("two", "1")
+
+
+async def test_a_program_that_starts_during_a_slow_reading_is_not_missed(start, tree):
+    add_nvidia(tree, count=1)
+    shim = await start()
+    gpu = (await shim.usage()).accelerators[0].accelerator_id
+    slow, listed = tree.root / "slow", tree.root / "listed"
+    listed.touch()
+    waiting = f"touch {slow}; until [ -s {listed} ]; do sleep 0.02; done"
+    wrap(tree, f'case $1 in --query-compute-apps*) real "$@"; cat {listed}; {waiting}; exit;; esac')
+    await asyncio.sleep(use_tracking.FRESH_SECONDS)
+    asking = asyncio.create_task(shim.allocate("one", "1"))
+    await eventually(slow.exists)
+    with (tree.root / "dev/nvidia0").open():
+        listed.write_text(f"{gpu}, 7, train\n")
+        async with refused("RESOURCE_EXHAUSTED", "train"):
+            await asking
+
+
 @pytest.mark.parametrize(
     ("owner", "environment", "is_stranger"),
     [

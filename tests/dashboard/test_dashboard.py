@@ -69,9 +69,9 @@ def demo(browser, tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(browser, tmp_path_factory):
     """The address of a gateway with 10,000 nodes."""
-    plain = [node(f"node-{number}") for number in range(1, HOSTS - 2)]
+    plain = [node(f"node-{number}") for number in range(1, HOSTS - 3)]
     with contextlib.closing(Shell(tmp_path_factory.mktemp("cluster"))) as shell:
-        store(shell, [*plain, shared_node(), crowded_node(), marked_up_node()])
+        store(shell, [*plain, shared_node(), crowded_node(), odd_node(), marked_up_node()])
         shell.inventory()
         yield f"http://{shell.start('gateway', '--listen', '127.0.0.1:0').address}/"
 
@@ -104,6 +104,14 @@ def shared_node():
 def crowded_node():
     made = node("crowded", count=64)
     made.observe_only = True
+    return made
+
+
+def odd_node():
+    made = node("odd", count=3)
+    _, display, other = made.info.accelerators
+    display.display_only, other.unsupported, other.allocatable = True, True, False
+    made.usage.accelerators.add(accelerator_id="nvidia-0").holders.add(unlisted=True)
     return made
 
 
@@ -309,8 +317,8 @@ def test_ten_thousand_hosts_keep_the_page_small_and_searchable(cluster, page):
     names(page).first.focus()
     page.keyboard.press("End")
     page.keyboard.press("ArrowUp")
-    expect(link(page, "node-9997")).to_be_focused()
-    expect(link(page, "node-9997")).to_be_in_viewport()
+    expect(link(page, "odd")).to_be_focused()
+    expect(link(page, "odd")).to_be_in_viewport()
     assert page.locator("*").count() < 1500
     page.get_by_role("searchbox").fill("node-777")
     expect(names(page)).to_have_text(["node-777", *(f"node-777{digit}" for digit in range(10))])
@@ -329,6 +337,13 @@ def test_shared_cards_show_their_shares(cluster, page):
         ["busy4 of 4 shares", "idle1 of 4 shares", "idle0 of 4 shares"]
     )
     expect(region(page, "Kubernetes resources")).to_contain_text("time-sliced x4")
+
+
+def test_cards_that_no_count_gets_say_why(cluster, page):
+    page.goto(f"{cluster}#/hosts/odd")
+    expect(region(page, "GPUs").locator("tbody tr")).to_contain_text(
+        ["an unlisted process", "display only", "unsupported"]
+    )
 
 
 def test_markup_from_a_host_stays_text(cluster, tab, page):

@@ -6,7 +6,9 @@ from gpufleet_shim import faults
 from gpufleet_sim.nvidia import add_nvidia
 from tests.accelerators.nvidia.test_health import xid
 from tests.events.test_fleet_history import add_host, has_problem
+from tests.shim.test_shim import get
 from tests.support.hosts import write_log
+from tests.support.waiting import eventually
 
 ECC = {1: {"ecc.errors.uncorrected.volatile.total": "1"}}
 
@@ -57,6 +59,18 @@ async def test_a_fault_that_was_over_before_anyone_looked_counts_once(services, 
     await services.shim(tree)
     now = await inventory.when("one", lambda now: len(faults_of(now)) > 1)
     assert faults_of(now) == [("xid_hardware", [119]), ("memory_error_contained", [94])]
+
+
+async def test_a_fault_in_the_first_report_is_an_event(services, inventory, story, tree):
+    shim = await services.shim(tree)
+    add_nvidia(tree, count=2, readings=ECC)
+
+    async def is_recorded():
+        return (await get(shim)).info.problems and (shim.state_dir / "holds.json").exists()
+
+    await eventually(is_recorded)
+    await inventory.add(shim.address, "one")
+    assert (await story.until("gpu_fault")).to_value == "ecc_uncorrectable"
 
 
 async def test_a_gpu_that_keeps_failing_is_out_until_someone_clears_it(services, inventory, shim, run, tree):

@@ -154,7 +154,7 @@ def test_hints(gpu, hint):
 
 
 def test_a_fleet_without_accelerators_says_so():
-    assert ask(host("a", []), gpu="H100").hints == ["No instance has an accelerator."]
+    assert ask(host("a", []), gpu="H100").hints == ["No instance has a supported accelerator."]
 
 
 def test_a_count_is_not_taken_for_the_size_of_another_model():

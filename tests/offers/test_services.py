@@ -56,7 +56,7 @@ async def test_the_command(services, inventory, shell):
         "b         edge   L4:24GB:1    2          32    256 GiB",
     ]
     assert missed["offers"] == []
-    assert missed["hints"] == ["No fleet named 'labs' has an accelerator. Did you mean lab?"]
+    assert missed["hints"] == ["No fleet named 'labs' has a supported accelerator. Did you mean lab?"]
 
 
 def test_a_bad_spec_is_refused_with_no_inventory_there(shell):

@@ -7,7 +7,8 @@ from gpufleet_accelerators.roster import Card, Roster
 
 # A ring's reset may fail and the whole card's still succeed, and "trying to resume" is not yet success.
 _FAILURES = {
-    "reset": r"GPU reset\([0-9]+\) failed|ASIC reset failed|GPU Recovery Failed|GPU reset end with ret",
+    "link to the bus": r"device lost from bus",
+    "reset": r"(?:GPU reset\([0-9]+\)|(?:ASIC|mode[12]) reset) failed|GPU Recovery Failed|reset end with ret",
     "resume": r"amdgpu_device_ip_resume\w* failed|resume of IP block <\w+> failed|failed to resume",
 }
 _SUCCESS = (

@@ -10,7 +10,7 @@ from gpufleet_accelerators.nvidia import faults, fields
 from gpufleet_accelerators.nvidia.census import Device, State
 
 # A module sits on a baseboard, which wires all its lanes. A card gets what its slot and bridges give.
-_MODULE = re.compile(r"SXM|HBM3|\b(G?B[1-9]00|H20|H200|H800)$")
+_MODULE = re.compile(r"SXM|HBM3|\b(G?B[1-9]00|H20(-3e)?|H200|H800)$")
 # Boards from Ampere on connect every link, but for these models, which are sold with some turned off.
 _FEWER_NVLINKS = re.compile(r"\b([AH]800|[PV]100)\b")
 _DEEP_IDLE = re.compile(r"P([89]|1[0-9])")
@@ -27,7 +27,7 @@ def check(machine: Machine, findings: Findings, devices: list[Device]) -> None:
     if linked := [device for device in whole if device.gpu.number(fields.NVLINKS_UP) is not None]:
         with findings.check("nvlink"):
             for device in linked:
-                _check_nvlinks(machine, findings, device, linked)
+                _check_nvlinks(machine, findings, device, linked, has_all_peers=len(whole) == len(devices))
 
 
 def _depends_on_pcie(device: Device) -> bool:
@@ -57,20 +57,27 @@ def _slot_width(machine: Machine, device: Device, card_width: int) -> int:
     return machine.read_int(f"{folder.rpartition('/')[0]}/max_link_width") or card_width
 
 
-def _check_nvlinks(machine: Machine, findings: Findings, device: Device, linked: list[Device]) -> None:
+def _check_nvlinks(
+    machine: Machine, findings: Findings, device: Device, linked: list[Device], *, has_all_peers: bool
+) -> None:
     alike = [each.gpu for each in linked if each.record.product == device.record.product]
     up = device.gpu.number(fields.NVLINKS_UP) or 0
     expected = max(gpu.number(fields.NVLINKS_UP) or 0 for gpu in alike)
     total = max(
         (gpu.number(fields.NVLINKS_UP) or 0) + (gpu.number(fields.NVLINKS_DOWN) or 0) for gpu in alike
     )
+    wires_all = has_all_peers and not _FEWER_NVLINKS.search(device.record.product)
     if not _is_module(device):
         # With no link up, it has no bridge.
         expected = expected if up else 0
+    elif not expected:
+        # The tool does not count links that are all down. A guest or a lone module may have no peer.
+        is_off = "NvLinkDisable: 1" in (machine.read("proc/driver/nvidia/params") or "")
+        expected = int(wires_all and len(alike) > 1 and not (is_off or _is_guest(machine, device)))
     elif expected < total and _is_guest(machine, device) and not device.gpu.text(fields.FABRIC_STATE):
         # Its other links may lead to another guest's GPUs.
         expected = 0
-    elif expected and not _FEWER_NVLINKS.search(device.record.product):
+    elif wires_all:
         expected = total
     problem = _nvlinks_down(device, expected - up, expected) if up < expected else None
     findings.report_debounced("nvlink_down", device.record, problem)
@@ -97,10 +104,11 @@ def _narrow(device: Device, width: int, expected: int) -> Problem:
 
 
 def _nvlinks_down(device: Device, down: int, expected: int) -> Problem:
+    how_many = "all its" if down == expected else f"{down} of {expected}"
     return Problem(
         code="nvlink_down",
         severity=SEVERITY_WARNING,
-        message=f"{device.label} has {down} of {expected} NVLinks down.",
+        message=f"{device.label} has {how_many} NVLinks down.",
         cause="A link failed at this end or the other, or a bridge is loose. Work that spans GPUs is slower.",
         fix=f"`nvidia-smi nvlink -s` shows which. {faults.reset_fix(device)} If they stay down, reseat it.",
     )

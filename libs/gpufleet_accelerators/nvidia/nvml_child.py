@@ -267,7 +267,9 @@ def _license_status(gpu: Handle) -> str:
 
 
 def _confidential_state() -> str:
-    is_on = pynvml.nvmlSystemGetConfComputeState().ccFeature
+    settings = pynvml.c_nvmlSystemConfComputeSettings_v1_t()
+    _optional(pynvml.nvmlSystemGetConfComputeSettings, ctypes.byref(settings))
+    is_on = settings.multiGpuMode or pynvml.nvmlSystemGetConfComputeState().ccFeature
     return "not-ready" if is_on and not pynvml.nvmlSystemGetConfComputeGpusReadyState() else "N/A"
 
 

@@ -127,6 +127,9 @@ def _add_condition(tool: Tool, answer: Answer) -> None:
     gpus = [gpu for gpu in answer.gpus if gpu.has_handle]
     in_a_fabric = any(gpu.text(fields.FABRIC_STATE) for gpu in gpus)
     told = tool.query_optional([name for name in fields.SPEED if in_a_fabric or "fabric" not in name])
+    if in_a_fabric and not any(fields.FABRIC_BANDWIDTH in gpu.words for gpu in told):
+        # Most drivers tell a fabric's health only here.
+        told += tool.read_xml()[0]
     if len(gpus) > 1:
         told += smi_text.nvlinks(tool.run("nvlink", "-s").stdout)
     for each in told:
@@ -135,7 +138,10 @@ def _add_condition(tool: Tool, answer: Answer) -> None:
 
 
 def _add_confidential_state(tool: Tool, answer: Answer) -> None:
-    is_on = re.search(r"(?i)CC status *: *ON", tool.run("conf-compute", "-f").stdout)
+    is_on = re.search(r"(?i)CC stat(us|e) *: *ON", tool.run("conf-compute", "-f").stdout) or (
+        # Several GPUs are protected together, and each then says that it is off.
+        len(answer.gpus) > 1 and "Protected PCIe" in tool.run("conf-compute", "-q").stdout
+    )
     if is_on and re.search(r"(?i)ready state *: *not", tool.run("conf-compute", "-grs").stdout):
         for gpu in answer.gpus:
             gpu.words[fields.CONFIDENTIAL_STATE] = "not-ready"

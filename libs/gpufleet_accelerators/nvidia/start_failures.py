@@ -6,7 +6,7 @@ import re
 from gpufleet.common.v1.accelerator_pb2 import GpuDriver
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
 from gpufleet_accelerators import pci
-from gpufleet_accelerators.nvidia import records, xid_log
+from gpufleet_accelerators.nvidia import fields, records, xid_log
 from gpufleet_accelerators.nvidia.census import Device
 
 
@@ -20,7 +20,15 @@ class Failure(enum.Enum):
     INIT = r"RmInitAdapter failed"
 
 
-LINES = re.compile(rf"NVRM: .*({'|'.join(each.value for each in Failure)})")
+# The PCI core's word on a card's three memory regions. It may find room at a second try.
+_ASSIGNMENT = re.compile(
+    r"\bpci (?P<card>[0-9a-f:.]+): BAR (?P<bar>[013])\b(?=.*\[mem).*(?P<outcome>failed to assign|assigned)"
+)
+# Old drivers give no address.
+_MINOR = re.compile(r"rm_init_adapter failed for device bearing minor number ([0-9]{1,3})\b")
+LINES = re.compile(
+    rf"NVRM: .*({'|'.join(each.value for each in Failure)}|{_MINOR.pattern})|{_ASSIGNMENT.pattern}"
+)
 _BAR_ADDRESS = re.compile(r"\(PCI:([0-9a-fA-F:.]+)\)")
 # Blackwell and all that is newer.
 _FIRST_OPEN_ONLY_ID = "10de:2900"
@@ -62,12 +70,17 @@ _PROBLEMS = {
 
 
 def parse(lines: list[str]) -> dict[str, Failure]:
-    """By address, the most telling failure since the driver was last loaded."""
+    """By address, or else by minor number, the most telling failure since the driver was last loaded."""
     failures: dict[str, set[Failure]] = {}
     # The driver probes its cards before it announces itself, so these belong to the load that follows.
     at_probe: dict[str, set[Failure]] = {}
     address = None
+    is_unassigned: dict[tuple[str | None, str], bool] = {}
     for line in lines:
+        if told := _ASSIGNMENT.search(line):
+            is_unassigned[pci.normal_address(told["card"]), told["bar"]] = "failed" in told["outcome"]
+        if minor := _MINOR.search(line):
+            failures.setdefault(minor[1], set()).add(Failure.INIT)
         if "NVRM: loading NVIDIA" in line:
             failures, at_probe = at_probe, {}
         # One message may span lines, with the address in the first.
@@ -78,6 +91,9 @@ def parse(lines: list[str]) -> dict[str, Failure]:
                 failures.setdefault(address, set()).add(failure)
                 if failure not in (Failure.INIT, Failure.NEEDS_OPEN_MODULE):
                     at_probe.setdefault(address, set()).add(failure)
+    for (card, _), is_so in is_unassigned.items():
+        if card and is_so:
+            failures.setdefault(card, set()).add(Failure.BAR)
     return {address: next(each for each in Failure if each in seen) for address, seen in failures.items()}
 
 
@@ -85,7 +101,7 @@ def of_silent_card(device: Device, logged: dict[str, Failure], driver: GpuDriver
     is_proprietary = driver is not None and driver.HasField("open_module") and not driver.open_module
     if is_proprietary and (records.pci_id(device.gpu) or "") >= _FIRST_OPEN_ONLY_ID:
         return Failure.NEEDS_OPEN_MODULE
-    return logged.get(device.gpu.address or "")
+    return logged.get(device.gpu.address or "") or logged.get(device.gpu.text(fields.MINOR) or "")
 
 
 def problem(device: Device, failure: Failure) -> Problem:

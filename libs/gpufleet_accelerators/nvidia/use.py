@@ -10,6 +10,9 @@ from gpufleet_accelerators.nvidia.gpu import Activity, Answer, Gpu
 from gpufleet_accelerators.use import unlisted
 from gpufleet_accelerators.use.processes import Processes
 
+# A server's Xorg takes 4 MiB of every GPU, and shows nothing.
+_SMALLEST_DESKTOP_MIB = 64
+
 
 def read(machine: Machine, answer: Answer, devices: list[Device], accelerators: list[Accelerator]) -> Holders:
     activity, processes = answer.read_activity(machine), Processes(machine)
@@ -36,7 +39,8 @@ def _by_memory(machine: Machine, gpu: Accelerator, activity: Activity, listed: T
     """For a GPU whose listed processes are all bystanders."""
     bystanders = {each.pid: each.memory_mib or 0 for each in listed[gpu.id] if each}
     unexplained_mib = activity.used_mib.get(gpu.id, 0) - sum(bystanders.values())
-    has_display = gpu.id in activity.displays or bool(bystanders) or machine.is_wsl
+    has_desktop = 0 in bystanders.values() or sum(bystanders.values()) >= _SMALLEST_DESKTOP_MIB
+    has_display = gpu.id in activity.displays or has_desktop or machine.is_wsl
     return unlisted.holders(gpu, unexplained_mib, has_display=has_display)
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from gpufleet_accelerators.use.unlisted import DISPLAY_MIB, RESERVE_MIB
 
-_BYSTANDER = "bystander"
+# What captures call these programs.
+_BYSTANDER, _DESKTOP_PROGRAM = "bystander", "desktop"
 # The kernel keeps this much of a process's name.
 _COMM_LENGTH = 15
 # These can take as much memory as a small job, and are then known only by name.
@@ -25,7 +26,8 @@ _MONITORS = """
     rocminfo rdcd amdgpu_top tt-smi tt-telemetry tt_telemetry_server hl-smi neuron-ls neuron-top
     neuron-monitor tpu-info xpu-smi xpumd intel_gpu_top
 """
-_BYSTANDERS = {name[:_COMM_LENGTH] for name in f"{_BYSTANDER} {_DESKTOP} {_SERVICES} {_MONITORS}".split()}
+_BYSTANDERS = {name[:_COMM_LENGTH] for name in f"{_BYSTANDER} {_SERVICES} {_MONITORS}".split()}
+_DESKTOP_PROGRAMS = {name[:_COMM_LENGTH] for name in f"{_DESKTOP_PROGRAM} {_DESKTOP}".split()}
 # Chromium and everything built on it draw in such a process.
 _DRAWS_PAGES = " --type=gpu-process"
 _PART_OF_A_DESKTOP = re.compile(r"(gnome|cosmic|plasma|kwin|xfce4|mate|cinnamon|budgie|lxqt|dde|xdg)[-_].*")
@@ -46,11 +48,14 @@ def short_name(command: str) -> str:
 def is_bystander(commands: Sequence[str], memory_mib: int | None = None, context: str = "") -> bool:
     """`commands` are one process's names. `context` is `C`, `G` or `C+G`, for compute and graphics."""
     names = list(map(short_name, commands))
-    if any(map(_is_known, commands)):
+    if any(name[:_COMM_LENGTH] in _BYSTANDERS for name in names):
         return (memory_mib or 0) < DISPLAY_MIB
+    if any(map(_is_of_the_desktop, commands)):
+        # One that only computes may be a job of the same name.
+        return (memory_mib or 0) < (WINDOW_MIB if context == "C" else DISPLAY_MIB)
     if context == "G":
         return (memory_mib or 0) < RESERVE_MIB
-    draws = "G" in context or any(map(_PART_OF_A_DESKTOP.fullmatch, names))
+    draws = "G" in context if context else any(map(_PART_OF_A_DESKTOP.fullmatch, names))
     if any(map(_INTERPRETER.fullmatch, names)):
         limit = _TOO_SMALL_TO_COMPUTE_MIB if draws else 0
     else:
@@ -61,12 +66,14 @@ def is_bystander(commands: Sequence[str], memory_mib: int | None = None, context
 def anonymous(command: str) -> str:
     """A name for a capture, which tells nothing and is judged as the command is."""
     name = short_name(command)
-    if _is_known(command):
+    if name[:_COMM_LENGTH] in _BYSTANDERS:
         return _BYSTANDER
+    if _is_of_the_desktop(command):
+        return _DESKTOP_PROGRAM
     if _PART_OF_A_DESKTOP.fullmatch(name):
         return "xdg-program"
     return "python" if _INTERPRETER.fullmatch(name) else "program" if name else "[N/A]"
 
 
-def _is_known(command: str) -> bool:
-    return short_name(command)[:_COMM_LENGTH] in _BYSTANDERS or _DRAWS_PAGES in command
+def _is_of_the_desktop(command: str) -> bool:
+    return short_name(command)[:_COMM_LENGTH] in _DESKTOP_PROGRAMS or _DRAWS_PAGES in command

@@ -23,7 +23,7 @@ _NOTES = {
 
 def drift(groups: Sequence[api.DriverGroup]) -> Iterator[str]:
     if not groups:
-        yield "No instance has an accelerator."
+        yield "No instance has a supported accelerator."
         return
     rows = [
         [

@@ -51,7 +51,7 @@ async function everyGroup(signal) {
 
 function chart(groups) {
   const equipped = groups.filter((group) => group.vendor);
-  if (!equipped.length) return note("No host has an accelerator yet.");
+  if (!equipped.length) return note("No host has a supported accelerator yet.");
   const models = [...Map.groupBy(equipped, (group) => `${group.vendor} ${group.model}`).values()]
     .sort((one, other) => hostCount(other) - hostCount(one))
     .map((alike) =>

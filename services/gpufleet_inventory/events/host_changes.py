@@ -27,7 +27,7 @@ def between(before: Instance, after: Instance) -> Iterator[Event]:
     if before.HasField("info") and before.info != after.info:
         yield from _drivers(before, after)
         yield from filter(None, (_presence(*pair) for pair in cards.paired(before.info, after.info)))
-    if before.health.status and before.health != after.health:
+    if before.health != after.health:
         yield from _faults(before, after)
     if before.health.status and before.health.status != after.health.status:
         yield _health(before, after)

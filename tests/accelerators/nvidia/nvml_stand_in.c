@@ -296,6 +296,11 @@ nvmlReturn_t nvmlSystemGetConfComputeState(nvmlConfComputeSystemState_t *state) 
     return NVML_SUCCESS;
 }
 
+nvmlReturn_t nvmlSystemGetConfComputeSettings(nvmlSystemConfComputeSettings_t *settings) {
+    settings->multiGpuMode = setting("NVML_PROTECTED", NVML_CC_SYSTEM_MULTIGPU_NONE);
+    return settings->version == nvmlSystemConfComputeSettings_v1 ? NVML_SUCCESS : NVML_ERROR_INVALID_ARGUMENT;
+}
+
 nvmlReturn_t nvmlSystemGetConfComputeGpusReadyState(unsigned *is_ready) {
     *is_ready = setting("NVML_CC_READY", NVML_CC_ACCEPTING_CLIENT_REQUESTS_FALSE);
     return NVML_SUCCESS;

@@ -61,7 +61,7 @@ def test_fields_that_an_old_driver_does_not_know(tree, healthy, unknown, queries
     assert snapshot.info.accelerators == healthy.accelerators
     assert set(codes(snapshot)) <= {"check_skipped"}
     assert sum(fields.PRODUCT in call for call in calls() if call.startswith("--query-gpu")) == queries
-    assert len(calls()) <= queries + 8
+    assert len(calls()) <= queries + 9
 
 
 def test_a_check_whose_fields_cannot_be_had_is_skipped(tree, healthy):

@@ -68,6 +68,7 @@ def test_the_children_do_not_grow_with_the_gpus(tree, count):
         "--query-gpu",
         "nvlink -s",
         "conf-compute -f",
+        "conf-compute -q",
         "--query-compute-apps",
         "--query-gpu",
     ]

@@ -37,6 +37,8 @@ def test_the_reserve_that_an_old_library_counts_as_used_is_no_use(tree, install)
     ("program", "mib", "used_mib", "expected"),
     [
         ("new-panel", 40, 400, []),
+        ("Xorg", 4, 4000, ["unlisted"]),
+        ("Xorg", 400, 2500, []),
         ("new-panel", 40, 30000, ["unlisted"]),
         ("blender", 9000, 9000, ["blender"]),
     ],
@@ -62,7 +64,9 @@ def test_a_program_that_draws_and_computes(tree, install, program, mib, used_mib
         ("./simulate", None, "C+G", False),
         ("isaac-sim", 6000, "C+G", False),
         ("some-game", 7000, "G", False),
-        ("code", 20000, "C", False),
+        ("./code", 3900, "C", False),
+        ("./plasma_sim", 450, "C", False),
+        ("gnome-remote-desktop-daemon", 260, "C", True),
     ],
 )
 def test_a_desktop_is_told_by_rule_and_so_is_its_capture(command, mib, context, is_bystander):

@@ -64,13 +64,13 @@ def test_one_gpu_of_two(tree, by_both, readings, settings, code, is_usable):
     assert (found(snapshot), usable(snapshot)) == ([(code, 1)] if code else [], [True, is_usable])
 
 
-@pytest.mark.parametrize("down", [{1: 2}, {1: 18}, {0: 1, 1: 1}], ids=str)
+@pytest.mark.parametrize("down", [{1: 2}, {1: 18}, {0: 1, 1: 1}, {0: 18, 1: 18}], ids=str)
 def test_nvlinks_that_are_down(tree, install, down):
     add_nvidia(tree, count=2, nvlinks_down=down)
     from_tool = detect(tree)
     install(**{f"DOWN_{gpu}": count for gpu, count in down.items()})
     assert found(from_tool) == [("nvlink_down", gpu) for gpu in down]
-    assert f"{down[1]} of 18" in from_tool.info.problems[-1].message
+    assert ("all its" if down[1] == 18 else f"{down[1]} of 18") in from_tool.info.problems[-1].message
     assert detect(tree).info.problems == from_tool.info.problems
 
 
@@ -86,6 +86,38 @@ def test_cards_with_no_bridge_are_sound_beside_bridged_ones(tree, install):
     assert codes(detect(tree)) == []
     install(BRIDGED=1, **{f"NAME_{gpu}": "NVIDIA H100 PCIe" for gpu in range(3)})
     assert codes(detect(tree)) == []
+
+
+@pytest.mark.parametrize(
+    ("path", "text"),
+    [("proc/cpuinfo", "flags: fpu hypervisor"), ("proc/driver/nvidia/params", "NvLinkDisable: 1")],
+)
+def test_a_guest_may_have_no_nvlink_and_an_admin_may_turn_them_off(tree, path, text):
+    add_nvidia(tree, count=2, nvlinks_down={0: 18, 1: 18})
+    tree.write(path, text)
+    assert codes(detect(tree)) == []
+
+
+def test_links_to_a_gpu_in_mig_mode_are_rightly_down(tree):
+    mig = {0: {"mig.mode.current": "Enabled"}}
+    add_nvidia(tree, model="A100", count=4, readings=mig, nvlinks_down={0: 12, 1: 4, 2: 4, 3: 4})
+    assert codes(detect(tree)) == ["mig_without_slices"]
+
+
+def test_a_fabrics_health_that_only_the_xml_tells(tree):
+    add_nvidia(tree, count=1)
+    health = "<fabric><health><summary>Unhealthy</summary></health></fabric><mig_devices>"
+    tool = tree.root / "usr/bin/nvidia-smi"
+    tool.write_text(tool.read_text().replace("<mig_devices>", health))
+    reject(tree, "fabric.health.*")
+    assert codes(detect(tree)) == ["fabric_unhealthy"]
+
+
+def test_gpus_that_are_protected_together_and_not_ready(tree, by_both):
+    add_nvidia(tree, count=2)
+    answers = '*"e -q") echo "Multi-GPU Mode : Protected PCIe"; exit;; *-grs) echo "Ready state: not-ready"'
+    wrap(tree, f'case "$*" in {answers}; exit;; esac')
+    assert codes(by_both(PROTECTED=1)) == ["confidential_gpu_not_ready"] * 2
 
 
 def test_mig_turns_nvlinks_off(tree):

@@ -11,6 +11,7 @@ LOADING = "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  570.172.08"
 INIT = f"NVRM: GPU {CARD}: RmInitAdapter failed! (0x62:0x55:1860)"
 NAMED = f"NVRM: The NVIDIA GPU {CARD} (PCI ID: 10de:2330)\\x0aNVRM: installed in this system"
 BAR = f"NVRM: This PCI I/O region is invalid:\\x0aNVRM: BAR1 is 0M @ 0x0 (PCI:{CARD})"
+NO_ROOM = f"pci {CARD}: BAR 1: failed to assign [mem size 0x2000000000 64bit pref]"
 
 
 @pytest.fixture(params=["nvidia-smi", "NVML"], autouse=True)
@@ -46,9 +47,16 @@ def host(request, tree):
             "driver_unfit",
             "lists the",
         ),
+        (None, [NO_ROOM, LOADING], "bar_unassigned", "Above 4G"),
+        (
+            "nvidia",
+            [f"pci {CARD}: BAR 1 [mem size 0x10 64bit]: failed to assign", INIT],
+            "bar_unassigned",
+            "",
+        ),
+        ("nvidia", [NO_ROOM, f"pci {CARD}: BAR 1: assigned [mem 0x10-0x1f]", INIT], "gpu_init_failed", ""),
         ("nvidia", [LOADING, INIT, LOADING], "gpu_hidden", ""),
     ],
-    ids=["init", "bar", "bar and init", "open", "proprietary", "too new", "an earlier load's"],
 )
 def test_the_log_names_the_cause(tree, driver, messages, code, advice):
     tree.add_pci(CARD, "10de:2330", driver=driver)
@@ -67,3 +75,10 @@ def test_a_new_card_under_the_proprietary_module_needs_no_log(tree):
     tree.write("proc/driver/nvidia/version", "NVRM version: NVIDIA UNIX x86_64 Kernel Module  570.172.08")
     tree.add_pci(CARD, "10de:2b85", driver="nvidia")
     assert found(detect(tree)) == [("open_module_required", 1)]
+
+
+def test_an_old_driver_names_only_the_minor_number(tree):
+    tree.add_pci(CARD, "10de:1db4", driver="nvidia")
+    tree.write(f"proc/driver/nvidia/gpus/{CARD}/information", f"Bus Location: {CARD}\nDevice Minor: 2")
+    write_log(tree, LOADING, "NVRM: rm_init_adapter failed for device bearing minor number 2")
+    assert found(detect(tree)) == [("gpu_init_failed", 1)]
