@@ -140,7 +140,7 @@ def _add_condition(tool: Tool, answer: Answer) -> None:
 def _add_confidential_state(tool: Tool, answer: Answer) -> None:
     is_on = re.search(r"(?i)CC stat(us|e) *: *ON", tool.run("conf-compute", "-f").stdout) or (
         # Several GPUs are protected together, and each then says that it is off.
-        len(answer.gpus) > 1 and "Protected PCIe" in tool.run("conf-compute", "-q").stdout
+        "Protected PCIe" in tool.run("conf-compute", "-q").stdout
     )
     if is_on and re.search(r"(?i)ready state *: *not", tool.run("conf-compute", "-grs").stdout):
         for gpu in answer.gpus:
