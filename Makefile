@@ -2,10 +2,12 @@ PYTHON ?= python3
 SEEDS ?= 20
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup --quiet
+SLOW := $(addprefix tests/,clients dashboard deployment end_to_end faults replicas kubernetes/test_cluster.py)
 # Without cached bytecode, every command and every process of the tests would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install tools run demo test test-gpu test-postgresql faults soak lint format protos proto-image bench constraints
+.PHONY: install tools run demo test test-slow test-gpu test-postgresql faults soak lint format protos proto-image bench constraints
 
 install: $(INSTALLED)
 
@@ -40,7 +42,10 @@ demo: install
 	$(BIN)/gpufleet up --demo
 
 test: install
-	$(BIN)/pytest --numprocesses 4 --dist loadgroup --quiet
+	$(PYTEST) $(addprefix --ignore ,$(SLOW))
+
+test-slow: install
+	$(PYTEST) $(SLOW)
 
 # Holds gpufleet against nvidia-smi on this machine's own GPUs.
 test-gpu: install
@@ -53,7 +58,7 @@ soak: install
 	$(BIN)/python -m benchmarks.soak
 
 test-postgresql: install
-	$(BIN)/pytest --numprocesses 4 --dist loadgroup --quiet --postgresql
+	$(PYTEST) --postgresql
 
 lint: install
 	$(BIN)/ruff check
