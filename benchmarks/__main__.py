@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import pytest
 
-from benchmarks import applying, choosing, listing, offers, running, scale, shim
+from benchmarks import applying, choosing, listing, offers, running, scale, shim, use
 from benchmarks.harness import Bench, Result
 from benchmarks.large_fleet import LargeFleet
 
@@ -19,6 +19,7 @@ BENCHMARKS = {
     "call": shim.call,
     "choosing": choosing.four_of_sixteen,
     "rest": shim.at_rest,
+    "use": use.new_process,
     "cli": listing.cli,
     "gateway": listing.gateway,
     "offers": offers.first_page,
