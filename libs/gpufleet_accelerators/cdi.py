@@ -83,10 +83,13 @@ def _fault(machine: Machine, spec: Spec, driver: str) -> str | None:
     missing = [path for path in spec.host_paths if not machine.exists(path.lstrip("/"))]
     gone = [path for path in missing if _was_replaced(machine, path)]
     versions = {match[1] for path in spec.host_paths if (match := _DRIVER_VERSION.search(path))}
-    is_seen, are_missing = gone or _is_installed(machine, driver), any(map(_DRIVER_VERSION.search, missing))
-    if versions and driver not in versions and (is_seen or (driver and are_missing)):
-        are_gone = is_seen and are_missing
-        return f"{min(versions)} libraries that {'are gone' if are_gone else 'belong to another driver'}"
+    if versions and driver not in versions:
+        is_seen = gone or _is_installed(machine, driver)
+        are_missing = any(map(_DRIVER_VERSION.search, missing))
+        if is_seen and are_missing:
+            return f"{min(versions)} libraries that are gone"
+        if is_seen or (driver and are_missing):
+            return f"{min(versions)} libraries that belong to another driver"
     return f"{excerpt(gone[0])}, which is gone" if gone else None
 
 

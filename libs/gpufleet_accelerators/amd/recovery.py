@@ -5,10 +5,12 @@ import re
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
 from gpufleet_accelerators.roster import Card, Roster
 
+# Only the card that led a reset of several says this, whichever of them failed.
+_OUTCOME = "GPU reset end with ret"
 # A ring's reset may fail and the whole card's still succeed, and "trying to resume" is not yet success.
 _FAILURES = {
     "link to the bus": r"device lost from bus",
-    "reset": r"(?:GPU reset\([0-9]+\)|(?:ASIC|mode[12]) reset) failed|GPU Recovery Failed|reset end with ret",
+    "reset": rf"(?:GPU reset\([0-9]+\)|(?:ASIC|mode[12]) reset) failed|GPU Recovery Failed|{_OUTCOME}",
     "resume": r"amdgpu_device_ip_resume\w* failed|resume of IP block <\w+> failed|failed to resume",
 }
 _SUCCESS = (
@@ -16,8 +18,6 @@ _SUCCESS = (
 )
 _LINES = re.compile(rf"amdgpu.*(?:{'|'.join(_FAILURES.values())})|{_SUCCESS}")
 _ADDRESS = re.compile(r"\b[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]\b")
-# Only the card that led a reset of several says this, whichever of them failed.
-_OUTCOME = "GPU reset end with ret"
 
 
 def check(roster: Roster) -> None:

@@ -75,10 +75,7 @@ def parse(lines: list[str]) -> dict[str, Failure]:
     # The driver probes its cards before it announces itself, so these belong to the load that follows.
     at_probe: dict[str, set[Failure]] = {}
     address = None
-    is_unassigned: dict[tuple[str | None, str], bool] = {}
     for line in lines:
-        if told := _ASSIGNMENT.search(line):
-            is_unassigned[pci.normal_address(told["card"]), told["bar"]] = "failed" in told["outcome"]
         if minor := _MINOR.search(line):
             failures.setdefault(minor[1], set()).add(Failure.INIT)
         if "NVRM: loading NVIDIA" in line:
@@ -91,10 +88,15 @@ def parse(lines: list[str]) -> dict[str, Failure]:
                 failures.setdefault(address, set()).add(failure)
                 if failure not in (Failure.INIT, Failure.NEEDS_OPEN_MODULE):
                     at_probe.setdefault(address, set()).add(failure)
-    for (card, _), is_so in is_unassigned.items():
-        if card and is_so:
-            failures.setdefault(card, set()).add(Failure.BAR)
+    for card in _with_unassigned_bar(lines):
+        failures.setdefault(card, set()).add(Failure.BAR)
     return {address: next(each for each in Failure if each in seen) for address, seen in failures.items()}
+
+
+def _with_unassigned_bar(lines: list[str]) -> set[str]:
+    told = filter(None, map(_ASSIGNMENT.search, lines))
+    outcomes = {(pci.normal_address(each["card"]), each["bar"]): each["outcome"] for each in told}
+    return {card for (card, _), outcome in outcomes.items() if card and outcome != "assigned"}
 
 
 def of_silent_card(device: Device, logged: dict[str, Failure], driver: GpuDriver | None) -> Failure | None:

@@ -166,12 +166,11 @@ class _Planner:
         if has_nvidia and not image:
             # Until the pull tells, it is taken to need what it has.
             return True
+        needs_cuda = requirements.needs_cuda(service.image, image, body)
         if old and old.is_running and not has_nvidia and image and image["Id"] == old.image_id:
             # What runs on another vendor's GPUs is left alone until it changes.
-            return old.record.digests != self._digests(service, body) and requirements.needs_cuda(
-                service, image
-            )
-        return requirements.needs_cuda(service, image)
+            return needs_cuda and old.record.digests != self._digests(service, body)
+        return needs_cuda
 
     def _claims_digest(self, service: Service) -> str:
         return self._host.digest(

@@ -17,15 +17,14 @@ from gpufleet_shim.containers import projects, pulling, reach
 from gpufleet_shim.containers.jobs import News
 
 
-def needs_cuda(service: Service, image: Json | None) -> bool:
-    body = projects.config_of(service)
+def needs_cuda(name: str, image: Json | None, body: Json) -> bool:
     has_runtime = str(body["HostConfig"].get("Runtime")).startswith(NVIDIA)
-    return has_runtime or vendors.needs_cuda(service.image, _variables(image or {}) | reach.variables(body))
+    return has_runtime or vendors.needs_cuda(name, _variables(image or {}) | reach.variables(body))
 
 
 def check_vendor(service: Service, image: Json | None, gpus: Sequence[Accelerator]) -> None:
     body = projects.config_of(service)
-    if not gpus or any(each.vendor == NVIDIA for each in gpus) or not needs_cuda(service, image):
+    if not gpus or any(each.vendor == NVIDIA for each in gpus) or not needs_cuda(service.image, image, body):
         return
     is_open = any(vendors.is_open(each.request, spec_of(each.request).vendor) for each in service.gpus)
     if is_open or not requirements.is_disabled(reach.variables(body)):

@@ -183,6 +183,12 @@ def test_only_a_vgpu_needs_a_license(tree, install, monkeypatch):
     assert codes(detect(tree)) == []
 
 
+def test_a_display_card(tree, by_both):
+    add_nvidia(tree, count=2, readings={1: {"name": "NVIDIA DGX Display"}})
+    snapshot = by_both(NAME_1="NVIDIA DGX Display")
+    assert [each.display_only for each in snapshot.info.accelerators] == [False, True]
+
+
 def test_the_library_of_the_gpu_operator(tree, install):
     add_nvidia(tree, count=2)
     from_tool = detect(tree).info
