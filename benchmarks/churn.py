@@ -13,7 +13,7 @@ from benchmarks.harness import ANY_PORT, Bench, Started, wait_until
 from gpufleet.client import Client
 from gpufleet.errors import FailedPreconditionError, ResourceExhaustedError
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
-from gpufleet_inventory.view import REMEMBERED_REMOVALS
+from gpufleet_inventory.store.instance_cache import REMEMBERED_REMOVALS
 from gpufleet_rpc import keys
 from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_sim.nvidia import add_nvidia

@@ -10,8 +10,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory.storage import database
-from gpufleet_inventory.storage.store import Change, Store
+from gpufleet_inventory.store import database
+from gpufleet_inventory.store.transactions import Change, Transactions
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Database:
 def fill(url: str | None, state_dir: Path, instances: list[Instance]) -> None:
     """In one transaction, while no inventory runs. Their revisions count from 1."""
     with database.opened(database.locate(url, state_dir)) as engine:
-        Store(engine).apply(Change(added=instances), revision=len(instances))
+        Transactions(engine).apply(Change(added=instances), revision=len(instances))
 
 
 @contextmanager

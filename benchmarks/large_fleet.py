@@ -25,7 +25,7 @@ from gpufleet.client import Client
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_PENDING, Instance
 from gpufleet.shim.v1.workload_service_pb2 import SetCordonRequest
 from gpufleet.shim.v1.workload_service_pb2_grpc import WorkloadServiceStub
-from gpufleet_inventory.authority import DEFAULT_LIFETIME, Authority, read_request
+from gpufleet_inventory.auth.authority import DEFAULT_LIFETIME, Authority, read_request
 from gpufleet_rpc import defaults, keys
 from gpufleet_rpc.shim_identity import ShimIdentity
 

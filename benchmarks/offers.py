@@ -15,7 +15,7 @@ from gpufleet.inventory.v1.inventory_service_pb2 import GetInstanceRequest
 from gpufleet.inventory.v1.inventory_service_pb2_grpc import InventoryServiceStub
 from gpufleet.inventory.v1.offer_service_pb2 import ListOffersRequest
 from gpufleet.inventory.v1.offer_service_pb2_grpc import OfferServiceStub
-from gpufleet_inventory.paging import DEFAULT_PAGE_SIZE
+from gpufleet_rpc.paging import DEFAULT_PAGE_SIZE
 from gpufleet_sim.fleet import SERVERS
 
 INSTANCES = 10_000

@@ -90,9 +90,9 @@ async def services(tmp_path, database_url):
 
 @pytest.fixture
 async def inventory(services, monkeypatch):
-    monkeypatch.setattr("gpufleet_inventory.following.POLL_SECONDS", 0.05)
-    monkeypatch.setattr("gpufleet_inventory.following.LONGEST_RETRY_SECONDS", 0.2)
-    monkeypatch.setattr("gpufleet_inventory.registry.INTRODUCTION_SECONDS", 1.5)
+    monkeypatch.setattr("gpufleet_inventory.hosts.watching.POLL_SECONDS", 0.05)
+    monkeypatch.setattr("gpufleet_inventory.hosts.watching.LONGEST_RETRY_SECONDS", 0.2)
+    monkeypatch.setattr("gpufleet_inventory.hosts.registry.INTRODUCTION_SECONDS", 1.5)
     return await services.inventory()
 
 

@@ -4,6 +4,8 @@ import itertools
 import re
 from collections.abc import Callable
 
+from gpufleet_rpc.errors import InvalidArgumentError, quoted
+
 MAX_LENGTH = 253
 # Leaves room for a number.
 _LONGEST_TIDIED = 240
@@ -11,6 +13,15 @@ _LONGEST_TIDIED = 240
 
 def is_valid(name: str) -> bool:
     return len(name) <= MAX_LENGTH and bool(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]*", name))
+
+
+def check(name: str, kind: str) -> None:
+    """Refuses a name that is neither valid nor empty."""
+    if name and not is_valid(name):
+        raise InvalidArgumentError(
+            f"{quoted(name)} is not a valid {kind} name. Use up to {MAX_LENGTH} letters, digits, "
+            "dots, dashes and underscores, and start with a letter or digit."
+        )
 
 
 def tidy(text: str) -> str:

@@ -22,28 +22,33 @@ from gpufleet_accelerators.addresses import own_addresses
 from gpufleet_accelerators.children import Children
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.settings import Settings
-from gpufleet_inventory import backups as backups
-from gpufleet_inventory.access import Access
 from gpufleet_inventory.allocations.service import Allocations
-from gpufleet_inventory.api import Inventory
-from gpufleet_inventory.authority import DEFAULT_LIFETIME, Authority
-from gpufleet_inventory.dialing import Dialer
+from gpufleet_inventory.auth.access import Access
+from gpufleet_inventory.auth.authority import DEFAULT_LIFETIME, Authority
+from gpufleet_inventory.auth.intents import Intents
+from gpufleet_inventory.auth.service import Tokens
 from gpufleet_inventory.drivers.service import Drivers
 from gpufleet_inventory.events import webhook
+from gpufleet_inventory.events.history import History
 from gpufleet_inventory.events.service import Events
-from gpufleet_inventory.fleets import Fleets
-from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.metrics import Metrics
-from gpufleet_inventory.offers import Offers
-from gpufleet_inventory.own_hosts import OwnHosts
-from gpufleet_inventory.placing import Placer
+from gpufleet_inventory.fleets.service import Fleets
+from gpufleet_inventory.hosts.dialing import Dialer
+from gpufleet_inventory.hosts.own_hosts import OwnHosts
+from gpufleet_inventory.hosts.registry import Registry
+from gpufleet_inventory.hosts.renewals import Renewals
+from gpufleet_inventory.hosts.service import Inventory
+from gpufleet_inventory.metrics.service import Metrics
+from gpufleet_inventory.offers.service import Offers
 from gpufleet_inventory.projects import Projects
-from gpufleet_inventory.registry import Registry
-from gpufleet_inventory.renewals import Renewals
-from gpufleet_inventory.replicas.replica import Replica
-from gpufleet_inventory.storage import database
-from gpufleet_inventory.storage.store import Store
-from gpufleet_inventory.token_service import Tokens
+from gpufleet_inventory.scheduling.placing import Placer
+from gpufleet_inventory.store import backups as backups
+from gpufleet_inventory.store import database
+from gpufleet_inventory.store.derived_index import DerivedIndex
+from gpufleet_inventory.store.instance_cache import InstanceCache
+from gpufleet_inventory.store.replica import Replica
+from gpufleet_inventory.store.state_store import StateStore
+from gpufleet_inventory.store.transactions import Transactions
+from gpufleet_offers.index import Index
 from gpufleet_rpc import lifecycle, logs, server
 from gpufleet_rpc.addresses import Address, TcpAddress, UnixAddress
 from gpufleet_rpc.errors import GpufleetError
@@ -78,17 +83,17 @@ class Config:
 @asynccontextmanager
 async def running(config: Config) -> AsyncIterator[Address]:
     async with AsyncExitStack() as stack:
-        address, ledger = await _start(config, stack)
+        address, store = await _start(config, stack)
         again = replace(config, listen=replace(config.listen, address=address))
-        async with lifecycle.in_background(_start_anew_when_superseded(again, ledger, stack)):
+        async with lifecycle.in_background(_start_anew_when_superseded(again, store, stack)):
             yield address
 
 
-async def _start_anew_when_superseded(config: Config, ledger: Ledger, stack: AsyncExitStack) -> None:
-    while await ledger.is_superseded.wait():
+async def _start_anew_when_superseded(config: Config, store: StateStore, stack: AsyncExitStack) -> None:
+    while await store.is_superseded.wait():
         try:
             await lifecycle.uninterrupted(stack.aclose())
-            _, ledger = await _start(config, stack)
+            _, store = await _start(config, stack)
             log.warning("started anew, as the database was restored or had moved far ahead")
         except Exception as error:
             log.error(
@@ -97,7 +102,7 @@ async def _start_anew_when_superseded(config: Config, ledger: Ledger, stack: Asy
             await asyncio.sleep(_RESTART_PAUSE_SECONDS)
 
 
-async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, Ledger]:
+async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, StateStore]:
     location = database.locate(config.database_url, config.state_dir)
     has_tls, enter = config.listen.needs_tls(), stack.enter_async_context
     engine = stack.enter_context(database.opened(location))
@@ -106,23 +111,28 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, Ledger
     if isinstance(location, Path):
         replica = Replica(engine)
     else:
-        from gpufleet_inventory.replicas import member
+        from gpufleet_inventory.store import postgres_replica
 
-        replica = await enter(member.joined(engine, location, authority.pem))
-    ledger = Ledger(Store(engine, replica))
-    access = Access(config.state_dir, ledger, has_tls=has_tls, join_token=config.join_token)
-    dialer, fleets, offers = Dialer(authority), Fleets(ledger), Offers(ledger.view)
-    placer, counts = Placer(ledger.view, offers), RequestCounts()
+        replica = await enter(postgres_replica.joined(engine, location, authority.pem))
+    transactions, intents = Transactions(engine, replica), Intents(replica)
+    cache = InstanceCache(*transactions.load())
+    history = History(transactions, cache, intents)
+    store = StateStore(transactions, cache, history)
+    access = Access(config.state_dir, store, has_tls=has_tls, join_token=config.join_token)
+    dialer, fleets, offer_index = Dialer(authority), Fleets(store), DerivedIndex(cache, Index)
+    placer, counts = Placer(cache, offer_index), RequestCounts()
     implementations = {
-        inventory_service_pb2: Inventory(ledger, Registry(ledger, authority, dialer), authority, dialer),
+        inventory_service_pb2: Inventory(
+            store, Registry(store, authority, dialer), authority, dialer, intents
+        ),
         fleet_service_pb2: fleets,
-        offer_service_pb2: offers,
-        driver_service_pb2: Drivers(ledger.view, dialer),
-        allocation_service_pb2: Allocations(ledger, placer, dialer),
-        project_service_pb2: Projects(ledger, placer, dialer),
-        metrics_service_pb2: Metrics(ledger.view, dialer, counts),
-        token_service_pb2: Tokens(ledger, access),
-        event_service_pb2: Events(ledger),
+        offer_service_pb2: Offers(offer_index),
+        driver_service_pb2: Drivers(cache, dialer),
+        allocation_service_pb2: Allocations(store, placer, dialer, intents),
+        project_service_pb2: Projects(store, placer, dialer, intents),
+        metrics_service_pb2: Metrics(cache, dialer, counts),
+        token_service_pb2: Tokens(store, access),
+        event_service_pb2: Events(cache, history),
     }
     services = {
         service: implementation
@@ -131,14 +141,14 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, Ledger
     }
     endpoints = {config.listen.address: (config.own_tls or authority.server_tls) if has_tls else None}
     endpoints |= {config.socket: None} if config.socket else {}
-    await enter(webhook.delivering(config.webhook_url, ledger.history, replica))
-    await enter(OwnHosts(ledger, dialer).following())
+    await enter(webhook.delivering(config.webhook_url, history, replica))
+    await enter(OwnHosts(store, dialer).following())
     await enter(fleets.following())
-    await enter(lifecycle.in_background(ledger.keep_up()))
-    await enter(lifecycle.in_background(Renewals(ledger, authority, dialer).keep_up()))
+    await enter(lifecycle.in_background(store.keep_up()))
+    await enter(lifecycle.in_background(Renewals(store, authority, dialer).keep_up()))
     await enter(lifecycle.in_background(access.keep_reading_admin_token()))
     bound = await enter(server.serving("inventory", services, access.guard, endpoints, counts))
-    return bound[0], ledger
+    return bound[0], store
 
 
 def _server_names(config: Config) -> list[str]:

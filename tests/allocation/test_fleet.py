@@ -14,7 +14,7 @@ from gpufleet.inventory.v1 import allocation_service_pb2 as api
 from gpufleet.inventory.v1.allocation_service_pb2_grpc import AllocationServiceStub
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
 from gpufleet.shim.v1 import workload_service_pb2 as workload
-from gpufleet_inventory import placing
+from gpufleet_inventory.scheduling import placing
 from gpufleet_rpc.addresses import UnixAddress
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_sim.nvidia import add_nvidia
@@ -114,7 +114,7 @@ async def test_after_a_timeout_only_the_same_shim_is_asked(
     services, inventory, add_host, monkeypatch, silence
 ):
     monkeypatch.setattr("gpufleet_inventory.allocations.service.ASKING_SECONDS", 0.3)
-    monkeypatch.setattr("gpufleet_inventory.view._CATCH_UP_SECONDS", 0)
+    monkeypatch.setattr("gpufleet_inventory.store.instance_cache._CATCH_UP_SECONDS", 0)
     scripted = await Scripted(silence).add_to(services, inventory)
     await add_host("real", count=1)
     async with refused("DEADLINE_EXCEEDED", "request id r1"):

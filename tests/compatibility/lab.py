@@ -18,7 +18,7 @@ from gpufleet.client import Client
 from gpufleet.inventory.v1.fleet_service_pb2 import Expectation
 from gpufleet_accelerators.capture import capture
 from gpufleet_accelerators.settings import Settings
-from gpufleet_inventory import backups
+from gpufleet_inventory.store import backups
 from gpufleet_rpc import state_json
 from gpufleet_rpc.addresses import parse_address
 from gpufleet_rpc.json_form import to_dict
@@ -47,7 +47,7 @@ def portable_host(services):
         mock.patch("gpufleet_rpc.shim_identity.Path", lambda _: Path("no-machine-id")),
         mock.patch("gpufleet_sim.nvidia._uuid", lambda seed: uuid.uuid5(uuid.NAMESPACE_OID, Path(seed).name)),
         mock.patch(
-            "gpufleet_inventory.dialing.parse_address",
+            "gpufleet_inventory.hosts.dialing.parse_address",
             lambda text: host.address if text == ADDRESS else parse_address(text),
         ),
     ):

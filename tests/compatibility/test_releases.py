@@ -8,7 +8,7 @@ import pytest
 
 import gpufleet
 from gpufleet.client import Client
-from gpufleet_inventory import backups
+from gpufleet_inventory.store import backups
 from gpufleet_rpc import state_files, state_json
 from gpufleet_rpc.json_form import to_dict
 from gpufleet_shim.containers import journal
@@ -21,8 +21,8 @@ from tests.support.hosts import detect
 @pytest.fixture(params=sorted(each.name for each in lab.RELEASES.iterdir()))
 def release(request, monkeypatch):
     # They outlive what is kept for some days.
-    monkeypatch.setattr("gpufleet_inventory.events.storage._cutoff_ns", lambda: 0)
-    monkeypatch.setattr("gpufleet_inventory.storage.store.RECEIPT_SECONDS", 10**9)
+    monkeypatch.setattr("gpufleet_inventory.store.event_log._cutoff_ns", lambda: 0)
+    monkeypatch.setattr("gpufleet_inventory.store.transactions.RECEIPT_SECONDS", 10**9)
     monkeypatch.setattr("gpufleet_shim.book.ANSWER_SECONDS", 10**9)
     return lab.RELEASES / request.param
 

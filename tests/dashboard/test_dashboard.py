@@ -13,8 +13,8 @@ from playwright.sync_api import expect
 from gpufleet.common.v1 import problem_pb2, usage_pb2
 from gpufleet.inventory.v1 import kubernetes_pb2
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
-from gpufleet_inventory.storage import database
-from gpufleet_inventory.storage.store import Change, Store
+from gpufleet_inventory.store import database
+from gpufleet_inventory.store.transactions import Change, Transactions
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
 from tests.support.browser import PHONE, Tab, chromium
@@ -133,7 +133,7 @@ def store(shell, added=(), removed_ids=()):
     with database.opened(
         database.locate(shell.environment.get("GPUFLEET_DATABASE"), shell.state_dir)
     ) as engine:
-        Store(engine).apply(Change(added=added, removed_ids=removed_ids), revision=HOSTS)
+        Transactions(engine).apply(Change(added=added, removed_ids=removed_ids), revision=HOSTS)
 
 
 def link(page, name):

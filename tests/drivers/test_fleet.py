@@ -6,22 +6,21 @@ from datetime import date
 
 import pytest
 
-from gpufleet.inventory.v1.fleet_service_pb2 import ApplyFleetRequest, Expectation
+from gpufleet.inventory.v1.fleet_service_pb2 import ApplyFleetRequest, Expectation, Fleet
 from gpufleet.inventory.v1.fleet_service_pb2_grpc import FleetServiceStub
 from gpufleet_drivers.platforms import Platform
-from gpufleet_inventory.cluster_nodes import ClusterNodes
 from gpufleet_inventory.drivers.census import Host
 from gpufleet_inventory.drivers.drift import Drift
-from gpufleet_inventory.drivers.expected import Expected
-from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.storage import database
-from gpufleet_inventory.storage.store import Store
+from gpufleet_inventory.fleets.cluster_nodes import ClusterNodes
+from gpufleet_inventory.store import database
+from gpufleet_inventory.store.transactions import Change
 from gpufleet_kubernetes import node_files
 from gpufleet_kubernetes.mirror import Report
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
 from tests.support.kubernetes import gpu_node
 from tests.support.services import info_of, refused
+from tests.support.stores import open_store
 
 NEW, OLD = "580.82.07", "535.183.01"
 
@@ -68,7 +67,7 @@ def nodes(tmp_path):
 def test_a_tie_has_no_usual_driver_and_a_jetson_no_branch():
     drivers = [("H100", NEW), ("H100", "580.65.06"), ("Orin", "36.4.0")]
     drift = Drift(
-        Host(driver, "lab", 1, Counter([Platform("nvidia", model, driver=driver)]), [], False, False)
+        Host(driver, "lab", Counter([Platform("nvidia", model, driver=driver)]), [], False, False)
         for model, driver in drivers
     )
     groups = (drift.group(key, 1, date(2026, 8, 1)) for key in drift.by_position().values())
@@ -183,8 +182,9 @@ async def test_kubernetes_nodes(run, nodes, tmp_path):
 
     report = Report(nodes={each.name: each for each in node_files.read(nodes)}, is_complete=True)
     with database.opened(tmp_path / "nodes.db") as engine:
-        ledger = Ledger(Store(engine))
-        ledger.expectations["k"] = Expected(Expectation(driver=">=580"))
-        await ledger.commit(ClusterNodes(ledger, "k").change_for(report))
-        assert [each.name for each in ledger.view if codes(each)] == ["old", "x"]
-        assert not ClusterNodes(ledger, "k").change_for(report).updated
+        store = open_store(engine)
+        store.records(Fleet)
+        await store.commit(Change(saved_records=[Fleet(name="k", expect=Expectation(driver=">=580"))]))
+        await store.commit(ClusterNodes(store, "k").change_for(report))
+        assert [each.name for each in store.cache if codes(each)] == ["old", "x"]
+        assert not ClusterNodes(store, "k").change_for(report).updated

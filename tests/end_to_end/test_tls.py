@@ -10,7 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from gpufleet_inventory.authority import Authority
+from gpufleet_inventory.auth.authority import Authority
 from tests.end_to_end.test_docs import blocks
 from tests.support.needs import program
 from tests.support.processes import free_address

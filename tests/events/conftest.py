@@ -3,9 +3,8 @@ import pytest
 from gpufleet.client import Client
 from gpufleet.inventory.v1.event_service_pb2 import ListEventsRequest
 from gpufleet.inventory.v1.event_service_pb2_grpc import EventServiceStub
-from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.storage import database
-from gpufleet_inventory.storage.store import Store
+from gpufleet_inventory.store import database
+from tests.support.stores import open_store
 from tests.support.waiting import eventually
 
 
@@ -38,9 +37,9 @@ def client(inventory):
 
 
 @pytest.fixture
-def ledger(db):
+def store(db):
     with database.opened(db.location) as engine:
-        opened = Ledger(Store(engine))
-        opened.restarted = lambda: Ledger(Store(engine))
+        opened = open_store(engine)
+        opened.restarted = lambda: open_store(engine)
         opened.engine = engine
         yield opened

@@ -1,4 +1,4 @@
-"""Instances through a real ledger and database, with no host behind them."""
+"""Instances through a real store and database, with no host behind them."""
 
 import copy
 import time
@@ -19,14 +19,15 @@ from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_PENDING as PENDIN
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE as UNREACHABLE
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_inventory.allocations.placements import Placements
-from gpufleet_inventory.events import flapping, intents, storage
-from gpufleet_inventory.events.kinds import Kind
+from gpufleet_inventory.auth import intents
+from gpufleet_inventory.events import flapping
 from gpufleet_inventory.events.service import Events
-from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.storage import database
-from gpufleet_inventory.storage.store import Change, Store
+from gpufleet_inventory.store import database, event_log
+from gpufleet_inventory.store.event_kinds import Kind
+from gpufleet_inventory.store.transactions import Change, Transactions
 from gpufleet_rpc.errors import UnavailableError
 from tests.support.services import info_of
+from tests.support.stores import open_store
 
 
 def host(driver="570.1", *, status=ONLINE, name="one", **fields):
@@ -41,25 +42,27 @@ def amd(node, address, **fields):
     return Accelerator(id=f"/dev/dri/renderD{node}", vendor="amd", pci_address=address, **fields)
 
 
-async def listed(ledger, **filters):
-    return (await Events(ledger).ListEvents(api.ListEventsRequest(**filters))).events[::-1]
+async def listed(store, **filters):
+    return (await Events(store.cache, store.history).ListEvents(api.ListEventsRequest(**filters))).events[
+        ::-1
+    ]
 
 
-async def live_through(ledger, *states):
+async def live_through(store, *states):
     """Returns every event but the host's arrival."""
     for state in map(copy.deepcopy, states):
-        await ledger.commit(Change(updated=[state]) if ledger.view.by_id(state.id) else Change(added=[state]))
-    return [each for each in await listed(ledger) if each.kind != "host_added"]
+        await store.commit(Change(updated=[state]) if store.cache.by_id(state.id) else Change(added=[state]))
+    return [each for each in await listed(store) if each.kind != "host_added"]
 
 
 @pytest.mark.parametrize("meanwhile", [host(None), host(info=None), host(status=PENDING)])
-async def test_a_driver_is_remembered_through_a_spell_without_and_a_restart(ledger, meanwhile):
+async def test_a_driver_is_remembered_through_a_spell_without_and_a_restart(store, meanwhile):
     assert not await live_through(
-        ledger, host(info=None, status=PENDING), host(), meanwhile, host(), meanwhile
+        store, host(info=None, status=PENDING), host(), meanwhile, host(), meanwhile
     )
-    [event] = await live_through(ledger.restarted(), meanwhile, host("580.2"))
+    [event] = await live_through(store.restarted(), meanwhile, host("580.2"))
     assert (event.kind, event.from_value, event.to_value) == ("driver_changed", "570.1", "580.2")
-    assert Store(ledger.engine).run(storage.baselines) == {}
+    assert Transactions(store.engine).run(event_log.baselines) == {}
 
 
 @pytest.mark.parametrize(
@@ -88,43 +91,43 @@ async def test_a_driver_is_remembered_through_a_spell_without_and_a_restart(ledg
         ),
     ],
 )
-async def test_cards_are_told_apart_by_what_outlasts_a_reboot(ledger, before, after, expected):
-    events = await live_through(ledger, holding(*before), holding(*after))
+async def test_cards_are_told_apart_by_what_outlasts_a_reboot(store, before, after, expected):
+    events = await live_through(store, holding(*before), holding(*after))
     assert [(each.kind, *each.accelerators) for each in events] == expected
 
 
-async def test_a_project_keeps_its_gpu_through_a_renumbering(ledger):
+async def test_a_project_keeps_its_gpu_through_a_renumbering(store):
     def held(node):
         holder = Holder(kind=HOLDER_KIND_PROJECT, name="web", user="lab")
         use = AcceleratorUsage(accelerator_id=amd(node, "a").id, holders=[holder])
         return holding(amd(node, "a"), usage=Usage(accelerators=[use]))
 
     intents.caller.set("ci")
-    async with ledger.history.intents.during("web", Kind.GPUS_TAKEN):
-        await live_through(ledger, holding(amd(128, "a")), held(128), held(129))
+    async with store.intents.during("web", Kind.GPUS_TAKEN):
+        await live_through(store, holding(amd(128, "a")), held(128), held(129))
     with pytest.raises(UnavailableError):
-        async with ledger.history.intents.during("web", Kind.GPUS_RETURNED):
+        async with store.intents.during("web", Kind.GPUS_RETURNED):
             raise UnavailableError
-    events = await live_through(ledger, holding(amd(129, "a")))
+    events = await live_through(store, holding(amd(129, "a")))
     assert [(each.kind, each.project, each.actor.owner, each.actor.token_name) for each in events] == [
         ("gpus_taken", "web", "lab", "ci"),
         ("gpus_returned", "web", "lab", ""),
     ]
 
 
-async def test_history_follows_a_renamed_host(ledger):
-    await live_through(ledger, host(), host(name="two"))
-    await ledger.commit(Change(added=[Instance(id="id-2", name="other")], removed_ids=["id-1"]))
+async def test_history_follows_a_renamed_host(store):
+    await live_through(store, host(), host(name="two"))
+    await store.commit(Change(added=[Instance(id="id-2", name="other")], removed_ids=["id-1"]))
     for name in ("one", "two", "id-1"):
-        kinds = [each.kind for each in await listed(ledger, instance=name)]
+        kinds = [each.kind for each in await listed(store, instance=name)]
         assert kinds == ["host_added", "host_renamed", "host_removed"]
 
 
-async def test_flapping_stays_short_and_ends_on_the_truth(ledger, monkeypatch):
-    await live_through(ledger, host("0"))
-    now = ledger
+async def test_flapping_stays_short_and_ends_on_the_truth(store, monkeypatch):
+    await live_through(store, host("0"))
+    now = store
     for number in range(1, 21):
-        now = ledger.restarted() if number == 11 else now
+        now = store.restarted() if number == 11 else now
         events = await live_through(now, host(str(number), status=UNREACHABLE if number % 2 else ONLINE))
         flaps = [each for each in events if each.kind != "driver_changed"]
         assert (len(flaps), flaps[-1].to_value) == (min(number, 5), "unreachable" if number % 2 else "online")
@@ -135,41 +138,41 @@ async def test_flapping_stays_short_and_ends_on_the_truth(ledger, monkeypatch):
     assert (len(later), later[-1].flap_count) == (len(events) + 1, 0)
 
 
-async def test_retention_is_bounded_by_count_and_age(ledger, monkeypatch):
+async def test_retention_is_bounded_by_count_and_age(store, monkeypatch):
     def rows():
-        with ledger.engine.connect() as connection:
+        with store.engine.connect() as connection:
             return connection.exec_driver_sql("SELECT count(*) FROM event").scalar()
 
-    monkeypatch.setattr(storage, "MAX_EVENTS", 3)
-    events = await live_through(ledger, *(host(str(number)) for number in range(6)))
+    monkeypatch.setattr(event_log, "MAX_EVENTS", 3)
+    events = await live_through(store, *(host(str(number)) for number in range(6)))
     assert ([each.to_value for each in events], rows()) == (["3", "4", "5"], 3)
     cutoff = time.time_ns()
-    monkeypatch.setattr(storage, "_cutoff_ns", lambda: cutoff)
-    assert (await listed(ledger), rows()) == ([], 3)
-    assert (len(await live_through(ledger, host("6"))), rows()) == (1, 1)
+    monkeypatch.setattr(event_log, "_cutoff_ns", lambda: cutoff)
+    assert (await listed(store), rows()) == ([], 3)
+    assert (len(await live_through(store, host("6"))), rows()) == (1, 1)
 
 
-async def test_a_slow_watcher_catches_up_and_is_told_of_a_gap(ledger, monkeypatch):
+async def test_a_slow_watcher_catches_up_and_is_told_of_a_gap(store, monkeypatch):
     async def watching(now, token):
-        steps = Events(now).WatchEvents(api.WatchEventsRequest(resume_token=token))
+        steps = Events(now.cache, now.history).WatchEvents(api.WatchEventsRequest(resume_token=token))
         return steps, await anext(steps)
 
-    slow, start = await watching(ledger, "")
+    slow, start = await watching(store, "")
     crowd = [Instance(id=f"id-{number}", name=f"host-{number}") for number in range(1100)]
-    await ledger.commit(Change(added=crowd))
+    await store.commit(Change(added=crowd))
     seen = [each.sequence for _ in range(11) for each in (await anext(slow)).events]
     assert seen == list(range(1, 1101))
 
-    first = await Events(ledger).ListEvents(api.ListEventsRequest(page_size=1000))
-    rest = await listed(ledger, page_token=first.next_page_token)
+    first = await Events(store.cache, store.history).ListEvents(api.ListEventsRequest(page_size=1000))
+    rest = await listed(store, page_token=first.next_page_token)
     assert [each.sequence for each in (*rest, *first.events[::-1])] == seen
 
-    monkeypatch.setattr(storage, "MAX_EVENTS", 1)
-    await ledger.commit(Change(removed_ids=["id-0"]))
-    resumed, hello = await watching(ledger.restarted(), start.resume_token)
+    monkeypatch.setattr(event_log, "MAX_EVENTS", 1)
+    await store.commit(Change(removed_ids=["id-0"]))
+    resumed, hello = await watching(store.restarted(), start.resume_token)
     step = await anext(resumed)
     assert (hello.gap, step.gap, [each.kind for each in step.events]) == (False, True, ["host_removed"])
-    assert (await watching(ledger, "abc.1"))[1].gap
+    assert (await watching(store, "abc.1"))[1].gap
 
 
 async def test_a_database_of_the_first_schema_opens_whole(tmp_path):
@@ -195,9 +198,9 @@ async def test_a_database_of_the_first_schema_opens_whole(tmp_path):
     engine.dispose()
 
     with database.opened(tmp_path / "old.db") as upgraded:
-        ledger = Ledger(Store(upgraded))
-        assert (list(ledger.view), ledger.view.revision, ledger.records(Fleet)) == ([old], 7, {"lab": fleet})
-        assert Store(upgraded).earlier_reply("r", request) == b"reply"
-        assert await Placements(ledger, bool).of_allocation("alloc-1") == placed
-        assert await listed(ledger, instance="one") == []
-        assert [each.from_value for each in await live_through(ledger, host("580.2"))] == ["570.1"]
+        store = open_store(upgraded)
+        assert (list(store.cache), store.cache.revision, store.records(Fleet)) == ([old], 7, {"lab": fleet})
+        assert Transactions(upgraded).earlier_reply("r", request) == b"reply"
+        assert await Placements(store, bool).of_allocation("alloc-1") == placed
+        assert await listed(store, instance="one") == []
+        assert [each.from_value for each in await live_through(store, host("580.2"))] == ["570.1"]

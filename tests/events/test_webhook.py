@@ -7,7 +7,7 @@ import structlog.testing
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_inventory.events import webhook
-from gpufleet_inventory.storage.store import Change
+from gpufleet_inventory.store.transactions import Change
 from gpufleet_rpc.errors import InvalidArgumentError
 from tests.support.services import info_of
 from tests.support.waiting import eventually
@@ -84,26 +84,26 @@ async def test_a_new_webhook_starts_from_now_and_outwaits_a_hang(services, inven
 @pytest.mark.parametrize(
     ("status", "taken"), [(422, ["host_removed"]), (429, ["host_added", "host_removed"])]
 )
-async def test_only_an_event_that_is_refused_is_passed_over(ledger, receiver, status, taken):
+async def test_only_an_event_that_is_refused_is_passed_over(store, receiver, status, taken):
     receiver.status = status
-    async with webhook.delivering(receiver.url, ledger.history, ledger.replica):
-        await ledger.commit(Change(added=[Instance(id="id-1", name="one")]))
+    async with webhook.delivering(receiver.url, store.history, store.replica):
+        await store.commit(Change(added=[Instance(id="id-1", name="one")]))
         await eventually(lambda: len(receiver.tried) >= webhook.MAX_REFUSALS)
         receiver.status = 200
-        await ledger.commit(Change(removed_ids=["id-1"]))
+        await store.commit(Change(removed_ids=["id-1"]))
         await eventually(lambda: receiver.taken and receiver.taken[-1]["kind"] == "host_removed")
     assert [each["kind"] for each in receiver.taken] == taken
 
 
-async def test_flapping_is_held_back_until_something_else_happens(ledger, receiver):
-    async with webhook.delivering(receiver.url, ledger.history, ledger.replica):
-        await ledger.commit(Change(added=[Instance(id="id-1", name="one")]))
+async def test_flapping_is_held_back_until_something_else_happens(store, receiver):
+    async with webhook.delivering(receiver.url, store.history, store.replica):
+        await store.commit(Change(added=[Instance(id="id-1", name="one")]))
         for number in range(1, 13):
             status = "INSTANCE_STATUS_UNREACHABLE" if number % 2 else "INSTANCE_STATUS_ONLINE"
-            await ledger.commit(Change(updated=[Instance(id="id-1", name="one", status=status)]))
+            await store.commit(Change(updated=[Instance(id="id-1", name="one", status=status)]))
             if number <= 5:
                 await eventually(lambda count=number + 1: len(receiver.taken) == count)
-        await ledger.commit(Change(removed_ids=["id-1"]))
+        await store.commit(Change(removed_ids=["id-1"]))
         await eventually(lambda: receiver.taken[-1]["kind"] == "host_removed")
     assert [each["flap_count"] for each in receiver.taken] == [0, 0, 0, 0, 0, 5, 12, 0]
 

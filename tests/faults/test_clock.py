@@ -17,7 +17,7 @@ class Ahead(datetime):
 async def test_certificates_made_under_a_wrong_clock_lock_no_host_out(services, tree, monkeypatch):
     address = free_address()
     with monkeypatch.context() as wrong:
-        wrong.setattr("gpufleet_inventory.authority.datetime", Ahead)
+        wrong.setattr("gpufleet_inventory.auth.authority.datetime", Ahead)
         inventory = await services.inventory()
         await join(inventory, services.folder / "shim-root", address)
         await inventory.stop()

@@ -186,7 +186,7 @@ async def test_a_watch_sends_the_fleet_and_then_each_change(services, inventory)
 
 
 async def test_a_watch_resumes_or_says_that_it_starts_afresh(services, inventory, nowhere, monkeypatch):
-    monkeypatch.setattr("gpufleet_inventory.view.REMEMBERED_REMOVALS", 1)
+    monkeypatch.setattr("gpufleet_inventory.store.instance_cache.REMEMBERED_REMOVALS", 1)
 
     async def first_step(token=""):
         return await inventory.stub.WatchInstances(api.WatchInstancesRequest(resume_token=token)).read()

@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from gpufleet.inventory.v1 import inventory_service_pb2 as api
 from gpufleet_gateway import routes
-from gpufleet_inventory.authority import Authority
+from gpufleet_inventory.auth.authority import Authority
 from gpufleet_rpc import keys
 from gpufleet_rpc.addresses import parse_address
 from gpufleet_rpc.errors import InvalidArgumentError
@@ -27,7 +27,7 @@ JOINER = (("authorization", f"Bearer {SECRET}"),)
 
 @pytest.fixture
 async def inventory(services, monkeypatch):
-    monkeypatch.setattr("gpufleet_inventory.following.LONGEST_RETRY_SECONDS", 0.2)
+    monkeypatch.setattr("gpufleet_inventory.hosts.watching.LONGEST_RETRY_SECONDS", 0.2)
     running = await services.inventory(tls=True, join_token=SECRET)
     get = running.stub.GetInstance
     running.stub.GetInstance = lambda request: get(request, metadata=running.admin)

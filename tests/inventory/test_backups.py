@@ -10,12 +10,10 @@ import zipfile
 import pytest
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory import backups
-from gpufleet_inventory.authority import DEFAULT_LIFETIME, Authority
-from gpufleet_inventory.backups import archive
-from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.storage import database
-from gpufleet_inventory.storage.store import Change, Store
+from gpufleet_inventory.auth.authority import DEFAULT_LIFETIME, Authority
+from gpufleet_inventory.store import backups, database
+from gpufleet_inventory.store.backups import archive
+from gpufleet_inventory.store.transactions import Change, Transactions
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_sim.nvidia import add_nvidia
 from tests.allocation.test_fleet import allocate
@@ -26,6 +24,7 @@ from tests.inventory.test_joining import Host
 from tests.support.databases import Database
 from tests.support.processes import GPUFLEET
 from tests.support.services import Services
+from tests.support.stores import open_store
 from tests.support.waiting import eventually
 
 
@@ -42,7 +41,7 @@ async def stopped_fleet(tmp_path):
     """A state folder, and its backup."""
     Authority(folder := tmp_path / "old", DEFAULT_LIFETIME).close()
     with database.opened(folder / "inventory.db") as engine:
-        await Ledger(Store(engine)).commit(Change(added=[Instance(id="id-1", name="one")]))
+        await open_store(engine).commit(Change(added=[Instance(id="id-1", name="one")]))
     backups.back_up(None, folder, tmp_path / "backup")
     return folder, tmp_path / "backup"
 
@@ -122,11 +121,11 @@ async def test_a_serving_inventory_takes_up_a_restore_and_what_it_replaced_is_ke
 async def test_a_write_that_a_restore_overtakes_is_refused(stopped_fleet):
     folder, backup = stopped_fleet
     with database.opened(folder / "inventory.db") as engine:
-        ledger = Ledger(Store(engine))
-        async with ledger.writing():
+        store = open_store(engine)
+        async with store.writing():
             backups.restore(None, folder, backup, force=True)
             with pytest.raises(Exception, match="database failed"):
-                await ledger.commit(Change(removed_ids=["id-1"]))
+                await store.commit(Change(removed_ids=["id-1"]))
     assert len(Database(None, folder).contents()["instance"]) == 1
 
 
@@ -202,9 +201,9 @@ async def test_a_restore_that_packs_slowly_is_not_taken_for_stuck(
         time.sleep(2.5)
         pack(*arguments)
 
-    monkeypatch.setattr("gpufleet_inventory.replicas.replica.HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr("gpufleet_inventory.store.replica.HEARTBEAT_SECONDS", 0.1)
     inventory = await services.inventory(database_url=(url := postgres.new_database()))
-    monkeypatch.setattr("gpufleet_inventory.storage.postgres.SILENCE_SECONDS", 2)
+    monkeypatch.setattr("gpufleet_inventory.store.postgres.SILENCE_SECONDS", 2)
     monkeypatch.setattr(archive, "pack", pack_slowly)
     await asyncio.to_thread(backups.restore, url, inventory.state_dir, stopped_fleet[1], force=True)
     await names_become(inventory, ["one"])
@@ -247,7 +246,7 @@ async def test_the_webhooks_place_in_a_replaced_history_is_not_kept(
 def test_the_log_of_a_deleted_file_is_not_played_into_a_new_one(stopped_fleet):
     folder, backup = stopped_fleet
     with database.opened(folder / "inventory.db") as engine:
-        Store(engine).apply(Change(added=[Instance(id="id-2", name="two")]), 2)
+        Transactions(engine).apply(Change(added=[Instance(id="id-2", name="two")]), 2)
         log = (folder / "inventory.db-wal").read_bytes()
     (folder / "inventory.db").unlink()
     (folder / "inventory.db-wal").write_bytes(log)

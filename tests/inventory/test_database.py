@@ -7,7 +7,7 @@ from sqlmodel import SQLModel
 
 from gpufleet.inventory.v1.event_service_pb2 import ListEventsRequest
 from gpufleet.inventory.v1.event_service_pb2_grpc import EventServiceStub
-from gpufleet_inventory.storage import database
+from gpufleet_inventory.store import database
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError
 from tests.support.databases import Database
 from tests.support.processes import free_address

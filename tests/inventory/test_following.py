@@ -141,8 +141,8 @@ async def test_a_hung_shim_delays_no_other(services, inventory):
 
 
 async def test_a_hung_shim_ends_up_unreachable(services, inventory, monkeypatch):
-    monkeypatch.setattr("gpufleet_inventory.shims.FIRST_REPORT_SECONDS", 0.1)
-    monkeypatch.setattr("gpufleet_inventory.shims.CALL_SECONDS", 0.1)
+    monkeypatch.setattr("gpufleet_inventory.hosts.shim_client.FIRST_REPORT_SECONDS", 0.1)
+    monkeypatch.setattr("gpufleet_inventory.hosts.shim_client.CALL_SECONDS", 0.1)
     await inventory.add((await services.peer("watch", "get", "hang")).address, "hung")
     assert "did not answer" in (await inventory.when("hung", unreachable)).status_message
 

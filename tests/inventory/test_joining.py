@@ -17,8 +17,8 @@ from gpufleet.shim.v1.certificate_service_pb2 import RenewCertificateRequest
 from gpufleet.shim.v1.certificate_service_pb2_grpc import CertificateServiceStub
 from gpufleet.shim.v1.instance_info_service_pb2 import GetInstanceInfoRequest, WatchInstanceInfoResponse
 from gpufleet.shim.v1.instance_info_service_pb2_grpc import InstanceInfoServiceStub
-from gpufleet_inventory import dialing
-from gpufleet_inventory.authority import Authority
+from gpufleet_inventory.auth.authority import Authority
+from gpufleet_inventory.hosts import dialing
 from gpufleet_rpc import channels, keys, tls
 from gpufleet_rpc.addresses import TcpAddress, parse_address
 from gpufleet_rpc.errors import FailedPreconditionError

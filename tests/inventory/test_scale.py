@@ -16,8 +16,8 @@ from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_
 from gpufleet.inventory.v1.metrics_service_pb2 import GetMetricsRequest
 from gpufleet.inventory.v1.metrics_service_pb2_grpc import MetricsServiceStub
 from gpufleet_gateway.encoding import Encoder
-from gpufleet_inventory import following
-from gpufleet_inventory.observations import Facts
+from gpufleet_inventory.hosts import watching
+from gpufleet_inventory.hosts.observations import Facts
 from gpufleet_rpc import channels, limits, many_connections
 from tests.support import needs
 from tests.support.services import info_of, refused
@@ -44,9 +44,9 @@ async def test_reconnects_are_paced_and_stored_facts_are_listed_meanwhile(servic
     await inventory.stop()
     for peer in peers:
         peer.calls.clear()
-    # Two turns an hour.
-    monkeypatch.setattr(following, "_TURN_SECONDS", 3600)
-    monkeypatch.setattr(following, "CONNECTS_PER_SECOND", 1.5 / 3600)
+    # Two connects an hour.
+    monkeypatch.setattr(watching, "_TICK_SECONDS", 3600)
+    monkeypatch.setattr(watching, "CONNECTS_PER_SECOND", 1.5 / 3600)
     inventory = await services.inventory()
     listed = (await inventory.stub.ListInstances(api.ListInstancesRequest())).instances
     assert [each.gpu_driver.version for each in listed] == ["570.86.15"] * 4
@@ -62,7 +62,7 @@ async def test_every_watch_and_poll_waits_for_a_turn(services, inventory, monkey
     async def note_turn(_pace):
         peer.calls.append("turn")
 
-    monkeypatch.setattr(following._Pace, "wait_for_turn", note_turn)
+    monkeypatch.setattr(watching.RateLimiter, "acquire", note_turn)
     await inventory.add(peer.address, "a", simulated=True)
     await eventually(lambda: peer.calls.count("WatchInstanceInfo") > 2)
     calls = [each for each in peer.calls if each == "turn" or each.endswith("InstanceInfo")]
@@ -185,12 +185,12 @@ async def test_a_lost_host_is_unreachable_even_if_no_fresh_attempt_gets_a_turn(
     services, inventory, monkeypatch
 ):
     peer = await add_online(services, inventory, "a")
-    monkeypatch.setattr(following, "RECONNECT_SECONDS", 0.05)
-    monkeypatch.setattr(following._Pace, "wait_for_turn", lambda _pace: asyncio.Event().wait())
+    monkeypatch.setattr(watching, "RECONNECT_SECONDS", 0.05)
+    monkeypatch.setattr(watching.RateLimiter, "acquire", lambda _pace: asyncio.Event().wait())
     await peer.stop()
     await inventory.when("a", lambda instance: instance.status == INSTANCE_STATUS_UNREACHABLE)
 
 
 def test_the_timeouts_for_a_silent_host_add_up_to_no_more_than_the_target():
-    noticed = following.POLL_SECONDS + channels.PING_EVERY_SECONDS + channels.PING_TIMEOUT_SECONDS
-    assert noticed + following.RECONNECT_SECONDS <= 45
+    noticed = watching.POLL_SECONDS + channels.PING_EVERY_SECONDS + channels.PING_TIMEOUT_SECONDS
+    assert noticed + watching.RECONNECT_SECONDS <= 45

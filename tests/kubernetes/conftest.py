@@ -14,7 +14,7 @@ def no_default_cluster(monkeypatch, tmp_path):
 @pytest.fixture
 def fleets(inventory, monkeypatch):
     monkeypatch.setattr("gpufleet_kubernetes.mirror.LONGEST_RETRY_SECONDS", 0.3)
-    monkeypatch.setattr("gpufleet_inventory.cluster_nodes.BATCH_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("gpufleet_inventory.fleets.cluster_nodes.BATCH_PAUSE_SECONDS", 0.01)
     return Fleets(inventory)
 
 

@@ -308,7 +308,7 @@ def test_a_request_or_a_fleet_file_tolerates_a_taint(cluster, kubeconfig, shell)
 async def test_replicas_follow_a_cluster_once_whichever_it_was_applied_to(
     cluster, kubeconfig, services, postgres, monkeypatch
 ):
-    monkeypatch.setattr("gpufleet_inventory.replicas.replica.HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr("gpufleet_inventory.store.replica.HEARTBEAT_SECONDS", 0.1)
     services.database_url = postgres.new_database()
     replicas, names = [await services.inventory() for _ in range(2)], []
     for number, asked in enumerate(replicas):

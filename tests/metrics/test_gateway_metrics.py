@@ -8,8 +8,8 @@ import httpx
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.readings_pb2 import Readings
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
-from gpufleet_inventory import gauges, summary
-from gpufleet_inventory.view import View
+from gpufleet_inventory.metrics import gauges, summary
+from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_rpc import exposition
 from gpufleet_shim import metrics as shim_metrics
 from gpufleet_sim.nvidia import add_nvidia
@@ -84,7 +84,7 @@ async def test_past_the_cap_totals_and_states_stay_right():
         )
         for n in range(count)
     ]
-    summed = await summary.Summary(View(hosts, count)).gauges()
+    summed = await summary.Summary(InstanceCache(hosts, count)).gauges()
     [gpus] = [each for each in summed if each.name == "gpufleet_gpus"]
     counts = {tuple(each.label_values): each.count for each in gpus.series if each.count}
     assert (len(counts), sum(counts.values())) == (summary.MAX_GROUPS + 1, count)

@@ -6,8 +6,10 @@ import pytest
 
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE
 from gpufleet.inventory.v1.offer_service_pb2 import ListOffersRequest
-from gpufleet_inventory.offers import Offers
-from gpufleet_inventory.view import View
+from gpufleet_inventory.offers.service import Offers
+from gpufleet_inventory.store.derived_index import DerivedIndex
+from gpufleet_inventory.store.instance_cache import InstanceCache
+from gpufleet_offers.index import Index
 from gpufleet_offers.spec import parse_demand
 from tests.offers.hosts import cards, host
 
@@ -30,9 +32,9 @@ def any_host(chance, number, revision):
     return instance
 
 
-def brute_force(view, request):
+def brute_force(cache, request):
     demand = parse_demand(gpu=request.gpu, cpu=request.cpu)
-    for instance in sorted(view, key=lambda each: each.name):
+    for instance in sorted(cache, key=lambda each: each.name):
         every, held = (
             instance.info.accelerators,
             {each.accelerator_id for each in instance.usage.accelerators},
@@ -73,15 +75,15 @@ async def every_page(offers, request):
 @pytest.mark.parametrize("seed", range(5))
 async def test_the_index_agrees_with_brute_force(seed, monkeypatch):
     # So that the index must now and then be built anew.
-    monkeypatch.setattr("gpufleet_inventory.view.REMEMBERED_REMOVALS", 1)
+    monkeypatch.setattr("gpufleet_inventory.store.instance_cache.REMEMBERED_REMOVALS", 1)
     chance = random.Random(seed)
-    view = View([any_host(chance, number, number) for number in range(1, 21)], 20)
-    offers = Offers(view)
+    cache = InstanceCache([any_host(chance, number, number) for number in range(1, 21)], 20)
+    offers = Offers(DerivedIndex(cache, Index))
     for _ in range(80):
         for _ in range(chance.randrange(5)):
-            changed = any_host(chance, chance.randrange(25), view.revision + 1)
-            leaves = view.by_id(changed.id) and chance.random() < 0.4
-            view.advance(changed.revision, [] if leaves else [changed], [changed.id] if leaves else [])
+            changed = any_host(chance, chance.randrange(25), cache.revision + 1)
+            leaves = cache.by_id(changed.id) and chance.random() < 0.4
+            cache.advance(changed.revision, [] if leaves else [changed], [changed.id] if leaves else [])
         parts = (
             ["A100", "A100,H100", "nvidia"],
             ["40GB", "41GB..", "1GB.."],
@@ -93,13 +95,13 @@ async def test_the_index_agrees_with_brute_force(seed, monkeypatch):
             fleet=chance.choice(["", "a"]),
             page_size=chance.choice([1, 3, 100]),
         )
-        assert [each async for each in every_page(offers, request)] == list(brute_force(view, request))
+        assert [each async for each in every_page(offers, request)] == list(brute_force(cache, request))
 
 
 async def test_a_change_between_pages_skips_nothing():
-    view = View([host(name, cards(2), revision=1) for name in "abc"], 1)
-    offers = Offers(view)
+    cache = InstanceCache([host(name, cards(2), revision=1) for name in "abc"], 1)
+    offers = Offers(DerivedIndex(cache, Index))
     first = await offers.ListOffers(ListOffersRequest(page_size=1))
-    view.advance(2, [host("b", cards(2), busy=(0,), revision=2)], ["id-a"])
+    cache.advance(2, [host("b", cards(2), busy=(0,), revision=2)], ["id-a"])
     rest = await offers.ListOffers(ListOffersRequest(page_token=first.next_page_token))
     assert [(each.instance, each.available) for each in rest.offers] == [("b", 1), ("c", 2)]

@@ -70,8 +70,8 @@ async def test_an_inventory_that_would_ignore_them_is_refused(inventory, shell, 
     def parse_as_before(**texts):
         return dataclasses.replace(spec.parse_demand(**texts), tolerations=parse_tolerations([]))
 
-    monkeypatch.setattr("gpufleet_inventory.offers.parse_demand", parse_as_before)
-    monkeypatch.setattr("gpufleet_inventory.fleets._CAPABILITIES", ())
+    monkeypatch.setattr("gpufleet_inventory.offers.service.parse_demand", parse_as_before)
+    monkeypatch.setattr("gpufleet_inventory.fleets.service._CAPABILITIES", ())
     shell.environment["GPUFLEET_SERVER"] = str(inventory.address)
     (file := shell.folder / "fleet.yml").write_text("kubernetes: {kubeconfig: absent, tolerations: [sku]}")
     for command in (["offer", "--tolerate", "sku"], ["apply", "-y", "-f", file]):

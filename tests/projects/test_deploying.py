@@ -7,7 +7,7 @@ import pytest
 from gpufleet import errors
 from gpufleet.inventory.v1.project_service_pb2 import DeployProjectRequest
 from gpufleet.inventory.v1.project_service_pb2_grpc import ProjectServiceStub
-from gpufleet_inventory.shims import Shim
+from gpufleet_inventory.hosts.shim_client import ShimClient
 from tests.projects.rig import actions, compose
 from tests.support.services import info_of, refused, unknown_field
 from tests.support.waiting import eventually
@@ -100,7 +100,7 @@ async def test_volumes_keep_a_service_on_its_host_through_down_and_restarts(flee
 async def test_a_lost_reply_is_asked_again_of_the_same_shim_and_never_of_another(fleet, monkeypatch):
     await fleet.host("a")
     await fleet.host("b")
-    real, asked = Shim.stream, []
+    real, asked = ShimClient.stream, []
 
     async def losing_every_change(shim, method, request, reply_type):
         if not getattr(request, "validate_only", False):
@@ -110,7 +110,7 @@ async def test_a_lost_reply_is_asked_again_of_the_same_shim_and_never_of_another
             yield reply
 
     with monkeypatch.context() as patched:
-        patched.setattr(Shim, "stream", losing_every_change)
+        patched.setattr(ShimClient, "stream", losing_every_change)
         with pytest.raises(errors.UnavailableError, match="no other host was asked"):
             await fleet.deploy(compose(x="gpus: all"))
         with pytest.raises(errors.UnavailableError, match="gpufleet down other"):

@@ -1,7 +1,7 @@
 import pytest
 
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
-from gpufleet_inventory.replicas.replica import SHARES
+from gpufleet_inventory.store.replica import SHARDS
 from tests.support.waiting import eventually
 
 
@@ -12,7 +12,7 @@ def database_url(postgres):
 
 @pytest.fixture(autouse=True)
 def quick_heartbeat(monkeypatch):
-    monkeypatch.setattr("gpufleet_inventory.replicas.replica.HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr("gpufleet_inventory.store.replica.HEARTBEAT_SECONDS", 0.1)
 
 
 @pytest.fixture
@@ -27,9 +27,9 @@ async def evenly_shared(db, replicas):
     def is_even():
         held = db.shares().values()
         return (
-            sum(map(len, held)) == SHARES
+            sum(map(len, held)) == SHARDS
             and len(held) == replicas
-            and max(map(len, held)) < SHARES / replicas + 1
+            and max(map(len, held)) < SHARDS / replicas + 1
         )
 
     await eventually(is_even)

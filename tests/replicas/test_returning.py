@@ -7,11 +7,9 @@ import threading
 import pytest
 import sqlalchemy as sa
 
-from gpufleet_inventory import backups
 from gpufleet_inventory.events.history import History
-from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.replicas import member
-from gpufleet_inventory.storage import database, postgres
+from gpufleet_inventory.store import backups, database, postgres, postgres_replica
+from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_rpc.addresses import parse_address
 from gpufleet_rpc.errors import UnavailableError
 from tests.inventory.test_backups import names_become, stopped_fleet  # noqa: F401
@@ -29,20 +27,20 @@ from tests.support.waiting import eventually
 @pytest.fixture
 def away(monkeypatch, db):
     """Inside, the one replica has lost its session and does not look at the database. Others may write."""
-    may_look, is_waiting, wait_for_news = (
+    may_look, is_waiting, wait_for_change = (
         asyncio.Event(),
         asyncio.Event(),
-        member._Member.wait_for_news,
+        postgres_replica._PostgresReplica.wait_for_change,
     )
 
     async def wait_longer(replica):
-        await wait_for_news(replica)
+        await wait_for_change(replica)
         is_waiting.set()
         await may_look.wait()
 
     @contextlib.asynccontextmanager
     async def being_away():
-        monkeypatch.setattr(member._Member, "wait_for_news", wait_longer)
+        monkeypatch.setattr(postgres_replica._PostgresReplica, "wait_for_change", wait_longer)
         await is_waiting.wait()
         [session] = db.shares()
         db.execute(f"SELECT pg_terminate_backend({session}, 60000)")
@@ -118,7 +116,7 @@ async def test_it_lists_a_name_that_has_passed_to_another_host(services, invento
 
 
 async def test_it_goes_on_looking_after_any_error(services, inventory, db, monkeypatch):
-    await fail_once(monkeypatch, Ledger, "catch_up", sa.exc.TimeoutError("the pool is used up")).wait()
+    await fail_once(monkeypatch, StateStore, "catch_up", sa.exc.TimeoutError("the pool is used up")).wait()
     await services.inventory()
     await evenly_shared(db, 2)
 
@@ -135,7 +133,7 @@ async def test_it_starts_anew_if_it_cannot_show_what_is_stored(inventory, monkey
 
 async def test_one_that_has_stopped_does_not_come_back_for_a_late_write(db):
     with database.opened(db.location) as engine:
-        async with member.joined(engine, db.location, b"authority") as replica:
+        async with postgres_replica.joined(engine, db.location, b"authority") as replica:
             pass
         with pytest.raises(UnavailableError, match="stopping"):
             await replica.lock_writes()
@@ -150,11 +148,11 @@ async def test_one_that_is_paused_in_any_transaction_holds_up_nobody(inventory, 
 
 
 async def test_messages_that_hang_leave_connections_for_all_else(db, monkeypatch):
-    monkeypatch.setattr(member, "_TELLING_SECONDS", 0.3)
+    monkeypatch.setattr(postgres_replica, "_TELLING_SECONDS", 0.3)
     thawed = threading.Event()
     with database.opened(db.location) as engine, contextlib.ExitStack() as stack:
-        async with member.joined(engine, db.location, b"authority") as replica:
+        async with postgres_replica.joined(engine, db.location, b"authority") as replica:
             sa.event.listen(engine, "checkout", lambda *_: thawed.wait())
             stack.callback(thawed.set)
             await asyncio.gather(*(replica.tell("topic", number) for number in range(20)))
-            assert engine.pool.checkedout() <= 1 + member._TELLERS
+            assert engine.pool.checkedout() <= 1 + postgres_replica._TELLERS

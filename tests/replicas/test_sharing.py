@@ -12,10 +12,9 @@ from gpufleet.inventory.v1 import inventory_service_pb2 as api
 from gpufleet.inventory.v1 import token_service_pb2 as tokens_api
 from gpufleet.inventory.v1.token_service_pb2_grpc import TokenServiceStub
 from gpufleet_inventory import app
-from gpufleet_inventory.authority import DEFAULT_LIFETIME, Authority
-from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.storage import database, journal, postgres
-from gpufleet_inventory.storage.store import Change, Store
+from gpufleet_inventory.auth.authority import DEFAULT_LIFETIME, Authority
+from gpufleet_inventory.store import database, journal, postgres
+from gpufleet_inventory.store.transactions import Change, Transactions
 from gpufleet_rpc import errors, tokens
 from gpufleet_rpc.listening import Listen
 from gpufleet_sim.nvidia import add_nvidia
@@ -25,6 +24,7 @@ from tests.events.test_webhook import receiver  # noqa: F401
 from tests.replicas.conftest import evenly_shared, shows
 from tests.support.postgres import Postgres
 from tests.support.services import ANY_PORT, info_of, refused
+from tests.support.stores import open_store
 from tests.support.waiting import eventually
 
 NAMES = [f"host-{number:02}" for number in range(24)]
@@ -72,7 +72,7 @@ async def test_each_host_is_followed_once_and_any_replica_answers_for_all(servic
 async def test_a_notification_brings_changes_to_another_replicas_watch(services, inventory, monkeypatch, db):
     other = await services.inventory()
     await evenly_shared(db, 2)
-    monkeypatch.setattr("gpufleet_inventory.replicas.replica.HEARTBEAT_SECONDS", 1000)
+    monkeypatch.setattr("gpufleet_inventory.store.replica.HEARTBEAT_SECONDS", 1000)
     await asyncio.sleep(0.3)
     watch = other.stub.WatchInstances(api.WatchInstancesRequest(), timeout=60)
     await watch.read()
@@ -193,7 +193,7 @@ async def test_reads_outlast_the_database_and_the_rest_resumes_with_it(services)
 
 def test_a_server_that_does_not_answer_is_given_up(db, monkeypatch):
     with database.opened(db.location) as engine:
-        store = Store(engine)
+        store = Transactions(engine)
         monkeypatch.setattr(postgres, "ANSWER_SECONDS", 0.5)
         with pytest.raises(errors.UnavailableError, match="no answer"):
             store.run(lambda session: session.connection().exec_driver_sql("SELECT pg_sleep(20)"))
@@ -212,7 +212,7 @@ async def test_a_session_that_is_stuck_with_the_lock_is_ended(inventory, db, mon
 async def test_one_that_is_further_behind_than_the_journal_writes_nothing(db, monkeypatch):
     monkeypatch.setattr(journal, "KEPT_CHANGES", 2)
     with database.opened(db.location) as engine:
-        busy, behind = Ledger(Store(engine)), Ledger(Store(engine))
+        busy, behind = open_store(engine), open_store(engine)
         for _ in range(3):
             await busy.commit(Change())
         with pytest.raises(journal.SupersededError):
@@ -224,9 +224,9 @@ async def test_one_that_is_further_behind_than_the_journal_writes_nothing(db, mo
 
 async def test_one_whose_last_change_a_failover_has_lost_starts_anew(db):
     with database.opened(db.location) as engine:
-        ahead = Ledger(Store(engine))
+        ahead = open_store(engine)
         await ahead.commit(Change())
         db.execute("DELETE FROM journal")
-        await Ledger(Store(engine)).commit(Change())
+        await open_store(engine).commit(Change())
         with pytest.raises(journal.SupersededError):
             await ahead.catch_up()

@@ -8,7 +8,7 @@ import signal
 import grpc
 import pytest
 
-from gpufleet_inventory.replicas.replica import share_of
+from gpufleet_inventory.store.replica import shard_of
 from gpufleet_rpc import channels
 from gpufleet_rpc.addresses import parse_address
 from tests.events.conftest import Story
@@ -69,7 +69,7 @@ async def test_a_paused_replica_loses_its_hosts_and_writes_nothing_stale(service
     peers, awake = await add_peers(services, paused), await services.inventory()
     await evenly_shared(db, 2)
     await shows(awake, NAMES)
-    own = [share_of(each.id) in db.shares()[session] for each in await awake.instances()]
+    own = [shard_of(each.id) in db.shares()[session] for each in await awake.instances()]
     assert any(own)
 
     paused.process.popen.send_signal(signal.SIGSTOP)

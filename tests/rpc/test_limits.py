@@ -19,9 +19,8 @@ from gpufleet.shim.v1 import instance_info_service_pb2 as info_api
 from gpufleet.shim.v1.instance_info_service_pb2_grpc import InstanceInfoServiceStub
 from gpufleet_gateway import front_door
 from gpufleet_gateway.http_protocol import MAX_HEAD_BYTES
-from gpufleet_inventory import paging
-from gpufleet_inventory.observations import MAX_ACCELERATORS
-from gpufleet_rpc import channels, errors, limits
+from gpufleet_inventory.hosts.observations import MAX_ACCELERATORS
+from gpufleet_rpc import channels, errors, limits, paging
 from gpufleet_rpc.addresses import UnixAddress
 from gpufleet_rpc.request_counts import RequestCounts
 from gpufleet_rpc.server import serving

@@ -4,7 +4,7 @@ import contextlib
 
 import sqlalchemy as sa
 
-from gpufleet_inventory.storage import database, postgres
+from gpufleet_inventory.store import database, postgres
 
 _RAISING = "RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN RAISE 'disk full'; END $$"
 
@@ -26,7 +26,7 @@ class Database:
 
     def shares(self):
         """By the process id of the session that holds them."""
-        locks = f"({postgres.OUR_LOCKS}) AS locks WHERE kind = {postgres.Lock.SHARE}"
+        locks = f"({postgres.OUR_LOCKS}) AS locks WHERE kind = {postgres.Lock.SHARD}"
         return dict(self.execute(f"SELECT pid, array_agg(key) FROM {locks} GROUP BY pid"))
 
     @contextlib.contextmanager

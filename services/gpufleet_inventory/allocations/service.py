@@ -12,13 +12,14 @@ from gpufleet.inventory.v1 import allocation_service_pb2 as api
 from gpufleet.inventory.v1.allocation_service_pb2 import Placement
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
 from gpufleet.shim.v1 import workload_service_pb2 as workload
-from gpufleet_inventory import paging, placing
 from gpufleet_inventory.allocations.placements import Placements
-from gpufleet_inventory.dialing import Dialer, Route
-from gpufleet_inventory.events.kinds import Kind
-from gpufleet_inventory.ledger import Ledger
+from gpufleet_inventory.auth.intents import Intents
+from gpufleet_inventory.hosts.dialing import Dialer, Route
+from gpufleet_inventory.scheduling import placing
+from gpufleet_inventory.store.event_kinds import Kind
+from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_offers import choosing
-from gpufleet_rpc import errors, logs, request_ids
+from gpufleet_rpc import errors, logs, paging, request_ids
 from gpufleet_rpc.handlers import Reply
 
 ASKING_SECONDS = 25.0
@@ -35,18 +36,18 @@ log = logs.logger("inventory")
 
 
 class Allocations:
-    def __init__(self, ledger: Ledger, placer: placing.Placer, dialer: Dialer) -> None:
-        self._view = ledger.view
-        self._intents = ledger.history.intents
+    def __init__(self, store: StateStore, placer: placing.Placer, dialer: Dialer, intents: Intents) -> None:
+        self._cache = store.cache
+        self._intents = intents
         self._placer = placer
         self._dialer = dialer
-        self._placements = Placements(ledger, self._may_be_held)
+        self._placements = Placements(store, self._may_be_held)
         self._in_progress: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def ListAllocations(self, request: api.ListAllocationsRequest) -> Reply:
         held = {
             f"{instance.name} {each.id}": _on(instance, each)
-            for instance in self._view
+            for instance in self._cache
             for each in instance.usage.allocations
         }
         allocations, next_page_token = paging.page(held, request)
@@ -72,12 +73,12 @@ class Allocations:
             await shim.call(
                 "Release", workload.ReleaseRequest(allocation_id=request.id), workload.ReleaseResponse
             )
-        await self._view.until(instance.id, lambda now: not _holds(now, request.id))
+        await self._cache.until(instance.id, lambda now: not _holds(now, request.id))
         log.info("released", allocation=request.id, instance=instance.name)
         return api.ReleaseResponse()
 
     async def SetCordon(self, request: api.SetCordonRequest) -> Reply:
-        instance = self._view.find(request.name)
+        instance = self._cache.find(request.name)
         placing.require(instance, "cordon")
         asked = workload.SetCordonRequest(
             accelerator_id=request.accelerator_id,
@@ -88,7 +89,7 @@ class Allocations:
         kind = Kind.CORDONED if asked.cordoned else Kind.UNCORDONED
         async with self._dialer.connect(Route.to(instance)) as shim, self._intents.during(instance.id, kind):
             await shim.call("SetCordon", asked, workload.SetCordonResponse)
-        await self._view.until(
+        await self._cache.until(
             instance.id, lambda now: _is_cordoned(now, asked.accelerator_id) == asked.cordoned
         )
         return api.SetCordonResponse()
@@ -96,9 +97,9 @@ class Allocations:
     async def _holder_of(self, allocation_id: str) -> Instance | None:
         """A placement spares a search of the fleet, and knows of what is not reported yet."""
         placement = await self._placements.of_allocation(allocation_id)
-        if placement and (asked := self._view.by_id(placement.instance_id)):
+        if placement and (asked := self._cache.by_id(placement.instance_id)):
             return asked
-        return next((each for each in self._view if _holds(each, allocation_id)), None)
+        return next((each for each in self._cache if _holds(each, allocation_id)), None)
 
     async def _allocate(self, request: api.AllocateRequest) -> Allocation:
         refusals: dict[str, errors.GpufleetError] = {}
@@ -134,7 +135,7 @@ class Allocations:
         self, request: api.AllocateRequest, refusals: dict[str, errors.GpufleetError]
     ) -> Placement:
         if request.instance:
-            named = self._view.find(request.instance)
+            named = self._cache.find(request.instance)
             if request.fleet not in ("", named.fleet):
                 raise errors.FailedPreconditionError(
                     f"{named.name} is not in the fleet {errors.quoted(request.fleet)}."
@@ -168,7 +169,7 @@ class Allocations:
         return True
 
     async def _ask(self, placement: Placement) -> Allocation:
-        instance, request = self._view.by_id(placement.instance_id), placement.request
+        instance, request = self._cache.by_id(placement.instance_id), placement.request
         if instance is None:
             raise errors.NotFoundError("The host that was asked has been removed from the inventory.")
         asked = workload.AllocateRequest(
@@ -194,14 +195,14 @@ class Allocations:
                 f"Repeat the request with the request id {placement.name}, or release it. {silence}"
             ) from None
         if not made.ended:
-            await self._view.until(instance.id, lambda now: _holds(now, made.id))
+            await self._cache.until(instance.id, lambda now: _holds(now, made.id))
             log.info("allocated", allocation=made.id, instance=instance.name, owner=made.owner)
         return _on(instance, made)
 
     def _may_be_held(self, placement: Placement) -> bool:
         if placement.name in self._in_progress:
             return True
-        instance = self._view.by_id(placement.instance_id)
+        instance = self._cache.by_id(placement.instance_id)
         is_silent = instance is not None and instance.status != INSTANCE_STATUS_ONLINE
         return is_silent or (instance is not None and _holds(instance, placement.allocation_id))
 

@@ -1,17 +1,16 @@
 """What each instance has to do with drivers, worked out once for each of its revisions."""
 
-import asyncio
 from collections import Counter
 from typing import NamedTuple
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_drivers.platforms import Platform, cards, platform_of
-from gpufleet_inventory.drivers.expected import CODES
-from gpufleet_inventory.view import View
+from gpufleet_inventory.hosts.expectations import CODES
+from gpufleet_inventory.store.derived_index import DerivedIndex
+from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_rpc.errors import NotFoundError, quoted
 
 REBOOT_CODE = "driver_library_mismatch"
-_INSTANCES_A_TURN = 100
 
 
 class Trouble(NamedTuple):
@@ -24,7 +23,6 @@ class Trouble(NamedTuple):
 class Host(NamedTuple):
     name: str
     fleet: str
-    revision: int
     # How many cards of each.
     platforms: Counter[Platform]
     troubles: list[Trouble]
@@ -33,23 +31,24 @@ class Host(NamedTuple):
     lacks_nvidia_driver: bool
 
 
+class _HostsById(dict[str, Host]):
+    def put(self, instance_id: str, instance: Instance) -> None:
+        self[instance_id] = _host(instance)
+
+    def remove(self, instance_id: str) -> None:
+        self.pop(instance_id, None)
+
+
 class Census:
-    def __init__(self, view: View) -> None:
-        self._view = view
-        self._by_id: dict[str, Host] = {}
+    """The driver facts of every host."""
+
+    def __init__(self, cache: InstanceCache) -> None:
+        self._by_id = DerivedIndex(cache, _HostsById)
 
     async def hosts(self, fleet: str) -> list[Host]:
         """In order of name."""
-        by_id, fresh = {}, 0
-        for instance in [entry.instance for entry in self._view.after_name("")]:
-            host = self._by_id.get(instance.id)
-            if host is None or host.revision != instance.revision:
-                host, fresh = _host(instance), fresh + 1
-                if fresh % _INSTANCES_A_TURN == 0:
-                    await asyncio.sleep(0)
-            by_id[instance.id] = host
-        self._by_id = by_id
-        hosts = [each for each in by_id.values() if fleet in ("", each.fleet)]
+        known = (await self._by_id.current()).values()
+        hosts = sorted((host for host in known if fleet in ("", host.fleet)), key=lambda host: host.name)
         if fleet and not hosts:
             raise NotFoundError(f"No instance is in a fleet named {quoted(fleet)}.")
         return hosts
@@ -61,7 +60,6 @@ def _host(instance: Instance) -> Host:
     return Host(
         instance.name,
         instance.fleet,
-        instance.revision,
         Counter(platform_of(card, info) for card in cards(info)),
         [Trouble(p.code, p.message, p.vendor) for p in info.problems if p.code in (REBOOT_CODE, *CODES)],
         is_unsure=not instance.HasField("info") or bool(nvidia_codes),

@@ -8,9 +8,9 @@ from gpufleet.inventory.v1.driver_service_pb2 import CheckImageRequest
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.shim.v1.workload_service_pb2 import GetImageRequirementsRequest, GetImageRequirementsResponse
 from gpufleet_docker import images
-from gpufleet_inventory import placing
-from gpufleet_inventory.dialing import Dialer, Route
-from gpufleet_inventory.view import View
+from gpufleet_inventory.hosts.dialing import Dialer, Route
+from gpufleet_inventory.scheduling import placing
+from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_rpc import errors
 
 CAPABILITY = "image_requirements"
@@ -34,14 +34,14 @@ async def ask(
 
 
 class ImageSearch:
-    def __init__(self, view: View, dialer: Dialer, request: CheckImageRequest) -> None:
+    def __init__(self, cache: InstanceCache, dialer: Dialer, request: CheckImageRequest) -> None:
         if not images.is_valid(request.image):
             raise errors.InvalidArgumentError(
                 f"{errors.quoted(request.image)} is no image name. Write one like ubuntu:24.04."
             )
         self._dialer = dialer
         self._request = request
-        self._hosts = sorted(filter(_can_be_asked, view), key=self._unlikeliness)
+        self._hosts = sorted(filter(_can_be_asked, cache), key=self._unlikeliness)
         self._lacking: list[Instance] = []
         self._failure = ""
 

@@ -10,12 +10,12 @@ from gpufleet_drivers import cuda, requirements
 from gpufleet_drivers.cuda import Fit, Verdict
 from gpufleet_drivers.platforms import NVIDIA, Platform
 from gpufleet_drivers.versions import parse_cuda
-from gpufleet_inventory import paging
-from gpufleet_inventory.dialing import Dialer
 from gpufleet_inventory.drivers.census import REBOOT_CODE, Census, Host
 from gpufleet_inventory.drivers.drift import Drift
 from gpufleet_inventory.drivers.images import ImageSearch
-from gpufleet_inventory.view import View
+from gpufleet_inventory.hosts.dialing import Dialer
+from gpufleet_inventory.store.instance_cache import InstanceCache
+from gpufleet_rpc import paging
 from gpufleet_rpc.handlers import Reply
 
 DEFAULT_SAMPLE_SIZE = 20
@@ -25,10 +25,10 @@ _Judge = Callable[[Platform], Verdict]
 
 
 class Drivers:
-    def __init__(self, view: View, dialer: Dialer) -> None:
-        self._view = view
+    def __init__(self, cache: InstanceCache, dialer: Dialer) -> None:
+        self._cache = cache
         self._dialer = dialer
-        self._census = Census(view)
+        self._census = Census(cache)
 
     async def ListDrivers(self, request: api.ListDriversRequest) -> Reply:
         drift = Drift(await self._census.hosts(request.fleet))
@@ -44,7 +44,7 @@ class Drivers:
 
     async def CheckImage(self, request: api.CheckImageRequest) -> Reply:
         hosts = await self._census.hosts(request.fleet)
-        instance, required = await ImageSearch(self._view, self._dialer, request).read()
+        instance, required = await ImageSearch(self._cache, self._dialer, request).read()
         groups = _sort(hosts, lambda platform: requirements.judge(platform, required), request.sample_size)
         return api.CheckImageResponse(groups=groups, instance=instance, requirements=required)
 

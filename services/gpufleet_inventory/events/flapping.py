@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gpufleet.inventory.v1.event_service_pb2 import Event
-from gpufleet_inventory.events.kinds import Kind
+from gpufleet_inventory.store.event_kinds import Kind
 
 # A run of changes ends with this much quiet.
 QUIET_SECONDS = 15 * 60

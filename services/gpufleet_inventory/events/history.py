@@ -1,4 +1,4 @@
-"""Turns each change of the ledger into events, and hands them to readers once they are stored."""
+"""Turns each change of the store into events, and hands them to readers once they are stored."""
 
 import asyncio
 import itertools
@@ -14,11 +14,12 @@ from sqlmodel import Session
 from gpufleet.common.v1.allocation_pb2 import Allocation
 from gpufleet.inventory.v1.event_service_pb2 import Event
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory.events import baselines, flapping, host_changes, intents, storage, use_changes
-from gpufleet_inventory.events.kinds import Kind
-from gpufleet_inventory.storage import counters
-from gpufleet_inventory.storage.store import Change, Store
-from gpufleet_inventory.view import View
+from gpufleet_inventory.auth import intents
+from gpufleet_inventory.events import baselines, flapping, host_changes, use_changes
+from gpufleet_inventory.store import counters, event_log
+from gpufleet_inventory.store.event_kinds import Kind
+from gpufleet_inventory.store.instance_cache import InstanceCache
+from gpufleet_inventory.store.transactions import Change, Transactions
 from gpufleet_rpc.errors import printable
 from gpufleet_rpc.lifecycle import Signal
 
@@ -44,33 +45,35 @@ class Step:
 
 
 class History:
-    def __init__(self, store: Store, view: View) -> None:
+    def __init__(
+        self, transactions: Transactions, cache: InstanceCache, known_intents: intents.Intents
+    ) -> None:
         self.changed = Signal()
-        self.intents = intents.Intents(store.replica)
-        self._store = store
-        self._view = view
+        self._intents = known_intents
+        self._transactions = transactions
+        self._cache = cache
         self._reading = asyncio.Lock()
-        counted = store.run(counters.read)
+        counted = transactions.run(counters.read)
         # Tells this database's sequence numbers from another's.
         self.id, self.sequence = counted[counters.HISTORY_ID], counted[counters.LAST_EVENT]
-        self._baselines = store.run(storage.baselines)
+        self._baselines = transactions.run(event_log.baselines)
         self._recent: deque[Event] = deque(maxlen=RECENT_EVENTS)
         self._flapping = flapping.Flapping()
         since_ns = time.time_ns() - flapping.KEPT_CHANGES * flapping.QUIET_SECONDS * 10**9
-        lately = store.run(
-            lambda session: storage.newest(session, below=self.sequence + 1, since_ns=since_ns)
+        lately = transactions.run(
+            lambda session: event_log.newest(session, below=self.sequence + 1, since_ns=since_ns)
         )
         self._flapping.note(reversed(lately))
 
-    def entry_for(self, change: Change) -> storage.Entry:
+    def entry_for(self, change: Change) -> event_log.Entry:
         """It alters nothing, as the change may yet fail to be stored."""
-        entry = storage.Entry()
+        entry = event_log.Entry()
         states = dict.fromkeys(change.removed_ids, Instance())
         states |= {each.id: each for each in (*change.added, *change.updated)}
         # A task that follows a cluster inherits the caller who once applied it.
         caller = intents.caller.get() if change.exchange else ""
         for instance_id, state in states.items():
-            before = self._baselines.get(instance_id) or self._view.by_id(instance_id) or Instance()
+            before = self._baselines.get(instance_id) or self._cache.by_id(instance_id) or Instance()
             after = baselines.filled_in(state, before) if state.id else state
             if after is not state or instance_id in self._baselines:
                 entry.baselines[instance_id] = None if after is state else after
@@ -79,7 +82,7 @@ class History:
                 entry.events.append(event)
         return entry
 
-    def advance(self, stored: storage.Entry) -> None:
+    def advance(self, stored: event_log.Entry) -> None:
         for instance_id, baseline in stored.baselines.items():
             if baseline:
                 self._baselines[instance_id] = baseline
@@ -102,13 +105,13 @@ class History:
             replaced = {event.replaced_id for event in unseen}
             events = [event for event in unseen if event.id not in replaced][:STEP_EVENTS]
         else:
-            events, has_gap = await self.run(lambda db: storage.following(db, sequence, last, STEP_EVENTS))
+            events, has_gap = await self.run(lambda db: event_log.following(db, sequence, last, STEP_EVENTS))
         return Step(events, events[-1].sequence if events else last, has_gap)
 
     async def run(self, work: Callable[[Session], _Result]) -> _Result:
-        """One at a time, so that readers leave threads and connections for the ledger."""
+        """One at a time, so that readers leave threads and connections for the store."""
         async with self._reading:
-            return await asyncio.to_thread(self._store.run, work)
+            return await asyncio.to_thread(self._transactions.run, work)
 
     def _events(self, before: Instance, after: Instance, caller: str) -> Iterator[Event]:
         host = after if after.id else before
@@ -118,7 +121,7 @@ class History:
             event.id, event.instance_id, event.instance = str(uuid.uuid4()), host.id, host.name
             event.time.GetCurrentTime()
             subject = event.allocation_id or event.project or host.id
-            if token_name := caller or self.intents.token_behind(subject, event.kind):
+            if token_name := caller or self._intents.token_behind(subject, event.kind):
                 event.actor.token_name = token_name
             _make_plain(event)
             self._flapping.fold(event)
@@ -126,7 +129,7 @@ class History:
 
     def _has_expired(self, allocation: Allocation) -> bool:
         is_due = 0 < allocation.expire_time.seconds <= time.time() + _CLOCK_SKEW_SECONDS
-        return is_due and not self.intents.token_behind(allocation.id, Kind.RELEASED)
+        return is_due and not self._intents.token_behind(allocation.id, Kind.RELEASED)
 
 
 def _make_plain(event: Event) -> None:

@@ -9,7 +9,7 @@ from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_
 from gpufleet_inventory.events import cards
 from gpufleet_inventory.events.baselines import driver_versions
 from gpufleet_inventory.events.cards import Card
-from gpufleet_inventory.events.kinds import Kind
+from gpufleet_inventory.store.event_kinds import Kind
 
 _HEALTH_WORDS = {number: name.removeprefix("HEALTH_STATUS_").lower() for name, number in HealthStatus.items()}
 

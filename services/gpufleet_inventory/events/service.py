@@ -6,21 +6,22 @@ from collections.abc import AsyncIterator
 
 from gpufleet.inventory.v1 import event_service_pb2 as api
 from gpufleet.inventory.v1.event_service_pb2 import Event
-from gpufleet_inventory import paging
-from gpufleet_inventory.events import storage
-from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.paging import MAX_PAGE_BYTES
+from gpufleet_inventory.events.history import History
+from gpufleet_inventory.store import event_log
+from gpufleet_inventory.store.instance_cache import InstanceCache
+from gpufleet_rpc import paging
 from gpufleet_rpc.errors import InvalidArgumentError, NotFoundError, quoted
 from gpufleet_rpc.handlers import Reply
+from gpufleet_rpc.paging import MAX_PAGE_BYTES
 
 _NUMBER = "[0-9]{1,18}"
 _LATEST_NS = 2**63 - 1
 
 
 class Events:
-    def __init__(self, ledger: Ledger) -> None:
-        self._history = ledger.history
-        self._view = ledger.view
+    def __init__(self, cache: InstanceCache, history: History) -> None:
+        self._cache = cache
+        self._history = history
 
     async def ListEvents(self, request: api.ListEventsRequest) -> Reply:
         size, last = paging.size(request), self._history.sequence
@@ -35,7 +36,7 @@ class Events:
             )
         since_ns = min(request.since_time.seconds * 10**9 + request.since_time.nanos, _LATEST_NS)
         found = await self._history.run(
-            lambda db: storage.newest(
+            lambda db: event_log.newest(
                 db, below=int(below), since_ns=since_ns, instance_ids=ids, limit=size + 1
             )
         )
@@ -65,8 +66,8 @@ class Events:
     async def _ids(self, name: str) -> set[str]:
         if not name:
             return set()
-        present = {self._view.find(name).id} if self._view.is_taken(name) else set()
-        return present | await self._history.run(lambda session: storage.ids_named(session, name))
+        present = {self._cache.find(name).id} if self._cache.is_taken(name) else set()
+        return present | await self._history.run(lambda session: event_log.ids_named(session, name))
 
     def _token(self, sequence: int) -> str:
         return f"{self._history.id:x}.{sequence}"

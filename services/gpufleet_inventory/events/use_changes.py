@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from gpufleet.common.v1.allocation_pb2 import Allocation
-from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT, Holder, Usage
+from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT, Holder
 from gpufleet.inventory.v1.event_service_pb2 import Actor, Event
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_inventory.events import cards
-from gpufleet_inventory.events.kinds import Kind
+from gpufleet_inventory.store.event_kinds import Kind
 from gpufleet_offers import holders
 
 
@@ -27,17 +27,6 @@ def between(before: Instance, after: Instance, has_expired: Callable[[Allocation
     yield from new.projects_beyond(old, Kind.GPUS_TAKEN, "took")
     yield from new.cordons_beyond(old, Kind.CORDONED)
     yield from new.strangers_beyond(old)
-
-
-def claims(usage: Usage) -> set[tuple[str, ...]]:
-    """The holds, cordons and strangers whose coming and going are events."""
-    found: set[tuple[str, ...]] = {("allocation", each.id) for each in usage.allocations}
-    found |= {("cordon",)} if usage.HasField("cordon_reason") else set()
-    for use in usage.accelerators:
-        found |= {("cordon", use.accelerator_id)} if use.HasField("cordon_reason") else set()
-        found |= {("project", each.name) for each in use.holders if each.kind == HOLDER_KIND_PROJECT}
-        found |= {("stranger", use.accelerator_id, each.user) for each in use.holders if each.stranger}
-    return found
 
 
 class _Use:

@@ -14,8 +14,8 @@ from sqlmodel import Session
 import gpufleet
 from gpufleet.inventory.v1.event_service_pb2 import Event
 from gpufleet_inventory.events.history import History, Step
-from gpufleet_inventory.replicas.replica import Replica
-from gpufleet_inventory.storage import counters
+from gpufleet_inventory.store import counters
+from gpufleet_inventory.store.replica import Replica
 from gpufleet_rpc import errors, lifecycle, logs
 from gpufleet_rpc.json_form import to_dict
 
@@ -26,7 +26,7 @@ FLAPPING_PAUSE_SECONDS = 60.0
 MAX_REFUSALS = 5
 # Any other 4xx may be about one event, which must not hold back the rest for good.
 _ABOUT_THE_RECEIVER = (401, 404, 405, 407, 408, 429)
-_SHARE_KEY = "webhook"
+_SHARD_KEY = "webhook"
 
 log = logs.logger("inventory")
 
@@ -38,7 +38,7 @@ async def delivering(url: str | None, history: History, replica: Replica) -> Asy
     tasks: list[asyncio.Task[None]] = []
 
     async def start_or_stop() -> None:
-        if not replica.covers(_SHARE_KEY):
+        if not replica.covers(_SHARD_KEY):
             await lifecycle.abort(*tasks)
             tasks.clear()
         elif webhook and not tasks:

@@ -7,21 +7,21 @@ from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.project_pb2 import Project, Service
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_drivers.versions import Version, numbers
-from gpufleet_inventory.placing import MAX_CANDIDATES, Placer
 from gpufleet_inventory.projects.fitting import CAPABILITY, for_nvidia
 from gpufleet_inventory.projects.placement import Choices
-from gpufleet_inventory.view import View
+from gpufleet_inventory.scheduling.placing import MAX_CANDIDATES, Placer
+from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_rpc.errors import FailedPreconditionError, NotFoundError, quoted
 
 _NO_RUNTIME = ("container_runtime_missing", "docker_unreachable")
 
 
 async def choices_for(
-    project: Project, view: View, placer: Placer, refusing: Collection[str] = ()
+    project: Project, cache: InstanceCache, placer: Placer, refusing: Collection[str] = ()
 ) -> dict[str, Choices]:
-    tried = {_driver(view.find(name)) for name in refusing if view.is_taken(name)}
+    tried = {_driver(cache.find(name)) for name in refusing if cache.is_taken(name)}
     claims = sum(len(service.gpus) * len(service.replicas) for service in project.services)
-    plain = Choices(sorted(view, key=_spares_accelerators))
+    plain = Choices(sorted(cache, key=_spares_accelerators))
     if not plain.hosts:
         raise FailedPreconditionError("The fleet has no hosts. Add one with `gpufleet host add`.")
     choices = {}
@@ -40,7 +40,7 @@ async def choices_for(
             shortage = None if hosts else await placer.shortage(request, capability=CAPABILITY)
             choices[service.name] = Choices(hosts, shortage)
         if service.machines:
-            choices[service.name] = _among_machines(service, choices[service.name], view)
+            choices[service.name] = _among_machines(service, choices[service.name], cache)
     return choices
 
 
@@ -80,15 +80,15 @@ def _spares_accelerators(host: Instance) -> tuple[bool, int, int, str]:
     return is_unlikely, bool(host.info.accelerators), len(host.usage.containers), host.name
 
 
-def _among_machines(service: Service, anywhere: Choices, view: View) -> Choices:
+def _among_machines(service: Service, anywhere: Choices, cache: InstanceCache) -> Choices:
     rank = {host.id: number for number, host in reversed(list(enumerate(anywhere.hosts)))}
-    named = [_machine(name, view) for name in service.machines]
+    named = [_machine(name, cache) for name in service.machines]
     return Choices(sorted(named, key=lambda host: rank.get(host.id, len(anywhere.hosts))))
 
 
-def _machine(name: str, view: View) -> Instance:
-    if view.is_taken(name):
-        return view.find(name)
-    close = difflib.get_close_matches(name[:256], [host.name for host in view], n=1)
+def _machine(name: str, cache: InstanceCache) -> Instance:
+    if cache.is_taken(name):
+        return cache.find(name)
+    close = difflib.get_close_matches(name[:256], [host.name for host in cache], n=1)
     advice = f"Did you mean {close[0]}?" if close else "`gpufleet fleet` lists them."
     raise NotFoundError(f"There is no machine named {quoted(name)}. {advice}")

@@ -8,20 +8,20 @@ from pathlib import Path
 
 from gpufleet.common.v1.project_pb2 import Project
 from gpufleet.inventory.v1.project_service_pb2 import Origin
-from gpufleet_inventory.placing import Placer
 from gpufleet_inventory.projects.choices import choices_for
 from gpufleet_inventory.projects.fitting import Situation
 from gpufleet_inventory.projects.footprints import Footprints
 from gpufleet_inventory.projects.hosts import Hosts
 from gpufleet_inventory.projects.placement import Layout, place
 from gpufleet_inventory.projects.turns import Turns
-from gpufleet_inventory.view import View
+from gpufleet_inventory.scheduling.placing import Placer
+from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_rpc.errors import GpufleetError
 
 
 @dataclass(frozen=True)
 class Context:
-    view: View
+    cache: InstanceCache
     placer: Placer
     footprints: Footprints
     hosts: Hosts
@@ -30,7 +30,7 @@ class Context:
     async def lay_out(
         self, project: Project, origin: Origin, refusals: Mapping[str, GpufleetError]
     ) -> Layout:
-        choices = await choices_for(project, self.view, self.placer, refusals)
+        choices = await choices_for(project, self.cache, self.placer, refusals)
         footprints = self.footprints.of(project.name)
         situation = Situation(project, footprints, origin, origin.boot_id == _boot_id(), refusals)
         layout = await asyncio.to_thread(place, situation, choices)

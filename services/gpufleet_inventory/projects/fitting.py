@@ -8,9 +8,9 @@ from gpufleet.common.v1.project_pb2 import Project, Service
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import Origin
 from gpufleet_drivers import vendors
-from gpufleet_inventory import placing
 from gpufleet_inventory.projects.footprints import Footprint
 from gpufleet_inventory.projects.grouping import Replica
+from gpufleet_inventory.scheduling import placing
 from gpufleet_offers.choosing import choose, spec_of
 from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, quoted
 

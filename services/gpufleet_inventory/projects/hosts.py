@@ -13,10 +13,10 @@ from gpufleet.common.v1.project_pb2 import Progress
 from gpufleet.common.v1.usage_pb2 import Usage
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.shim.v1 import workload_service_pb2 as workloads
-from gpufleet_inventory.dialing import Dialer, Route
 from gpufleet_inventory.drivers import images
+from gpufleet_inventory.hosts.dialing import Dialer, Route
 from gpufleet_inventory.projects.turns import Tell
-from gpufleet_inventory.view import View
+from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_rpc import errors
 
 ATTEMPTS = 3
@@ -32,8 +32,8 @@ def is_in_doubt(error: BaseException) -> bool:
 
 
 class Hosts:
-    def __init__(self, view: View, dialer: Dialer) -> None:
-        self._view = view
+    def __init__(self, cache: InstanceCache, dialer: Dialer) -> None:
+        self._cache = cache
         self._dialer = dialer
 
     async def stream(self, host: Instance, request: Message) -> AsyncGenerator[Any, None]:
@@ -75,10 +75,10 @@ class Hosts:
         return await images.ask(self._dialer, host, request)
 
     async def catch_up(self, host: Instance, project: str) -> bool:
-        """Waits until the view has the project as the shim has it. False if it never did."""
+        """Waits until the cache has the project as the shim has it. False if it never did."""
         with contextlib.suppress(errors.GpufleetError, TimeoutError):
             async with asyncio.timeout(_CATCH_UP_SECONDS), self._dialer.connect(Route.to(host)) as shim:
-                # A container may change again before the view has shown the state that was polled.
+                # A container may change again before the cache has shown the state that was polled.
                 while not await self._comes_to_show(host, project, (await shim.poll()).usage or Usage()):
                     pass
                 return True
@@ -88,7 +88,7 @@ class Hosts:
         expected = _part_of(project, usage)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LOOK_AGAIN_SECONDS):
-                await self._view.until(host.id, lambda seen: _part_of(project, seen.usage) == expected)
+                await self._cache.until(host.id, lambda seen: _part_of(project, seen.usage) == expected)
             return True
         return False
 

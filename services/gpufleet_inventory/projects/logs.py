@@ -19,7 +19,7 @@ _MOST_WAITING = 16
 
 async def stream_logs(context: Context, request: StreamLogsRequest) -> AsyncIterator[StreamLogsResponse]:
     by_host: dict[tuple[str, str], list[Container]] = {}
-    for each in _wanted([each for host in context.view for each in containers_on(host)], request):
+    for each in _wanted([each for host in context.cache for each in containers_on(host)], request):
         by_host.setdefault((each.instance, each.project), []).append(each)
     # Each host's last item is how it ended.
     news = asyncio.Queue[StreamLogsResponse | Exception | None](_MOST_WAITING)
@@ -42,7 +42,7 @@ async def stream_logs(context: Context, request: StreamLogsRequest) -> AsyncIter
         else:
             await news.put(None)
 
-    readers = [lifecycle.spawn(read(context.view.find(name), each)) for (name, _), each in by_host.items()]
+    readers = [lifecycle.spawn(read(context.cache.find(name), each)) for (name, _), each in by_host.items()]
     try:
         failed = 0
         for _ in readers:

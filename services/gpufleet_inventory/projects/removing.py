@@ -48,7 +48,7 @@ class Removal:
             yield f"Its volumes stay on {name}, and a deploy goes back there. `--volumes` ends that."
 
     def _about_namesakes(self, steps: list[Step]) -> list[str]:
-        containers = (each for host in self._context.view for each in host.usage.containers)
+        containers = (each for host in self._context.cache for each in host.usage.containers)
         namesake = None if steps else next((c for c in containers if c.name == self._request.project), None)
         return [f"{namesake.name} is a container of the project {namesake.project}."] if namesake else []
 

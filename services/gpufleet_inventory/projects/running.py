@@ -80,7 +80,7 @@ class Run:
             await asyncio.sleep(hosts.PAUSE_SECONDS)
 
     async def _confirm(self, host: Instance) -> None:
-        """From when the view shows what came of it, the record adds nothing."""
+        """From when the cache shows what came of it, the record adds nothing."""
         if await self._context.hosts.catch_up(host, self._name):
             async with self._context.footprints.editing(self._name, host) as record:
                 record.ClearField("asked_replicas")

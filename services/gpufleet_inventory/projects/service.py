@@ -3,11 +3,8 @@
 from collections.abc import AsyncIterator
 
 from gpufleet.inventory.v1 import project_service_pb2 as api
-from gpufleet_inventory import paging
-from gpufleet_inventory.dialing import Dialer
-from gpufleet_inventory.events.kinds import Kind
-from gpufleet_inventory.ledger import Ledger
-from gpufleet_inventory.placing import Placer
+from gpufleet_inventory.auth.intents import Intents
+from gpufleet_inventory.hosts.dialing import Dialer
 from gpufleet_inventory.projects import checking, plans
 from gpufleet_inventory.projects.context import Context
 from gpufleet_inventory.projects.deploying import Deploy
@@ -17,21 +14,25 @@ from gpufleet_inventory.projects.logs import stream_logs
 from gpufleet_inventory.projects.removing import Removal
 from gpufleet_inventory.projects.running import Run
 from gpufleet_inventory.projects.turns import Turns
+from gpufleet_inventory.scheduling.placing import Placer
+from gpufleet_inventory.store.event_kinds import Kind
+from gpufleet_inventory.store.state_store import StateStore
+from gpufleet_rpc import paging
 from gpufleet_rpc.handlers import Reply
 
 _DEPLOY_KINDS = (Kind.GPUS_TAKEN, Kind.GPUS_RETURNED)
 
 
 class Projects:
-    def __init__(self, ledger: Ledger, placer: Placer, dialer: Dialer) -> None:
-        hosts = Hosts(ledger.view, dialer)
-        self._context = Context(ledger.view, placer, Footprints(ledger), hosts, Turns(ledger))
-        self._intents = ledger.history.intents
+    def __init__(self, store: StateStore, placer: Placer, dialer: Dialer, intents: Intents) -> None:
+        hosts = Hosts(store.cache, dialer)
+        self._context = Context(store.cache, placer, Footprints(store), hosts, Turns(store))
+        self._intents = intents
 
     async def ListContainers(self, request: api.ListContainersRequest) -> Reply:
         by_place = {
             f"{each.project} {each.service} {each.replica:010} {each.instance} {each.id}": each
-            for host in self._context.view
+            for host in self._context.cache
             for each in containers_on(host, request.project)
         }
         containers, token = paging.page(by_place, request)

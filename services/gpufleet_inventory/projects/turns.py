@@ -9,7 +9,7 @@ from typing import Any
 
 from gpufleet.common.v1.project_pb2 import Progress
 from gpufleet.inventory.v1.project_service_pb2 import Plan
-from gpufleet_inventory.ledger import Ledger
+from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_rpc import lifecycle, logs
 from gpufleet_rpc.errors import FailedPreconditionError
 
@@ -23,9 +23,9 @@ log = logs.logger("inventory")
 
 
 class Turns:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._replica = ledger.replica
+    def __init__(self, store: StateStore) -> None:
+        self._store = store
+        self._replica = store.replica
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._tasks: set[asyncio.Task[None]] = set()
         self._breakable: weakref.WeakValueDictionary[str, asyncio.Task[None]] = weakref.WeakValueDictionary()
@@ -41,7 +41,7 @@ class Turns:
                 while not await self._replica.claim(project):
                     on_wait()
                     await asyncio.sleep(_CLAIM_PAUSE_SECONDS)
-                await self._ledger.catch_up()
+                await self._store.catch_up()
                 yield
             finally:
                 await lifecycle.uninterrupted(self._replica.unclaim(project))

@@ -1,0 +1,71 @@
+"""The inventory's TokenService."""
+
+import copy
+import re
+
+from gpufleet.inventory.v1 import token_service_pb2 as api
+from gpufleet.inventory.v1.token_service_pb2 import Token
+from gpufleet_inventory.auth.access import ADMIN, Access
+from gpufleet_inventory.store.state_store import StateStore
+from gpufleet_inventory.store.transactions import Change, Exchange
+from gpufleet_rpc import errors, logs, names, paging, tokens
+from gpufleet_rpc.handlers import Reply
+
+log = logs.logger("inventory")
+
+
+class Tokens:
+    def __init__(self, store: StateStore, access: Access) -> None:
+        self._store = store
+        self._access = access
+
+    async def ListTokens(self, request: api.ListTokensRequest) -> Reply:
+        listed, next_page_token = paging.page(self._access.by_name(), request)
+        return api.ListTokensResponse(tokens=map(_public, listed), next_page_token=next_page_token)
+
+    async def CreateToken(self, request: api.CreateTokenRequest) -> Reply:
+        token = Token(name=request.name, role=request.role, secret_sha256=request.secret_sha256.lower())
+        token.create_time.GetCurrentTime()
+        names.check(token.name or " ", "token")
+        if token.role not in (api.ROLE_READ, api.ROLE_ADMIN, api.ROLE_JOIN):
+            raise errors.InvalidArgumentError("A token's role is ROLE_READ, ROLE_ADMIN or ROLE_JOIN.")
+        if not re.fullmatch(r"[0-9a-f]{64}", token.secret_sha256) or token.secret_sha256 == tokens.sha256(""):
+            raise errors.InvalidArgumentError(
+                "secret_sha256 must be the SHA-256 of a secret, as 64 hex digits."
+            )
+
+        async def create() -> api.CreateTokenResponse:
+            if token.name in self._access.by_name() or token.secret_sha256 in self._access.by_hash:
+                raise errors.AlreadyExistsError(
+                    f"A token named {token.name}, or with that secret, already exists."
+                )
+            reply = api.CreateTokenResponse(token=_public(token))
+            await self._store.commit(Change(saved_records=[token], exchange=Exchange(request, reply)))
+            log.info("token created", name=token.name, role=api.Role.Name(token.role))
+            return reply
+
+        return await self._store.once(request, create)
+
+    async def RevokeToken(self, request: api.RevokeTokenRequest) -> Reply:
+        async def revoke() -> api.RevokeTokenResponse:
+            token = self._access.by_name().get(request.name)
+            if token is None:
+                raise errors.NotFoundError(f"There is no token named {errors.quoted(request.name)}.")
+            if token in self._access.given:
+                raise errors.FailedPreconditionError(
+                    "The inventory was started with this token. Change GPUFLEET_JOIN_TOKEN, and restart it."
+                )
+            reply = api.RevokeTokenResponse()
+            if token.name == ADMIN:
+                await self._access.replace_admin_token()
+            await self._store.commit(Change(deleted_records=[token], exchange=Exchange(request, reply)))
+            log.info("token revoked", name=token.name)
+            return reply
+
+        return await self._store.once(request, revoke)
+
+
+def _public(token: Token) -> Token:
+    shown = copy.deepcopy(token)
+    shown.ClearField("secret_sha256")
+    return shown

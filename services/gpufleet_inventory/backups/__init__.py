@@ -1,5 +1,0 @@
-"""Backups of an inventory: its database, of either kind, and its keys."""
-
-from gpufleet_inventory.backups.copying import Summary, back_up, restore
-
-__all__ = ["Summary", "back_up", "restore"]

@@ -1,0 +1,1 @@
+"""The fleets that were applied, and the Kubernetes clusters behind them."""

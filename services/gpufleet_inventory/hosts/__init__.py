@@ -1,0 +1,1 @@
+"""The fleet's hosts: adding them, watching their shims, and calling those."""

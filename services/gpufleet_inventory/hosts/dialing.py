@@ -1,0 +1,93 @@
+"""Reaching a shim: plainly, over mutual TLS, or over mutual TLS inside an SSH tunnel."""
+
+import contextlib
+import copy
+from collections import Counter
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.ssh_pb2 import SshHop
+from gpufleet_inventory.auth.authority import Authority
+from gpufleet_inventory.hosts.shim_client import ShimClient
+from gpufleet_rpc import channels
+from gpufleet_rpc.addresses import Address, TcpAddress, parse_address
+from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError
+
+MAX_REPORT_BYTES = 2 * 2**20
+# How long a shim's own port gets, where a tunnel could do instead.
+DIRECT_SECONDS = 3.0
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    address: Address
+    certificate_name: str = ""
+    hops: tuple[SshHop, ...] = ()
+
+    @staticmethod
+    def to(instance: Instance) -> "Route":
+        if instance.HasField("kubernetes"):
+            raise FailedPreconditionError(f"{instance.name} is a Kubernetes node, and has no shim.")
+        # Copies, as a part of a message keeps all of it in memory.
+        hops = tuple(map(copy.deepcopy, instance.ssh.hops))
+        return Route(parse_address(instance.address), instance.certificate.name, hops)
+
+
+class Dialer:
+    def __init__(self, authority: Authority) -> None:
+        self._authority = authority
+        self._tunnel_key = authority.folder / "tunnel.key"
+        # How many tunnels are open to each shim, by its certificate's name.
+        self._tunnels: Counter[str] = Counter()
+
+    def tunnel_public_key(self) -> str:
+        from gpufleet_ssh import tunnel
+
+        return tunnel.ensure_key(self._tunnel_key)
+
+    @contextlib.asynccontextmanager
+    async def connect(self, route: Route) -> AsyncIterator[ShimClient]:
+        """A tunnel lasts as long as the connection in it, so the next attempt heals both."""
+        async with contextlib.AsyncExitStack() as stack:
+            yield await self._direct(route, stack) or await self._tunnelled(route, stack)
+
+    async def _direct(self, route: Route, stack: contextlib.AsyncExitStack) -> ShimClient | None:
+        # From here, the address of a host behind a jump host may well be somebody else's.
+        if len(route.hops) > 1:
+            return None
+        # A firewall that drops packets would make every call wait again for what is known already.
+        if route.hops and self._tunnels[route.certificate_name]:
+            return None
+        shim = await self._open(route, route.address, f"the shim at {route.address}", stack)
+        if route.hops:
+            try:
+                await shim.ping(DIRECT_SECONDS)
+            except GpufleetError:
+                await stack.aclose()
+                return None
+        return shim
+
+    async def _tunnelled(self, route: Route, stack: contextlib.AsyncExitStack) -> ShimClient:
+        from gpufleet_ssh import tunnel
+
+        assert isinstance(route.address, TcpAddress)
+        mouth = await stack.enter_async_context(
+            tunnel.opened(route.hops, route.address.port, self._tunnel_key)
+        )
+        self._tunnels[route.certificate_name] += 1
+        stack.callback(self._count_closed, route.certificate_name)
+        return await self._open(route, mouth, f"the shim at {route.address}, through SSH", stack)
+
+    def _count_closed(self, certificate_name: str) -> None:
+        self._tunnels[certificate_name] -= 1
+        if not self._tunnels[certificate_name]:
+            del self._tunnels[certificate_name]
+
+    async def _open(
+        self, route: Route, address: Address, peer: str, stack: contextlib.AsyncExitStack
+    ) -> ShimClient:
+        tls = self._authority.client_tls(route.certificate_name) if route.certificate_name else None
+        return ShimClient(
+            await stack.enter_async_context(channels.connect(address, tls, MAX_REPORT_BYTES)), peer
+        )

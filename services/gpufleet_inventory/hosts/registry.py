@@ -1,0 +1,202 @@
+"""Which shims are instances: adding, joining and removing them."""
+
+import asyncio
+import contextlib
+import copy
+import uuid
+
+from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet.inventory.v1 import instance_pb2
+from gpufleet.inventory.v1 import inventory_service_pb2 as api
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.ssh_pb2 import SshHost
+from gpufleet_inventory.auth.authority import Authority, read_request
+from gpufleet_inventory.hosts import auto_join
+from gpufleet_inventory.hosts.dialing import Dialer, Route
+from gpufleet_inventory.store.state_store import StateStore
+from gpufleet_inventory.store.transactions import Change, Exchange
+from gpufleet_offers import holders
+from gpufleet_rpc import errors, logs, names
+from gpufleet_rpc.addresses import Address, TcpAddress, parse_address
+from gpufleet_rpc.handlers import Reply
+
+DEFAULT_FLEET = "default"
+INTRODUCTION_SECONDS = 3.0
+MAX_HOPS = 8
+MAX_SSH_BYTES = 2**15
+
+log = logs.logger("inventory")
+
+
+class Registry:
+    def __init__(self, store: StateStore, authority: Authority, dialer: Dialer) -> None:
+        self._store = store
+        self._cache = store.cache
+        self._authority = authority
+        self._dialer = dialer
+
+    async def add(self, request: api.AddInstanceRequest) -> Reply:
+        address = _check(request)
+        info = InstanceInfo() if request.simulated and request.name else await self._introduction(address)
+
+        async def add() -> api.AddInstanceResponse:
+            instance = _new(request.name or self._free_name(info.hostname, address), request.fleet, address)
+            instance.simulated = request.simulated
+            if info.shim_id:
+                instance.shim_id = info.shim_id
+            reply = api.AddInstanceResponse(instance=instance)
+            self._check_unique(instance)
+            await self._enter(reply.instance, Exchange(request, reply))
+            return reply
+
+        return await self._store.once(request, add)
+
+    async def join(self, request: api.JoinInstanceRequest) -> Reply:
+        address = _check_joining(request)
+        if request.HasField("blocks") and not request.blocks:
+            raise errors.InvalidArgumentError("blocks must be at least 1.")
+        _check_ssh(request.ssh)
+        shim_id, public_key = read_request(request.certificate_request)
+
+        async def join() -> api.JoinInstanceResponse:
+            if request.instance_id:
+                instance = self._again(request, address)
+            else:
+                instance = _new(request.name or self._free_name("", address), request.fleet, address)
+            certificates = self._certify(instance, shim_id, public_key)
+            if request.HasField("ssh"):
+                instance.ssh.CopyFrom(request.ssh)
+            if request.HasField("blocks"):
+                instance.blocks = request.blocks
+            reply = api.JoinInstanceResponse(instance=instance, certificates=certificates)
+            self._check_unique(instance)
+            await self._enter(reply.instance, Exchange(request, reply))
+            return reply
+
+        return await self._store.once(request, join)
+
+    async def auto_join(self, request: api.AutoJoinInstanceRequest) -> Reply:
+        """The address may be one that another instance had. Only that one's key can answer for it there."""
+        address = _check_joining(request)
+        shim_id, public_key = auto_join.read_request_for(address, request.certificate_request)
+
+        async def join() -> api.AutoJoinInstanceResponse:
+            known = auto_join.own_instance(self._cache, shim_id, public_key)
+            instance = known or _new(self._free_name(request.name, address), request.fleet, address)
+            instance.address, instance.observe_only = str(address), request.observe_only
+            instance.ClearField("status_message")
+            certificates = self._certify(instance, shim_id, public_key)
+            reply = api.AutoJoinInstanceResponse(
+                name=instance.name, instance_id=instance.id, certificates=certificates
+            )
+            await self._enter(instance, Exchange(request, reply))
+            return reply
+
+        return await self._store.once(request, join)
+
+    async def remove(self, request: api.RemoveInstanceRequest) -> Reply:
+        async def remove() -> api.RemoveInstanceResponse:
+            instance = self._cache.find(request.name)
+            _check_removable(instance, force=request.force)
+            reply = api.RemoveInstanceResponse()
+            await self._store.commit(Change(removed_ids=[instance.id], exchange=Exchange(request, reply)))
+            log.info("instance removed", instance=instance.name)
+            return reply
+
+        return await self._store.once(request, remove)
+
+    async def _introduction(self, address: Address) -> InstanceInfo:
+        """What the shim says of itself, if it is quick."""
+        with contextlib.suppress(errors.GpufleetError, TimeoutError):
+            async with asyncio.timeout(INTRODUCTION_SECONDS), self._dialer.connect(Route(address)) as shim:
+                return (await shim.poll()).info or InstanceInfo()
+        return InstanceInfo()
+
+    def _free_name(self, wanted: str, address: Address) -> str:
+        """The wanted name, or else one made from the address, numbered if it is taken."""
+        from_address = (
+            f"{address.host}-{address.port}" if isinstance(address, TcpAddress) else address.path.parent.name
+        )
+        return names.first_free(
+            names.tidy(wanted) or names.tidy(from_address) or "host", self._cache.is_taken
+        )
+
+    def _certify(self, instance: Instance, shim_id: str, public_key: str) -> str:
+        """Returns what the host must store."""
+        issued = self._authority.certify_shim(public_key)
+        instance.MergeFrom(Instance(shim_id=shim_id, certificate=issued.record))
+        return issued.pem + self._authority.pem.decode()
+
+    def _again(self, request: api.JoinInstanceRequest, address: Address) -> Instance:
+        instance = copy.deepcopy(self._cache.find(request.instance_id))
+        Route.to(instance)  # Refuses a Kubernetes node.
+        for name in ("certificate", "ssh", "blocks", "status_message"):
+            instance.ClearField(name)
+        instance.MergeFrom(Instance(name=request.name, fleet=request.fleet, address=str(address)))
+        return instance
+
+    async def _enter(self, instance: Instance, exchange: Exchange) -> None:
+        """Stores an instance that is new or has joined again. Being pending has it followed afresh."""
+        instance.status = instance_pb2.INSTANCE_STATUS_PENDING
+        instance.status_time.GetCurrentTime()
+        is_new = self._cache.by_id(instance.id) is None
+        added, updated = ([instance], []) if is_new else ([], [instance])
+        await self._store.commit(Change(added, updated, exchange=exchange))
+        log.info(
+            "instance added" if is_new else "instance joined again",
+            instance=instance.name,
+            address=instance.address,
+        )
+
+    def _check_unique(self, instance: Instance) -> None:
+        if self._cache.is_taken(instance.name) and self._cache.find(instance.name).id != instance.id:
+            raise errors.AlreadyExistsError(
+                f"An instance named {instance.name} already exists. Choose another name, or remove it."
+            )
+        at_address = None if instance.HasField("ssh") else self._cache.at_address(instance.address)
+        for twin in (at_address, self._cache.with_shim(instance.shim_id)):
+            if twin and twin.id != instance.id:
+                raise errors.AlreadyExistsError(
+                    f"The shim at {instance.address} is already added, as {twin.name}."
+                )
+
+
+def _new(name: str, fleet: str, address: Address) -> Instance:
+    instance = Instance(id=str(uuid.uuid4()), name=name, fleet=fleet or DEFAULT_FLEET, address=str(address))
+    instance.create_time.GetCurrentTime()
+    return instance
+
+
+def _check(
+    request: api.AddInstanceRequest | api.JoinInstanceRequest | api.AutoJoinInstanceRequest,
+) -> Address:
+    names.check(request.name, "instance")
+    names.check(request.fleet, "fleet")
+    return parse_address(request.address)
+
+
+def _check_joining(request: api.JoinInstanceRequest | api.AutoJoinInstanceRequest) -> TcpAddress:
+    address = _check(request)
+    if not isinstance(address, TcpAddress):
+        raise errors.InvalidArgumentError("A host joins at host:port. Add a socket with `gpufleet host add`.")
+    return address
+
+
+def _check_ssh(ssh: SshHost) -> None:
+    if len(ssh.hops) > MAX_HOPS or ssh.ByteSize() > MAX_SSH_BYTES:
+        raise errors.InvalidArgumentError(f"ssh holds at most {MAX_HOPS} hops and {MAX_SSH_BYTES >> 10} KiB.")
+    if not all(hop.hostname and 0 < hop.port < 2**16 and hop.user and hop.host_key for hop in ssh.hops):
+        raise errors.InvalidArgumentError("Every SSH hop needs a hostname, a port, a user and a host_key.")
+
+
+def _check_removable(instance: Instance, *, force: bool) -> None:
+    if instance.HasField("kubernetes"):
+        raise errors.FailedPreconditionError(
+            f"{instance.name} is a Kubernetes node. Change the selector in the file of {instance.fleet}."
+        )
+    work = [holders.describe(holder) for each in instance.usage.accelerators for holder in each.holders]
+    work += [f"container {each.name}" for each in instance.usage.containers if each.state != "exited"]
+    if work and not force:
+        raise errors.FailedPreconditionError(
+            f"{instance.name} is running work, such as {work[0]}. Stop it first, or pass --force."
+        )

@@ -1,0 +1,151 @@
+"""Follows every shim, each in a task of its own, so that a slow one delays no other."""
+
+import asyncio
+import contextvars
+import functools
+import math
+import random
+import time
+from collections.abc import Callable
+
+import tenacity
+
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_inventory.hosts import shim_client
+from gpufleet_inventory.hosts.dialing import Dialer, Route
+from gpufleet_inventory.hosts.observations import Facts, Observation
+from gpufleet_rpc import errors, lifecycle, logs
+
+POLL_SECONDS = 10.0
+LONGEST_RETRY_SECONDS = 10.0
+# An attempt costs 1 to 2 ms, so these leave room for reads during a restart and an outage.
+CONNECTS_PER_SECOND = 750
+RETRIES_PER_SECOND = 150
+# After a connection breaks. When thousands break at once, a fresh attempt may not even have begun by then.
+RECONNECT_SECONDS = 12.0
+# A connection that ends sooner does not reset the back-off.
+_LASTING_SECONDS = 5.0
+_TICK_SECONDS = 0.02
+
+
+class RateLimiter:
+    """Lets so many callers pass each second. Time that a busy event loop has missed is not made up for."""
+
+    def __init__(self, per_second: float) -> None:
+        self._tokens = asyncio.Semaphore(math.ceil(per_second * _TICK_SECONDS))
+
+    async def acquire(self) -> None:
+        await self._tokens.acquire()
+        asyncio.get_running_loop().call_later(_TICK_SECONDS, self._tokens.release)
+
+
+class Watchers:
+    def __init__(self, dialer: Dialer, observe: Callable[[str, Observation], None]) -> None:
+        self._dialer = dialer
+        self._observe = observe
+        self._connects = RateLimiter(CONNECTS_PER_SECOND)
+        self._retries = RateLimiter(RETRIES_PER_SECOND)
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    def start(self, instance: Instance) -> None:
+        observe = functools.partial(self._observe, instance.id)
+        watcher = _Watcher(self._dialer, Route.to(instance), self._connects, observe)
+        # An empty context, as the watcher outlives the request that added it.
+        self._tasks[instance.id] = contextvars.Context().run(lifecycle.spawn, self._keep_connected(watcher))
+
+    async def stop(self, instance_id: str) -> None:
+        await lifecycle.abort(self._tasks.pop(instance_id))
+
+    async def stop_all(self) -> None:
+        await lifecycle.abort(*self._tasks.values())
+
+    async def _keep_connected(self, watcher: "_Watcher") -> None:
+        async def back_off(seconds: float) -> None:
+            await asyncio.sleep(seconds)
+            await self._retries.acquire()
+            await self._connects.acquire()
+
+        try:
+            while True:
+                await self._connects.acquire()
+                await tenacity.AsyncRetrying(
+                    sleep=back_off,
+                    retry=tenacity.retry_if_result(lambda has_lasted: not has_lasted),
+                    wait=tenacity.wait_random_exponential(0.5, min=0.2, max=LONGEST_RETRY_SECONDS),
+                )(watcher.connect)
+                await asyncio.sleep(random.uniform(0.1, 0.5))
+        finally:
+            watcher.cancel_deadline()
+
+
+class _Watcher:
+    def __init__(
+        self, dialer: Dialer, route: Route, rate_limiter: RateLimiter, observe: Callable[[Observation], None]
+    ) -> None:
+        self._dialer = dialer
+        self._route = route
+        self._rate_limiter = rate_limiter
+        self._observe = observe
+        self._answered_at: float | None = None
+        self._failure: str | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+
+    def cancel_deadline(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
+
+    async def connect(self) -> bool:
+        """Follows the shim until the connection ends, and returns whether it had lasted."""
+        self._answered_at = None
+        try:
+            async with self._dialer.connect(self._route) as shim:
+                await self._follow(shim)
+        except errors.GpufleetError as error:
+            self._fail(str(error))
+        except asyncio.CancelledError as cancellation:
+            # tenacity keeps it in a cycle, where its frames would keep the call, and that the connection.
+            raise cancellation.with_traceback(None) from None
+        except Exception:
+            logs.logger("inventory").exception("following failed", address=str(self._route.address))
+            self._fail("The inventory failed to follow it. Its log has the cause.")
+        return self._answered_at is not None and time.monotonic() - self._answered_at > _LASTING_SECONDS
+
+    async def _follow(self, shim: shim_client.ShimClient) -> None:
+        """Every round asks for the watch first, so that an upgrade in place is noticed.
+
+        Rounds are paced. Under load watches time out, and the polls of a whole fleet would keep the load up.
+        """
+        while True:
+            try:
+                async for facts in shim.watch():
+                    self._report(facts)
+                    # The next report may be days away.
+                    del facts
+            except errors.UnavailableError:
+                raise
+            except errors.GpufleetError:
+                pass
+            await self._rate_limiter.acquire()
+            self._report(await shim.poll())
+            await asyncio.sleep(POLL_SECONDS * random.uniform(0.5, 1))
+            await self._rate_limiter.acquire()
+
+    def _report(self, facts: Facts) -> None:
+        self.cancel_deadline()
+        self._answered_at, self._failure = self._answered_at or time.monotonic(), None
+        self._observe(Observation(facts))
+
+    def _fail(self, failure: str) -> None:
+        """A connection may break by itself, so a fresh attempt gets its chance first."""
+        if self._answered_at is None:
+            self._report_failure(failure)
+        else:
+            loop = asyncio.get_running_loop()
+            self._deadline = loop.call_later(RECONNECT_SECONDS, self._report_failure, failure)
+
+    def _report_failure(self, failure: str) -> None:
+        self.cancel_deadline()
+        if failure != self._failure:
+            self._failure = failure
+            self._observe(Observation(None, failure))

@@ -1,0 +1,1 @@
+"""The fleet's counts, and the readings of its hosts."""

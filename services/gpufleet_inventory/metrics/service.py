@@ -1,0 +1,40 @@
+"""The inventory's MetricsService."""
+
+from gpufleet.inventory.v1 import metrics_service_pb2 as api
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
+from gpufleet_inventory.hosts.dialing import Dialer, Route
+from gpufleet_inventory.metrics.summary import Summary
+from gpufleet_inventory.store.instance_cache import InstanceCache
+from gpufleet_rpc.errors import FailedPreconditionError, UnavailableError
+from gpufleet_rpc.handlers import Reply
+from gpufleet_rpc.request_counts import BOUNDS_SECONDS, RequestCounts
+
+
+class Metrics:
+    def __init__(self, cache: InstanceCache, dialer: Dialer, counts: RequestCounts) -> None:
+        self._cache = cache
+        self._dialer = dialer
+        self._counts = counts
+        self._summary = Summary(cache)
+
+    async def GetInstanceReadings(self, request: api.GetInstanceReadingsRequest) -> Reply:
+        instance = self._cache.find(request.name)
+        route = Route.to(instance)
+        if instance.status != INSTANCE_STATUS_ONLINE:
+            raise UnavailableError(f"{instance.name} is not online. {instance.status_message}".strip())
+        if "get_readings" not in instance.info.capabilities:
+            raise FailedPreconditionError(
+                f"The shim on {instance.name} is too old to give readings. Upgrade gpufleet there."
+            )
+        async with self._dialer.connect(route) as shim:
+            return api.GetInstanceReadingsResponse(readings=await shim.readings())
+
+    async def GetMetrics(self, _request: object) -> Reply:
+        reply = api.GetMetricsResponse(
+            gauges=await self._summary.gauges(), bucket_bounds_seconds=BOUNDS_SECONDS
+        )
+        for (method, code), tally in self._counts.by_method_and_code.items():
+            reply.requests.add(
+                method=method, code=code, bucket_counts=tally.bucket_counts, total_seconds=tally.total_seconds
+            )
+        return reply

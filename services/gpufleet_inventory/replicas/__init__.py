@@ -1,1 +1,0 @@
-"""How inventories share one database, and the hosts in it."""

@@ -1,1 +1,0 @@
-"""What the inventory stores, in SQLite or PostgreSQL."""

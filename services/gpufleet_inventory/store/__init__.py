@@ -1,0 +1,1 @@
+"""What the inventory stores in SQLite or PostgreSQL, and its copy of that in memory."""

@@ -1,0 +1,5 @@
+"""Backups of an inventory: its database, of either kind, and its keys."""
+
+from gpufleet_inventory.store.backups.copying import Summary, back_up, restore
+
+__all__ = ["Summary", "back_up", "restore"]

@@ -1,0 +1,190 @@
+"""Reads and writes the database. Every method blocks, and is one transaction."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import sqlalchemy as sa
+from google.protobuf.message import DecodeError, Message
+from sqlmodel import Session, col, delete, insert, select, update
+
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_inventory.store import counters, database, event_log, journal
+from gpufleet_inventory.store.replica import Replica
+from gpufleet_inventory.store.tables import Counter, InstanceRow, Receipt, Record
+from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, quoted
+
+RECEIPT_SECONDS = 7 * 24 * 3600
+
+# Every write runs these. Built once and run past the ORM, they cost less than half.
+_ADD_INSTANCE = insert(InstanceRow)
+_UPDATE_INSTANCE = update(InstanceRow).where(col(InstanceRow.id) == sa.bindparam("key"))
+_REMOVE_INSTANCE = delete(InstanceRow).where(col(InstanceRow.id) == sa.bindparam("key"))
+_SET_REVISION = update(Counter).where(col(Counter.name) == counters.REVISION)
+_ADD_RECEIPT = insert(Receipt)
+_FIND_RECEIPT = select(Receipt).where(Receipt.request_id == sa.bindparam("key"))
+_FORGET_RECEIPTS = delete(Receipt).where(col(Receipt.unix_time) < sa.bindparam("before"))
+
+_Resource = TypeVar("_Resource", bound=Message)
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A write's request, which has a `request_id`, and its reply. The reply is read as it is stored."""
+
+    request: Any
+    reply: Message
+
+
+@dataclass(frozen=True)
+class Change:
+    """What one transaction does."""
+
+    added: Sequence[Instance] = ()
+    updated: Sequence[Instance] = ()
+    removed_ids: Sequence[str] = ()
+    # Resources other than instances, which are known by their type and `name`.
+    saved_records: Sequence[Any] = ()
+    deleted_records: Sequence[Any] = ()
+    exchange: Exchange | None = None
+
+    @property
+    def records(self) -> list[Any]:
+        return [*self.saved_records, *self.deleted_records]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A change that the database holds."""
+
+    change: Change
+    revision: int
+    history: event_log.Entry
+
+
+class Transactions:
+    """The database's reads and writes. Only `run` may be called while another method runs."""
+
+    def __init__(self, engine: sa.Engine, replica: Replica | None = None) -> None:
+        self.replica = replica or Replica(engine)
+        self._engine = engine
+        # Of the last change that it has read or written.
+        self.position = self.run(journal.last)
+
+    def load(self) -> tuple[list[Instance], int]:
+        """Every instance in order of revision, and the revision of the last change."""
+        with _transaction(self._engine) as session:
+            return _instances_after(session, -1), session.get_one(Counter, counters.REVISION).value
+
+    def records(self, kind: type[_Resource]) -> list[_Resource]:
+        with _transaction(self._engine) as session:
+            rows = session.exec(
+                select(Record.name, Record.data).where(Record.type == kind.DESCRIPTOR.full_name)
+            )
+            return [_decode(kind, *row) for row in rows]
+
+    def changes_after(self, revision: int, sequence: int, kinds: Iterable[type[Any]]) -> Stored | None:
+        """What others have written, as one change in which nothing counts as added."""
+        with _transaction(self.replica.session()) as session:
+            if not (rows := journal.after(session, self.position)):
+                return None
+            saved, deleted = _records_now(session, (key for row in rows for key in row.records), kinds)
+            updated = _instances_after(session, revision)
+            removed_ids = [each for row in rows for each in row.removed_ids]
+            history = event_log.read(session, sequence, [*removed_ids, *(each.id for each in updated)])
+            revision = session.get_one(Counter, counters.REVISION).value
+        self.position = journal.Position(rows[-1].number, rows[-1].stamp)
+        return Stored(Change((), updated, removed_ids, saved, deleted), revision, history)
+
+    def apply(self, change: Change, revision: int, history: event_log.Entry | None = None) -> None:
+        keys = [(each.DESCRIPTOR.full_name, each.name) for each in change.records]
+        with _transaction(self.replica.session()) as session:
+            position = journal.append(session, self.position, change.removed_ids, keys)
+            run = session.connection().execute
+            # First, so that an instance may take the name of one that leaves.
+            if change.removed_ids:
+                run(_REMOVE_INSTANCE, [{"key": each} for each in change.removed_ids])
+            if change.added:
+                run(_ADD_INSTANCE, [{"id": each.id, **_columns(each)} for each in change.added])
+            if change.updated:
+                run(_UPDATE_INSTANCE, [{"key": each.id, **_columns(each)} for each in change.updated])
+            for kind, name in keys:
+                session.exec(delete(Record).where(col(Record.type) == kind, col(Record.name) == name))
+            for each in change.saved_records:
+                session.add(
+                    Record(type=each.DESCRIPTOR.full_name, name=each.name, data=each.SerializeToString())
+                )
+            if change.exchange and change.exchange.request.request_id:
+                _keep_receipt(session.connection(), change.exchange)
+            if history:
+                event_log.write(session, history)
+            run(_SET_REVISION, {"value": revision})
+        self.position = position
+
+    def earlier_reply(self, request_id: str, request: Message) -> bytes | None:
+        with _transaction(self.replica.session()) as session:
+            receipt = session.connection().execute(_FIND_RECEIPT, {"key": request_id}).first()
+            if receipt is None:
+                return None
+            same_type = receipt.request_type == request.DESCRIPTOR.full_name
+            if not same_type or type(request).FromString(receipt.request) != request:
+                raise InvalidArgumentError(
+                    f"The request id {quoted(request_id)} was used for another request."
+                )
+            return bytes(receipt.reply)
+
+    def run(self, work: Callable[[Session], _Result]) -> _Result:
+        with _transaction(self._engine) as session:
+            return work(session)
+
+
+@contextmanager
+def _transaction(bind: sa.Engine | sa.Connection) -> Iterator[Session]:
+    with database.unavailable_on_failure(), Session(bind) as session, session.begin():
+        yield session
+
+
+def _instances_after(session: Session, revision: int) -> list[Instance]:
+    query = select(InstanceRow.name, InstanceRow.data).where(InstanceRow.revision > revision)
+    return [_decode(Instance, *row) for row in session.exec(query.order_by(col(InstanceRow.revision)))]
+
+
+def _records_now(
+    session: Session, keys: Iterable[Sequence[str]], kinds: Iterable[type[Any]]
+) -> tuple[list[Any], list[Any]]:
+    """Those that are there, and the names of those that are gone."""
+    by_type, saved, deleted = {kind.DESCRIPTOR.full_name: kind for kind in kinds}, [], []
+    for type_name, name in dict.fromkeys(map(tuple, keys)):
+        if kind := by_type.get(type_name):
+            if row := session.get(Record, (type_name, name)):
+                saved.append(_decode(kind, name, row.data))
+            else:
+                deleted.append(kind(name=name))
+    return saved, deleted
+
+
+def _columns(instance: Instance) -> dict[str, object]:
+    return {"name": instance.name, "revision": instance.revision, "data": instance.SerializeToString()}
+
+
+def _decode(kind: type[_Resource], name: str, data: bytes) -> _Resource:
+    try:
+        return kind.FromString(data)
+    except (DecodeError, TypeError):
+        raise FailedPreconditionError(f"The database's record of {quoted(name)} is damaged.") from None
+
+
+def _keep_receipt(connection: sa.Connection, exchange: Exchange) -> None:
+    now = int(time.time())
+    connection.execute(_FORGET_RECEIPTS, {"before": now - RECEIPT_SECONDS})
+    receipt = {
+        "request_id": exchange.request.request_id,
+        "request_type": exchange.request.DESCRIPTOR.full_name,
+        "request": exchange.request.SerializeToString(),
+        "reply": exchange.reply.SerializeToString(),
+        "unix_time": now,
+    }
+    connection.execute(_ADD_RECEIPT, receipt)
