@@ -14,10 +14,10 @@ import builtins as _builtins
 import sys
 import typing as _typing
 
-if sys.version_info >= (3, 10):
-    from typing import TypeAlias as _TypeAlias
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
 else:
-    from typing_extensions import TypeAlias as _TypeAlias
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -104,10 +104,14 @@ class Usage(_message.Message):
     ALLOCATIONS_FIELD_NUMBER: _builtins.int
     CONTAINERS_FIELD_NUMBER: _builtins.int
     CONTAINERS_UNKNOWN_FIELD_NUMBER: _builtins.int
+    VOLUMES_FIELD_NUMBER: _builtins.int
+    UNADOPTED_PROJECTS_FIELD_NUMBER: _builtins.int
     cordon_reason: _builtins.str
     """Set if the whole host is out of use: why."""
     containers_unknown: _builtins.bool
-    """Docker has not answered since the shim started. The inventory keeps the containers that it knew of."""
+    """Docker has not answered since the shim started. The inventory keeps the containers, volumes and
+    unadopted projects that it knew of.
+    """
     @_builtins.property
     def accelerators(self) -> _containers.RepeatedCompositeFieldContainer[Global___AcceleratorUsage]:
         """One entry for each accelerator, or on a Kubernetes node for each whose use is known."""
@@ -120,6 +124,14 @@ class Usage(_message.Message):
     def containers(self) -> _containers.RepeatedCompositeFieldContainer[_container_pb2.Container]:
         """The containers that gpufleet made, as last seen."""
 
+    @_builtins.property
+    def volumes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Volume]:
+        """The named volumes that gpufleet made for projects, as last seen, in order of name."""
+
+    @_builtins.property
+    def unadopted_projects(self) -> _containers.RepeatedCompositeFieldContainer[Global___UnadoptedProject]:
+        """What the host's Docker has that was made under another shim id, in order of that id and of name."""
+
     def __init__(
         self,
         *,
@@ -128,16 +140,84 @@ class Usage(_message.Message):
         allocations: _abc.Iterable[_allocation_pb2.Allocation] | None = ...,
         containers: _abc.Iterable[_container_pb2.Container] | None = ...,
         containers_unknown: _builtins.bool = ...,
+        volumes: _abc.Iterable[Global___Volume] | None = ...,
+        unadopted_projects: _abc.Iterable[Global___UnadoptedProject] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "cordon_reason", b"cordon_reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "accelerators", b"accelerators", "allocations", b"allocations", "containers", b"containers", "containers_unknown", b"containers_unknown", "cordon_reason", b"cordon_reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "accelerators", b"accelerators", "allocations", b"allocations", "containers", b"containers", "containers_unknown", b"containers_unknown", "cordon_reason", b"cordon_reason", "unadopted_projects", b"unadopted_projects", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cordon_reason: _TypeAlias = _typing.Literal["cordon_reason"]  # noqa: Y015
     _WhichOneofArgType__cordon_reason: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__cordon_reason) -> _WhichOneofReturnType__cordon_reason | None: ...
 
 Global___Usage: _TypeAlias = Usage  # noqa: Y015
+
+@_typing.final
+class Volume(_message.Message):
+    """A named volume of a project."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PROJECT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The engine's name for it."""
+    project: _builtins.str
+    """The project that it was made for."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        project: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "project", b"project"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Volume: _TypeAlias = Volume  # noqa: Y015
+
+@_typing.final
+class UnadoptedProject(_message.Message):
+    """A project's containers and volumes that carry another shim's id: the id that this shim had before, or
+    that of a shim which uses the same Docker.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SHIM_ID_FIELD_NUMBER: _builtins.int
+    CONTAINERS_FIELD_NUMBER: _builtins.int
+    VOLUMES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The project's name."""
+    shim_id: _builtins.str
+    """The `InstanceInfo.shim_id` that it was made under."""
+    @_builtins.property
+    def containers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of its containers, running or not."""
+
+    @_builtins.property
+    def volumes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of its named volumes."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        shim_id: _builtins.str = ...,
+        containers: _abc.Iterable[_builtins.str] | None = ...,
+        volumes: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["containers", b"containers", "name", b"name", "shim_id", b"shim_id", "volumes", b"volumes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnadoptedProject: _TypeAlias = UnadoptedProject  # noqa: Y015
 
 @_typing.final
 class AcceleratorUsage(_message.Message):

@@ -33,6 +33,7 @@ class AllocateRequest(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     LIFETIME_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
+    PLANNED_ACCELERATOR_IDS_FIELD_NUMBER: _builtins.int
     allocation_id: _builtins.str
     """Chosen by the caller. The same id gets the same answer, be that an allocation or a refusal, for a
     week after it has ended and while it is among the last 2000 that have.
@@ -49,6 +50,13 @@ class AllocateRequest(_message.Message):
     def lifetime(self) -> _duration_pb2.Duration:
         """How long it lasts. Unset is until it is released."""
 
+    @_builtins.property
+    def planned_accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The `Accelerator.id`s that the inventory has planned for it. Of those that are idle and fit, these are
+        taken first, so that requests which arrive together do not take each other's.
+        Capability: `planned_accelerators`.
+        """
+
     def __init__(
         self,
         *,
@@ -57,10 +65,11 @@ class AllocateRequest(_message.Message):
         owner: _builtins.str = ...,
         lifetime: _duration_pb2.Duration | None = ...,
         blocks: _builtins.int = ...,
+        planned_accelerator_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "lifetime", b"lifetime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_id", b"allocation_id", "blocks", b"blocks", "gpu", b"gpu", "lifetime", b"lifetime", "owner", b"owner"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_id", b"allocation_id", "blocks", b"blocks", "gpu", b"gpu", "lifetime", b"lifetime", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -190,6 +199,7 @@ class ApplyProjectRequest(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    PLANNED_ACCELERATOR_IDS_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
     """Who it is for."""
     blocks: _builtins.int
@@ -200,6 +210,10 @@ class ApplyProjectRequest(_message.Message):
     def project(self) -> _project_pb2.Project:
         """The part of the project that is for this host. Its other containers here are removed."""
 
+    @_builtins.property
+    def planned_accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in AllocateRequest, for all of its containers together."""
+
     def __init__(
         self,
         *,
@@ -207,10 +221,11 @@ class ApplyProjectRequest(_message.Message):
         owner: _builtins.str = ...,
         blocks: _builtins.int = ...,
         validate_only: _builtins.bool = ...,
+        planned_accelerator_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["project", b"project"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "owner", b"owner", "project", b"project", "validate_only", b"validate_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids", "project", b"project", "validate_only", b"validate_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -251,6 +266,7 @@ class RunContainerRequest(_message.Message):
     BLOCKS_FIELD_NUMBER: _builtins.int
     DETACH_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    PLANNED_ACCELERATOR_IDS_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
     """Who it is for."""
     blocks: _builtins.int
@@ -267,6 +283,10 @@ class RunContainerRequest(_message.Message):
     def project(self) -> _project_pb2.Project:
         """A project of one service with one replica. Once the container has gone, its name is free."""
 
+    @_builtins.property
+    def planned_accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in AllocateRequest."""
+
     def __init__(
         self,
         *,
@@ -275,10 +295,11 @@ class RunContainerRequest(_message.Message):
         blocks: _builtins.int = ...,
         detach: _builtins.bool = ...,
         request_id: _builtins.str = ...,
+        planned_accelerator_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["project", b"project"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "detach", b"detach", "owner", b"owner", "project", b"project", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "detach", b"detach", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids", "project", b"project", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -479,3 +500,44 @@ class GetImageRequirementsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetImageRequirementsResponse: _TypeAlias = GetImageRequirementsResponse  # noqa: Y015
+
+@_typing.final
+class AdoptRequest(_message.Message):
+    """The request of Adopt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHIM_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def shim_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The `UnadoptedProject.shim_id`s. At most 64."""
+
+    def __init__(
+        self,
+        *,
+        shim_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["shim_ids", b"shim_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdoptRequest: _TypeAlias = AdoptRequest  # noqa: Y015
+
+@_typing.final
+class AdoptResponse(_message.Message):
+    """The reply of Adopt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdoptResponse: _TypeAlias = AdoptResponse  # noqa: Y015

@@ -76,6 +76,11 @@ class WorkloadServiceStub:
                 request_serializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.GetImageRequirementsRequest.SerializeToString,
                 response_deserializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.GetImageRequirementsResponse.FromString,
                 _registered_method=True)
+        self.Adopt = channel.unary_unary(
+                '/gpufleet.shim.v1.WorkloadService/Adopt',
+                request_serializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.AdoptRequest.SerializeToString,
+                response_deserializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.AdoptResponse.FromString,
+                _registered_method=True)
 
 
 class WorkloadServiceServicer:
@@ -142,6 +147,14 @@ class WorkloadServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Adopt(self, request, context):
+        """Takes the containers, networks and volumes that were made under other shim ids for its own, for good.
+        Its report shows them before it answers. Capability: `adopt`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkloadServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -184,6 +197,11 @@ def add_WorkloadServiceServicer_to_server(servicer, server):
                     servicer.GetImageRequirements,
                     request_deserializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.GetImageRequirementsRequest.FromString,
                     response_serializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.GetImageRequirementsResponse.SerializeToString,
+            ),
+            'Adopt': grpc.unary_unary_rpc_method_handler(
+                    servicer.Adopt,
+                    request_deserializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.AdoptRequest.FromString,
+                    response_serializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.AdoptResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -404,6 +422,33 @@ class WorkloadService:
             '/gpufleet.shim.v1.WorkloadService/GetImageRequirements',
             gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.GetImageRequirementsRequest.SerializeToString,
             gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.GetImageRequirementsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Adopt(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpufleet.shim.v1.WorkloadService/Adopt',
+            gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.AdoptRequest.SerializeToString,
+            gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.AdoptResponse.FromString,
             options,
             channel_credentials,
             insecure,

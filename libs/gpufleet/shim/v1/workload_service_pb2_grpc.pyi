@@ -57,6 +57,10 @@ class WorkloadServiceStub:
     """Tells what an image requires of NVIDIA's driver, and nothing else of its environment. NOT_FOUND if
     the engine lacks the image. Capability: `image_requirements`.
     """
+    Adopt: _grpc.UnaryUnaryMultiCallable[_workload_service_pb2.AdoptRequest, _workload_service_pb2.AdoptResponse]
+    """Takes the containers, networks and volumes that were made under other shim ids for its own, for good.
+    Its report shows them before it answers. Capability: `adopt`.
+    """
 
 @_typing.type_check_only
 class WorkloadServiceAsyncStub(WorkloadServiceStub):
@@ -86,6 +90,10 @@ class WorkloadServiceAsyncStub(WorkloadServiceStub):
     GetImageRequirements: _aio.UnaryUnaryMultiCallable[_workload_service_pb2.GetImageRequirementsRequest, _workload_service_pb2.GetImageRequirementsResponse]  # type: ignore[assignment]
     """Tells what an image requires of NVIDIA's driver, and nothing else of its environment. NOT_FOUND if
     the engine lacks the image. Capability: `image_requirements`.
+    """
+    Adopt: _aio.UnaryUnaryMultiCallable[_workload_service_pb2.AdoptRequest, _workload_service_pb2.AdoptResponse]  # type: ignore[assignment]
+    """Takes the containers, networks and volumes that were made under other shim ids for its own, for good.
+    Its report shows them before it answers. Capability: `adopt`.
     """
 
 class WorkloadServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -161,6 +169,16 @@ class WorkloadServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_workload_service_pb2.GetImageRequirementsResponse, _abc.Awaitable[_workload_service_pb2.GetImageRequirementsResponse]]:
         """Tells what an image requires of NVIDIA's driver, and nothing else of its environment. NOT_FOUND if
         the engine lacks the image. Capability: `image_requirements`.
+        """
+
+    @_abc_1.abstractmethod
+    def Adopt(
+        self,
+        request: _workload_service_pb2.AdoptRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_workload_service_pb2.AdoptResponse, _abc.Awaitable[_workload_service_pb2.AdoptResponse]]:
+        """Takes the containers, networks and volumes that were made under other shim ids for its own, for good.
+        Its report shows them before it answers. Capability: `adopt`.
         """
 
 def add_WorkloadServiceServicer_to_server(servicer: WorkloadServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
