@@ -22,7 +22,7 @@ from tests.support.hosts import detect
 def release(request, monkeypatch):
     # They outlive what is kept for some days.
     monkeypatch.setattr("gpufleet_inventory.store.event_log._cutoff_ns", lambda: 0)
-    monkeypatch.setattr("gpufleet_inventory.store.transactions.RECEIPT_SECONDS", 10**9)
+    monkeypatch.setattr("gpufleet_inventory.store.receipts.RECEIPT_SECONDS", 10**9)
     monkeypatch.setattr("gpufleet_shim.book.ANSWER_SECONDS", 10**9)
     return lab.RELEASES / request.param
 

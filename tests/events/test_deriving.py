@@ -18,6 +18,7 @@ from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE as ONLINE
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_PENDING as PENDING
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE as UNREACHABLE
 from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.inventory_service_pb2 import RemoveInstanceRequest
 from gpufleet_inventory.allocations.placements import Placements
 from gpufleet_inventory.auth import intents
 from gpufleet_inventory.events import flapping
@@ -180,7 +181,7 @@ async def test_a_database_of_the_first_schema_opens_whole(tmp_path):
     config = alembic.config.Config()
     config.set_main_option("script_location", str(database._MIGRATIONS))
     engine = sa.create_engine(f"sqlite:///{tmp_path}/old.db")
-    request = api.ListEventsRequest(instance="one")
+    request = RemoveInstanceRequest(name="two", request_id="r")
     with engine.begin() as connection:
         config.attributes["connection"] = connection
         alembic.command.upgrade(config, "0001")
@@ -200,7 +201,7 @@ async def test_a_database_of_the_first_schema_opens_whole(tmp_path):
     with database.opened(tmp_path / "old.db") as upgraded:
         store = open_store(upgraded)
         assert (list(store.cache), store.cache.revision, store.records(Fleet)) == ([old], 7, {"lab": fleet})
-        assert Transactions(upgraded).earlier_reply("r", request) == b"reply"
+        assert Transactions(upgraded).earlier_replies([request]) == [b"reply"]
         assert await Placements(store, bool).of_allocation("alloc-1") == placed
         assert await listed(store, instance="one") == []
         assert [each.from_value for each in await live_through(store, host("580.2"))] == ["570.1"]

@@ -53,7 +53,7 @@ SOURCES = {
     "A project as it is sent": "compose.loading:MAX_PROJECT_BYTES",
     "A fleet file": "documents.loading:DEFAULT_MAX_BYTES",
     "A file of Kubernetes nodes": "kubernetes.node_files:MAX_BYTES MAX_NODES",
-    "A request id, by the inventory": "inventory.store.transactions:RECEIPT_SECONDS",
+    "A request id, by the inventory": "inventory.store.receipts:RECEIPT_SECONDS",
     "An allocation's or a cordon's request id, by a shim": "shim.book:ANSWER_SECONDS MAX_ANSWERS",
     "The request id of `run`, by a shim": "shim.containers.running:_RECEIPT_SECONDS",
     "The request id of `host accept`, by a shim": "shim.memory:_REMEMBERED_REQUESTS",

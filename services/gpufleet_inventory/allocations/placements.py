@@ -6,9 +6,9 @@ from collections.abc import Callable
 from sqlmodel import Session, col, delete, select
 
 from gpufleet.inventory.v1.allocation_service_pb2 import Placement
+from gpufleet_inventory.store.receipts import RECEIPT_SECONDS
 from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_inventory.store.tables import PlacementRow
-from gpufleet_inventory.store.transactions import RECEIPT_SECONDS
 
 _OLD_ONES_A_WRITE = 100
 

@@ -6,8 +6,9 @@ import re
 from gpufleet.inventory.v1 import token_service_pb2 as api
 from gpufleet.inventory.v1.token_service_pb2 import Token
 from gpufleet_inventory.auth.access import ADMIN, Access
+from gpufleet_inventory.store.receipts import Receipt
 from gpufleet_inventory.store.state_store import StateStore
-from gpufleet_inventory.store.transactions import Change, Exchange
+from gpufleet_inventory.store.transactions import Change
 from gpufleet_rpc import errors, logs, names, paging, tokens
 from gpufleet_rpc.handlers import Reply
 
@@ -40,7 +41,7 @@ class Tokens:
                     f"A token named {token.name}, or with that secret, already exists."
                 )
             reply = api.CreateTokenResponse(token=_public(token))
-            await self._store.commit(Change(saved_records=[token], exchange=Exchange(request, reply)))
+            await self._store.commit(Change(saved_records=[token], receipts=[Receipt(request, reply)]))
             log.info("token created", name=token.name, role=api.Role.Name(token.role))
             return reply
 
@@ -58,7 +59,7 @@ class Tokens:
             reply = api.RevokeTokenResponse()
             if token.name == ADMIN:
                 await self._access.replace_admin_token()
-            await self._store.commit(Change(deleted_records=[token], exchange=Exchange(request, reply)))
+            await self._store.commit(Change(deleted_records=[token], receipts=[Receipt(request, reply)]))
             log.info("token revoked", name=token.name)
             return reply
 

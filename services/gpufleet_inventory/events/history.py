@@ -71,7 +71,7 @@ class History:
         states = dict.fromkeys(change.removed_ids, Instance())
         states |= {each.id: each for each in (*change.added, *change.updated)}
         # A task that follows a cluster inherits the caller who once applied it.
-        caller = intents.caller.get() if change.exchange else ""
+        caller = intents.caller.get() if change.receipts else ""
         for instance_id, state in states.items():
             before = self._baselines.get(instance_id) or self._cache.by_id(instance_id) or Instance()
             after = baselines.filled_in(state, before) if state.id else state

@@ -14,8 +14,9 @@ from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
 from gpufleet_inventory.fleets.cluster_nodes import ClusterNodes
 from gpufleet_inventory.hosts.expectations import NOTHING, Expected
+from gpufleet_inventory.store.receipts import Receipt
 from gpufleet_inventory.store.state_store import StateStore
-from gpufleet_inventory.store.transactions import Change, Exchange
+from gpufleet_inventory.store.transactions import Change
 from gpufleet_kubernetes.mirror import Mirror, Report
 from gpufleet_offers.tolerations import parse_tolerations
 from gpufleet_rpc import errors, lifecycle, logs, names, paging
@@ -71,7 +72,7 @@ class Fleets:
             self._loaded = {fleet.name: mirror}
             try:
                 await self._store.commit(
-                    replace(change, saved_records=[fleet], exchange=Exchange(request, reply))
+                    replace(change, saved_records=[fleet], receipts=[Receipt(request, reply)])
                 )
             finally:
                 self._loaded = {}
@@ -87,7 +88,7 @@ class Fleets:
             reply = api.RemoveFleetResponse()
             change = self._change(fleet.name, _NO_NODES, NOTHING)
             await self._store.commit(
-                replace(change, deleted_records=[fleet], exchange=Exchange(request, reply))
+                replace(change, deleted_records=[fleet], receipts=[Receipt(request, reply)])
             )
             log.info("fleet removed", fleet=fleet.name)
             return reply

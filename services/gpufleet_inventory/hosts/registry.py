@@ -13,8 +13,9 @@ from gpufleet.inventory.v1.ssh_pb2 import SshHost
 from gpufleet_inventory.auth.authority import Authority, read_request
 from gpufleet_inventory.hosts import auto_join
 from gpufleet_inventory.hosts.dialing import Dialer, Route
+from gpufleet_inventory.store.receipts import Receipt
 from gpufleet_inventory.store.state_store import StateStore
-from gpufleet_inventory.store.transactions import Change, Exchange
+from gpufleet_inventory.store.transactions import Change
 from gpufleet_offers import holders
 from gpufleet_rpc import errors, logs, names
 from gpufleet_rpc.addresses import Address, TcpAddress, parse_address
@@ -46,7 +47,7 @@ class Registry:
                 instance.shim_id = info.shim_id
             reply = api.AddInstanceResponse(instance=instance)
             self._check_unique(instance)
-            await self._enter(reply.instance, Exchange(request, reply))
+            await self._enter(reply.instance, Receipt(request, reply))
             return reply
 
         return await self._store.once(request, add)
@@ -70,7 +71,7 @@ class Registry:
                 instance.blocks = request.blocks
             reply = api.JoinInstanceResponse(instance=instance, certificates=certificates)
             self._check_unique(instance)
-            await self._enter(reply.instance, Exchange(request, reply))
+            await self._enter(reply.instance, Receipt(request, reply))
             return reply
 
         return await self._store.once(request, join)
@@ -89,7 +90,7 @@ class Registry:
             reply = api.AutoJoinInstanceResponse(
                 name=instance.name, instance_id=instance.id, certificates=certificates
             )
-            await self._enter(instance, Exchange(request, reply))
+            await self._enter(instance, Receipt(request, reply))
             return reply
 
         return await self._store.once(request, join)
@@ -99,7 +100,7 @@ class Registry:
             instance = self._cache.find(request.name)
             _check_removable(instance, force=request.force)
             reply = api.RemoveInstanceResponse()
-            await self._store.commit(Change(removed_ids=[instance.id], exchange=Exchange(request, reply)))
+            await self._store.commit(Change(removed_ids=[instance.id], receipts=[Receipt(request, reply)]))
             log.info("instance removed", instance=instance.name)
             return reply
 
@@ -135,13 +136,13 @@ class Registry:
         instance.MergeFrom(Instance(name=request.name, fleet=request.fleet, address=str(address)))
         return instance
 
-    async def _enter(self, instance: Instance, exchange: Exchange) -> None:
+    async def _enter(self, instance: Instance, receipt: Receipt) -> None:
         """Stores an instance that is new or has joined again. Being pending has it followed afresh."""
         instance.status = instance_pb2.INSTANCE_STATUS_PENDING
         instance.status_time.GetCurrentTime()
         is_new = self._cache.by_id(instance.id) is None
         added, updated = ([instance], []) if is_new else ([], [instance])
-        await self._store.commit(Change(added, updated, exchange=exchange))
+        await self._store.commit(Change(added, updated, receipts=[receipt]))
         log.info(
             "instance added" if is_new else "instance joined again",
             instance=instance.name,

@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 from google.protobuf.message import Message
 from sqlmodel import Session
 
-from gpufleet_inventory.store import event_log
+from gpufleet_inventory.store import event_log, receipts
 from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_inventory.store.journal import READING_ANEW, SupersededError
 from gpufleet_inventory.store.replica import ShardsListener
@@ -85,11 +85,16 @@ class StateStore:
         """Runs a write under the lock, unless its request id has a reply already."""
         request_ids.check(request.request_id)
         async with self.writing():
-            if request.request_id:
-                reading = asyncio.to_thread(self._transactions.earlier_reply, request.request_id, request)
-                if (earlier := await uninterrupted(reading)) is not None:
-                    return earlier
-            return await write()
+            [earlier] = await self.earlier_replies([request])
+            if isinstance(earlier, Exception):
+                raise earlier
+            return await write() if earlier is None else earlier
+
+    async def earlier_replies(self, requests: Sequence[Any]) -> list[receipts.Earlier]:
+        """What each request was answered before. Call it while holding the write lock."""
+        if not any(request.request_id for request in requests):
+            return [None] * len(requests)
+        return await uninterrupted(asyncio.to_thread(self._transactions.earlier_replies, requests))
 
     async def commit(self, change: Change) -> None:
         """Gives the change's instances their revisions. Nobody may alter them afterwards."""

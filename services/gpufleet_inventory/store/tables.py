@@ -41,8 +41,10 @@ class JournalRow(SQLModel, table=True):
     is_restore: bool
 
 
-class Receipt(SQLModel, table=True):
+class ReceiptRow(SQLModel, table=True):
     """A write that was done, so that its retry gets the same reply."""
+
+    __tablename__ = "receipt"
 
     request_id: str = Field(primary_key=True)
     request_type: str

@@ -1,6 +1,5 @@
 """Reads and writes the database. Every method blocks, and is one transaction."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,32 +10,19 @@ from google.protobuf.message import DecodeError, Message
 from sqlmodel import Session, col, delete, insert, select, update
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory.store import counters, database, event_log, journal
+from gpufleet_inventory.store import counters, database, event_log, journal, receipts
+from gpufleet_inventory.store.receipts import Receipt
 from gpufleet_inventory.store.replica import Replica
-from gpufleet_inventory.store.tables import Counter, InstanceRow, Receipt, Record
-from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, quoted
-
-RECEIPT_SECONDS = 7 * 24 * 3600
+from gpufleet_inventory.store.tables import Counter, InstanceRow, Record
+from gpufleet_rpc.errors import FailedPreconditionError, quoted
 
 # Every write runs these. Built once and run past the ORM, they cost less than half.
 _ADD_INSTANCE = insert(InstanceRow)
 _UPDATE_INSTANCE = update(InstanceRow).where(col(InstanceRow.id) == sa.bindparam("key"))
 _REMOVE_INSTANCE = delete(InstanceRow).where(col(InstanceRow.id) == sa.bindparam("key"))
 _SET_REVISION = update(Counter).where(col(Counter.name) == counters.REVISION)
-_ADD_RECEIPT = insert(Receipt)
-_FIND_RECEIPT = select(Receipt).where(Receipt.request_id == sa.bindparam("key"))
-_FORGET_RECEIPTS = delete(Receipt).where(col(Receipt.unix_time) < sa.bindparam("before"))
-
 _Resource = TypeVar("_Resource", bound=Message)
 _Result = TypeVar("_Result")
-
-
-@dataclass(frozen=True)
-class Exchange:
-    """A write's request, which has a `request_id`, and its reply. The reply is read as it is stored."""
-
-    request: Any
-    reply: Message
 
 
 @dataclass(frozen=True)
@@ -49,7 +35,7 @@ class Change:
     # Resources other than instances, which are known by their type and `name`.
     saved_records: Sequence[Any] = ()
     deleted_records: Sequence[Any] = ()
-    exchange: Exchange | None = None
+    receipts: Sequence[Receipt] = ()
 
     @property
     def records(self) -> list[Any]:
@@ -117,24 +103,15 @@ class Transactions:
                 session.add(
                     Record(type=each.DESCRIPTOR.full_name, name=each.name, data=each.SerializeToString())
                 )
-            if change.exchange and change.exchange.request.request_id:
-                _keep_receipt(session.connection(), change.exchange)
+            receipts.write(session, change.receipts)
             if history:
                 event_log.write(session, history)
             run(_SET_REVISION, {"value": revision})
         self.position = position
 
-    def earlier_reply(self, request_id: str, request: Message) -> bytes | None:
+    def earlier_replies(self, requests: Sequence[Any]) -> list[receipts.Earlier]:
         with _transaction(self.replica.session()) as session:
-            receipt = session.connection().execute(_FIND_RECEIPT, {"key": request_id}).first()
-            if receipt is None:
-                return None
-            same_type = receipt.request_type == request.DESCRIPTOR.full_name
-            if not same_type or type(request).FromString(receipt.request) != request:
-                raise InvalidArgumentError(
-                    f"The request id {quoted(request_id)} was used for another request."
-                )
-            return bytes(receipt.reply)
+            return receipts.find(session, requests)
 
     def run(self, work: Callable[[Session], _Result]) -> _Result:
         with _transaction(self._engine) as session:
@@ -175,16 +152,3 @@ def _decode(kind: type[_Resource], name: str, data: bytes) -> _Resource:
         return kind.FromString(data)
     except (DecodeError, TypeError):
         raise FailedPreconditionError(f"The database's record of {quoted(name)} is damaged.") from None
-
-
-def _keep_receipt(connection: sa.Connection, exchange: Exchange) -> None:
-    now = int(time.time())
-    connection.execute(_FORGET_RECEIPTS, {"before": now - RECEIPT_SECONDS})
-    receipt = {
-        "request_id": exchange.request.request_id,
-        "request_type": exchange.request.DESCRIPTOR.full_name,
-        "request": exchange.request.SerializeToString(),
-        "reply": exchange.reply.SerializeToString(),
-        "unix_time": now,
-    }
-    connection.execute(_ADD_RECEIPT, receipt)
