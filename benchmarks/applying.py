@@ -14,7 +14,7 @@ _HOSTS = 20
 
 def again(bench: Bench) -> Iterator[Result]:
     # The tests' helpers have no types, so they are kept from the type checker.
-    sshd, installs = map(importlib.import_module, ("tests.support.sshd", "tests.ssh.installs"))
+    sshd, installs = map(importlib.import_module, ("tests.support.sshd", "tests.support.installs"))
     home, root = bench.folder / "me", Tree(bench.folder / "root")
     root.add_host("gpu")
     bench.environment |= {"HOME": str(home), "SSH_AUTH_SOCK": ""}

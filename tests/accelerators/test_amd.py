@@ -9,8 +9,8 @@ from gpufleet.common.v1.problem_pb2 import SEVERITY_INFO
 from gpufleet_accelerators.children import Output
 from gpufleet_accelerators.machine import Machine
 from gpufleet_sim.amd import KFD_NODES, MODELS, add_amd
-from tests.accelerators.stand_ins import add_tool, calls, faults, results
 from tests.support.hosts import codes, detect, problem
+from tests.support.vendor_tools import add_tool, calls, faults, results
 
 TOOL = "opt/rocm/bin/amd-smi"
 ROCMINFO = """WSL environment detected.

@@ -4,9 +4,9 @@ import pytest
 
 from gpufleet.common.v1.accelerator_pb2 import LINK_TYPE_XGMI
 from gpufleet.common.v1.health_pb2 import HEALTH_STATUS_HEALTHY
-from tests.accelerators.stand_ins import add_tool, assert_as_expected, calls, expected, faults
 from tests.support.hosts import codes, detect, problem, unpack
 from tests.support.needs import corpus_file, corpus_names
+from tests.support.vendor_tools import add_tool, assert_as_expected, calls, expected, faults
 
 TOOL = "usr/bin/amd-smi"
 TREES = [*corpus_names("amd/hosts/*"), *corpus_names("amd/kfd/*"), *corpus_names("amd/sysfs/*")]

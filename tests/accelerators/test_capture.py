@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 
@@ -10,43 +9,12 @@ from gpufleet_sim import fleet
 from gpufleet_sim.amd import add_amd
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
-from tests.accelerators.nvidia.stand_ins import wrap
-from tests.accelerators.stand_ins import add_tool, pids
-from tests.accelerators.test_host import add_network
+from tests.support.captures import assert_replays, everything_in
+from tests.support.devices import add_network
 from tests.support.hosts import detect, unpack
 from tests.support.needs import corpus_file, corpus_names
-
-
-def anonymous(snapshot):
-    """The snapshot as text, with each personal detail numbered."""
-    info = snapshot.info
-    details = [value for each in info.accelerators for value in (each.hardware_id, each.board_id)]
-    text = f"{info}{snapshot.health}"
-    for number, detail in enumerate(filter(None, [*details, info.boot_id, info.hostname, *info.addresses])):
-        text = text.replace(detail, f"<{number}>")
-    return text
-
-
-def everything_in(folder):
-    paths = list(folder.rglob("*"))
-    return "\n".join(
-        [*(str(p.relative_to(folder)) for p in paths), *(p.read_text() for p in paths if p.is_file())]
-    )
-
-
-def assert_replays(tree, tmp_path):
-    original = detect(tree)
-    capture(Settings(root=tree.root), tmp_path / "made")
-    shutil.rmtree(tree.root)
-    moved = (tmp_path / "made").rename(tmp_path / "moved")
-    replayed = detect(Tree(moved))
-    assert (anonymous(replayed), pids(replayed)) == (anonymous(original), pids(original))
-    saved, info = everything_in(moved).lower(), original.info
-    ids = [value for each in info.accelerators for value in (each.hardware_id, each.board_id)]
-    for detail in filter(None, [*ids, info.hostname, info.boot_id, *info.addresses]):
-        assert detail.lower() not in saved
-    assert not [path for path in moved.rglob("*") if path.is_file() and path.stat().st_mode & 0o111]
-    return saved
+from tests.support.nvidia_smi import wrap
+from tests.support.vendor_tools import add_tool
 
 
 @pytest.mark.parametrize("model", fleet.DEMO, ids=lambda model: model.name)

@@ -3,12 +3,11 @@
 import pytest
 
 from gpufleet.common.v1.health_pb2 import HEALTH_STATUS_DEGRADED, HEALTH_STATUS_HEALTHY
-from tests.accelerators.stand_ins import pids
-from tests.accelerators.test_capture import assert_replays
-from tests.allocation.test_shim import Shim
-from tests.shim.test_shim import get
+from tests.support.captures import assert_replays
 from tests.support.hosts import detect, found, unpack
 from tests.support.services import refused
+from tests.support.shims import Shim, get
+from tests.support.vendor_tools import pids
 
 # The problems, the accelerators that cannot be had, and words of the last problem.
 CASES = {

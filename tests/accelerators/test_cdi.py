@@ -1,7 +1,5 @@
 """CDI specs that an upgrade of the driver has left behind."""
 
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,28 +8,13 @@ from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING
 from gpufleet_accelerators import cdi
 from gpufleet_accelerators.runtimes import expand_ranges
 from gpufleet_sim.nvidia import add_nvidia
-from tests.accelerators.test_capture import assert_replays
+from tests.support.captures import assert_replays
+from tests.support.devices import NEW, OLD, spec_text
 from tests.support.hosts import detect, problem, unpack
 
-OLD, NEW = "/usr/lib64/libcuda.so.550.67", "/usr/lib64/libcuda.so.570.172.08"
 ETC, RUN = "etc/cdi/nvidia.yaml", "var/run/cdi/nvidia.json"
 GBM = "/usr/lib64/libnvidia-egl-gbm.so.1.1."
 WSL = "/usr/lib/wsl/drivers/nv_dispi.inf_amd64_{}/libcuda.so.1.1"
-
-
-def spec_text(devices, paths, kind=cdi.KIND, as_json=False):
-    if as_json:
-        edits = {"mounts": [{"containerPath": each, "hostPath": each} for each in paths]}
-        spec = {"kind": kind, "devices": [{"name": each} for each in devices], "containerEdits": edits}
-        return json.dumps(spec, separators=(",", ":"))
-    return "\n".join(
-        [
-            f"---\n# kind: {cdi.KIND}\nkind: {kind}\ndevices:",
-            *(f'- name: "{each}"' for each in devices),
-            f"containerEdits:\n  hooks:\n  - hookName: createContainer\n  mounts:\n  # - hostPath: {OLD}",
-            *(f"  - containerPath: {each}\n    hostPath: {each}" for each in paths),
-        ]
-    )
 
 
 def test_the_case_is_found_and_replays(tree, tmp_path):

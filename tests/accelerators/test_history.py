@@ -7,8 +7,8 @@ from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet_accelerators import detection, history, problems
 from gpufleet_accelerators.findings import Findings
 from gpufleet_sim.nvidia import add_nvidia
-from tests.accelerators.nvidia.stand_ins import say, usable, wrap
 from tests.support.hosts import codes, detect
+from tests.support.nvidia_smi import say, usable, wrap
 
 
 def card(node, address, hardware_id=None, **more):

@@ -6,22 +6,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gpufleet.common.v1.health_pb2 import HEALTH_STATUS_HEALTHY
+from tests.support.devices import add_network
 from tests.support.hosts import detect
-
-
-def add_network(tree, *interfaces, folder="proc/net"):
-    """Each is a name, an address and the length of its prefix."""
-    trie, routes = ["Local:"], ["Iface\tDestination\tGateway\tFlags\tRefCnt\tUse\tMetric\tMask"]
-    for name, address, length in interfaces:
-        trie.append(f"     |-- {address}\n        /32 host LOCAL")
-        mask = (2**32 - 2 ** (32 - length)).to_bytes(4, "big")
-        network = bytes(int(part) & bits for part, bits in zip(address.split("."), mask, strict=True))
-        if name != "lo":
-            routes.append(
-                f"{name}\t{network[::-1].hex()}\t00000000\t0001\t0\t0\t0\t{mask[::-1].hex()}\t0\t0\t0"
-            )
-    tree.write(f"{folder}/fib_trie", "\n".join([*trie, "     |-- 10.0.0.255\n        /32 link BROADCAST"]))
-    tree.write(f"{folder}/route", "\n".join(routes))
 
 
 def test_a_host_with_no_accelerator_is_an_ordinary_host(tree):

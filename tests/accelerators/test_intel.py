@@ -2,20 +2,15 @@ import pytest
 
 from gpufleet_accelerators.intel import gpus
 from gpufleet_sim.gaudi import MODELS, add_gaudi
-from tests.accelerators.stand_ins import add_tool, assert_as_expected, calls, expected, faults, results
+from tests.support.devices import add_gpu
 from tests.support.hosts import codes, detect, unpack
 from tests.support.needs import corpus_file, corpus_names
+from tests.support.vendor_tools import add_tool, assert_as_expected, calls, expected, faults, results
 
 TOOL = "usr/bin/hl-smi"
 HEADER = "index, name, bus_id, uuid, memory.total [MiB], driver_version\n"
 NO_SYSFS = ("check_skipped", None)
 ROW = "0, HL-225, 0000:33:00.0, 01P0-AA-BB-CC, 98304 MiB, 1.15.0-abc\n"
-
-
-def add_gpu(tree, address, device, driver="xe"):
-    folder = tree.add_pci(address, f"8086:{device}", class_code=0x030000, driver=driver)
-    tree.write(f"{folder}/drm/renderD{128 + int(address[5:7], 16)}/dev")
-    return folder
 
 
 @pytest.mark.parametrize("name", [*corpus_names("intel/hosts/*"), *corpus_names("intel/sysfs/*")])

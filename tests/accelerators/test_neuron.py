@@ -1,19 +1,10 @@
 import json
 
-from tests.accelerators.stand_ins import add_tool, calls, faults, results
+from tests.support.devices import NODES, add_neuron
 from tests.support.hosts import codes, detect
+from tests.support.vendor_tools import add_tool, calls, faults, results
 
 TOOL = "opt/aws/neuron/bin/neuron-ls"
-NODES = "sys/devices/virtual/neuron_device"
-
-
-def add_neuron(tree, count, device="7264"):
-    tree.add_host("ec2")
-    tree.write("sys/module/neuron/version", "2.26.10.0")
-    for number in range(count):
-        tree.add_pci(f"0000:00:1{number}.0", f"1d0f:{device}", class_code=0x088000, driver="neuron-driver")
-        tree.write(f"{NODES}/neuron{number}/info/serial_number", f"00000000000000a{number}")
-        tree.write(f"{NODES}/neuron{number}/stats/hardware/mem_ecc_uncorrected", 0)
 
 
 def test_one_chip_needs_no_tool(tree):

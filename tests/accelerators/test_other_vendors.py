@@ -13,8 +13,8 @@ from gpufleet_accelerators.intel import hl_smi
 from gpufleet_sim.amd import add_amd
 from gpufleet_sim.gaudi import add_gaudi
 from gpufleet_sim.tenstorrent import add_tenstorrent
-from tests.accelerators.stand_ins import add_tool, calls, faults
 from tests.support.hosts import codes, detect, problem
+from tests.support.vendor_tools import add_tool, calls, faults
 
 TOOLS = {
     "opt/rocm/bin/amd-smi": add_amd,

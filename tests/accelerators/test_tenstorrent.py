@@ -5,9 +5,9 @@ import pytest
 from gpufleet.common.v1.accelerator_pb2 import LINK_TYPE_SAME_BOARD
 from gpufleet_accelerators.limits import MAX_ACCELERATORS
 from gpufleet_sim.tenstorrent import MODELS, add_tenstorrent
-from tests.accelerators.stand_ins import add_tool, assert_as_expected, expected, faults, results
 from tests.support.hosts import codes, detect, unpack
 from tests.support.needs import corpus_file, corpus_names
+from tests.support.vendor_tools import add_tool, assert_as_expected, expected, faults, results
 
 TOOL = "usr/local/bin/tt-smi"
 

@@ -1,12 +1,8 @@
 import pytest
 
-from tests.accelerators.stand_ins import faults
+from tests.support.devices import add_tpu
 from tests.support.hosts import detect
-
-
-def add_tpu(tree, address, device, group):
-    folder = tree.add_pci(address, f"1ae0:{device}", class_code=0xFF0000, driver="vfio-pci")
-    tree.link(f"{folder}/iommu_group", f"sys/kernel/iommu_groups/{group}")
+from tests.support.vendor_tools import faults
 
 
 @pytest.mark.parametrize(

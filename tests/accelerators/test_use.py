@@ -16,11 +16,10 @@ from gpufleet_sim.amd import FIRST_GPU_ID, KFD_PROCESSES, add_amd
 from gpufleet_sim.gaudi import add_gaudi
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tenstorrent import add_tenstorrent
-from tests.accelerators.stand_ins import pids
-from tests.accelerators.test_capture import everything_in
-from tests.accelerators.test_neuron import add_neuron
-from tests.accelerators.test_tpu import add_tpu
+from tests.support.captures import everything_in
+from tests.support.devices import add_neuron, add_tpu
 from tests.support.hosts import detect, unpack
+from tests.support.vendor_tools import pids
 
 each_simulator = pytest.mark.parametrize("add", [add_nvidia, add_amd, add_tenstorrent, add_gaudi])
 

@@ -4,38 +4,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpufleet.common.v1 import accelerator_pb2 as pb
-from gpufleet.common.v1.accelerator_pb2 import Accelerator, Link
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.health_pb2 import HEALTH_STATUS_DEGRADED
-from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
-from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_ALLOCATION, Holder
-from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
+from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_offers import closeness, search
 from gpufleet_offers.choosing import choose
 from gpufleet_offers.spec import parse_demand
 from gpufleet_rpc import errors
-from tests.accelerators.nvidia.test_corpus import serve
+from tests.support.allocations import host
 from tests.support.hosts import detect
 from tests.support.needs import corpus_file
-
-
-def host(models, *, islands=0, busy=(), blocks=None, **facts):
-    """GPUs `g0`, `g1`... With `islands`, each run of that many is joined by NVLink."""
-    ids = [f"g{number}" for number in range(len(models))]
-    gpus = [
-        Accelerator(id=ids[number], index=number, vendor="nvidia", name=name, allocatable=True, **facts)
-        for number, name in enumerate(models)
-    ]
-    starts = range(0, len(ids), islands) if islands else ()
-    links = [Link(type=pb.LINK_TYPE_NVLINK, accelerator_ids=ids[at : at + islands]) for at in starts]
-    links.append(Link(type=pb.LINK_TYPE_CROSS_SOCKET, accelerator_ids=ids))
-    info = InstanceInfo(accelerators=gpus, links=links)
-    instance = Instance(name="a", status=INSTANCE_STATUS_ONLINE, info=info, blocks=blocks)
-    for number in busy:
-        holder = Holder(kind=HOLDER_KIND_ALLOCATION, name="alloc-1", user="ada")
-        instance.usage.accelerators.add(accelerator_id=ids[number], holders=[holder])
-    return instance
+from tests.support.nvidia_smi import serve
 
 
 def numbers(instance, spec="", ids=(), every=False, **options):

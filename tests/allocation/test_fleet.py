@@ -8,7 +8,7 @@ import subprocess
 import grpc
 import pytest
 
-from gpufleet.common.v1.allocation_pb2 import Allocation, GpuRequest
+from gpufleet.common.v1.allocation_pb2 import Allocation
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.inventory.v1 import allocation_service_pb2 as api
 from gpufleet.inventory.v1.allocation_service_pb2_grpc import AllocationServiceStub
@@ -17,32 +17,9 @@ from gpufleet.shim.v1 import workload_service_pb2 as workload
 from gpufleet_inventory.scheduling import placing
 from gpufleet_rpc.addresses import UnixAddress
 from gpufleet_rpc.errors import FailedPreconditionError
-from gpufleet_sim.nvidia import add_nvidia
-from gpufleet_sim.tree import Tree
-from tests.allocation.test_choosing import host
-from tests.inventory.test_following import online
-from tests.support.services import Peer, refused
-
-
-@pytest.fixture
-def add_host(services, inventory):
-    async def add(name, over_tcp=False, **hardware):
-        tree = Tree(services.folder / name)
-        tree.add_host(name)
-        add_nvidia(tree, **hardware)
-        shim = await services.shim(tree, refresh=60)
-        await inventory.add(shim.address if over_tcp else f"unix:{shim.state_dir}/shim.sock")
-        await inventory.when(name, online)
-        return shim
-
-    return add
-
-
-async def allocate(inventory, spec, **fields):
-    request = api.AllocateRequest(gpu=GpuRequest(spec=spec), **fields)
-    return (
-        await AllocationServiceStub(inventory.channel).Allocate(request, metadata=inventory.admin)
-    ).allocation
+from tests.support.allocations import add_host as add_host
+from tests.support.allocations import allocate, host
+from tests.support.services import Peer, online, refused
 
 
 class Scripted(Peer):

@@ -9,10 +9,9 @@ from gpufleet_shim import use_tracking
 from gpufleet_shim.device_watch import DeviceWatch
 from gpufleet_sim.amd import add_amd
 from gpufleet_sim.nvidia import add_nvidia
-from tests.accelerators.nvidia.stand_ins import record_calls, wrap
-from tests.allocation.test_shim import Shim
-from tests.shim.test_shim import get
+from tests.support.nvidia_smi import record_calls, wrap
 from tests.support.services import refused
+from tests.support.shims import Shim, get
 from tests.support.waiting import eventually
 
 

@@ -5,53 +5,15 @@ import shutil
 import pytest
 from google.protobuf.duration_pb2 import Duration
 
-from gpufleet.common.v1 import usage_pb2
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
-from gpufleet.common.v1.allocation_pb2 import GpuRequest
-from gpufleet.shim.v1 import workload_service_pb2 as api
-from gpufleet.shim.v1.workload_service_pb2_grpc import WorkloadServiceStub
-from gpufleet_rpc import channels
-from gpufleet_rpc.addresses import UnixAddress
 from gpufleet_shim import keys
 from gpufleet_sim.amd import add_amd
 from gpufleet_sim.gaudi import add_gaudi
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tenstorrent import add_tenstorrent
-from tests.shim.test_shim import get
 from tests.support.services import refused
+from tests.support.shims import Shim, get
 from tests.support.waiting import eventually
-
-
-class Shim:
-    def __init__(self, services, tree):
-        self._services, self.tree, self.running = services, tree, None
-
-    async def restart(self):
-        if self.running:
-            await self.running.stop()
-        self.running = await self._services.shim(self.tree, refresh=60)
-        socket = channels.connect(UnixAddress(self.running.state_dir / "shim.sock"))
-        self.stub = WorkloadServiceStub(await self.running.stack.enter_async_context(socket))
-        return self
-
-    async def allocate(self, name, spec="", ids=(), **fields):
-        request = api.AllocateRequest(
-            allocation_id=name, gpu=GpuRequest(spec=spec, accelerator_ids=ids), **fields
-        )
-        return (await self.stub.Allocate(request)).allocation
-
-    async def release(self, name):
-        await self.stub.Release(api.ReleaseRequest(allocation_id=name))
-
-    async def cordon(self, name="", cordoned=True, **fields):
-        await self.stub.SetCordon(api.SetCordonRequest(accelerator_id=name, cordoned=cordoned, **fields))
-
-    async def usage(self):
-        return (await get(self.running)).usage
-
-    async def states(self):
-        names = (usage_pb2.AcceleratorState.Name(each.state) for each in (await self.usage()).accelerators)
-        return [name.removeprefix("ACCELERATOR_STATE_").lower() for name in names]
 
 
 @pytest.fixture

@@ -13,18 +13,18 @@ from gpufleet_rpc import state_files, state_json
 from gpufleet_rpc.json_form import to_dict
 from gpufleet_shim.containers import journal
 from gpufleet_sim.nvidia import add_nvidia
-from tests.compatibility import lab
-from tests.inventory.test_following import online
+from tests.support import stored_fleet
 from tests.support.hosts import detect
+from tests.support.services import online
 
 
-@pytest.fixture(params=sorted(each.name for each in lab.RELEASES.iterdir()))
+@pytest.fixture(params=sorted(each.name for each in stored_fleet.RELEASES.iterdir()))
 def release(request, monkeypatch):
     # They outlive what is kept for some days.
     monkeypatch.setattr("gpufleet_inventory.store.event_log._cutoff_ns", lambda: 0)
     monkeypatch.setattr("gpufleet_inventory.store.receipts.RECEIPT_SECONDS", 10**9)
     monkeypatch.setattr("gpufleet_shim.book.ANSWER_SECONDS", 10**9)
-    return lab.RELEASES / request.param
+    return stored_fleet.RELEASES / request.param
 
 
 def holds_all_of(now, then):
@@ -37,7 +37,7 @@ def holds_all_of(now, then):
 
 
 def test_this_release_has_left_its_files():
-    assert (lab.RELEASES / gpufleet.__version__).is_dir()
+    assert (stored_fleet.RELEASES / gpufleet.__version__).is_dir()
 
 
 @pytest.mark.parametrize("source", ["state", "backup.zip"])
@@ -50,13 +50,13 @@ async def test_a_fleet_opens_whole_and_goes_on(release, source, services, tmp_pa
     else:
         backups.restore(services.database_url, tmp_path / "state", release / source, force=False)
 
-    with lab.portable_host(services) as host:
+    with stored_fleet.portable_host(services) as host:
         inventory = await services.inventory()
         assert inventory.token == (release / "state/admin.token").read_text().strip()
         with Client(str(inventory.address), token=expected["read_token"]) as reader:
             assert await asyncio.to_thread(reader.get_instance, "gpu-1")
         with Client(str(inventory.address), token=inventory.token) as client:
-            answers = await asyncio.to_thread(lab.answers, client)
+            answers = await asyncio.to_thread(stored_fleet.answers, client)
             # It names the address, which the test has redirected.
             del expected["answers"]["instances"][0]["status_message"]
             del expected["answers"]["instances"][0]["revision"]
@@ -72,7 +72,9 @@ async def test_a_fleet_opens_whole_and_goes_on(release, source, services, tmp_pa
             then["usage"]["accelerators"][-1] = {"accelerator_id": lost[0], "cordon_reason": "fans"}
             for part in ("allocations", "accelerators"):
                 assert holds_all_of(now["usage"][part], then["usage"][part]), now["usage"]
-            assert holds_all_of(await asyncio.to_thread(lab.repeated_requests, client), expected["replies"])
+            assert holds_all_of(
+                await asyncio.to_thread(stored_fleet.repeated_requests, client), expected["replies"]
+            )
             plan = await asyncio.to_thread(
                 next, client.remove_project("app", volumes=True, validate_only=True)
             )
@@ -82,7 +84,7 @@ async def test_a_fleet_opens_whole_and_goes_on(release, source, services, tmp_pa
 
 def test_an_unfinished_deploy_is_read_whole(release):
     path = release / "shim-gpu-1/containers/next.json"
-    assert state_json.load(path, journal.Journal, journal.FORMAT) == lab.JOURNAL
+    assert state_json.load(path, journal.Journal, journal.FORMAT) == stored_fleet.JOURNAL
 
 
 def test_a_capture_replays_as_it_did(release, tree):

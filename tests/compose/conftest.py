@@ -1,6 +1,6 @@
 import pytest
 
-from tests.compose.helpers import Folder
+from tests.support.compose_files import Folder
 
 
 @pytest.fixture

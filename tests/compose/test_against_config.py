@@ -7,7 +7,7 @@ import pytest
 from google.protobuf.json_format import MessageToDict
 
 from gpufleet_rpc.errors import FailedPreconditionError
-from tests.compose.helpers import STACK_NAMES, STACKS, body, real_compose, real_services, variables
+from tests.support.compose_files import STACK_NAMES, STACKS, body, real_compose, real_services, variables
 
 ENVIRONMENT = {"SET": "value", "EMPTY": "", "DOLLAR": "a$b ${SET}", "HOME": "/home/someone"}
 

@@ -18,7 +18,7 @@ from gpufleet_sim.amd import add_amd
 from gpufleet_sim.gaudi import add_gaudi
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tenstorrent import add_tenstorrent
-from tests.compose.helpers import STACK_NAMES, STACKS, real_compose
+from tests.support.compose_files import STACK_NAMES, STACKS, real_compose
 from tests.support.containers import make_nodes
 from tests.support.docker import BUSYBOX, private_engine
 

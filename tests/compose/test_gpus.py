@@ -2,7 +2,7 @@ import pytest
 
 from gpufleet_offers.choosing import spec_of
 from gpufleet_rpc.errors import FailedPreconditionError
-from tests.compose.helpers import body, claims, variables
+from tests.support.compose_files import body, claims, variables
 
 
 def reserving(*devices):

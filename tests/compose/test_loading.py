@@ -6,7 +6,7 @@ import pytest
 from gpufleet.common.v1 import project_pb2
 from gpufleet.common.v1.project_pb2 import Dependency
 from gpufleet_rpc.errors import FailedPreconditionError
-from tests.compose.helpers import STACKS, body, claims, variables
+from tests.support.compose_files import STACKS, body, claims, variables
 
 
 def test_the_smallest_file(folder):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from gpufleet_compose import services
 from gpufleet_documents import load
 from gpufleet_rpc.errors import FailedPreconditionError
-from tests.compose.helpers import STACKS
+from tests.support.compose_files import STACKS
 from tests.support.needs import PROJECT
 
 SECRET = "hunter2"

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.deployment.processes import Site
+from tests.support.deployments import Site
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import httpx
 import pytest
 
 from gpufleet_sim.nvidia import add_nvidia
-from tests.deployment.processes import Container, finished, make_secrets, until_online
 from tests.support import needs
+from tests.support.deployments import Container, finished, make_secrets, until_online
 
 SECRETS = {"POSTGRES_PASSWORD": "p" * 48, "GPUFLEET_JOIN_TOKEN": "j" * 48}
 

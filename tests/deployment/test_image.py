@@ -5,7 +5,7 @@ import subprocess
 import sys
 import zipfile
 
-from tests.deployment.processes import instructions
+from tests.support.deployments import instructions
 from tests.support.needs import PROJECT
 
 

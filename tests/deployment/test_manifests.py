@@ -13,7 +13,7 @@ from gpufleet.errors import FailedPreconditionError
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
 from gpufleet_sim.nvidia import add_nvidia
-from tests.deployment.processes import NODE_IP, Container, finished, make_secrets
+from tests.support.deployments import NODE_IP, Container, finished, make_secrets
 from tests.support.kubernetes import Cluster, gpu_node
 from tests.support.needs import PROJECT
 from tests.support.waiting import until

@@ -17,11 +17,8 @@ from gpufleet_accelerators.settings import Settings
 from gpufleet_shim.containers.host import engine_url
 from gpufleet_sim.amd import add_amd
 from gpufleet_sim.gaudi import add_gaudi
-from tests.accelerators.test_cdi import spec_text
-from tests.accelerators.test_intel import add_gpu
-from tests.accelerators.test_neuron import add_neuron
-from tests.accelerators.test_tpu import add_tpu
 from tests.support.containers import project, service
+from tests.support.devices import add_gpu, add_neuron, add_tpu, spec_text
 from tests.support.hosts import detect
 from tests.support.services import refused
 from tests.support.waiting import eventually

@@ -7,13 +7,12 @@ import pytest
 
 from gpufleet.errors import ResourceExhaustedError
 from gpufleet_drivers.vendors import needs_cuda
-from tests.drivers import test_images
-from tests.drivers.test_images import IDLE, NEEDS
-from tests.projects import rig
+from tests.support import images, projects
+from tests.support.images import IDLE, NEEDS
 from tests.support.needs import corpus_file
 
 pytestmark = pytest.mark.xdist_group("docker")
-engines, fleet, pulls = rig.engines, rig.fleet, test_images.pulls
+engines, fleet, pulls = projects.engines, projects.fleet, images.pulls
 
 
 @pytest.mark.parametrize(
@@ -82,7 +81,7 @@ async def test_the_case_is_refused_or_goes_on_to_nvidia(fleet, add, monkeypatch)
         await fleet.deploy(case)
     assert await fleet.is_empty()
     await add("b", nvidia=1)
-    assert rig.actions(await fleet.deploy(case, validate_only=True)) == ["create app-serve-1 on b"]
+    assert projects.actions(await fleet.deploy(case, validate_only=True)) == ["create app-serve-1 on b"]
 
 
 async def test_each_service_finds_its_vendor_though_the_image_is_pulled_late(fleet, add, pulls):
@@ -128,9 +127,11 @@ async def test_a_host_with_both_vendors(fleet, add):
         await fleet.deploy(file(x=f"image: cuda, {keys}"))
         assert await vendors(fleet) == {"x": ["nvidia"]}
     await fleet.call("allocate", "amd:2")
-    assert rig.actions(await fleet.deploy(file(x="image: cuda, gpus: all"))) == ["keep app-x-1 on both"]
+    assert projects.actions(await fleet.deploy(file(x="image: cuda, gpus: all"))) == ["keep app-x-1 on both"]
     await fleet.call("remove_project", "app")
-    assert rig.actions(await fleet.deploy(file(x="image: cuda, gpus: all"))) == ["create app-x-1 on both"]
+    assert projects.actions(await fleet.deploy(file(x="image: cuda, gpus: all"))) == [
+        "create app-x-1 on both"
+    ]
 
 
 async def test_what_an_earlier_release_started_is_left_until_it_changes(fleet, add, monkeypatch):
@@ -138,6 +139,6 @@ async def test_what_an_earlier_release_started_is_left_until_it_changes(fleet, a
     with monkeypatch.context() as earlier:
         earlier.setattr("gpufleet_shim.containers.requirements.needs_cuda", lambda *_: False)
         await fleet.deploy(file(x="image: cuda, gpus: all"))
-    assert rig.actions(await fleet.deploy(file(x="image: cuda, gpus: all"))) == ["keep app-x-1 on both"]
+    assert projects.actions(await fleet.deploy(file(x="image: cuda, gpus: all"))) == ["keep app-x-1 on both"]
     await fleet.deploy(file(x="image: cuda, gpus: all, environment: [A=b]"))
     assert await vendors(fleet) == {"x": ["nvidia"]}

@@ -9,13 +9,12 @@ from gpufleet.errors import GpufleetError, PermissionDeniedError
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
-from tests.projects import rig
+from tests.support import projects
+from tests.support.images import IDLE, NEEDS
+from tests.support.images import pulls as pulls
 
 pytestmark = pytest.mark.xdist_group("docker")
-engines, fleet = rig.engines, rig.fleet
-
-NEEDS = ("ENV NVIDIA_REQUIRE_CUDA=cuda>=12.8", "ENV PASSWORD=hunter2")
-IDLE = "command: [sleep, '600'], stop_signal: SIGKILL, network_mode: host"
+engines, fleet = projects.engines, projects.fleet
 
 
 @pytest.fixture
@@ -36,20 +35,6 @@ async def hosts(fleet, monkeypatch):
 
     await asyncio.gather(add("a535", "535.183.01"), add("b570", "570.172.08"))
     return fleet
-
-
-@pytest.fixture
-def pulls(monkeypatch):
-    """Stands in for a registry, which the engines cannot reach: every image is `cuda`."""
-    pulled = []
-
-    async def pull(engine, image, _platform, _login):
-        pulled.append(image)
-        await engine.call("POST", "/images/cuda/tag", repo=image)
-        yield {}
-
-    monkeypatch.setattr("gpufleet_docker.engine.Engine.pull", pull)
-    return pulled
 
 
 async def test_an_image_lands_where_the_driver_suits_it_or_is_refused(hosts, run, tmp_path):

@@ -16,8 +16,8 @@ from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
 from gpufleet_ssh import tunnel
-from tests.ssh.installs import BASE, copy_builds, pack_dependencies
 from tests.support.databases import Database
+from tests.support.installs import BASE, copy_builds, pack_dependencies
 from tests.support.needs import PROJECT
 from tests.support.processes import Shell
 from tests.support.sshd import USER, servers, session_path

@@ -10,12 +10,12 @@ import subprocess
 
 import pytest
 
-from tests.projects import rig
-from tests.projects.rig import compose, simulated_root
+from tests.support import projects
+from tests.support.projects import compose, simulated_root
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("deploy-commands")
-engines, fleet = rig.engines, rig.fleet
+engines, fleet = projects.engines, projects.fleet
 
 CUDA = "nvidia/cuda:12.8.1-base-ubuntu24.04"
 ONE_MACHINE = f"""

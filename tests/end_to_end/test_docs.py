@@ -10,13 +10,10 @@ import click
 
 from gpufleet_accelerators.nvidia import slowdowns, start_failures
 from gpufleet_cli.main import cli
+from tests.support.docs import blocks
 from tests.support.needs import PROJECT, program
 
 PAGES = [PROJECT / "README.md", *(PROJECT / "docs").glob("*.md")]
-
-
-def blocks(page, language):
-    return re.findall(rf"(?s)```{language}\n(.*?)```", (PROJECT / "docs" / page).read_text())
 
 
 def test_the_api_page(shell, tree):

@@ -21,11 +21,11 @@ import psutil
 from gpufleet.client import Client
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
-from tests.accelerators.nvidia.test_corpus import serve
-from tests.accelerators.stand_ins import add_tool
 from tests.support.hosts import unpack
 from tests.support.needs import corpus_file
+from tests.support.nvidia_smi import serve
 from tests.support.processes import free_address
+from tests.support.vendor_tools import add_tool
 from tests.support.waiting import until
 
 

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from gpufleet_inventory.auth.authority import Authority
-from tests.end_to_end.test_docs import blocks
+from tests.support.docs import blocks
 from tests.support.needs import program
 from tests.support.processes import free_address
 from tests.support.waiting import until

@@ -5,21 +5,9 @@ import json
 
 from gpufleet.inventory.v1.token_service_pb2 import ROLE_ADMIN
 from gpufleet_sim.nvidia import add_nvidia
+from tests.support.events import add_host, has_problem
 from tests.support.services import info_of, refused
 from tests.support.waiting import eventually
-
-
-async def add_host(services, inventory, tree, **options):
-    tree.add_host("one")
-    add_nvidia(tree, count=2, **options)
-    shim = await services.shim(tree)
-    await inventory.add(f"unix:{shim.state_dir}/shim.sock", "one")
-    await inventory.when("one", lambda now: now.gpu_driver.version)
-    return shim
-
-
-def has_problem(code):
-    return lambda now: any(each.code == code for each in now.info.problems)
 
 
 async def test_an_upgrade_is_one_event_and_reaches_an_open_page(services, inventory, story, tree):

@@ -4,10 +4,10 @@ import pytest
 
 from gpufleet_shim import faults
 from gpufleet_sim.nvidia import add_nvidia
-from tests.accelerators.nvidia.test_health import xid
-from tests.events.test_fleet_history import add_host, has_problem
-from tests.shim.test_shim import get
+from tests.support.events import add_host, has_problem
 from tests.support.hosts import write_log
+from tests.support.nvidia_smi import xid
+from tests.support.shims import get
 from tests.support.waiting import eventually
 
 ECC = {1: {"ecc.errors.uncorrected.volatile.total": "1"}}

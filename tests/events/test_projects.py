@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.projects.rig import compose, engines, fleet
+from tests.support.projects import compose, engines, fleet
 
 __all__ = ["engines", "fleet"]
 

@@ -1,7 +1,3 @@
-import asyncio
-import json
-import re
-
 import pytest
 import structlog.testing
 
@@ -9,37 +5,9 @@ from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_inventory.events import webhook
 from gpufleet_inventory.store.transactions import Change
 from gpufleet_rpc.errors import InvalidArgumentError
+from tests.support.events import receiver as receiver
 from tests.support.services import info_of
 from tests.support.waiting import eventually
-
-
-class Receiver:
-    """Answers with `status`, or never if that is None."""
-
-    def __init__(self):
-        self.status, self.tried, self.taken, self.heads = 200, [], [], []
-
-    async def serve(self, reader, writer):
-        head, status = await reader.readuntil(b"\r\n\r\n"), self.status
-        event = json.loads(await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1])))
-        self.heads.append(head.decode())
-        self.tried.append(event)
-        self.taken += [event] if status == 200 else []
-        if status:
-            writer.write(b"HTTP/1.1 %d X\r\nConnection: close\r\nContent-Length: 0\r\n\r\n" % status)
-        else:
-            await reader.read()
-        writer.close()
-
-
-@pytest.fixture
-async def receiver(monkeypatch):
-    monkeypatch.setattr(webhook, "LONGEST_RETRY_SECONDS", 0.05)
-    receiver = Receiver()
-    server = await asyncio.start_server(receiver.serve, "127.0.0.1", 0)
-    receiver.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/hooks/s3cret"
-    yield receiver
-    server.close()
 
 
 async def change_driver(inventory, peer, version):

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
 from gpufleet_rpc.addresses import parse_address
-from tests.faults.test_damaged_files import join
+from tests.support.joining import join
 from tests.support.processes import free_address
 
 

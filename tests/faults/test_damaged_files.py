@@ -7,20 +7,18 @@ import re
 import pytest
 
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
-from gpufleet.inventory.v1.inventory_service_pb2 import JoinInstanceRequest
 from gpufleet.shim.v1 import workload_service_pb2 as workload
 from gpufleet_accelerators.settings import Settings
-from gpufleet_rpc import keys, state_files, tokens
+from gpufleet_rpc import state_files, tokens
 from gpufleet_rpc.errors import FailedPreconditionError
-from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_shim import book
 from gpufleet_shim.containers import journal
 from gpufleet_shim.containers.host import Host
 from gpufleet_sim.nvidia import add_nvidia
-from tests.allocation.test_shim import Shim
-from tests.shim.test_shim import get
+from tests.support.joining import join
 from tests.support.processes import free_address
 from tests.support.services import refused
+from tests.support.shims import Shim, get
 
 
 def damaged(whole):
@@ -162,16 +160,6 @@ def test_a_damaged_salt_is_not_used(host):
         (host.folder / "salt").write_bytes(content)
         with pytest.raises(state_files.DamagedError):
             host.digest("settings")
-
-
-async def join(inventory, state_dir, address):
-    identity = ShimIdentity(state_dir)
-    request = keys.certificate_request(keys.load_or_make(identity.tls.key), identity.shim_id())
-    joining = JoinInstanceRequest(address=address, name="a", certificate_request=request)
-    identity.complete_join(
-        (await inventory.stub.JoinInstance(joining, metadata=inventory.admin)).certificates
-    )
-    return identity
 
 
 async def test_a_shim_does_not_start_with_damaged_certificates(services, inventory, tree):

@@ -2,21 +2,8 @@
 
 import random
 
-from tests.faults.garbage import nonsense
+from tests.support.faults.garbage import PAGES, nonsense
 from tests.support.services import info_of
-
-PAGES = [
-    "/v1/instances",
-    "/v1/allocations",
-    "/v1/containers",
-    "/v1/offers",
-    "/v1/offers?gpu=H100:2&driver=570&cuda=12.8",
-    "/v1/drivers",
-    "/v1/drivers:checkCuda?cuda=12.8",
-    "/v1/events",
-    "/v1/metrics",
-    "/metrics",
-]
 
 
 async def test_nonsense_from_one_shim_spoils_no_page(services, inventory):

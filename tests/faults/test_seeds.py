@@ -6,10 +6,10 @@ import os
 
 import pytest
 
-from tests.faults import promises
-from tests.faults.faults import Faults
-from tests.faults.fleet import Fleet
-from tests.faults.load import Load
+from tests.support.faults import promises
+from tests.support.faults.fleet import Fleet
+from tests.support.faults.injecting import Faults
+from tests.support.faults.load import Load
 
 FIRST_SEED = int(os.environ.get("GPUFLEET_TEST_SEED", 1))
 SEEDS = range(FIRST_SEED, FIRST_SEED + int(os.environ.get("GPUFLEET_TEST_SEEDS", 1)))

@@ -16,10 +16,9 @@ from gpufleet_rpc.addresses import parse_address
 from gpufleet_rpc.errors import InvalidArgumentError
 from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_sim.nvidia import add_nvidia
-from tests.inventory.test_following import online
-from tests.inventory.test_joining import Host, when_refused
+from tests.support.joining import Host, when_refused
 from tests.support.processes import free_address
-from tests.support.services import refused
+from tests.support.services import online, refused
 
 SECRET = "5" * 32
 JOINER = (("authorization", f"Bearer {SECRET}"),)

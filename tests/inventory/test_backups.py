@@ -10,20 +10,20 @@ import zipfile
 import pytest
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory.auth.authority import DEFAULT_LIFETIME, Authority
 from gpufleet_inventory.store import backups, database
 from gpufleet_inventory.store.backups import archive
 from gpufleet_inventory.store.transactions import Change, Transactions
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_sim.nvidia import add_nvidia
-from tests.allocation.test_fleet import allocate
-from tests.events.conftest import Story
-from tests.events.test_webhook import receiver  # noqa: F401
-from tests.inventory.test_following import online
-from tests.inventory.test_joining import Host
+from tests.support.allocations import allocate
+from tests.support.backups import names_become
+from tests.support.backups import stopped_fleet as stopped_fleet
 from tests.support.databases import Database
+from tests.support.events import Story
+from tests.support.events import receiver as receiver
+from tests.support.joining import Host
 from tests.support.processes import GPUFLEET
-from tests.support.services import Services
+from tests.support.services import Services, online
 from tests.support.stores import open_store
 from tests.support.waiting import eventually
 
@@ -36,27 +36,9 @@ def command(run, database_url):
     return invoke
 
 
-@pytest.fixture
-async def stopped_fleet(tmp_path):
-    """A state folder, and its backup."""
-    Authority(folder := tmp_path / "old", DEFAULT_LIFETIME).close()
-    with database.opened(folder / "inventory.db") as engine:
-        await open_store(engine).commit(Change(added=[Instance(id="id-1", name="one")]))
-    backups.back_up(None, folder, tmp_path / "backup")
-    return folder, tmp_path / "backup"
-
-
 def comparable(db):
     contents = db.contents()
     return contents | {"counter": [row for row in contents["counter"] if row[0] != "history_id"]}
-
-
-async def names_become(inventory, names):
-    async def check():
-        with contextlib.suppress(Exception):
-            return await inventory.names() == names
-
-    await eventually(check)
 
 
 async def test_a_fleet_moves_to_the_other_kind_of_database_with_its_trust(
@@ -224,7 +206,7 @@ async def test_a_webhook_that_moves_on_does_not_stop_a_restore(
 async def test_the_webhooks_place_in_a_replaced_history_is_not_kept(
     services,
     stopped_fleet,
-    receiver,  # noqa: F811
+    receiver,
     database_url,
     db,
     monkeypatch,

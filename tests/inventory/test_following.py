@@ -9,21 +9,11 @@ from structlog.testing import capture_logs
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
-from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE as ONLINE
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_PENDING as PENDING
-from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE as UNREACHABLE
 from gpufleet_accelerators.main_driver import main_driver
 from gpufleet_sim.nvidia import add_nvidia
-from tests.support.services import info_of, unknown_field
+from tests.support.services import info_of, online, unknown_field, unreachable
 from tests.support.waiting import eventually
-
-
-def online(instance):
-    return instance.status == ONLINE
-
-
-def unreachable(instance):
-    return instance.status == UNREACHABLE
 
 
 def has_driver(version):

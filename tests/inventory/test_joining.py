@@ -20,33 +20,13 @@ from gpufleet.shim.v1.instance_info_service_pb2_grpc import InstanceInfoServiceS
 from gpufleet_inventory.auth.authority import Authority
 from gpufleet_inventory.hosts import dialing
 from gpufleet_rpc import channels, keys, tls
-from gpufleet_rpc.addresses import TcpAddress, parse_address
+from gpufleet_rpc.addresses import TcpAddress
 from gpufleet_rpc.errors import FailedPreconditionError
-from gpufleet_rpc.shim_identity import ShimIdentity
-from gpufleet_sim.tree import Tree
-from tests.inventory.test_following import online, unreachable
+from tests.support.joining import Host, when_refused
 from tests.support.processes import free_address
-from tests.support.services import info_of, refused
+from tests.support.services import info_of, online, refused
 from tests.support.sshd import servers
 from tests.support.waiting import eventually
-
-
-class Host:
-    def __init__(self, services, name):
-        self.name, self.address, self._services = name, parse_address(free_address()), services
-        self.tree = Tree(services.folder / name)
-        self.tree.add_host(name)
-        self.identity = ShimIdentity(services.folder / f"shim-{name}")
-
-    async def join(self, inventory, **fields):
-        pem = keys.certificate_request(keys.load_or_make(self.identity.tls.key), self.identity.shim_id())
-        fields = {"address": str(self.address), "name": self.name, "certificate_request": pem} | fields
-        reply = await inventory.stub.JoinInstance(api.JoinInstanceRequest(**fields), metadata=inventory.admin)
-        self.identity.complete_join(reply.certificates)
-        return reply.instance
-
-    async def start(self, address=None, tls=True):
-        self.shim = await self._services.shim(self.tree, address or self.address, refresh=60, tls=tls)
 
 
 @pytest.fixture
@@ -108,10 +88,6 @@ async def test_a_shim_refuses_every_certificate_but_the_inventorys(services, inv
         ), kind
     async with refused("UNAVAILABLE"):
         await InstanceInfoServiceStub(host.shim.channel).GetInstanceInfo(GetInstanceInfoRequest())
-
-
-async def when_refused(inventory, name, words):
-    return await inventory.when(name, lambda each: unreachable(each) and words in each.status_message)
 
 
 async def test_the_inventory_refuses_a_shim_that_is_not_the_one_on_record(services, inventory, host):

@@ -9,9 +9,8 @@ import pytest
 
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE
 from gpufleet_kubernetes import node_files
-from tests.kubernetes.conftest import Fleets
-from tests.kubernetes.reading import codes
 from tests.support import needs
+from tests.support.fleets import Fleets
 from tests.support.kubernetes import (
     GPU,
     Cluster,
@@ -23,6 +22,7 @@ from tests.support.kubernetes import (
     resource_claim,
     resource_slice,
 )
+from tests.support.kubernetes_nodes import codes
 from tests.support.services import refused
 from tests.support.waiting import eventually
 

@@ -1,8 +1,8 @@
 import pytest
 
 from gpufleet.common.v1.health_pb2 import HEALTH_STATUS_UNHEALTHY
-from tests.kubernetes.reading import faults, offered, read
 from tests.support.kubernetes import gpu_node, node
+from tests.support.kubernetes_nodes import faults, offered, read
 
 FAULT_IF_TRUE = """
     SysLogsXIDError SysLogsSXIDError SysLogsGPUFallenOff GpuMemWatch GpuNvlinkWatch GpuThermalWatch GPUMissing

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.kubernetes.reading import faults, gfd, kinds, offered, read
 from tests.support.kubernetes import GPU, container, device, node, pod, resource_claim, resource_slice
+from tests.support.kubernetes_nodes import faults, gfd, kinds, offered, read
 
 H100 = gfd(product="NVIDIA-H100-80GB-HBM3", count=4, memory=81559, replicas=1)
 FOUR = resource_slice("four", "n", *(device(f"gpu-{number}") for number in range(4)))

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from gpufleet.common.v1.health_pb2 import HEALTH_STATUS_HEALTHY, HEALTH_STATUS_UNHEALTHY
 from gpufleet_kubernetes import nodes, pods, quantities
-from tests.kubernetes.reading import codes, gfd, kinds
 from tests.support.kubernetes import GPU, container, gpu_node, node, pod
+from tests.support.kubernetes_nodes import codes, gfd, kinds
 
 GKE = "cloud.google.com/gke-"
 NEURON = "aws.amazon.com/neuron"

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from gpufleet.common.v1.health_pb2 import HEALTH_STATUS_HEALTHY
 from gpufleet_kubernetes import nodes, pods
-from tests.kubernetes.reading import codes, faults, gfd, kinds, offered, read
 from tests.support.kubernetes import GPU, container, node, pod
+from tests.support.kubernetes_nodes import codes, faults, gfd, kinds, offered, read
 
 HAMI, VOLCANO = "hami.io/node-nvidia-register", "volcano.sh/node-vgpu-register"
 ALLOCATED, VGPU = "hami.io/vgpu-devices-allocated", "volcano.sh/vgpu-number"

@@ -13,8 +13,8 @@ from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_rpc import exposition
 from gpufleet_shim import metrics as shim_metrics
 from gpufleet_sim.nvidia import add_nvidia
-from tests.metrics.scraping import promtool, samples, total
 from tests.support.needs import PROJECT
+from tests.support.scraping import promtool, samples, total
 from tests.support.services import info_of
 
 ALERTS = PROJECT / "deploy/prometheus/alerts.yml"

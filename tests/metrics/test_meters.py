@@ -16,9 +16,9 @@ from gpufleet_sim.gaudi import add_gaudi
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.readings import SimulatedMeter
 from gpufleet_sim.tenstorrent import add_tenstorrent
-from tests.accelerators.nvidia.stand_ins import record_calls
 from tests.support import needs
 from tests.support.hosts import detect
+from tests.support.nvidia_smi import record_calls
 
 FIELDS = ("utilization_percent", "memory_used_mib", "temperature_celsius", "power_watts")
 

@@ -11,7 +11,7 @@ from gpufleet_inventory.store.derived_index import DerivedIndex
 from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_offers.index import Index
 from gpufleet_offers.spec import parse_demand
-from tests.offers.hosts import cards, host
+from tests.support.offers import cards, host
 
 MODELS = [("A100", 40), ("A100", 80), ("H100", 80)]
 

@@ -4,7 +4,7 @@ from gpufleet.inventory.v1 import instance_pb2
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesNode
 from gpufleet_offers import search
 from gpufleet_offers.spec import parse_demand
-from tests.offers.hosts import cards, host
+from tests.support.offers import cards, host
 
 
 def ask(*instances, **specs):

@@ -4,7 +4,7 @@ import asyncio
 
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE
-from tests.offers.hosts import cards, host
+from tests.support.offers import cards, host
 
 
 async def add(services, inventory, name, accelerators, **fields):

@@ -1,3 +1,3 @@
-from tests.projects.rig import engines, fleet
+from tests.support.projects import engines, fleet
 
 __all__ = ["engines", "fleet"]

@@ -8,7 +8,7 @@ from gpufleet import errors
 from gpufleet.inventory.v1.project_service_pb2 import DeployProjectRequest
 from gpufleet.inventory.v1.project_service_pb2_grpc import ProjectServiceStub
 from gpufleet_inventory.hosts.shim_client import ShimClient
-from tests.projects.rig import actions, compose
+from tests.support.projects import actions, compose
 from tests.support.services import info_of, refused, unknown_field
 from tests.support.waiting import eventually
 

@@ -1,8 +1,6 @@
 import pytest
 
-from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
-from gpufleet_inventory.store.replica import SHARDS
-from tests.support.waiting import eventually
+from tests.support.replicas import evenly_shared
 
 
 @pytest.fixture
@@ -21,26 +19,3 @@ async def other(services, inventory, db):
     second = await services.inventory()
     await evenly_shared(db, 2)
     return second
-
-
-async def evenly_shared(db, replicas):
-    def is_even():
-        held = db.shares().values()
-        return (
-            sum(map(len, held)) == SHARDS
-            and len(held) == replicas
-            and max(map(len, held)) < SHARDS / replicas + 1
-        )
-
-    await eventually(is_even)
-
-
-async def shows(inventory, names, driver=None):
-    async def check():
-        instances = await inventory.instances()
-        return [each.name for each in instances] == sorted(names) and all(
-            each.status == INSTANCE_STATUS_ONLINE and driver in (None, each.gpu_driver.version)
-            for each in instances
-        )
-
-    await eventually(check)

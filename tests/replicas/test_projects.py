@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from gpufleet_rpc import errors
-from tests.projects.rig import Rig, compose, engines, fleet  # noqa: F401
-from tests.replicas.conftest import shows
+from tests.support.projects import Rig, compose, engines, fleet  # noqa: F401
+from tests.support.replicas import shows
 from tests.support.waiting import eventually
 
 

@@ -12,15 +12,15 @@ from gpufleet_inventory.store import backups, database, postgres, postgres_repli
 from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_rpc.addresses import parse_address
 from gpufleet_rpc.errors import UnavailableError
-from tests.inventory.test_backups import names_become, stopped_fleet  # noqa: F401
-from tests.inventory.test_following import online, unreachable
-from tests.inventory.test_joining import Host
-from tests.kubernetes.conftest import Fleets
-from tests.kubernetes.test_faults import server  # noqa: F401
-from tests.replicas.conftest import evenly_shared
+from tests.support.backups import names_become
+from tests.support.backups import stopped_fleet as stopped_fleet
+from tests.support.fleets import Fleets
+from tests.support.joining import Host
 from tests.support.kubernetes import node
 from tests.support.processes import free_address
-from tests.support.services import refused
+from tests.support.replicas import evenly_shared
+from tests.support.scripted_kubernetes import server as server
+from tests.support.services import online, refused, unreachable
 from tests.support.waiting import eventually
 
 
@@ -66,7 +66,7 @@ async def test_it_takes_up_a_restore_with_another_authority(
     inventory,
     away,
     database_url,
-    stopped_fleet,  # noqa: F811
+    stopped_fleet,
 ):
     async with away():
         await asyncio.to_thread(
@@ -76,7 +76,7 @@ async def test_it_takes_up_a_restore_with_another_authority(
     await names_become(inventory, ["one"])
 
 
-async def test_it_adds_no_node_twice(services, inventory, away, server, db):  # noqa: F811
+async def test_it_adds_no_node_twice(services, inventory, away, server, db):
     await Fleets(inventory).apply(server.kubeconfig())
     async with away():
         server.nodes.append(node("b"))

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 
 import grpc
 import pytest
@@ -18,23 +17,15 @@ from gpufleet_inventory.store.transactions import Change, Transactions
 from gpufleet_rpc import errors, tokens
 from gpufleet_rpc.listening import Listen
 from gpufleet_sim.nvidia import add_nvidia
-from tests.allocation.test_fleet import add_host, allocate  # noqa: F401
-from tests.events.conftest import Story
-from tests.events.test_webhook import receiver  # noqa: F401
-from tests.replicas.conftest import evenly_shared, shows
+from tests.support.allocations import add_host as add_host
+from tests.support.allocations import allocate
+from tests.support.events import Story
+from tests.support.events import receiver as receiver
 from tests.support.postgres import Postgres
+from tests.support.replicas import NAMES, add_peers, evenly_shared, shows
 from tests.support.services import ANY_PORT, info_of, refused
 from tests.support.stores import open_store
 from tests.support.waiting import eventually
-
-NAMES = [f"host-{number:02}" for number in range(24)]
-
-
-async def add_peers(services, *inventories):
-    peers = [await services.peer("watch") for _ in NAMES]
-    for name, peer, inventory in zip(NAMES, peers, itertools.cycle(inventories)):
-        await inventory.add(peer.address, name)
-    return peers
 
 
 async def is_accepted(inventory, secret):
@@ -95,7 +86,7 @@ async def test_a_name_and_a_request_id_are_one_across_replicas(inventory, other)
     assert first == second
 
 
-async def test_one_request_sent_to_both_is_one_allocation(inventory, other, add_host):  # noqa: F811
+async def test_one_request_sent_to_both_is_one_allocation(inventory, other, add_host):
     for name in "ab":
         await add_host(name, count=4)
     await shows(other, "ab")
@@ -140,7 +131,7 @@ async def test_a_new_admin_token_reaches_every_replica_though_the_database_fails
     assert not await is_accepted(other, inventory.token)
 
 
-async def test_one_replica_delivers_the_webhook_and_the_next_goes_on(services, db, receiver):  # noqa: F811
+async def test_one_replica_delivers_the_webhook_and_the_next_goes_on(services, db, receiver):
     replicas = [await services.inventory(webhook_url=receiver.url) for _ in range(2)]
     for name in "abcd":
         await evenly_shared(db, 2)

@@ -11,9 +11,8 @@ import pytest
 from gpufleet_inventory.store.replica import shard_of
 from gpufleet_rpc import channels
 from gpufleet_rpc.addresses import parse_address
-from tests.events.conftest import Story
-from tests.replicas.conftest import evenly_shared, shows
-from tests.replicas.test_sharing import NAMES, add_peers
+from tests.support.events import Story
+from tests.support.replicas import NAMES, add_peers, evenly_shared, shows
 from tests.support.services import Inventory, info_of
 from tests.support.waiting import eventually
 

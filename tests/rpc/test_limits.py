@@ -25,7 +25,7 @@ from gpufleet_rpc.addresses import UnixAddress
 from gpufleet_rpc.request_counts import RequestCounts
 from gpufleet_rpc.server import serving
 from gpufleet_rpc.tls import ClientTls
-from tests.inventory.test_joining import Host
+from tests.support.joining import Host
 from tests.support.services import ANY_PORT, info_of, refused
 from tests.support.waiting import eventually
 

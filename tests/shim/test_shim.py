@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 
@@ -13,7 +12,9 @@ from gpufleet_rpc.addresses import UnixAddress
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_shim.monitor import refresh_interval
 from gpufleet_sim.nvidia import add_nvidia
+from tests.support.devices import take_out_cards
 from tests.support.services import refused, unknown_field
+from tests.support.shims import get
 from tests.support.waiting import eventually
 
 
@@ -22,10 +23,6 @@ def host(tree):
     tree.add_host("gpu-1")
     add_nvidia(tree, count=2, driver="570.86.15")
     return tree
-
-
-async def get(shim):
-    return await InstanceInfoServiceStub(shim.channel).GetInstanceInfo(api.GetInstanceInfoRequest())
 
 
 async def info_when(shim, condition):
@@ -45,12 +42,6 @@ async def accept(shim, request_id=""):
 
 def codes(info):
     return [problem.code for problem in info.problems]
-
-
-def take_out_cards(tree, leaving):
-    for folder in ("sys/bus", "sys/devices", "proc/driver"):
-        shutil.rmtree(tree.root / folder)
-    add_nvidia(tree, count=leaving, driver="570.86.15")
 
 
 async def test_it_serves_facts_and_health(services, host):

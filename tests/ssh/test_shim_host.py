@@ -9,7 +9,7 @@ from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_sim.tree import Tree
 from gpufleet_ssh import builds, wheels
 from gpufleet_ssh.shim_host import ShimHost
-from tests.ssh.installs import BASE
+from tests.support.installs import BASE
 
 # Enough of a build for an install to succeed, with no dependency to unpack.
 EMPTY_MODULES = dict.fromkeys(["gpufleet_cli/commands/serve.py", "gpufleet_shim/app.py"], b"")

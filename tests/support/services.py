@@ -10,6 +10,8 @@ from grpc_health.v1 import health, health_pb2_grpc
 from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.inventory.v1 import inventory_service_pb2 as api
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE as ONLINE
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE as UNREACHABLE
 from gpufleet.inventory.v1.inventory_service_pb2_grpc import InventoryServiceStub
 from gpufleet.shim.v1.instance_info_service_pb2 import GetInstanceInfoResponse, WatchInstanceInfoResponse
 from gpufleet_accelerators.settings import Settings
@@ -174,3 +176,11 @@ async def refused(code, words=""):
         assert (error.code().name, words in error.details()) == (code, True), error.details()
     else:
         raise AssertionError(f"no {code}")
+
+
+def online(instance):
+    return instance.status == ONLINE
+
+
+def unreachable(instance):
+    return instance.status == UNREACHABLE

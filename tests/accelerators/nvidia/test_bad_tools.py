@@ -5,8 +5,8 @@ import pytest
 from gpufleet.common.v1 import health_pb2
 from gpufleet_accelerators.nvidia import fields
 from gpufleet_sim.nvidia import add_nvidia
-from tests.accelerators.nvidia.stand_ins import record_calls, reject, say, usable, wrap
 from tests.support.hosts import codes, detect, problem
+from tests.support.nvidia_smi import record_calls, reject, say, usable, wrap
 
 
 @pytest.fixture

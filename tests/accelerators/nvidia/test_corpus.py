@@ -7,9 +7,9 @@ import pytest
 
 from gpufleet.common.v1 import accelerator_pb2
 from gpufleet_accelerators.nvidia import fields, smi_text, smi_xml, xid_log
-from tests.accelerators.nvidia.stand_ins import UUID
 from tests.support.hosts import codes, detect
 from tests.support.needs import corpus_file, corpus_names
+from tests.support.nvidia_smi import UUID, serve
 
 # The product reads only the head of the bare table.
 NOT_READ = "inforom-warning-table.txt"
@@ -24,14 +24,6 @@ def load(name):
     text = corpus_file(name).read_text()
     entry = json.loads(corpus_file("nvidia/smi/index.json").read_text())[name.removeprefix("nvidia/smi/")]
     return text, entry, entry["expected"]
-
-
-def serve(tree, **answers):
-    """By the first argument, without its dashes."""
-    for option, text in answers.items():
-        tree.write(f"answers/{option}", text)
-    tree.write("proc/sys/kernel/arch", "x86_64")
-    tree.add_tool("usr/bin/nvidia-smi", f'option=${{1%%-gpu=*}}; cat "{tree.root}/answers/${{option##*-}}"')
 
 
 def with_header(text, command):

@@ -8,8 +8,8 @@ from gpufleet.common.v1.health_pb2 import (
     HEALTH_STATUS_UNVERIFIED,
 )
 from gpufleet_sim.nvidia import add_nvidia
-from tests.accelerators.nvidia.stand_ins import usable
 from tests.support.hosts import codes, detect, found, problem, write_log
+from tests.support.nvidia_smi import usable, xid
 
 LOADING = "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  570.172.08"
 
@@ -18,10 +18,6 @@ LOADING = "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  570.172.08"
 def host(tree):
     tree.add_host("gpu-1")
     add_nvidia(tree, count=2)
-
-
-def xid(number, text="pid=1, name=python"):
-    return f"NVRM: Xid (PCI:0000:14:00): {number}, {text}"
 
 
 def action(name):

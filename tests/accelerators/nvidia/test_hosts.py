@@ -7,8 +7,8 @@ import pytest
 from gpufleet.common.v1 import accelerator_pb2, health_pb2, problem_pb2
 from gpufleet.common.v1.accelerator_pb2 import Accelerator, GpuDriver
 from gpufleet_sim.nvidia import MODELS, add_nvidia
-from tests.accelerators.nvidia.stand_ins import MISMATCH, NOT_LOADED, UUID, record_calls, say, usable, wrap
 from tests.support.hosts import codes, detect, problem
+from tests.support.nvidia_smi import MISMATCH, NOT_LOADED, UUID, record_calls, say, usable, wrap
 
 
 @pytest.fixture(autouse=True)

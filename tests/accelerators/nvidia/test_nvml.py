@@ -9,10 +9,10 @@ from gpufleet.common.v1 import accelerator_pb2
 from gpufleet_accelerators.capture import capture
 from gpufleet_accelerators.settings import Settings
 from gpufleet_sim.nvidia import add_nvidia
-from tests.accelerators.nvidia.stand_ins import record_calls, usable
-from tests.accelerators.stand_ins import pids
-from tests.accelerators.test_capture import everything_in
+from tests.support.captures import everything_in
 from tests.support.hosts import codes, detect, problem
+from tests.support.nvidia_smi import record_calls, usable
+from tests.support.vendor_tools import pids
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from gpufleet_accelerators import pci
 from gpufleet_accelerators.nvidia import fields, smi_text, smi_xml, start_failures, xid_log
-from tests.accelerators.nvidia.stand_ins import UUID
+from tests.support.nvidia_smi import UUID
 
 products = st.from_regex(r"[A-Z][A-Za-z0-9 ,()-]{0,30}[0-9]", fullmatch=True)
 warnings = st.lists(st.from_regex(r"WARNING: [a-z ]{0,20}(, [0-9]){0,8}", fullmatch=True), max_size=2)

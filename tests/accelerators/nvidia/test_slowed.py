@@ -6,8 +6,8 @@ from gpufleet_accelerators import debouncing
 from gpufleet_accelerators.detection import Detector
 from gpufleet_accelerators.settings import Settings
 from gpufleet_sim.nvidia import add_nvidia
-from tests.accelerators.nvidia.stand_ins import record_calls, reject, usable, wrap
 from tests.support.hosts import codes, detect, found, problem
+from tests.support.nvidia_smi import record_calls, reject, usable, wrap
 
 BRAKE = {"clocks_event_reasons.hw_power_brake_slowdown": "Active"}
 SLOW = {"clocks_event_reasons.hw_slowdown": "Active"}

@@ -3,8 +3,8 @@
 import pytest
 
 from gpufleet_sim.nvidia import add_nvidia
-from tests.accelerators.nvidia.stand_ins import usable
 from tests.support.hosts import codes, detect, found, write_log
+from tests.support.nvidia_smi import usable
 
 CARD = "0000:81:00.0"
 LOADING = "NVRM: loading NVIDIA UNIX x86_64 Kernel Module  570.172.08"

@@ -12,11 +12,11 @@ from gpufleet_accelerators.nvidia import compute_apps, smi_xml
 from gpufleet_accelerators.use import programs
 from gpufleet_accelerators.use.processes import Process
 from gpufleet_sim.nvidia import add_nvidia
-from tests.accelerators.nvidia.stand_ins import UUID, record_calls, wrap
-from tests.accelerators.stand_ins import pids
-from tests.accelerators.test_capture import assert_replays
+from tests.support.captures import assert_replays
 from tests.support.hosts import detect
 from tests.support.needs import corpus_file, corpus_names
+from tests.support.nvidia_smi import UUID, record_calls, wrap
+from tests.support.vendor_tools import pids
 
 HEADER = "gpu_uuid, pid, process_name"
 

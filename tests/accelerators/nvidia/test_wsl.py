@@ -7,9 +7,9 @@ import pytest
 
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
-from tests.accelerators.nvidia.stand_ins import NOT_LOADED, say, wrap
 from tests.support import needs
 from tests.support.hosts import codes, detect, problem
+from tests.support.nvidia_smi import NOT_LOADED, say, wrap
 
 TOOL = "usr/lib/wsl/lib/nvidia-smi"
 ONLY_FOR_NOBODY = """[ "$(id -un)" = nobody ] ||

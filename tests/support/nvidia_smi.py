@@ -38,3 +38,15 @@ def reject(tree, *names):
 
 def usable(snapshot):
     return [each.allocatable for each in snapshot.info.accelerators]
+
+
+def serve(tree, **answers):
+    """By the first argument, without its dashes."""
+    for option, text in answers.items():
+        tree.write(f"answers/{option}", text)
+    tree.write("proc/sys/kernel/arch", "x86_64")
+    tree.add_tool("usr/bin/nvidia-smi", f'option=${{1%%-gpu=*}}; cat "{tree.root}/answers/${{option##*-}}"')
+
+
+def xid(number, text="pid=1, name=python"):
+    return f"NVRM: Xid (PCI:0000:14:00): {number}, {text}"

@@ -17,9 +17,9 @@ from gpufleet_rpc.addresses import UnixAddress, parse_address
 from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
-from tests.faults.disks import small_disk
-from tests.faults.relay import Relay
 from tests.support import needs
+from tests.support.faults.disks import small_disk
+from tests.support.faults.relay import Relay
 from tests.support.postgres import Postgres
 from tests.support.processes import GPUFLEET, Process, free_address
 from tests.support.waiting import eventually

@@ -16,8 +16,8 @@ from gpufleet.inventory.v1.allocation_service_pb2_grpc import AllocationServiceS
 from gpufleet.inventory.v1.inventory_service_pb2_grpc import InventoryServiceStub
 from gpufleet_rpc import channels, errors, tokens
 from gpufleet_sim.nvidia import add_nvidia
-from tests.faults.fleet import GPUS
-from tests.faults.test_garbage import PAGES
+from tests.support.faults.fleet import GPUS
+from tests.support.faults.garbage import PAGES
 from tests.support.waiting import PATIENCE
 
 ALLOCATORS = 4

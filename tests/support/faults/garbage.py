@@ -4,6 +4,19 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from gpufleet.shim.v1.instance_info_service_pb2 import WatchInstanceInfoResponse
 
+PAGES = [
+    "/v1/instances",
+    "/v1/allocations",
+    "/v1/containers",
+    "/v1/offers",
+    "/v1/offers?gpu=H100:2&driver=570&cuda=12.8",
+    "/v1/drivers",
+    "/v1/drivers:checkCuda?cuda=12.8",
+    "/v1/events",
+    "/v1/metrics",
+    "/metrics",
+]
+
 _TEXTS = [
     "",
     "0",

@@ -1,4 +1,4 @@
-"""The small fleet that each release stores. `python -m tests.compatibility.lab` adds this release's copy.
+"""The small fleet that each release stores. `python -m tests.support.stored_fleet` adds this release's copy.
 
 Its keys are made for this purpose alone.
 """
@@ -25,14 +25,13 @@ from gpufleet_rpc.json_form import to_dict
 from gpufleet_shim.containers import journal
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
-from tests.inventory.test_following import online, unreachable
-from tests.inventory.test_joining import Host
-from tests.projects.rig import Rig, compose
 from tests.support.docker import private_engine
+from tests.support.joining import Host
 from tests.support.processes import Shell
-from tests.support.services import Services
+from tests.support.projects import Rig, compose
+from tests.support.services import Services, online, unreachable
 
-RELEASES = Path(__file__).with_name("releases")
+RELEASES = Path(__file__).parents[1] / "compatibility/releases"
 ADDRESS = "gpu-1.example:7412"
 JOURNAL = journal.Journal(["a"], ["a"], [["network", "next_default"]], ["a"], ["b"], {"b": {"Memory": 1}})
 _LEFT_OUT = shutil.ignore_patterns("*.lock", "*.sock", "server.pem")

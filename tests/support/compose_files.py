@@ -9,7 +9,7 @@ from google.protobuf.json_format import MessageToDict
 import gpufleet_compose
 from tests.support import needs
 
-STACKS = Path(__file__).parent / "stacks"
+STACKS = Path(__file__).parents[1] / "compose/stacks"
 STACK_NAMES = sorted(path.name for path in STACKS.iterdir())
 
 

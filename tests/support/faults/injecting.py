@@ -7,7 +7,7 @@ import signal
 import time
 
 from gpufleet_rpc import lifecycle
-from tests.faults.garbage import garbage
+from tests.support.faults.garbage import garbage
 from tests.support.services import info_of
 from tests.support.waiting import eventually
 
