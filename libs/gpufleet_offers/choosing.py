@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Sequence
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_offers import closeness, holders, matching
+from gpufleet_offers import holders, matching, topology
+from gpufleet_offers.capacity import group_size
 from gpufleet_offers.devices import Device, Kind, devices
 from gpufleet_offers.spec import GpuSpec, parse_gpu
-from gpufleet_offers.stock import group_size
 from gpufleet_rpc import errors
 from gpufleet_rpc.errors import quoted
 
@@ -149,15 +149,17 @@ class _Host:
             raise self._shortage(str(len(ids)), wanted)
 
     def _precedence(self, device: Device) -> int:
-        return -1 if device.accelerator.id in self._own else device.standing
+        return -1 if device.accelerator.id in self._own else device.health_rank
 
     def _closest(self, idle: list[Device], count: int) -> list[Device]:
         """`idle` is in order of precedence. Links decide only among those that are equal in it."""
         last = self._precedence(idle[count - 1])
         pool = [each for each in idle if self._precedence(each) <= last]
         fixed = [number for number, each in enumerate(pool) if self._precedence(each) < last]
-        matrix = closeness.scores([each.accelerator.id for each in pool], self._instance.info.links)
-        return sorted((pool[each] for each in closeness.best(matrix, count, fixed)), key=self._devices.index)
+        matrix = topology.link_scores([each.accelerator.id for each in pool], self._instance.info.links)
+        return sorted(
+            (pool[each] for each in topology.best_connected(matrix, count, fixed)), key=self._devices.index
+        )
 
     def _exactly(self, wanted: list[Device], *, in_groups: bool = True) -> list[Device]:
         if not all(map(self._is_free, wanted)):

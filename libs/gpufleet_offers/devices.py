@@ -1,4 +1,4 @@
-"""The devices of an instance that are there for work, and which of them are idle."""
+"""The accelerators of an instance that can be offered, each with its kind, availability and health."""
 
 import enum
 from collections.abc import Iterator
@@ -14,7 +14,10 @@ IN_SHARES = (kubernetes.SHARING_TIME_SLICING, kubernetes.SHARING_MPS)
 
 
 class Kind(NamedTuple):
-    """What a GPU spec chooses by. Accelerators of different kinds never go together. Empty is unknown."""
+    """The properties that a GPU spec selects by. An empty field is unknown.
+
+    One request never gets accelerators of different kinds.
+    """
 
     vendor: str
     name: str
@@ -24,62 +27,80 @@ class Kind(NamedTuple):
     display_only: bool = False
 
 
-class Standing(enum.IntEnum):
-    """The order in which idle accelerators go out."""
+class HealthRank(enum.IntEnum):
+    """The order in which idle accelerators are handed out, lowest first."""
 
-    SOUND = 0
+    HEALTHY = 0
     DEGRADED = 1
     FAILED_LATELY = 2
 
 
 class Device(NamedTuple):
+    """An accelerator with what selection needs to know about it."""
+
     accelerator: Accelerator
     kind: Kind
-    # Its free shares. One that is not shared has one while it is idle.
+    # The number of free shares. An accelerator that is not shared has 1 while it is idle.
     free: int
-    standing: Standing
+    health_rank: HealthRank
 
     @property
     def card(self) -> str:
-        own = self.accelerator
-        return own.parent_id or (own.profile and own.pci_address) or own.id
+        accelerator = self.accelerator
+        return accelerator.parent_id or (accelerator.profile and accelerator.pci_address) or accelerator.id
 
 
 def devices(instance: Instance) -> Iterator[Device]:
     """Leaves out cards that are split into slices, a display's integrated GPU, and what is unsupported."""
-    held = {each.accelerator_id for each in instance.usage.accelerators if each.holders}
-    cordoned = {each.accelerator_id for each in instance.usage.accelerators if each.cordon_reason}
-    is_closed = bool(instance.usage.cordon_reason)
-    split = {each.parent_id for each in instance.info.accelerators if each.parent_id}
+    held = {use.accelerator_id for use in instance.usage.accelerators if use.holders}
+    cordoned = {use.accelerator_id for use in instance.usage.accelerators if use.cordon_reason}
+    is_host_cordoned = bool(instance.usage.cordon_reason)
+    split = {accelerator.parent_id for accelerator in instance.info.accelerators if accelerator.parent_id}
     scheduled = dict(_scheduled(instance.kubernetes))
-    unsound = {
-        each.accelerator_id: Standing.FAILED_LATELY if each.faults else Standing.DEGRADED
-        for each in instance.health.accelerators
-        if each.status >= HEALTH_STATUS_DEGRADED or each.faults
+    impaired = {
+        health.accelerator_id: HealthRank.FAILED_LATELY if health.faults else HealthRank.DEGRADED
+        for health in instance.health.accelerators
+        if health.status >= HEALTH_STATUS_DEGRADED or health.faults
     }
-    for each in instance.info.accelerators:
-        # A node does not always tell which card its slices are of. That card is behind no resource.
-        is_aside = each.integrated or each.unsupported or (scheduled and each.id not in scheduled)
-        if each.id in split or (is_aside and not each.allocatable):
+    for accelerator in instance.info.accelerators:
+        # A node does not always say which card a slice belongs to. Such a card is in none of its resources.
+        is_excluded = (
+            accelerator.integrated
+            or accelerator.unsupported
+            or (scheduled and accelerator.id not in scheduled)
+        )
+        if accelerator.id in split or (is_excluded and not accelerator.allocatable):
             continue
-        alone = kubernetes.SHARING_VGPU if each.virtual else kubernetes.SHARING_NONE
-        sharing, free = scheduled.get(each.id, (alone, 1))
+        default_sharing = kubernetes.SHARING_VGPU if accelerator.virtual else kubernetes.SHARING_NONE
+        sharing, free = scheduled.get(accelerator.id, (default_sharing, 1))
         if (
-            not each.allocatable
-            or is_closed
-            or each.id in cordoned
-            or (each.id in held and sharing not in IN_SHARES)
+            not accelerator.allocatable
+            or is_host_cordoned
+            or accelerator.id in cordoned
+            or (accelerator.id in held and sharing not in IN_SHARES)
         ):
             free = 0
-        kind = Kind(each.vendor, each.name, each.nominal_memory_gb, each.profile, sharing, each.display_only)
-        standing = Standing.SOUND
-        if unsound:
-            standing = max(unsound.get(each.id, standing), unsound.get(each.parent_id, standing))
-        yield Device(each, kind, free, standing)
+        kind = Kind(
+            accelerator.vendor,
+            accelerator.name,
+            accelerator.nominal_memory_gb,
+            accelerator.profile,
+            sharing,
+            accelerator.display_only,
+        )
+        health_rank = HealthRank.HEALTHY
+        if impaired:
+            health_rank = max(
+                impaired.get(accelerator.id, health_rank), impaired.get(accelerator.parent_id, health_rank)
+            )
+        yield Device(accelerator, kind, free, health_rank)
 
 
 def _scheduled(node: kubernetes.KubernetesNode) -> Iterator[tuple[str, tuple[_Sharing, int]]]:
-    """Where Kubernetes does not tell which shares are taken, filling card after card promises least."""
+    """Each accelerator's sharing mode and free shares on a Kubernetes node.
+
+    Where the node does not say which shares are taken, this assumes that cards fill up in order.
+    """
     for resource in node.resources:
         replicas = resource.replicas or 1
         for number, accelerator_id in enumerate(resource.accelerator_ids):

@@ -1,4 +1,4 @@
-"""What may have been meant by a request that nothing satisfies."""
+"""Hints for a request that nothing satisfies, such as the model that may have been meant."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -11,19 +11,19 @@ from gpufleet_rpc.errors import quoted
 
 _MAX_NAMES = 3
 _USUAL_COUNT = 8
-# No host has so many, and cards are known by such numbers.
+# A count in this range is far more likely to be a model number, such as 4090.
 _MODEL_NUMBERS = range(1000, 10_000)
 
 
 def hints(index: Index, demand: Demand, fleet: str) -> Iterator[str]:
-    kinds = list(index.shelves(EVERY_FLEET))
+    kinds = list(index.by_kind(EVERY_FLEET))
     if not kinds:
         yield "No instance has a supported accelerator."
-    elif not index.shelves(fleet):
+    elif not index.by_kind(fleet):
         yield f"No fleet named {quoted(fleet)} has a supported accelerator.{_suggestion(fleet, index.fleets)}"
     yield from _about_count(demand.gpu, kinds)
-    known = {spelling for kind in kinds for spelling in matching.spellings(kind)}
-    unknown = [name for name in demand.gpu.names if matching.plain(name) not in known]
+    known = {alias for kind in kinds for alias in matching.model_aliases(kind)}
+    unknown = [name for name in demand.gpu.names if matching.normalized(name) not in known]
     for name in unknown[:_MAX_NAMES] if kinds else ():
         models = {kind.name for kind in kinds if kind.name} | {kind.vendor for kind in kinds}
         yield f"No instance has a model named {quoted(name)}.{_suggestion(name, models)}"
@@ -44,8 +44,14 @@ def _about_count(spec: GpuSpec, kinds: list[Kind]) -> Iterator[str]:
 
 
 def _suggestion(typed: str, choices: Iterable[str]) -> str:
-    by_plain = {matching.plain(choice): choice for choice in sorted(choices) if matching.plain(choice)}
-    wanted = matching.plain(typed)
-    overlapping = [each for each in by_plain if wanted and (each in wanted or wanted in each)]
-    close = overlapping or difflib.get_close_matches(wanted, by_plain, cutoff=0.7)
-    return f" Did you mean {' or '.join(by_plain[each] for each in close[:_MAX_NAMES])}?" if close else ""
+    by_normalized = {
+        matching.normalized(choice): choice for choice in sorted(choices) if matching.normalized(choice)
+    }
+    wanted = matching.normalized(typed)
+    overlapping = [choice for choice in by_normalized if wanted and (choice in wanted or wanted in choice)]
+    close = overlapping or difflib.get_close_matches(wanted, by_normalized, cutoff=0.7)
+    return (
+        f" Did you mean {' or '.join(by_normalized[choice] for choice in close[:_MAX_NAMES])}?"
+        if close
+        else ""
+    )

@@ -1,4 +1,4 @@
-"""Who has an accelerator, in words."""
+"""Describes the holder of an accelerator in words."""
 
 from gpufleet.common.v1 import usage_pb2
 from gpufleet.common.v1.usage_pb2 import Holder

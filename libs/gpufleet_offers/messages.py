@@ -1,40 +1,40 @@
-"""Stock as the API shows it."""
+"""Converts a capacity to the API's messages."""
 
 from collections import Counter
 
 from gpufleet.inventory.v1.offer_service_pb2 import Offer, OfferedGpu
-from gpufleet_offers.stock import Stock
+from gpufleet_offers.capacity import Capacity
 
 
-def offer(stock: Stock, count: int) -> Offer:
-    """All but the instance and its fleet."""
+def offer(capacity: Capacity, count: int) -> Offer:
+    """An offer without its instance and fleet, which the caller fills in."""
     return Offer(
-        gpu=gpu(stock, count),
-        available=stock.idle,
-        cpu_count=stock.cpus_with(count) or None,
-        memory_mib=stock.memory_mib_with(count) or None,
-        free_shares=stock.free_shares,
-        simulated=stock.simulated,
+        gpu=gpu(capacity, count),
+        available=capacity.idle,
+        cpu_count=capacity.cpus_with(count) or None,
+        memory_mib=capacity.memory_mib_with(count) or None,
+        free_shares=capacity.free_shares,
+        simulated=capacity.simulated,
         notes=[
-            *(f"tainted with {taint}" for taint in stock.taints),
+            *(f"tainted with {taint}" for taint in capacity.taints),
             *(
-                f"{many} {each.name.lower().replace('_', ' ')}"
-                for each, many in Counter(stock.unsound).items()
+                f"{many} {rank.name.lower().replace('_', ' ')}"
+                for rank, many in Counter(capacity.impaired_ranks).items()
             ),
-            *map(_as_phrase, stock.notes),
+            *map(_as_phrase, capacity.notes),
         ],
     )
 
 
-def gpu(stock: Stock, count: int) -> OfferedGpu:
+def gpu(capacity: Capacity, count: int) -> OfferedGpu:
     return OfferedGpu(
-        vendor=stock.kind.vendor,
-        name=stock.kind.name or None,
-        memory_mib=stock.gpu_memory_mib or None,
-        nominal_memory_gb=stock.kind.nominal_memory_gb or None,
+        vendor=capacity.kind.vendor,
+        name=capacity.kind.name or None,
+        memory_mib=capacity.gpu_memory_mib or None,
+        nominal_memory_gb=capacity.kind.nominal_memory_gb or None,
         count=count,
-        sharing=stock.kind.sharing,
-        profile=stock.kind.profile or None,
+        sharing=capacity.kind.sharing,
+        profile=capacity.kind.profile or None,
     )
 
 

@@ -1,4 +1,4 @@
-"""What came closest to a demand that nothing satisfies, and why it failed."""
+"""Finds the hosts that came closest to a demand that nothing satisfies, and says why each failed."""
 
 import heapq
 from typing import NamedTuple
@@ -6,14 +6,14 @@ from typing import NamedTuple
 from gpufleet.inventory.v1.offer_service_pb2 import MissReason, NearMiss
 from gpufleet_drivers import cuda
 from gpufleet_offers import matching, messages
-from gpufleet_offers.index import Listing, Shelves
+from gpufleet_offers.capacity import Capacity
+from gpufleet_offers.index import CapacityByKind, IndexEntry
 from gpufleet_offers.matching import Miss
 from gpufleet_offers.ranges import Range
 from gpufleet_offers.spec import Demand
-from gpufleet_offers.stock import Stock
 
 MAX_NEAR_MISSES = 5
-# What passes with time is nearest, then a smaller host, then other hardware.
+# A temporary cause is nearest, then a host that is too small, then different hardware.
 _DISTANCE = {
     Miss.BUSY: 1,
     Miss.UNAVAILABLE: 2,
@@ -32,33 +32,35 @@ _DISTANCE = {
 
 class _Candidate(NamedTuple):
     rank: tuple[float, ...]
-    listings: list[Listing]
-    stock: Stock
+    entries: list[IndexEntry]
+    capacity: Capacity
     misses: list[Miss]
 
 
-def near_misses(shelves: Shelves, demand: Demand) -> list[NearMiss]:
-    misses_of = {kind: matching.kind_misses(demand.gpu, kind) for kind in shelves}
+def near_misses(by_kind: CapacityByKind, demand: Demand) -> list[NearMiss]:
+    misses_of = {kind: matching.kind_misses(demand.gpu, kind) for kind in by_kind}
     closest: list[_Candidate] = []
-    for kind in sorted(shelves, key=lambda kind: _distance(misses_of[kind])):
+    for kind in sorted(by_kind, key=lambda kind: _distance(misses_of[kind])):
         if len(closest) == MAX_NEAR_MISSES and closest[-1].rank[0] < _distance(misses_of[kind]):
             break
-        for stock, listings in shelves[kind].items():
-            misses = misses_of[kind] + matching.stock_misses(demand, stock)
-            closest.append(_Candidate(_rank(demand, stock, misses), listings, stock, misses))
-        closest = heapq.nsmallest(MAX_NEAR_MISSES, closest, key=lambda each: (each.rank, each.listings[0]))
+        for capacity, entries in by_kind[kind].items():
+            misses = misses_of[kind] + matching.capacity_misses(demand, capacity)
+            closest.append(_Candidate(_rank(demand, capacity, misses), entries, capacity, misses))
+        closest = heapq.nsmallest(
+            MAX_NEAR_MISSES, closest, key=lambda candidate: (candidate.rank, candidate.entries[0])
+        )
     return [
         NearMiss(
-            instance=listings[0].instance,
-            fleet=listings[0].fleet,
-            gpu=messages.gpu(stock, stock.present),
+            instance=entries[0].instance,
+            fleet=entries[0].fleet,
+            gpu=messages.gpu(capacity, capacity.present),
             reasons=[
-                MissReason(code=each.name.lower(), message=_why(each, demand, stock)) for each in misses
+                MissReason(code=miss.name.lower(), message=_why(miss, demand, capacity)) for miss in misses
             ],
-            similar_instance_count=len(listings) - 1,
-            simulated=stock.simulated,
+            similar_instance_count=len(entries) - 1,
+            simulated=capacity.simulated,
         )
-        for _, listings, stock, misses in closest
+        for _, entries, capacity, misses in closest
     ]
 
 
@@ -66,19 +68,19 @@ def _distance(misses: list[Miss]) -> int:
     return sum(map(_DISTANCE.__getitem__, misses))
 
 
-def _rank(demand: Demand, stock: Stock, misses: list[Miss]) -> tuple[float, ...]:
+def _rank(demand: Demand, capacity: Capacity, misses: list[Miss]) -> tuple[float, ...]:
     spec = demand.gpu
     return (
         _distance(misses),
-        spec.memory_gb.gap_to(stock.kind.nominal_memory_gb) if spec.memory_gb else 0,
-        demand.memory_gb.gap_to(stock.memory_mib / 1024) if demand.memory_gb else 0,
-        demand.cpus.gap_to(stock.cpus) if demand.cpus else 0,
-        spec.count.gap_to(stock.idle),
+        spec.memory_gb.gap_to(capacity.kind.nominal_memory_gb) if spec.memory_gb else 0,
+        demand.memory_gb.gap_to(capacity.memory_mib / 1024) if demand.memory_gb else 0,
+        demand.cpus.gap_to(capacity.cpus) if demand.cpus else 0,
+        spec.count.gap_to(capacity.idle),
     )
 
 
-def _why(miss: Miss, demand: Demand, stock: Stock) -> str:
-    spec, kind = demand.gpu, stock.kind
+def _why(miss: Miss, demand: Demand, capacity: Capacity) -> str:
+    spec, kind = demand.gpu, capacity.kind
     match miss:
         case Miss.VENDOR:
             return f"the vendor is {kind.vendor}, not {spec.vendor}"
@@ -93,40 +95,40 @@ def _why(miss: Miss, demand: Demand, stock: Stock) -> str:
         case Miss.GPU_MEMORY:
             return "the size is unknown"
         case Miss.COUNT:
-            return f"it has {stock.present}, not {spec.count.in_words()}"
+            return f"it has {capacity.present}, not {spec.count.in_words()}"
         case Miss.GROUP:
-            return f"they go in groups of {stock.group}"
+            return f"they go in groups of {capacity.group}"
         case Miss.CPU | Miss.MEMORY:
-            return _host_share(miss, demand, stock)
-        case Miss.DRIVER if demand.driver and stock.platform.driver:
-            return f"the driver is {stock.platform.driver}, not {demand.driver.text}"
+            return _why_too_small(miss, demand, capacity)
+        case Miss.DRIVER if demand.driver and capacity.platform.driver:
+            return f"the driver is {capacity.platform.driver}, not {demand.driver.text}"
         case Miss.DRIVER:
             return "the driver's version is unknown"
         case Miss.CUDA:
-            verdict = cuda.judge(stock.platform, demand.cuda or ())
+            verdict = cuda.judge(capacity.platform, demand.cuda or ())
             least = verdict.least_driver
             return verdict.reason + (f", and it takes driver {least}" if least else "")
         case Miss.UNUSABLE:
-            return f"{stock.usable} of {stock.present} can take work{_need(demand, stock)}"
+            return f"{capacity.usable} of {capacity.present} can take work{_need(demand, capacity)}"
         case Miss.BUSY:
-            free = "idle" if stock.free_shares is None else "with a free share"
-            return f"{stock.idle} of {stock.present} {free}{_need(demand, stock)}"
+            free = "idle" if capacity.free_shares is None else "with a free share"
+            return f"{capacity.idle} of {capacity.present} {free}{_need(demand, capacity)}"
         case Miss.UNAVAILABLE:
-            return matching.obstacle(demand, stock)
+            return matching.obstacle(demand, capacity)
 
 
-def _need(demand: Demand, stock: Stock) -> str:
-    needed = matching.nearest_count(demand, stock)
+def _need(demand: Demand, capacity: Capacity) -> str:
+    needed = matching.nearest_count(demand, capacity)
     return f", and it takes {needed}" if needed > 1 else ""
 
 
-def _host_share(miss: Miss, demand: Demand, stock: Stock) -> str:
-    count = matching.nearest_count(demand, stock)
+def _why_too_small(miss: Miss, demand: Demand, capacity: Capacity) -> str:
+    count = matching.nearest_count(demand, capacity)
     if miss is Miss.CPU:
-        what, share, wanted, unit = "CPU count", float(stock.cpus_with(count)), demand.cpus, ""
+        what, amount, wanted, unit = "CPU count", float(capacity.cpus_with(count)), demand.cpus, ""
     else:
-        what, share, wanted, unit = "memory", stock.memory_mib_with(count) / 1024, demand.memory_gb, "GB"
-    if not share:
+        what, amount, wanted, unit = "memory", capacity.memory_mib_with(count) / 1024, demand.memory_gb, "GB"
+    if not amount:
         return f"the host's {what} is unknown"
     asked = (wanted or Range()).in_words(unit)
-    return f"the {what} that goes with {count} of them is {round(share, 2):g}{unit}, not {asked}"
+    return f"the {what} that goes with {count} of them is {round(amount, 2):g}{unit}, not {asked}"

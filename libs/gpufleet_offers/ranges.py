@@ -18,7 +18,7 @@ class SpecError(ValueError):
 
 @dataclass(frozen=True, slots=True)
 class Range:
-    """Both ends are inside."""
+    """A range of numbers that includes both ends."""
 
     low: float = 0
     high: float = math.inf

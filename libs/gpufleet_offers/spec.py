@@ -1,4 +1,4 @@
-"""What someone asks for, in dstack's grammar: `A100,H100:80GB:2..4`."""
+"""Parses what a user asks for. A GPU spec is in dstack's grammar: `A100,H100:80GB:2..4`."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -27,7 +27,7 @@ _IF_REPEATED = {
 
 @dataclass(frozen=True, slots=True)
 class GpuSpec:
-    """What is left out allows anything, even what is unknown."""
+    """The accelerators that a request accepts. A field that is left out allows anything, even unknown."""
 
     vendor: str = ""
     names: tuple[str, ...] = ()
@@ -37,7 +37,7 @@ class GpuSpec:
 
 @dataclass(frozen=True, slots=True)
 class Demand:
-    """Accelerators, and the share of their host that must go with them."""
+    """A GPU spec, with the CPUs, memory, driver and tolerations that must come with it."""
 
     gpu: GpuSpec = GpuSpec()
     cpus: Range | None = None
@@ -112,7 +112,7 @@ def _name(text: str) -> str:
 
 
 def _host_range(what: str, text: str, read: Callable[[str], Range]) -> Range:
-    """One value is a minimum, since a share of a host is hardly ever a round figure."""
+    """Parses a CPU or memory range. One value is a minimum, since hosts rarely divide evenly."""
     _check_length(what, text)
     token = text.replace(" ", "")
     try:

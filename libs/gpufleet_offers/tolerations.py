@@ -14,7 +14,10 @@ _KEY = rf"(?:[a-z0-9](?:[a-z0-9.-]{{0,251}}[a-z0-9])?/)?{_NAME}"
 
 @dataclass(frozen=True, slots=True)
 class Tolerations:
-    """A taint is `in` them if one has its key, and its value and effect where it gives those."""
+    """The taints that a request accepts.
+
+    A taint is `in` them if one toleration has its key, and also its value and effect where it gives those.
+    """
 
     texts: tuple[str, ...] = ()
 
@@ -52,7 +55,7 @@ def check_toleration(text: str) -> str:
 
 
 def _parts(text: str) -> tuple[str, str | None, str | None]:
-    """The key, value and effect. None is left out."""
+    """The key, value and effect. A part that is left out is None."""
     rest, colon, effect = text.partition(":")
     key, equals, value = rest.partition("=")
     return key, value if equals else None, effect if colon else None

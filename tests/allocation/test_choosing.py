@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.health_pb2 import HEALTH_STATUS_DEGRADED
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_offers import closeness, search
+from gpufleet_offers import search, topology
 from gpufleet_offers.choosing import choose
 from gpufleet_offers.spec import parse_demand
 from gpufleet_rpc import errors
@@ -58,10 +58,8 @@ def test_four_of_a_real_cube_mesh_are_all_on_nvlink(tree):
     serve(tree, query=f"index, uuid, name\n{rows}", topo=matrix)
     info = detect(tree).info
     ids = [each.id for each in choose(Instance(info=info), GpuRequest(spec="4"))]
-    scores = closeness.scores(ids, info.links)
-    assert all(
-        scores[one][other] >= closeness.FAST_LINK for one, other in itertools.combinations(range(4), 2)
-    )
+    scores = topology.link_scores(ids, info.links)
+    assert all(scores[one][other] >= topology.FAST_LINK for one, other in itertools.combinations(range(4), 2))
 
 
 def test_models_are_mixed_only_by_id():
@@ -131,7 +129,8 @@ def test_a_project_keeps_what_it_has():
 def test_what_is_offered_can_be_had_and_nothing_else(models, busy, blocks, spec):
     instance = host(models, busy=[each for each in busy if each < len(models)], blocks=blocks)
     offered = {
-        (each.gpu.name, each.gpu.count) for each in search.among([instance], parse_demand(gpu=spec)).offers
+        (each.gpu.name, each.gpu.count)
+        for each in search.all_offers([instance], parse_demand(gpu=spec)).offers
     }
     try:
         chosen = choose(instance, GpuRequest(spec=spec))
@@ -161,6 +160,6 @@ def test_soundness_comes_before_links_and_a_gpu_that_has_failed_is_last(models, 
     instance = host(models, islands=2)
     instance.health.accelerators.add(accelerator_id="g0").faults.add(code="xid_hardware")
     instance.health.accelerators.add(accelerator_id="g2", status=HEALTH_STATUS_DEGRADED)
-    notes = [note for offer in search.among([instance], parse_demand()).offers for note in offer.notes]
+    notes = [note for offer in search.all_offers([instance], parse_demand()).offers for note in offer.notes]
     assert notes == ["1 degraded", "1 failed lately"]
     assert numbers(instance, spec) == expected

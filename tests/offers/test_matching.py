@@ -8,7 +8,7 @@ from tests.support.offers import cards, host
 
 
 def ask(*instances, **specs):
-    return search.among(instances, parse_demand(**specs))
+    return search.all_offers(instances, parse_demand(**specs))
 
 
 def offered(*instances, **specs):

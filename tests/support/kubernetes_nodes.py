@@ -30,7 +30,7 @@ def offered(instance):
     """How many of each kind are available, or their free shares."""
     return {
         _kind(each.gpu): each.free_shares or each.available
-        for each in search.among([instance], Demand()).offers
+        for each in search.all_offers([instance], Demand()).offers
     }
 
 

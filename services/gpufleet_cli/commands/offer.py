@@ -69,7 +69,7 @@ def offer(
         from gpufleet_kubernetes import node_files
         from gpufleet_offers import search
 
-        reply = search.among(node_files.read(nodes), demand)
+        reply = search.all_offers(node_files.read(nodes), demand)
     _show(reply, output)
 
 

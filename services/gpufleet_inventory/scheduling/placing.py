@@ -7,12 +7,12 @@ from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
 from gpufleet_inventory.store.derived_index import DerivedIndex
 from gpufleet_inventory.store.instance_cache import InstanceCache
-from gpufleet_offers import choosing, closeness, search
+from gpufleet_offers import choosing, search, topology
+from gpufleet_offers.capacity import Capacity
 from gpufleet_offers.devices import devices
 from gpufleet_offers.index import Index
 from gpufleet_offers.near_misses import near_misses
 from gpufleet_offers.spec import Demand, GpuSpec
-from gpufleet_offers.stock import Stock
 from gpufleet_rpc import errors
 
 # So many of the best fits are compared by their links, and tried.
@@ -65,12 +65,12 @@ class Placer:
     ) -> errors.GpufleetError:
         """Why there are no candidates."""
         nearest = list(itertools.islice(await self._likely(request, fleet), _MOST_EXPLAINED))
-        shelves = (await self._offers.current()).shelves(fleet)
+        by_kind = (await self._offers.current()).by_kind(fleet)
         if request.accelerator_ids and not nearest:
             ids = ", ".join(map(errors.quoted, request.accelerator_ids[:3]))
             return errors.NotFoundError(f"No instance has {ids}. `gpufleet host show` lists a host's ids.")
         told = [str(_refusal(each, request, capability) or "") for each in nearest]
-        for miss in [] if told else near_misses(shelves, Demand(_counted(request)))[:_MOST_EXPLAINED]:
+        for miss in [] if told else near_misses(by_kind, Demand(_counted(request)))[:_MOST_EXPLAINED]:
             is_held = {reason.code for reason in miss.reasons} <= {"busy", "unusable"}
             held = _refusal(self._cache.find(miss.instance), request, capability) if is_held else None
             told.append(str(held or f"{miss.instance}: {'; '.join(each.message for each in miss.reasons)}."))
@@ -89,8 +89,8 @@ class Placer:
                 entry.instance for entry in self._cache.after_name("") if fleet in ("", entry.instance.fleet)
             )
             return (each for each in of_fleet if choosing.named(each.info.accelerators, first))
-        matches = sorted(search.matches((await self._offers.current()).shelves(fleet), demand), key=_fit)
-        names = dict.fromkeys(listing.instance for _, _, listings in matches for listing in listings)
+        matches = sorted(search.matches((await self._offers.current()).by_kind(fleet), demand), key=_fit)
+        names = dict.fromkeys(entry.instance for _, _, entries in matches for entry in entries)
         return (self._cache.find(name) for name in names if self._cache.is_taken(name))
 
 
@@ -101,27 +101,29 @@ def _counted(request: GpuRequest) -> GpuSpec:
     )
 
 
-def _fit(match: tuple[Stock, int, object]) -> tuple[int, ...]:
+def _fit(match: tuple[Capacity, int, object]) -> tuple[int, ...]:
     """Real, sound and whole cards first, on a host that need not be broken into, small before large."""
-    stock, count, _ = match
-    breaks_a_whole_host = count < stock.idle == stock.usable
-    kind, standing = stock.kind, stock.standing_with(count)
+    capacity, count, _ = match
+    breaks_a_whole_host = count < capacity.idle == capacity.usable
+    kind, health_rank = capacity.kind, capacity.health_rank_with(count)
     return (
-        stock.simulated,
-        standing,
+        capacity.simulated,
+        health_rank,
         bool(kind.profile),
         breaks_a_whole_host,
         kind.nominal_memory_gb,
-        stock.idle,
+        capacity.idle,
     )
 
 
 def _rank(instance: Instance, request: GpuRequest) -> tuple[int, ...]:
     ids = [each.id for each in choosing.choose(instance, request)]
-    standing = max((each.standing for each in devices(instance) if each.accelerator.id in ids), default=0)
-    matrix = closeness.scores(ids, instance.info.links)
-    is_slow = any(matrix[one][other] < closeness.FAST_LINK for one in range(len(ids)) for other in range(one))
-    return instance.simulated, standing, is_slow
+    health_rank = max(
+        (each.health_rank for each in devices(instance) if each.accelerator.id in ids), default=0
+    )
+    matrix = topology.link_scores(ids, instance.info.links)
+    is_slow = any(matrix[one][other] < topology.FAST_LINK for one in range(len(ids)) for other in range(one))
+    return instance.simulated, health_rank, is_slow
 
 
 def _refusal(instance: Instance, request: GpuRequest, capability: str) -> errors.GpufleetError | None:
