@@ -2,11 +2,11 @@
 
 import contextlib
 import http.client
+import importlib
 import json
 import re
 import resource
 import signal
-import socket
 import sys
 import time
 import uuid
@@ -176,5 +176,5 @@ def _step(data: bytes) -> Any:
 
 
 def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return int(listener.getsockname()[1])
+    # By name, as the tests are not typed.
+    return int(importlib.import_module("tests.support.ports").free_port())

@@ -1,7 +1,6 @@
 import os
 import pwd
 import threading
-import time
 
 import psutil
 import pytest
@@ -9,17 +8,11 @@ import pytest
 from gpufleet_accelerators import children
 from gpufleet_accelerators.children import Children
 from tests.support import needs
+from tests.support.waiting import until
 
 
 def run(script, seconds=20, user=None, among=None):
     return (among or Children()).run("tool", ["/bin/sh", "-c", script], os.environ, seconds, user)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 10
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return condition()
 
 
 def is_dead(pid):
@@ -37,7 +30,7 @@ def test_status_and_both_streams_even_if_not_utf8():
 def test_a_hung_tool_is_killed_with_its_children():
     output = run("trap '' TERM; sleep 60 & echo $!; wait", seconds=0.5)
     assert output.timed_out
-    assert wait_until(lambda: is_dead(int(output.stdout)))
+    until(lambda: is_dead(int(output.stdout)))
 
 
 def test_a_flood_is_cut_off():
@@ -48,7 +41,7 @@ def test_a_flood_is_cut_off():
 def test_a_grandchild_that_holds_the_pipes_delays_nothing():
     output = run("sleep 60 & echo $!")
     assert (output.status, output.timed_out) == (0, False)
-    assert wait_until(lambda: is_dead(int(output.stdout)))
+    until(lambda: is_dead(int(output.stdout)))
 
 
 def test_a_child_that_cannot_be_killed_gets_no_successor(monkeypatch):
@@ -60,13 +53,13 @@ def test_a_child_that_cannot_be_killed_gets_no_successor(monkeypatch):
         refused = run("echo ran", among=among)
     os.kill(stuck, 9)
     assert (refused.timed_out, refused.stdout) == (True, "")
-    assert wait_until(lambda: run("echo ran", among=among).stdout == "ran\n")
+    until(lambda: run("echo ran", among=among).stdout == "ran\n")
 
 
 def test_stopping_kills_what_runs_and_starts_no_more(tmp_path):
     among = Children()
     started = tmp_path / "started"
-    threading.Thread(target=lambda: wait_until(started.exists) and among.stop()).start()
+    threading.Thread(target=lambda: until(started.exists) and among.stop()).start()
     assert run(f"sleep 0.05; touch {started}; sleep 60", among=among).status == -9
     assert run("echo ran", among=among).stdout == ""
 

@@ -17,7 +17,7 @@ from gpufleet.inventory.v1.inventory_service_pb2 import ListInstancesResponse
 from gpufleet_cli.main import cli
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.devices import take_out_cards
-from tests.support.processes import free_address
+from tests.support.ports import free_address
 from tests.support.services import info_of, unknown_field
 
 

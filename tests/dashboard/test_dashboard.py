@@ -18,7 +18,8 @@ from gpufleet_inventory.store.transactions import Change, Transactions
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
 from tests.support.browser import PHONE, Tab, chromium
-from tests.support.processes import Shell, free_address
+from tests.support.ports import free_address
+from tests.support.processes import Shell
 from tests.support.services import info_of
 
 pytestmark = pytest.mark.xdist_group("browser")

@@ -7,15 +7,16 @@ from gpufleet.shim.v1.workload_service_pb2 import StreamLogsRequest
 from tests.support.containers import News, collect, project, service
 from tests.support.docker import private_engine
 from tests.support.services import refused
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, patiently
 
 pytestmark = pytest.mark.xdist_group("docker")
 
 
 async def read_until(call, text):
     news = News()
-    while text not in news.output():
-        news.append((await call.read()).progress)
+    async with patiently(lambda: f"{text!r} is not in {news.output()!r}"):
+        while text not in news.output():
+            news.append((await call.read()).progress)
     return news
 
 
@@ -135,9 +136,10 @@ async def test_logs(shim):
     await shim.apply(project(talker, service("other", "echo three >&2")))
     following = shim.stub.StreamLogs(StreamLogsRequest(project="demo", follow=True))
     printed = {}
-    while sum(map(len, printed.values())) < 22:
-        log = (await following.read()).log
-        printed[log.container, log.stderr] = printed.get((log.container, log.stderr), b"") + log.data
+    async with patiently(lambda: printed):
+        while sum(map(len, printed.values())) < 22:
+            log = (await following.read()).log
+            printed[log.container, log.stderr] = printed.get((log.container, log.stderr), b"") + log.data
     assert printed == {
         ("demo-app-1", False): b"one\ntwo\n",
         ("demo-app-2", False): b"one\ntwo\n",

@@ -24,7 +24,7 @@ from gpufleet_sim.tree import Tree
 from tests.support.hosts import unpack
 from tests.support.needs import corpus_file
 from tests.support.nvidia_smi import serve
-from tests.support.processes import free_address
+from tests.support.ports import free_address
 from tests.support.vendor_tools import add_tool
 from tests.support.waiting import until
 

@@ -13,7 +13,7 @@ import pytest
 from gpufleet_inventory.auth.authority import Authority
 from tests.support.docs import blocks
 from tests.support.needs import program
-from tests.support.processes import free_address
+from tests.support.ports import free_address
 from tests.support.waiting import until
 
 

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
 from gpufleet_rpc.addresses import parse_address
 from tests.support.joining import join
-from tests.support.processes import free_address
+from tests.support.ports import free_address
 
 
 class Ahead(datetime):

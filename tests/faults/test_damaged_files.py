@@ -16,7 +16,7 @@ from gpufleet_shim.containers import journal
 from gpufleet_shim.containers.host import Host
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.joining import join
-from tests.support.processes import free_address
+from tests.support.ports import free_address
 from tests.support.services import refused
 from tests.support.shims import Shim, get
 

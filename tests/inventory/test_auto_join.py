@@ -17,7 +17,7 @@ from gpufleet_rpc.errors import InvalidArgumentError
 from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.joining import Host, when_refused
-from tests.support.processes import free_address
+from tests.support.ports import free_address
 from tests.support.services import online, refused
 
 SECRET = "5" * 32

@@ -10,7 +10,7 @@ from gpufleet.inventory.v1.event_service_pb2_grpc import EventServiceStub
 from gpufleet_inventory.store import database
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError
 from tests.support.databases import Database
-from tests.support.processes import free_address
+from tests.support.ports import free_address
 from tests.support.services import info_of, refused
 from tests.support.waiting import eventually
 

@@ -23,7 +23,7 @@ from gpufleet_rpc import channels, keys, tls
 from gpufleet_rpc.addresses import TcpAddress
 from gpufleet_rpc.errors import FailedPreconditionError
 from tests.support.joining import Host, when_refused
-from tests.support.processes import free_address
+from tests.support.ports import free_address
 from tests.support.services import info_of, online, refused
 from tests.support.sshd import servers
 from tests.support.waiting import eventually

@@ -21,7 +21,7 @@ from gpufleet_inventory.hosts.observations import Facts
 from gpufleet_rpc import channels, limits, many_connections
 from tests.support import needs
 from tests.support.services import info_of, refused
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, patiently
 
 
 async def add_online(services, inventory, name):
@@ -146,8 +146,9 @@ async def test_the_gateway_drops_a_watcher_that_stops_reading(services, inventor
         await loop.sock_connect(stalled, (gateway.address.host, gateway.address.port))
         await loop.sock_sendall(stalled, b"GET /v1/instances:watch HTTP/1.1\r\nHost: localhost\r\n\r\n")
         received = b""
-        while b"\ndata: " not in received:
-            received += await loop.sock_recv(stalled, 4096)
+        async with patiently(lambda: received):
+            while b"\ndata: " not in received:
+                received += await loop.sock_recv(stalled, 4096)
         place = {"last-event-id": received.partition(b"\nid: ")[2].split()[0]}
 
         async def resumed_after_a_change():

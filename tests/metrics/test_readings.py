@@ -25,7 +25,7 @@ from gpufleet_shim import readings
 from gpufleet_sim.amd import add_amd
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.nvidia_smi import record_calls
-from tests.support.processes import free_address
+from tests.support.ports import free_address
 from tests.support.scraping import promtool, total
 from tests.support.waiting import PATIENCE, eventually, until
 

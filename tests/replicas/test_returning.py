@@ -17,7 +17,7 @@ from tests.support.backups import stopped_fleet as stopped_fleet
 from tests.support.fleets import Fleets
 from tests.support.joining import Host
 from tests.support.kubernetes import node
-from tests.support.processes import free_address
+from tests.support.ports import free_address
 from tests.support.replicas import evenly_shared
 from tests.support.scripted_kubernetes import server as server
 from tests.support.services import online, refused, unreachable

@@ -25,7 +25,7 @@ from tests.support.postgres import Postgres
 from tests.support.replicas import NAMES, add_peers, evenly_shared, shows
 from tests.support.services import ANY_PORT, info_of, refused
 from tests.support.stores import open_store
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, patiently
 
 
 async def is_accepted(inventory, secret):
@@ -70,8 +70,9 @@ async def test_a_notification_brings_changes_to_another_replicas_watch(services,
     added = await inventory.add("unix:/nowhere", "a", simulated=True)
     assert (await watch.read()).instances[0].id == added.id
     await inventory.remove("a")
-    while not (step := await watch.read()).removed_ids:
-        pass
+    async with patiently(lambda: "The watch has sent no removal."):
+        while not (step := await watch.read()).removed_ids:
+            pass
     assert step.removed_ids == [added.id]
 
 

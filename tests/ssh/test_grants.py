@@ -3,7 +3,7 @@ import subprocess
 
 from gpufleet_ssh import grants, tunnel
 from tests.support.needs import program
-from tests.support.processes import free_address
+from tests.support.ports import free_address
 
 
 async def test_many_applies_share_one_file(sshd, home, public_key, connect):

@@ -15,7 +15,8 @@ from pathlib import Path
 import psycopg
 
 from tests.support.needs import PROJECT
-from tests.support.processes import Process, free_address
+from tests.support.ports import free_address
+from tests.support.processes import Process
 from tests.support.waiting import until
 
 NODE_IP = "192.0.2.7"

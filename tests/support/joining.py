@@ -5,7 +5,7 @@ from gpufleet_rpc import keys
 from gpufleet_rpc.addresses import parse_address
 from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_sim.tree import Tree
-from tests.support.processes import free_address
+from tests.support.ports import free_address
 from tests.support.services import unreachable
 
 

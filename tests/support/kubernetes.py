@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from tests.support import needs
-from tests.support.processes import free_address
+from tests.support.ports import free_address
 from tests.support.waiting import until
 
 GPU = "nvidia.com/gpu"

@@ -11,7 +11,7 @@ from pathlib import Path
 import psycopg
 
 from tests.support import needs
-from tests.support.processes import free_address
+from tests.support.ports import free_address
 from tests.support.waiting import until
 
 # The server refuses to run as root.

@@ -3,19 +3,14 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.ports import free_address
 from tests.support.waiting import until
 
 GPUFLEET = str(Path(sys.executable).with_name("gpufleet"))
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 class Process:
@@ -43,7 +38,8 @@ class Process:
 
     def wait_for(self, text):
         until(lambda: text in self.stdout + self.stderr or self.popen.poll() is not None)
-        assert text in self.stdout + self.stderr, self.stderr
+        output = self.stdout + self.stderr
+        assert text in output, f"It ended with {self.popen.returncode} and never printed {text!r}:\n{output}"
 
     def stop(self, number=signal.SIGTERM):
         self.popen.send_signal(number)
@@ -83,14 +79,16 @@ class Shell:
         self._processes.append(Process([self.program, *map(str, arguments)], self.environment, prefix))
         return self._processes[-1]
 
-    def inventory(self, *arguments, listen="127.0.0.1:0"):
-        process = self.start("inventory", "--listen", listen, *arguments)
+    def inventory(self, *arguments, listen=None):
+        process = self.start("inventory", "--listen", listen or free_address(), *arguments)
         self.environment["GPUFLEET_SERVER"] = process.address
         return process
 
-    def shim(self, root, *arguments, listen="127.0.0.1:0"):
+    def shim(self, root, *arguments, listen=None):
         state_dir = self.folder / f"shim-{root.name}"
-        return self.start("shim", "--root", root, "--state-dir", state_dir, "--listen", listen, *arguments)
+        return self.start(
+            "shim", "--root", root, "--state-dir", state_dir, "--listen", listen or free_address(), *arguments
+        )
 
     def up(self, *arguments):
         anywhere = ("--listen", "127.0.0.1:0", "--server", "127.0.0.1:0", "--shim-listen", "127.0.0.1:0")

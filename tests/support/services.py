@@ -22,9 +22,14 @@ from gpufleet_rpc.addresses import TcpAddress
 from gpufleet_rpc.listening import Listen
 from gpufleet_rpc.tls import ClientTls, Trust
 from gpufleet_shim import app as shim
+from tests.support.ports import free_port
 from tests.support.waiting import eventually
 
 ANY_PORT = TcpAddress("127.0.0.1", 0)
+
+
+def _free_address():
+    return TcpAddress("127.0.0.1", free_port())
 
 
 def info_of(vendor="nvidia", name="H100", driver="570.86.15", count=1, hostname="peer"):
@@ -123,18 +128,20 @@ class Services:
     async def _own_stack(self):
         return await self._stack.enter_async_context(contextlib.AsyncExitStack())
 
-    async def shim(self, tree, listen=ANY_PORT, refresh=0.05, tls=False, **settings):
+    async def shim(self, tree, listen=None, refresh=0.05, tls=False, **settings):
         stack, state_dir = await self._own_stack(), self.folder / f"shim-{tree.root.name}"
-        config = shim.Config(Settings(tree.root, state_dir, **settings), Listen(listen, tls), refresh)
+        config = shim.Config(
+            Settings(tree.root, state_dir, **settings), Listen(listen or _free_address(), tls), refresh
+        )
         running = Running(stack, await stack.enter_async_context(shim.running(config)))
         running.state_dir = state_dir
         running.channel = await stack.enter_async_context(channels.connect(running.address))
         return running
 
-    async def inventory(self, listen=ANY_PORT, tls=False, **options):
+    async def inventory(self, listen=None, tls=False, **options):
         stack, state_dir = await self._own_stack(), self.folder / "state"
         config = inventory.Config(
-            state_dir, Listen(listen, tls), **{"database_url": self.database_url} | options
+            state_dir, Listen(listen or _free_address(), tls), **{"database_url": self.database_url} | options
         )
         address = await stack.enter_async_context(inventory.running(config))
         running = Inventory(stack, address)
@@ -152,16 +159,17 @@ class Services:
         running.http = await self._stack.enter_async_context(client)
         return running
 
-    async def peer(self, *serves, info=None, listen=ANY_PORT):
+    async def peer(self, *serves, info=None, listen=None):
         peer = Peer(serves, info or info_of())
         server = await self.plain_server(peer, listen=listen, with_health="no-health" not in serves)
         peer.stack, peer.address = server.stack, server.address
         return peer
 
-    async def plain_server(self, handler, listen=ANY_PORT, with_health=True):
+    async def plain_server(self, handler, listen=None, with_health=True):
         stack, server = await self._own_stack(), grpc.aio.server(handlers=[handler])
         if with_health:
             health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+        listen = listen or _free_address()
         address = TcpAddress(listen.host, server.add_insecure_port(str(listen)))
         await server.start()
         stack.push_async_callback(server.stop, None)

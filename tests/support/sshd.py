@@ -15,7 +15,7 @@ import psutil
 from gpufleet.inventory.v1.ssh_pb2 import SshHop
 from gpufleet_ssh import tunnel
 from tests.support.needs import TOOLS, missing
-from tests.support.processes import free_address
+from tests.support.ports import free_port
 from tests.support.waiting import until
 
 USER = getpass.getuser()
@@ -40,7 +40,7 @@ class Sshd:
         self.authorized_keys = self.home / ".ssh/authorized_keys"
         self.authorized_keys.parent.mkdir(parents=True)
         self.authorized_keys.write_text(f"{public_key}\n")
-        self.port = int(free_address().partition(":")[2])
+        self.port = free_port()
         self._variables = {"HOME": self.home, "PATH": session_path()} | variables
         self.start(*options)
 

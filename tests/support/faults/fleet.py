@@ -20,8 +20,9 @@ from gpufleet_sim.tree import Tree
 from tests.support import needs
 from tests.support.faults.disks import small_disk
 from tests.support.faults.relay import Relay
+from tests.support.ports import free_address
 from tests.support.postgres import Postgres
-from tests.support.processes import GPUFLEET, Process, free_address
+from tests.support.processes import GPUFLEET, Process
 from tests.support.waiting import eventually
 
 GPUS = 6
