@@ -6,11 +6,14 @@ import hashlib
 import importlib.metadata
 import importlib.util
 import io
-import re
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 import gpufleet
 
@@ -78,17 +81,20 @@ def this_build() -> Build:
 
 
 def is_newer(build: str, other: str) -> bool:
-    return _order(build) > _order(other)
+    """Compares the versions of two builds' names. Their fingerprints have no order."""
+    return _version(build) > _version(other)
 
 
 def project_name(requirement: str) -> str:
-    return re.sub(r"[._-]+", "-", re.split(r"[^\w.-]", requirement)[0]).lower()
+    return canonicalize_name(Requirement(requirement).name)
 
 
-def _order(build: str) -> tuple[list[int], bool]:
-    """Enough of PEP 440 for gpufleet's own versions: a pre-release comes before its release."""
-    release, *suffix = re.split(r"(?=[a-z])", build.partition("+")[0], maxsplit=1)
-    return [int(part) for part in re.findall(r"[0-9]{1,9}", release)], not suffix or "post" in suffix[0]
+def _version(build: str) -> Version:
+    try:
+        return Version(build.partition("+")[0])
+    except ValueError:
+        # A host may report anything. As the oldest version, its build gets replaced.
+        return Version("0.dev0")
 
 
 def _installed_files() -> Iterator[tuple[str, bytes]]:

@@ -6,6 +6,8 @@ import sysconfig
 import zipfile
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_ssh.builds import SHIM_DEPENDENCIES, project_name
 
@@ -17,7 +19,7 @@ def dependencies(folder: Path, architecture: str) -> list[Path]:
     chosen, names = [], list(SHIM_DEPENDENCIES)
     for name in names:
         for path in fitting:
-            if project_name(path.name.partition("-")[0]) == name:
+            if canonicalize_name(path.name.partition("-")[0]) == name:
                 chosen.append(path)
                 names += sorted(_requirements(path) - set(names))
     return chosen
@@ -35,6 +37,6 @@ def _requirements(wheel: Path) -> set[str]:
         with zipfile.ZipFile(wheel) as archive:
             name = min((name for name in archive.namelist() if name.endswith(".dist-info/METADATA")), key=len)
             required = email.message_from_bytes(archive.read(name)).get_all("Requires-Dist", [])
+        return {project_name(line) for line in required if "extra" not in line.partition(";")[2]}
     except (OSError, ValueError, zipfile.BadZipFile):
         raise FailedPreconditionError(f"{wheel} is not a readable wheel.") from None
-    return {project_name(each) for each in required if "extra" not in each.partition(";")[2]}

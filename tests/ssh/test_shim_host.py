@@ -60,18 +60,36 @@ async def test_the_probe_knows_the_shim_and_a_shared_home(sshd, public_key, conn
 
 def test_only_the_wheels_that_fit_are_sent(tmp_path):
     required = {
-        "grpcio-2-cp311-abi3-linux_aarch64": "Typing_Extensions~=4\nRequires-Dist: big; extra == 'x'",
+        "grpcio-2-cp311-abi3-linux_aarch64": "Typing_Extensions~=4.1\nRequires-Dist: big; extra == 'x'",
         "grpcio-2-cp311-abi3-linux_x86_64": "",
         "typing_extensions-4-py3-none-any": "",
         "big-2-py3-none-any": "",
     }
     for name, text in required.items():
         with zipfile.ZipFile(tmp_path / f"{name}.whl", "w") as wheel:
-            wheel.writestr("a.dist-info/METADATA", f"Requires-Dist: {text}")
+            wheel.writestr("a.dist-info/METADATA", text and f"Requires-Dist: {text}")
     assert [path.stem for path in wheels.dependencies(tmp_path, "aarch64")] == list(required)[::2]
 
 
 def test_versions_compare_as_numbers():
-    ordered = ["0.2.0+ff", "0.10.0rc1+aa", "0.10.0+00", "1.0.0+00"]
+    ordered = [
+        "0.2.0+ff",
+        "0.10.0.dev1+ff",
+        "0.10.0rc1+b",
+        "0.10.0rc2+a",
+        "0.10.0+00",
+        "0.10.0.post1+00",
+        "1.0.0+00",
+    ]
     assert all(map(builds.is_newer, ordered[1:], ordered))
+    assert not any(map(builds.is_newer, ordered, ordered[1:]))
     assert not builds.is_newer("0.2.0+ff", "0.2.0+00")
+    assert not builds.is_newer("0.2.0+00", "0.2.0+ff")
+
+
+@pytest.mark.parametrize(
+    "garbled", ["", "+ab", "ready", "9.9.\ufffd+ab", pytest.param("9" * 5000, id="huge")]
+)
+def test_a_garbled_build_is_older_than_any(garbled):
+    assert builds.is_newer("0.0.1+00", garbled)
+    assert not builds.is_newer(garbled, "0.0.1+00")
