@@ -1,18 +1,10 @@
-"""From a file's bytes to its text, whichever editor saved it."""
+"""Reads a text file in UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
 
-import codecs
+import json
 from pathlib import Path
 
 from gpufleet_documents.nodes import Place
 from gpufleet_rpc.errors import FailedPreconditionError
-
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -23,7 +15,7 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise FailedPreconditionError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > max_bytes:
         raise FailedPreconditionError(f"{path} is too large: the limit is {max_bytes:,} bytes.")
-    encoding = _encoding(data)
+    encoding = json.detect_encoding(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -34,12 +26,3 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 def place_after(path: Path, text: str) -> Place:
     return Place(path, text.count("\n") + 1, len(text) - text.rfind("\n"))
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    if data[:1] == b"\0":
-        return "utf-16-be"
-    return "utf-16-le" if data[1:2] == b"\0" else "utf-8"

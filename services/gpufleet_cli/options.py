@@ -2,6 +2,7 @@
 
 import functools
 import getpass
+import json
 import math
 import pwd
 import re
@@ -80,9 +81,9 @@ def _user_name() -> str:
 
 
 def read_pem(file: BinaryIO) -> str:
-    """PowerShell's `>` writes UTF-16."""
+    """The text of a PEM file. It may be in UTF-16, which PowerShell's `>` writes."""
     data = file.read(_MAX_PEM_BYTES)
-    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    return data.decode(json.detect_encoding(data), errors="replace")
 
 
 def finite(_context: click.Context, _parameter: click.Parameter, value: float | None) -> float | None:

@@ -29,7 +29,9 @@ def saved(tmp_path_factory):
     return save
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
+)
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("text", ["name: zoë\nports:\n  - 22\n", '{\n\t"name": "zoë",\n\t"ports": [22]\n}\n'])
 def test_however_it_was_saved(saved, encoding, newline, text):
