@@ -12,8 +12,10 @@ from typing import Any
 
 import grpc
 
-# It rests on gRPC's private code, so others are left alone. A test tells whether a new one still leaks.
-_CHECKED_RELEASES = ("1.86.",)
+from gpufleet_rpc import logs
+
+# The patch relies on gRPC's private code, so only these releases get it. pyproject.toml allows no other.
+CHECKED_RELEASES = ("1.86.",)
 
 # It starts the operations, waits for one future, and then reads their results and frees them.
 _Batch = Coroutine[asyncio.Future[None], None, None]
@@ -22,9 +24,15 @@ _Batch = Coroutine[asyncio.Future[None], None, None]
 @functools.cache
 def mend() -> None:
     """For the whole process, so not for a program that only uses the client."""
-    if grpc.__version__.startswith(_CHECKED_RELEASES):
+    if grpc.__version__.startswith(CHECKED_RELEASES):
         core: Any = importlib.import_module("grpc._cython.cygrpc")
         core.execute_batch = functools.partial(_execute_to_its_end, core.execute_batch)
+    else:
+        logs.logger("runtime").warning(
+            "gRPC's memory leak is not patched in this grpcio, so memory may grow with each failed call",
+            installed=grpc.__version__,
+            supported=", ".join(f"{release}*" for release in CHECKED_RELEASES),
+        )
 
 
 def _execute_to_its_end(execute: Callable[..., _Batch], *arguments: object) -> asyncio.Future[None]:

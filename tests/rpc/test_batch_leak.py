@@ -1,6 +1,7 @@
 """Each scenario runs in a process of its own, whose heap nothing else touches."""
 
 import asyncio
+import email
 import functools
 import itertools
 import os
@@ -12,10 +13,12 @@ from pathlib import Path
 
 import grpc
 import pytest
+from packaging.requirements import Requirement
 
 from benchmarks.heap import Heap
-from gpufleet_rpc import channels, lifecycle
+from gpufleet_rpc import batch_leak, channels, lifecycle
 from gpufleet_rpc.addresses import UnixAddress
+from gpufleet_ssh import builds
 
 TIMES = 200
 # The least that gRPC loses is 96 bytes.
@@ -75,6 +78,30 @@ def test_a_call_that_ends_badly_leaves_nothing_behind(scenario):
     environment = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert (float(done.stdout) < MAX_BYTES_A_TIME, done.stderr) == (True, ""), done.stdout
+
+
+def test_a_host_can_install_only_the_checked_releases():
+    build = builds.this_build()
+    metadata = email.message_from_bytes(build.files[f"gpufleet-{build.version}.dist-info/METADATA"])
+    required = map(Requirement, metadata.get_all("Requires-Dist"))
+    releases = [".".join(map(str, parts)) for parts in itertools.product(range(4), range(200), (0, 9))]
+    allowed = {
+        requirement.name: list(requirement.specifier.filter(releases))
+        for requirement in required
+        if requirement.name.startswith("grpcio")
+    }
+    checked = [release for release in releases if release.startswith(batch_leak.CHECKED_RELEASES)]
+    assert allowed == dict.fromkeys(["grpcio", "grpcio-health-checking", "grpcio-reflection"], checked)
+
+
+@pytest.mark.parametrize(("release", "warnings"), [(grpc.__version__, 0), ("9.0.0", 1)])
+def test_an_unchecked_release_gets_a_warning(release, warnings):
+    program = (
+        f"import grpc; grpc.__version__ = {release!r}\n"
+        "from gpufleet_rpc import batch_leak, logs; logs.configure('warning'); batch_leak.mend()"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert (done.stderr.count("leak is not patched"), done.stderr.count(release)) == (warnings, warnings)
 
 
 if __name__ == "__main__":
