@@ -22,6 +22,7 @@ BENCHMARKS = {
     "use": use.new_process,
     "cli": listing.cli,
     "gateway": listing.gateway,
+    "view": listing.basic_view,
     "offers": offers.first_page,
     "run": running.local_image,
     "apply": applying.again,

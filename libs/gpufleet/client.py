@@ -22,7 +22,7 @@ from gpufleet.inventory.v1 import metrics_service_pb2 as _metrics
 from gpufleet.inventory.v1 import offer_service_pb2 as _offers
 from gpufleet.inventory.v1 import project_service_pb2 as _projects
 from gpufleet.inventory.v1 import token_service_pb2 as _tokens
-from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_VIEW_UNSPECIFIED, Instance, InstanceView
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
 from gpufleet.inventory.v1.ssh_pb2 import SshHost
 from gpufleet_rpc import addresses, defaults, request_ids, tls, tokens
@@ -74,10 +74,18 @@ class Client:
         self._connection.close()
 
     def list_instances(
-        self, *, fleet: str = "", vendor: str = "", gpu: str = "", driver: str = ""
+        self,
+        *,
+        fleet: str = "",
+        vendor: str = "",
+        gpu: str = "",
+        driver: str = "",
+        view: InstanceView.ValueType = INSTANCE_VIEW_UNSPECIFIED,
     ) -> Iterator[Instance]:
-        """Every instance that passes the filters, in order of name."""
-        request = _instances.ListInstancesRequest(fleet=fleet, vendor=vendor, gpu=gpu, driver=driver)
+        """Every instance that passes the filters, in order of name. The default view is the full one."""
+        request = _instances.ListInstancesRequest(
+            fleet=fleet, vendor=vendor, gpu=gpu, driver=driver, view=view
+        )
         for page in self._pages(request, _instances.ListInstancesResponse):
             yield from page.instances
 
@@ -88,11 +96,18 @@ class Client:
         ).instance
 
     def watch_instances(
-        self, *, fleet: str = "", vendor: str = "", gpu: str = "", driver: str = "", resume_token: str = ""
+        self,
+        *,
+        fleet: str = "",
+        vendor: str = "",
+        gpu: str = "",
+        driver: str = "",
+        resume_token: str = "",
+        view: InstanceView.ValueType = INSTANCE_VIEW_UNSPECIFIED,
     ) -> Generator[_instances.WatchInstancesResponse, None, None]:
         """The fleet, and then each change, until the inventory goes away and `UnavailableError` is raised."""
         request = _instances.WatchInstancesRequest(
-            resume_token=resume_token, fleet=fleet, vendor=vendor, gpu=gpu, driver=driver
+            resume_token=resume_token, fleet=fleet, vendor=vendor, gpu=gpu, driver=driver, view=view
         )
         return self._connection.stream(request, _instances.WatchInstancesResponse)
 
@@ -104,12 +119,13 @@ class Client:
         gpu: str = "",
         driver: str = "",
         on_disconnect: Callable[[GpufleetError], object] | None = None,
+        view: InstanceView.ValueType = INSTANCE_VIEW_UNSPECIFIED,
     ) -> Generator[list[Instance], None, None]:
         """The whole list, now and after each change. Once begun, it outlasts lost connections."""
         filters = {"fleet": fleet, "vendor": vendor, "gpu": gpu, "driver": driver}
         follower = Follower(
-            lambda resume_token: self.watch_instances(resume_token=resume_token, **filters),
-            lambda: self.list_instances(**filters),
+            lambda resume_token: self.watch_instances(resume_token=resume_token, view=view, **filters),
+            lambda: self.list_instances(view=view, **filters),
         )
         return follower.states(on_disconnect)
 

@@ -11,6 +11,8 @@ import uvicorn
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
@@ -28,6 +30,8 @@ from gpufleet_rpc.request_counts import RequestCounts
 from gpufleet_rpc.tls import ServerTls, Trust
 
 _GRACE_SECONDS = 3
+# The fastest. A listing repeats itself so much that a higher level gains little.
+_GZIP_LEVEL = 1
 
 
 @dataclass(frozen=True)
@@ -121,6 +125,8 @@ def _application(proxy: Proxy, counts: RequestCounts) -> Starlette:
                 for path in paths
             ),
         ],
+        # It flushes after each part of a stream, so a watch's events are not held back.
+        middleware=[Middleware(GZipMiddleware, compresslevel=_GZIP_LEVEL, exclude_content_types=())],
         exception_handlers=dict.fromkeys(
             (HTTPException, GpufleetError, ClientDisconnect, Exception), failures.handle
         ),

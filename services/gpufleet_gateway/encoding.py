@@ -31,25 +31,25 @@ def dump(value: object) -> bytes:
 
 class Encoder:
     def __init__(self, max_bytes: int = MAX_REMEMBERED_BYTES) -> None:
-        self._remembered: OrderedDict[str, _Remembered] = OrderedDict()
+        self._remembered: OrderedDict[tuple[int, str], _Remembered] = OrderedDict()
         self._room = max_bytes
 
-    async def encode(self, reply: Message) -> bytes:
-        """Empties the reply's lists of resources."""
+    async def encode(self, reply: Message, view: int = 0) -> bytes:
+        """Empties the reply's lists of resources. Each view of a resource is remembered by itself."""
         lists: list[bytes] = []
         names = [field.name for field, _ in reply.ListFields() if _is_list_of_resources(field)]
         for name in names:
-            lists += (dump(name), b":[", b",".join(await self._resources(getattr(reply, name))), b"],")
+            lists += (dump(name), b":[", b",".join(await self._resources(getattr(reply, name), view)), b"],")
             reply.ClearField(name)
         rest = {name: value for name, value in to_dict(reply).items() if name not in names}
         if lists and not rest:
             lists[-1] = b"]"
         return b"".join((b"{", *lists, dump(rest)[1:]))
 
-    async def _resources(self, resources: Iterable[Message]) -> list[bytes]:
+    async def _resources(self, resources: Iterable[Message], view: int) -> list[bytes]:
         texts, conversions, count_before = [], 0, len(self._remembered)
         for resource in resources:
-            text, is_new = self._resource(resource)
+            text, is_new = self._resource(resource, view)
             texts.append(text)
             if is_new and (conversions := conversions + 1) % _CONVERSIONS_A_TURN == 0:
                 await asyncio.sleep(0)
@@ -61,15 +61,15 @@ class Encoder:
             self._forget_oldest()
         return texts
 
-    def _resource(self, resource: Any) -> tuple[bytes, bool]:
+    def _resource(self, resource: Any, view: int) -> tuple[bytes, bool]:
         # A revision would do, until a database is restored from a backup and uses its revisions again.
         fingerprint = hash(resource.SerializeToString())
-        known, text, _ = self._remembered.pop(resource.id, _Remembered())
+        known, text, _ = self._remembered.pop((view, resource.id), _Remembered())
         if known != fingerprint:
             self._room += len(text)
             text = dump(to_dict(resource))
             self._room -= len(text)
-        self._remembered[resource.id] = _Remembered(fingerprint, text, time.monotonic())
+        self._remembered[view, resource.id] = _Remembered(fingerprint, text, time.monotonic())
         while self._room < 0:
             self._forget_oldest()
         return text, known != fingerprint

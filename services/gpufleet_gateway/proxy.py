@@ -1,7 +1,8 @@
 """Passes one HTTP request to the inventory, and its reply back."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -19,6 +20,8 @@ CALL_SECONDS = 35.0
 # Keeps proxies from closing a quiet stream.
 HEARTBEAT_SECONDS = 15.0
 
+_Read = Callable[[], Awaitable[bytes]]
+
 
 class Proxy:
     def __init__(self, upstream: Upstream, *, needs_token: bool) -> None:
@@ -32,16 +35,18 @@ class Proxy:
 
     async def forward(self, route: Route, request: Request) -> Response:
         metadata = self._metadata(request)
-        data = (await decoding.request_message(route, request)).SerializeToString()
+        message = await decoding.request_message(route, request)
+        data, view = message.SerializeToString(), getattr(message, "view", 0)
         channel: Any = await self._upstream.channel()
         if route.method.server_streaming and request.method == "HEAD":
             return Response(media_type="text/event-stream")
         if route.method.server_streaming:
-            return await self._stream(route, channel.unary_stream(route.grpc_path)(data, metadata=metadata))
+            call = channel.unary_stream(route.grpc_path)(data, metadata=metadata)
+            return await self._stream(functools.partial(self._read, route, view, call), call)
         with self._upstream.explained():
             reply = await channel.unary_unary(route.grpc_path)(data, timeout=CALL_SECONDS, metadata=metadata)
         return Response(
-            await self._encode(route, route.reply_type.FromString(reply)), media_type="application/json"
+            await self._encode(route, view, route.reply_type.FromString(reply)), media_type="application/json"
         )
 
     async def ask(self, grpc_path: str, request: Request, seconds: float) -> bytes:
@@ -60,18 +65,18 @@ class Proxy:
         user = (limits.FORWARDED_FOR, address_of(request.scope))
         return (*request_ids.metadata(), *_credential(request), user)
 
-    async def _stream(self, route: Route, call: Any) -> Response:
-        reading = asyncio.ensure_future(self._read(route, call))
+    async def _stream(self, read: _Read, call: Any) -> Response:
+        reading = asyncio.ensure_future(read())
         # A refusal or a dead inventory should be an HTTP status like any other.
         await asyncio.wait(
             [reading, self._stopping], timeout=CALL_SECONDS, return_when=asyncio.FIRST_COMPLETED
         )
         if reading.done():
             reading.result()
-        events = self._events(route, call, reading)
+        events = self._events(read, call, reading)
         return StreamingResponse(events, headers={"X-Accel-Buffering": "no"}, media_type="text/event-stream")
 
-    async def _events(self, route: Route, call: Any, reading: asyncio.Future[bytes]) -> AsyncIterator[bytes]:
+    async def _events(self, read: _Read, call: Any, reading: asyncio.Future[bytes]) -> AsyncIterator[bytes]:
         try:
             while True:
                 either: list[asyncio.Future[Any]] = [reading, self._stopping]
@@ -82,7 +87,7 @@ class Proxy:
                     yield b":\n\n"
                 elif event := reading.result():
                     yield event
-                    reading = asyncio.ensure_future(self._read(route, call))
+                    reading = asyncio.ensure_future(read())
                 else:
                     return
         except errors.GpufleetError as error:
@@ -91,7 +96,7 @@ class Proxy:
             reading.cancel()
             call.cancel()
 
-    async def _read(self, route: Route, call: Any) -> bytes:
+    async def _read(self, route: Route, view: int, call: Any) -> bytes:
         """The next reply as a server-sent event. Empty at the end of the stream."""
         with self._upstream.explained():
             data = await call.read()
@@ -99,10 +104,12 @@ class Proxy:
             return b""
         reply = route.reply_type.FromString(data)
         resume_at = b"id: %b\n" % token.encode() if (token := getattr(reply, "resume_token", "")) else b""
-        return b"%bdata: %b\n\n" % (resume_at, await self._encode(route, reply))
+        return b"%bdata: %b\n\n" % (resume_at, await self._encode(route, view, reply))
 
-    async def _encode(self, route: Route, reply: Any) -> bytes:
-        return await self._encoder.encode(getattr(reply, route.reply_field) if route.reply_field else reply)
+    async def _encode(self, route: Route, view: int, reply: Any) -> bytes:
+        return await self._encoder.encode(
+            getattr(reply, route.reply_field) if route.reply_field else reply, view
+        )
 
 
 def _credential(request: Request) -> list[tuple[str, str]]:

@@ -4,6 +4,7 @@ It is one module, because the browser must be closed before the same worker runs
 """
 
 import contextlib
+import json
 import re
 import uuid
 
@@ -13,10 +14,13 @@ from playwright.sync_api import expect
 from gpufleet.common.v1 import problem_pb2, usage_pb2
 from gpufleet.inventory.v1 import kubernetes_pb2
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
+from gpufleet_inventory.hosts import basic_view
 from gpufleet_inventory.store import database
 from gpufleet_inventory.store.transactions import Change, Transactions
+from gpufleet_rpc.json_form import to_dict
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
+from tests.support import every_kind
 from tests.support.browser import PHONE, Tab, chromium
 from tests.support.ports import free_address
 from tests.support.processes import Shell
@@ -201,6 +205,33 @@ def test_a_changed_driver_shows_without_a_reload(demo, tab, page):
     expect(region(page, "Host")).to_contain_text("nvidia 580.82.07")
     expect(changes).to_have_count(2)
     assert tab.urls.count(demo.url) == 1
+
+
+def test_a_hosts_page_shows_changes_that_the_table_does_not(demo, page):
+    page.goto(f"{demo.url}#/hosts/mine")
+    expect(page.get_by_role("banner").get_by_role("status")).to_have_text("Live")
+    for kernel in ("7.1.1-first", "7.1.2-second"):
+        demo.tree.write("proc/sys/kernel/osrelease", kernel)
+        expect(region(page, "Host")).to_contain_text(kernel)
+
+
+def test_the_table_is_the_same_from_either_view(demo, tab, page, tmp_path):
+    instances = every_kind.instances(tmp_path)
+    page.goto(demo.url)
+    expect(row(page, "mine")).to_be_visible()
+    assert any("view=INSTANCE_VIEW_BASIC" in url for url in tab.urls)
+    rows = """async (text) => {
+        const names = ["cells", "devices", "record"].map((name) => import(`/dashboard/${name}.js`));
+        const [{ cells }, { ungrouped }, { recordOf }] = await Promise.all(names);
+        const records = JSON.parse(text).map(ungrouped).map(recordOf);
+        return JSON.stringify(records.map((record) => ({ ...record, cells: cells(record).outerHTML })));
+    }"""
+    from_full, from_basic = (
+        json.loads(page.evaluate(rows, json.dumps(list(map(to_dict, view)))))
+        for view in (instances, map(basic_view.of, instances))
+    )
+    assert any('class="split"' in record.get("cells", "") for record in from_full)
+    assert from_basic == from_full
 
 
 def test_allocations_show_live_with_their_holder(demo, page):

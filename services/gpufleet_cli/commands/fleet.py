@@ -8,7 +8,7 @@ import click
 
 from gpufleet.client import Client
 from gpufleet.errors import GpufleetError
-from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_VIEW_BASIC, INSTANCE_VIEW_FULL, Instance, InstanceView
 from gpufleet_cli import options
 from gpufleet_cli.output import print_json, print_lines, remark
 from gpufleet_cli.text import fleet as text
@@ -53,12 +53,13 @@ def fleet(client: Client, verbose: bool, watch: bool, output: str, **filters: st
         else:
             click.echo("No host passes these filters." if any(filters.values()) else _EMPTY)
 
+    view = INSTANCE_VIEW_BASIC if output == "text" else INSTANCE_VIEW_FULL
     if not watch:
-        show(list(client.list_instances(**filters)))
+        show(list(client.list_instances(view=view, **filters)))
         return
     shown = None
     with contextlib.suppress(KeyboardInterrupt):
-        for instances in _states(client, filters):
+        for instances in _states(client, view, filters):
             visible = (
                 instances if output == "json" else [text.row(each, verbose=verbose) for each in instances]
             )
@@ -71,7 +72,9 @@ def fleet(client: Client, verbose: bool, watch: bool, output: str, **filters: st
             shown = visible
 
 
-def _states(client: Client, filters: dict[str, str]) -> Iterator[list[Instance]]:
+def _states(
+    client: Client, view: InstanceView.ValueType, filters: dict[str, str]
+) -> Iterator[list[Instance]]:
     is_connected = True
 
     def on_disconnect(error: GpufleetError) -> None:
@@ -79,7 +82,7 @@ def _states(client: Client, filters: dict[str, str]) -> Iterator[list[Instance]]
         is_connected = False
         remark(f"{error} What is shown may be out of date. Trying again.")
 
-    for instances in client.follow_instances(on_disconnect=on_disconnect, **filters):
+    for instances in client.follow_instances(on_disconnect=on_disconnect, view=view, **filters):
         if not is_connected:
             remark("Connected again.")
         is_connected = True

@@ -1,5 +1,6 @@
 """The fleet's table."""
 
+import copy
 from collections.abc import Iterable, Iterator
 
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE, Instance
@@ -24,6 +25,7 @@ def table(instances: Iterable[Instance], *, verbose: bool) -> Iterator[str]:
 
 
 def row(instance: Instance, *, verbose: bool) -> list[str]:
+    instance = _ungrouped(instance)
     known = instance.HasField("info")
     # Hardware stays as it was when a host goes silent. Its health may not.
     is_gone = instance.status == INSTANCE_STATUS_UNREACHABLE
@@ -39,6 +41,21 @@ def row(instance: Instance, *, verbose: bool) -> list[str]:
             filter(None, (*_scheduling(instance), _cordons(instance), "" if is_gone else _busy(instance)))
         ),
     ]
+
+
+def _ungrouped(instance: Instance) -> Instance:
+    """Lists the basic view's accelerators one by one, as the full view does. Numbers stand in for ids."""
+    if not instance.accelerator_summary.groups:
+        return instance
+    listed = copy.deepcopy(instance)
+    for group in instance.accelerator_summary.groups:
+        members = (alike for alike in group.usage_groups for _ in range(alike.count))
+        for position, member in enumerate(members):
+            accelerator_id = group.ids[position] if group.ids else str(len(listed.info.accelerators))
+            listed.info.accelerators.add(id=accelerator_id).MergeFrom(group.accelerator)
+            if member.HasField("usage"):
+                listed.usage.accelerators.add(accelerator_id=accelerator_id).MergeFrom(member.usage)
+    return listed
 
 
 def _is_too_wide(header: list[str], rows: list[list[str]]) -> bool:

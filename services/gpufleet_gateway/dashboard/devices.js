@@ -15,6 +15,26 @@ export const STATES = {
 export const isSlice = (device) =>
   Boolean(device.parent_id || (device.profile && device.vendor === "nvidia"));
 
+/** Lists the basic view's accelerators one by one, as the full view does. Numbers stand in for ids. */
+export function ungrouped(instance) {
+  const groups = instance.accelerator_summary?.groups ?? [];
+  if (!groups.length) return instance;
+  const [accelerators, uses] = [[], []];
+  for (const { accelerator, usage_groups: usageGroups, ids } of groups) {
+    const members = usageGroups.flatMap(({ count, usage }) => Array(count).fill(usage));
+    members.forEach((use, position) => {
+      const id = ids[position] ?? String(accelerators.length);
+      accelerators.push({ ...accelerator, id });
+      if (use) uses.push({ ...use, accelerator_id: id });
+    });
+  }
+  const [info, usage] = [
+    { ...instance.info, accelerators },
+    { ...instance.usage, accelerators: uses },
+  ];
+  return { ...instance, info, usage };
+}
+
 /** Every accelerator. One that is `aside` takes no work by design, as a split card or a display's GPU. */
 export function devicesOf(instance) {
   const accelerators = instance.info?.accelerators ?? [];

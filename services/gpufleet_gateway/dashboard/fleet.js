@@ -1,13 +1,14 @@
 // The page's copy of the fleet, kept up to date by one watch.
 
 import { watch } from "./api.js";
+import { ungrouped } from "./devices.js";
 import { sleep } from "./pacing.js";
 import { recordOf } from "./record.js";
 
 const FIRST_RETRY_MS = 500;
 const LONGEST_RETRY_MS = 3000;
 
-/** Dispatches `change` when its hosts change, and `connection` when its connection does. */
+/** Dispatches `change` when a host changes, even in a detail, and `connection` when its connection does. */
 export class Fleet extends EventTarget {
   hosts = new Map();
   /** One of loading, live, lost and refused. */
@@ -33,7 +34,8 @@ export class Fleet extends EventTarget {
     let retryMs = FIRST_RETRY_MS;
     while (!signal.aborted) {
       try {
-        for await (const step of watch("instances:watch", { resume_token: this.#resumeToken }, signal)) {
+        const parameters = { view: "INSTANCE_VIEW_BASIC", resume_token: this.#resumeToken };
+        for await (const step of watch("instances:watch", parameters, signal)) {
           retryMs = FIRST_RETRY_MS;
           this.#apply(step);
         }
@@ -53,7 +55,7 @@ export class Fleet extends EventTarget {
     if (step.reset) [this.#unconfirmed, this.#resumeToken] = [new Set(this.hosts.keys()), ""];
     for (const id of step.removed_ids) this.hosts.delete(id);
     for (const instance of step.instances) {
-      this.hosts.set(instance.id, recordOf(instance));
+      this.hosts.set(instance.id, recordOf(ungrouped(instance)));
       this.#unconfirmed.delete(instance.id);
     }
     if (step.synced) {

@@ -13,7 +13,7 @@ import { recordOf } from "./record.js";
 import { topology } from "./topology.js";
 import { ago, NONE } from "./words.js";
 
-const [REST_MS, READINGS_MS] = [250, 2000];
+const [REST_MS, DETAILS_MS, READINGS_MS] = [250, 2000, 2000];
 const KEPT_SAMPLES = 60;
 
 export function hostPage({ main, fleet, name, signal }) {
@@ -28,6 +28,7 @@ export function hostPage({ main, fleet, name, signal }) {
     const { reply, error } = await get(path(), {}, signal);
     if (error && instance && error.status !== 404) return;
     const isFirst = !instance;
+    if (reply?.revision !== instance?.revision) past.refresh();
     instance = reply;
     if (error) patch(body, missing(name, error));
     draw();
@@ -46,10 +47,14 @@ export function hostPage({ main, fleet, name, signal }) {
   }
 
   const reload = coalesced(load, REST_MS, signal);
+  const reloadSeldom = coalesced(reload, DETAILS_MS, signal);
+  let record;
+  // The watch does not say whose details have changed, if the fleet's table does not show them.
   function onChange() {
-    if (fleet.find(instance?.id ?? name)?.revision === instance?.revision) return;
-    reload();
-    past.refresh();
+    const earlier = record;
+    record = fleet.find(instance?.id ?? name);
+    if (record === earlier) reloadSeldom();
+    else reload();
   }
 
   main.append(body, card("History", past.element));

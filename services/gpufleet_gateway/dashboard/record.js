@@ -20,7 +20,6 @@ export function recordOf(instance) {
     id,
     name,
     fleet,
-    revision: instance.revision,
     simulated: instance.simulated || Boolean(info?.simulated),
     // Hardware stays as it was when a host goes silent. Its health may not.
     verdict: status === "online" && health !== "unknown" ? health : status,

@@ -1,73 +1,115 @@
-"""Lists and watches: which instances a reader gets, in replies of what size."""
+"""Lists and watches instances: applies the filters and the view, and cuts the replies to size."""
 
 import re
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 
-from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_VIEW_BASIC, Instance, InstanceView
 from gpufleet.inventory.v1.inventory_service_pb2 import (
     ListInstancesRequest,
     ListInstancesResponse,
     WatchInstancesRequest,
     WatchInstancesResponse,
 )
+from gpufleet_inventory.hosts.basic_view import BasicIndex
+from gpufleet_inventory.store.derived_index import DerivedIndex
 from gpufleet_inventory.store.instance_cache import Entry, InstanceCache
 from gpufleet_rpc import paging
+from gpufleet_rpc.errors import InvalidArgumentError
 from gpufleet_rpc.paging import MAX_PAGE_BYTES, MAX_PAGE_SIZE
 
 # A watcher that stops reading holds on to one step.
 STEP_BYTES = 2**18
 
 
-def passes(instance: Instance, filters: ListInstancesRequest | WatchInstancesRequest) -> bool:
+class Queries:
+    """Answers listings and watches from the cache, in the full view or the basic one."""
+
+    def __init__(self, cache: InstanceCache) -> None:
+        self._cache = cache
+        self._basic = DerivedIndex(cache, BasicIndex)
+
+    async def list_page(self, request: ListInstancesRequest) -> bytes:
+        after, size = paging.position(request), paging.size(request)
+        basic = await self._current_basic() if _is_basic(request) else None
+        matching = (entry for entry in self._cache.after_name(after) if _passes(entry.instance, request))
+        page, more = next(_pages(_in_view(matching, basic), size, MAX_PAGE_BYTES))
+        rest = ListInstancesResponse(next_page_token=paging.token(page[-1].instance.name) if more else "")
+        return _repeated(ListInstancesResponse.INSTANCES_FIELD_NUMBER, page) + rest.SerializeToString()
+
+    async def watch(self, request: WatchInstancesRequest) -> AsyncIterator[bytes]:
+        """A watcher holds a revision and no queue, so a slow one costs nothing and skips to the latest."""
+        cache, is_basic = self._cache, _is_basic(request)
+        prefix = f"{cache.epoch}-basic" if is_basic else cache.epoch
+        place = re.fullmatch(rf"{prefix}\.([0-9]{{1,18}})", request.resume_token)
+        seen = int(place[1]) if place else None
+        while True:
+            basic = await self._current_basic() if is_basic else None
+            (matching, gone), seen = self._changes_after(seen, request, basic), cache.revision
+            for step in _steps(matching, gone, f"{prefix}.{seen}"):
+                yield step
+            if cache.revision == seen:
+                await cache.changed.wait()
+
+    def _changes_after(
+        self, revision: int | None, filters: WatchInstancesRequest, basic: BasicIndex | None
+    ) -> tuple[list[Entry], list[str] | None]:
+        """The instances to send, and the ids to drop. None for those means that it sends every instance."""
+        gone = None if revision is None else self._cache.removed_after(revision)
+        after = revision if revision and gone is not None else 0
+        matching = []
+        for entry in self._cache.changed_after(after):
+            if basic and not basic.has_changed(entry.instance, after):
+                continue
+            if _passes(entry.instance, filters):
+                matching.append(entry)
+            elif gone is not None:
+                gone.append(entry.instance.id)
+        return list(_in_view(matching, basic)), gone
+
+    async def _current_basic(self) -> BasicIndex:
+        """It agrees with the cache until the next `await`."""
+        while True:
+            revision = self._cache.revision
+            basic = await self._basic.current()
+            if self._cache.revision == revision:
+                return basic
+
+
+def _passes(instance: Instance, filters: ListInstancesRequest | WatchInstancesRequest) -> bool:
     if filters.fleet and instance.fleet != filters.fleet:
         return False
     vendor, gpu, driver = filters.vendor.lower(), filters.gpu.lower(), filters.driver
     if (vendor or gpu) and not any(
-        vendor in ("", each.vendor.lower())
-        and gpu in ("", each.name.lower(), f"{each.name}:{each.nominal_memory_gb}GB".lower())
-        for each in instance.info.accelerators
+        vendor in ("", device.vendor.lower())
+        and gpu in ("", device.name.lower(), f"{device.name}:{device.nominal_memory_gb}GB".lower())
+        for device in instance.info.accelerators
     ):
         return False
     return not driver or any(
-        vendor in ("", each.vendor.lower())
-        and (driver == each.module or re.match(rf"{re.escape(driver)}(?![0-9A-Za-z])", each.version))
-        for each in instance.info.drivers
+        vendor in ("", loaded.vendor.lower())
+        and (driver == loaded.module or re.match(rf"{re.escape(driver)}(?![0-9A-Za-z])", loaded.version))
+        for loaded in instance.info.drivers
     )
 
 
-def list_page(cache: InstanceCache, request: ListInstancesRequest) -> bytes:
-    matching = (
-        entry for entry in cache.after_name(paging.position(request)) if passes(entry.instance, request)
-    )
-    page, more = next(_pages(matching, paging.size(request), MAX_PAGE_BYTES))
-    rest = ListInstancesResponse(next_page_token=paging.token(page[-1].instance.name) if more else "")
-    return _repeated(ListInstancesResponse.INSTANCES_FIELD_NUMBER, page) + rest.SerializeToString()
+def _is_basic(request: ListInstancesRequest | WatchInstancesRequest) -> bool:
+    if request.view not in InstanceView.values():
+        raise InvalidArgumentError(
+            f"There is no view {request.view}. Use INSTANCE_VIEW_BASIC or INSTANCE_VIEW_FULL."
+        )
+    return request.view == INSTANCE_VIEW_BASIC
 
 
-async def watch(cache: InstanceCache, request: WatchInstancesRequest) -> AsyncIterator[bytes]:
-    """A watcher holds a revision and no queue, so a slow one costs nothing and skips to the latest."""
-    place = re.fullmatch(rf"{cache.epoch}\.([0-9]{{1,18}})", request.resume_token)
-    seen = int(place[1]) if place else 0
-    removed = cache.removed_after(seen) if place else None
-    while True:
-        changed, seen = cache.changed_after(0 if removed is None else seen), cache.revision
-        for step in _steps(changed, removed, f"{cache.epoch}.{seen}", request):
-            yield step
-        if cache.revision == seen:
-            await cache.changed.wait()
-        removed = cache.removed_after(seen)
+def _in_view(entries: Iterable[Entry], basic: BasicIndex | None) -> Iterator[Entry]:
+    return (Entry(entry.instance, basic.serialized(entry.instance)) if basic else entry for entry in entries)
 
 
-def _steps(
-    changed: list[Entry], removed: list[str] | None, resume_token: str, filters: WatchInstancesRequest
-) -> Iterator[bytes]:
-    matching = [entry for entry in changed if passes(entry.instance, filters)]
-    kept = {entry.instance.id for entry in matching}
-    gone = [] if removed is None else removed + [e.instance.id for e in changed if e.instance.id not in kept]
-    while len(gone) > MAX_PAGE_SIZE:
+def _steps(matching: list[Entry], gone: list[str] | None, resume_token: str) -> Iterator[bytes]:
+    """Without a list of what is gone, the watcher starts afresh."""
+    while gone and len(gone) > MAX_PAGE_SIZE:
         yield WatchInstancesResponse(removed_ids=gone[:MAX_PAGE_SIZE]).SerializeToString()
         del gone[:MAX_PAGE_SIZE]
-    rest = WatchInstancesResponse(reset=removed is None, removed_ids=gone)
+    rest = WatchInstancesResponse(reset=gone is None, removed_ids=gone)
     for page, more in _pages(iter(matching), MAX_PAGE_SIZE, STEP_BYTES):
         if not more:
             rest.synced, rest.resume_token = True, resume_token

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from gpufleet.inventory.v1 import inventory_service_pb2 as api
 from gpufleet_inventory.auth.authority import Authority
 from gpufleet_inventory.auth.intents import Intents
-from gpufleet_inventory.hosts import queries
 from gpufleet_inventory.hosts.dialing import Dialer, Route
+from gpufleet_inventory.hosts.queries import Queries
 from gpufleet_inventory.hosts.registry import Registry
 from gpufleet_inventory.store.event_kinds import Kind
 from gpufleet_inventory.store.state_store import StateStore
@@ -19,19 +19,20 @@ class Inventory:
         self, store: StateStore, registry: Registry, authority: Authority, dialer: Dialer, intents: Intents
     ) -> None:
         self._cache = store.cache
+        self._queries = Queries(store.cache)
         self._intents = intents
         self._registry = registry
         self._authority = authority
         self._dialer = dialer
 
     async def ListInstances(self, request: api.ListInstancesRequest) -> Reply:
-        return queries.list_page(self._cache, request)
+        return await self._queries.list_page(request)
 
     async def GetInstance(self, request: api.GetInstanceRequest) -> Reply:
         return api.GetInstanceResponse(instance=self._cache.find(request.name))
 
     def WatchInstances(self, request: api.WatchInstancesRequest) -> AsyncIterator[Reply]:
-        return queries.watch(self._cache, request)
+        return self._queries.watch(request)
 
     async def AddInstance(self, request: api.AddInstanceRequest) -> Reply:
         return await self._registry.add(request)

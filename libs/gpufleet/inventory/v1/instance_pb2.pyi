@@ -3,9 +3,11 @@
 isort:skip_file
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from gpufleet.common.v1 import accelerator_pb2 as _accelerator_pb2
 from gpufleet.common.v1 import health_pb2 as _health_pb2
@@ -23,6 +25,40 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _InstanceView:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _InstanceViewEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_InstanceView.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    INSTANCE_VIEW_UNSPECIFIED: _InstanceView.ValueType  # 0
+    """The same as INSTANCE_VIEW_FULL."""
+    INSTANCE_VIEW_BASIC: _InstanceView.ValueType  # 1
+    """What a table of the fleet needs: `id`, `name`, `revision`, `fleet`, `status`, `status_message`,
+    `address`, `simulated`, `observe_only`, `gpu_driver`, `kubernetes` and `accelerator_summary`. Of
+    `health` it has `status`, and of `usage` it has `cordon_reason` and `containers_unknown`. Of `info` it
+    has `addresses`, `drivers`, `simulated`, `wsl`, and each problem's `code`, `severity` and `vendor`.
+    An inventory of release 0.1.0 sends the full view instead, which has no `accelerator_summary`.
+    """
+    INSTANCE_VIEW_FULL: _InstanceView.ValueType  # 2
+    """All that is known."""
+
+class InstanceView(_InstanceView, metaclass=_InstanceViewEnumTypeWrapper):
+    """How much of each instance a listing or a watch sends."""
+
+INSTANCE_VIEW_UNSPECIFIED: InstanceView.ValueType  # 0
+"""The same as INSTANCE_VIEW_FULL."""
+INSTANCE_VIEW_BASIC: InstanceView.ValueType  # 1
+"""What a table of the fleet needs: `id`, `name`, `revision`, `fleet`, `status`, `status_message`,
+`address`, `simulated`, `observe_only`, `gpu_driver`, `kubernetes` and `accelerator_summary`. Of
+`health` it has `status`, and of `usage` it has `cordon_reason` and `containers_unknown`. Of `info` it
+has `addresses`, `drivers`, `simulated`, `wsl`, and each problem's `code`, `severity` and `vendor`.
+An inventory of release 0.1.0 sends the full view instead, which has no `accelerator_summary`.
+"""
+INSTANCE_VIEW_FULL: InstanceView.ValueType  # 2
+"""All that is known."""
+Global___InstanceView: _TypeAlias = InstanceView  # noqa: Y015
 
 class _InstanceStatus:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -78,6 +114,7 @@ class Instance(_message.Message):
     KUBERNETES_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     OBSERVE_ONLY_FIELD_NUMBER: _builtins.int
+    ACCELERATOR_SUMMARY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Made by the inventory. It never changes, and is never used again."""
     name: _builtins.str
@@ -140,6 +177,10 @@ class Instance(_message.Message):
     def kubernetes(self) -> _kubernetes_pb2.KubernetesNode:
         """Set if it is a Kubernetes node, which has no shim."""
 
+    @_builtins.property
+    def accelerator_summary(self) -> Global___AcceleratorSummary:
+        """Set in the basic view alone, in place of `info.accelerators` and `usage.accelerators`."""
+
     def __init__(
         self,
         *,
@@ -163,10 +204,11 @@ class Instance(_message.Message):
         kubernetes: _kubernetes_pb2.KubernetesNode | None = ...,
         blocks: _builtins.int | None = ...,
         observe_only: _builtins.bool = ...,
+        accelerator_summary: Global___AcceleratorSummary | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "_shim_id", b"_shim_id", "_status_message", b"_status_message", "blocks", b"blocks", "certificate", b"certificate", "create_time", b"create_time", "gpu_driver", b"gpu_driver", "health", b"health", "info", b"info", "kubernetes", b"kubernetes", "shim_id", b"shim_id", "ssh", b"ssh", "status_message", b"status_message", "status_time", b"status_time", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "_shim_id", b"_shim_id", "_status_message", b"_status_message", "accelerator_summary", b"accelerator_summary", "blocks", b"blocks", "certificate", b"certificate", "create_time", b"create_time", "gpu_driver", b"gpu_driver", "health", b"health", "info", b"info", "kubernetes", b"kubernetes", "shim_id", b"shim_id", "ssh", b"ssh", "status_message", b"status_message", "status_time", b"status_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "_shim_id", b"_shim_id", "_status_message", b"_status_message", "address", b"address", "blocks", b"blocks", "certificate", b"certificate", "create_time", b"create_time", "fleet", b"fleet", "gpu_driver", b"gpu_driver", "health", b"health", "id", b"id", "info", b"info", "kubernetes", b"kubernetes", "name", b"name", "observe_only", b"observe_only", "revision", b"revision", "shim_id", b"shim_id", "simulated", b"simulated", "ssh", b"ssh", "status", b"status", "status_message", b"status_message", "status_time", b"status_time", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "_shim_id", b"_shim_id", "_status_message", b"_status_message", "accelerator_summary", b"accelerator_summary", "address", b"address", "blocks", b"blocks", "certificate", b"certificate", "create_time", b"create_time", "fleet", b"fleet", "gpu_driver", b"gpu_driver", "health", b"health", "id", b"id", "info", b"info", "kubernetes", b"kubernetes", "name", b"name", "observe_only", b"observe_only", "revision", b"revision", "shim_id", b"shim_id", "simulated", b"simulated", "ssh", b"ssh", "status", b"status", "status_message", b"status_message", "status_time", b"status_time", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__blocks: _TypeAlias = _typing.Literal["blocks"]  # noqa: Y015
     _WhichOneofArgType__blocks: _TypeAlias = _typing.Literal["_blocks", b"_blocks"]  # noqa: Y015
@@ -182,6 +224,102 @@ class Instance(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__status_message) -> _WhichOneofReturnType__status_message | None: ...
 
 Global___Instance: _TypeAlias = Instance  # noqa: Y015
+
+@_typing.final
+class AcceleratorSummary(_message.Message):
+    """A host's accelerators and their use, with what repeats said once."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUPS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___AcceleratorGroup]:
+        """In the order of `InstanceInfo.accelerators`."""
+
+    def __init__(
+        self,
+        *,
+        groups: _abc.Iterable[Global___AcceleratorGroup] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AcceleratorSummary: _TypeAlias = AcceleratorSummary  # noqa: Y015
+
+@_typing.final
+class AcceleratorGroup(_message.Message):
+    """Consecutive accelerators that are alike."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: _builtins.int
+    ACCELERATOR_FIELD_NUMBER: _builtins.int
+    USAGE_GROUPS_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    """How many they are."""
+    @_builtins.property
+    def accelerator(self) -> _accelerator_pb2.Accelerator:
+        """What they share: `vendor`, `name`, `nominal_memory_gb`, `parent_id`, `profile` and every flag. Without
+        a name it has `product` and `pci_id`, and with a profile it has `pci_address`.
+        """
+
+    @_builtins.property
+    def usage_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___UsageGroup]:
+        """Their use, in order. The counts add up to `count`."""
+
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each one's `Accelerator.id`. Empty unless other fields refer to ids, as on a Kubernetes node and on a
+        host with MIG slices.
+        """
+
+    def __init__(
+        self,
+        *,
+        count: _builtins.int = ...,
+        accelerator: _accelerator_pb2.Accelerator | None = ...,
+        usage_groups: _abc.Iterable[Global___UsageGroup] | None = ...,
+        ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accelerator", b"accelerator"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator", b"accelerator", "count", b"count", "ids", b"ids", "usage_groups", b"usage_groups"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AcceleratorGroup: _TypeAlias = AcceleratorGroup  # noqa: Y015
+
+@_typing.final
+class UsageGroup(_message.Message):
+    """Consecutive accelerators that are used alike."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    """How many they are."""
+    @_builtins.property
+    def usage(self) -> _usage_pb2.AcceleratorUsage:
+        """The use of each, without `accelerator_id` and the holders' `pid`. Unset when unknown."""
+
+    def __init__(
+        self,
+        *,
+        count: _builtins.int = ...,
+        usage: _usage_pb2.AcceleratorUsage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UsageGroup: _TypeAlias = UsageGroup  # noqa: Y015
 
 @_typing.final
 class Certificate(_message.Message):

@@ -32,6 +32,7 @@ class ListInstancesRequest(_message.Message):
     VENDOR_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
     DRIVER_FIELD_NUMBER: _builtins.int
+    VIEW_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """At most this many instances, from 1 to 1000. 0 stands for 100."""
     page_token: _builtins.str
@@ -46,6 +47,8 @@ class ListInstancesRequest(_message.Message):
     """Only hosts with this driver version, or one that begins with these parts: `570` finds `570.86.15`.
     A module's name, such as `amdgpu`, finds every version.
     """
+    view: _instance_pb2.InstanceView.ValueType
+    """How much of each instance to send. The full view if unset."""
     def __init__(
         self,
         *,
@@ -55,10 +58,11 @@ class ListInstancesRequest(_message.Message):
         vendor: _builtins.str = ...,
         gpu: _builtins.str = ...,
         driver: _builtins.str = ...,
+        view: _instance_pb2.InstanceView.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["driver", b"driver", "fleet", b"fleet", "gpu", b"gpu", "page_size", b"page_size", "page_token", b"page_token", "vendor", b"vendor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["driver", b"driver", "fleet", b"fleet", "gpu", b"gpu", "page_size", b"page_size", "page_token", b"page_token", "vendor", b"vendor", "view", b"view"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -149,6 +153,7 @@ class WatchInstancesRequest(_message.Message):
     VENDOR_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
     DRIVER_FIELD_NUMBER: _builtins.int
+    VIEW_FIELD_NUMBER: _builtins.int
     resume_token: _builtins.str
     """Resumes a watch: the last `resume_token` received. Empty starts afresh."""
     fleet: _builtins.str
@@ -159,6 +164,10 @@ class WatchInstancesRequest(_message.Message):
     """Only hosts with an accelerator of this short name."""
     driver: _builtins.str
     """Only hosts with this driver version."""
+    view: _instance_pb2.InstanceView.ValueType
+    """How much of each instance to send. In the basic view, a change that alters nothing in it but
+    `revision` may come as a step without that instance. A token from the other view starts afresh.
+    """
     def __init__(
         self,
         *,
@@ -167,10 +176,11 @@ class WatchInstancesRequest(_message.Message):
         vendor: _builtins.str = ...,
         gpu: _builtins.str = ...,
         driver: _builtins.str = ...,
+        view: _instance_pb2.InstanceView.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["driver", b"driver", "fleet", b"fleet", "gpu", b"gpu", "resume_token", b"resume_token", "vendor", b"vendor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["driver", b"driver", "fleet", b"fleet", "gpu", b"gpu", "resume_token", b"resume_token", "vendor", b"vendor", "view", b"view"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -197,7 +207,7 @@ class WatchInstancesResponse(_message.Message):
     """Names the watcher's place, when `synced` is set."""
     @_builtins.property
     def instances(self) -> _containers.RepeatedCompositeFieldContainer[_instance_pb2.Instance]:
-        """Instances that are new or changed, each whole."""
+        """Instances that are new or changed, each with all that the view has."""
 
     @_builtins.property
     def removed_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
