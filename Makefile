@@ -3,7 +3,8 @@ SEEDS ?= 20
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup --quiet
-SLOW := $(addprefix tests/,clients dashboard deployment end_to_end faults replicas kubernetes/test_cluster.py)
+SLOW := $(addprefix tests/,clients dashboard deployment end_to_end faults replicas kubernetes/test_cluster.py \
+	compatibility/test_mixed_releases.py compatibility/test_upgrading.py)
 # Without cached bytecode, every command and every process of the tests would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -16,6 +16,7 @@ from gpufleet_sim.nvidia import add_nvidia
 from tests.support import stored_fleet
 from tests.support.hosts import detect
 from tests.support.services import online
+from tests.support.stored_fleet import holds_all_of
 
 
 @pytest.fixture(params=sorted(each.name for each in stored_fleet.RELEASES.iterdir()))
@@ -25,15 +26,6 @@ def release(request, monkeypatch):
     monkeypatch.setattr("gpufleet_inventory.store.receipts.RECEIPT_SECONDS", 10**9)
     monkeypatch.setattr("gpufleet_shim.book.ANSWER_SECONDS", 10**9)
     return stored_fleet.RELEASES / request.param
-
-
-def holds_all_of(now, then):
-    """A later release may add fields."""
-    if isinstance(then, dict):
-        return all(name in now and holds_all_of(now[name], each) for name, each in then.items())
-    if isinstance(then, list):
-        return len(now) == len(then) and all(map(holds_all_of, now, then))
-    return now == then
 
 
 def test_this_release_has_left_its_files():

@@ -54,6 +54,15 @@ def portable_host(services):
         yield host
 
 
+def holds_all_of(now, then):
+    """A later release may add fields."""
+    if isinstance(then, dict):
+        return all(name in now and holds_all_of(now[name], each) for name, each in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(holds_all_of, now, then))
+    return now == then
+
+
 def answers(client):
     lists = {
         "instances": client.list_instances(),
