@@ -3,12 +3,12 @@ SEEDS ?= 20
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup --quiet
-SLOW := $(addprefix tests/,clients dashboard deployment end_to_end faults replicas kubernetes/test_cluster.py \
+SLOW := $(addprefix tests/,clients dashboard deployment end_to_end replicas kubernetes/test_cluster.py \
 	compatibility/test_mixed_releases.py compatibility/test_upgrading.py)
 # Without cached bytecode, every command and every process of the tests would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install tools run demo test test-slow test-gpu test-postgresql faults soak lint format protos proto-image bench constraints
+.PHONY: install tools run demo test test-slow test-faults test-gpu test-postgresql faults soak lint format protos proto-image bench constraints
 
 install: $(INSTALLED)
 
@@ -43,17 +43,20 @@ demo: install
 	$(BIN)/gpufleet up --demo
 
 test: install
-	$(PYTEST) $(addprefix --ignore ,$(SLOW))
+	$(PYTEST) $(addprefix --ignore ,$(SLOW) tests/faults)
 
 test-slow: install
 	$(PYTEST) $(SLOW)
+
+test-faults: install
+	$(PYTEST) tests/faults
 
 # Holds gpufleet against nvidia-smi on this machine's own GPUs.
 test-gpu: install
 	$(BIN)/pytest tests/hardware --quiet
 
 faults: install
-	GPUFLEET_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/faults --quiet
+	GPUFLEET_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/faults/test_seeds.py --quiet
 
 soak: install
 	$(BIN)/python -m benchmarks.soak
