@@ -19,13 +19,15 @@ from gpufleet_rpc.addresses import Address, TcpAddress, parse_address
 from gpufleet_rpc.errors import InvalidArgumentError
 
 _Decorator = Callable[[Callable[..., None]], Callable[..., None]]
-# Links stay as they are, since a renewal may point them elsewhere.
+# Symbolic links are not resolved, since renewing a certificate may point them elsewhere.
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _MAX_PEM_BYTES = 2**16
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600, "w": 7 * 24 * 3600}
 
 
 class AddressType(click.ParamType[Address]):
+    """A parameter that is `host:port` or `unix:PATH`."""
+
     name = "addr"
 
     def __init__(self, *, any_port: bool = False, tcp_only: bool = False) -> None:
@@ -43,7 +45,7 @@ class AddressType(click.ParamType[Address]):
 
 
 class Text(click.ParamType[str]):
-    """A string that can be sent. A shell can pass bytes that are not UTF-8."""
+    """A parameter of printable text. It refuses bytes that are not UTF-8, which a shell can pass."""
 
     name = "name"
 
@@ -54,15 +56,19 @@ class Text(click.ParamType[str]):
 
 
 class InstanceName(Text):
+    """An instance's name, with shell completion."""
+
     def shell_complete(self, ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:
         from click.shell_completion import CompletionItem
 
-        from gpufleet_cli.completing import instance_names
+        from gpufleet_cli.completion import instance_names
 
         return list(map(CompletionItem, instance_names(ctx.params, incomplete)))
 
 
 class Duration(click.ParamType[timedelta]):
+    """A length of time, such as `90s` or `1h30m`."""
+
     name = "duration"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> timedelta:

@@ -1,4 +1,4 @@
-"""Real shims over simulated hardware, in the inventory for as long as they run."""
+"""Runs real shims on simulated hardware, and keeps them in the inventory while they run."""
 
 import asyncio
 import contextlib
@@ -44,13 +44,13 @@ async def demo(client: Client) -> AsyncIterator[list[Instance]]:
         models = {model.name: model for model in (fleet.DEMO_UNREACHABLE, *fleet.DEMO)}
         upgraded = models.pop(fleet.DEMO_BEFORE_UPGRADE.name)
         added = [
-            await simulation.add_host(name, await simulation.detect(each)) for name, each in models.items()
+            await simulation.add_host(name, await simulation.detect(model)) for name, model in models.items()
         ]
         added.append(await simulation.add_changed_host(fleet.DEMO_BEFORE_UPGRADE, upgraded))
         added.append(await simulation.add_older_shim(fleet.DEMO_OLDER_SHIM))
         seen = [
-            await waiting.until_status_is(client, each, INSTANCE_STATUS_ONLINE, _WAIT_SECONDS)
-            for each in added
+            await waiting.until_status_is(client, instance, INSTANCE_STATUS_ONLINE, _WAIT_SECONDS)
+            for instance in added
         ]
         await asyncio.to_thread(_borrow_gpus, client, upgraded.name)
         await simulation.stop_shim(seen[0].name)
@@ -172,13 +172,16 @@ class _Simulation:
 
 
 def _borrow_gpus(client: Client, name: str) -> None:
-    """For the history's sake alone, so a failure does not stop the demo."""
+    """Allocates and releases GPUs, so that the demo's history has such events. A failure is ignored."""
     with contextlib.suppress(GpufleetError):
         client.release(client.allocate("2", instance=name, owner="demo").id)
 
 
 def _with_progress(doing: str, hosts: Sequence[_Item], *, is_quiet: bool) -> Iterator[_Item]:
-    """A simulation's processes keep about one pace, so the first speaks for all."""
+    """Yields the hosts and reports progress.
+
+    Worker processes keep about the same pace, so only the first reports.
+    """
     due = 0.0
     for done, host in enumerate(hosts):
         if not is_quiet and len(hosts) > _MANY_HOSTS and time.monotonic() >= due:

@@ -1,4 +1,4 @@
-"""Waiting for the inventory to have looked at an instance. When the time is up, it is returned as it is."""
+"""Waits for an instance to reach some state. After the timeout, it is returned as it is."""
 
 import asyncio
 from collections.abc import Callable
@@ -13,8 +13,8 @@ _PAUSE_SECONDS = 0.05
 
 
 def until_contacted(client: Client, instance: Instance, seconds: float) -> Instance:
-    asking = tenacity.Retrying(**_until(lambda now: now.status != INSTANCE_STATUS_PENDING, seconds))
-    return asking(client.get_instance, instance.id)
+    retrying = tenacity.Retrying(**_until(lambda now: now.status != INSTANCE_STATUS_PENDING, seconds))
+    return retrying(client.get_instance, instance.id)
 
 
 async def until_status_is(
@@ -26,9 +26,9 @@ async def until_status_is(
 async def until(
     client: Client, instance: Instance, condition: Callable[[Instance], bool], seconds: float
 ) -> Instance:
-    """For a process whose own event loop runs the services that are waited for."""
-    asking = tenacity.AsyncRetrying(**_until(condition, seconds))
-    return await asking(asyncio.to_thread, client.get_instance, instance.id)
+    """Waits without blocking the event loop, which may be running the services that are waited for."""
+    retrying = tenacity.AsyncRetrying(**_until(condition, seconds))
+    return await retrying(asyncio.to_thread, client.get_instance, instance.id)
 
 
 def _until(condition: Callable[[Instance], bool], seconds: float) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpufleet_cli.text.spreadsheet import COLUMNS, harmless
+from gpufleet_cli.text.spreadsheet import COLUMNS, escape_formulas
 from tests.support import needs
 from tests.support.processes import GPUFLEET
 from tests.support.services import info_of
@@ -39,7 +39,7 @@ def test_the_columns_are_documented_in_order():
 
 @given(st.text('=+-@; "\t\r\n\x1ba1'))
 def test_no_cell_is_a_formula(text):
-    cell = harmless(text)
+    cell = escape_formulas(text)
     assert cell.isprintable()
     assert not any(part.lstrip(' "').startswith(tuple("=+-@")) for part in cell.split(";"))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpufleet.inventory.v1.fleet_service_pb2 import Expectation
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
-from gpufleet_cli.applying import expecting
+from gpufleet_cli.applying import expectations
 from gpufleet_documents import Node, load_node, suggestion
 from gpufleet_offers.tolerations import check_toleration, parse_tolerations
 from gpufleet_rpc import names
@@ -21,7 +21,7 @@ _CLUSTER_KEYS = ("kubeconfig", "context", "selector", "tolerations")
 _LOGIN_KEYS = ("user", "port", "identity_file", "ssh_key")
 # Each of these may stand at the top, in `ssh_config` or in a host. The innermost counts.
 _SHIM_KEYS = ("blocks", "root", "probe_user", "allow_integrated")
-_ONLY_DSTACKS = (
+_DSTACK_ONLY_KEYS = (
     *("availability_zones", "backend_options", "backends", "env", "idle_duration", "instance_types"),
     *("max_price", "nodes", "placement", "regions", "reservation", "resources", "retry", "spot_policy"),
     *("tags", "termination_idle_time", "termination_policy"),
@@ -32,8 +32,10 @@ _Fields = dict[str, Node]
 
 @dataclass(frozen=True)
 class Host:
+    """One SSH host of a fleet file, with the file's defaults applied."""
+
     route: Route
-    # Empty for the host's own.
+    # Empty means the host's own name.
     name: str = ""
     blocks: int | None = None
     root: str = ""
@@ -46,12 +48,14 @@ class Host:
 
 @dataclass(frozen=True)
 class FleetFile:
+    """A parsed and checked fleet file."""
+
     name: str
     hosts: list[Host] = field(default_factory=list)
     kubernetes: KubernetesCluster | None = None
     warnings: list[str] = field(default_factory=list)
     inline_key: str | None = field(default=None, repr=False)
-    # They stop an apply, but a plan can be made without them.
+    # Errors about unusable key files. They stop an apply, but not a dry run.
     unusable_keys: list[str] = field(default_factory=list)
     expect: Expectation | None = None
 
@@ -75,7 +79,7 @@ class _Reader:
         ):
             raise kind.expected("fleet", suggestion(kind.written, ["fleet"]))
         known = ("type", "name", "ssh_config", "kubernetes", "expect", *_SHIM_KEYS)
-        top = self._fields(document, known, _ONLY_DSTACKS)
+        top = self._fields(document, known, _DSTACK_ONLY_KEYS)
         name = _name(top) or names.tidy(self._path.stem.removesuffix(".dstack")) or "fleet"
         if "ssh_config" in top and (cluster := top.get("kubernetes")):
             raise (cluster.key or cluster).place.error("A fleet has `ssh_config` or `kubernetes`, not both.")
@@ -90,7 +94,7 @@ class _Reader:
                 "A fleet needs `ssh_config` with its `hosts`, or `kubernetes`. Cloud fleets are dstack's."
             )
         if "expect" in top:
-            fleet = replace(fleet, expect=expecting.read(top["expect"]))
+            fleet = replace(fleet, expect=expectations.read(top["expect"]))
         return replace(
             fleet, warnings=[*self._warnings.values()], unusable_keys=[*self._unusable_keys.values()]
         )
@@ -122,7 +126,7 @@ class _Reader:
         if "hosts" not in config:
             raise top["ssh_config"].place.error("`ssh_config` needs `hosts`, a list of names or addresses.")
         shared = {key: top[key] for key in _SHIM_KEYS if key in top}
-        # Read by themselves too, as every host may override a wrong one.
+        # The defaults are checked separately, or a wrong one that every host overrides would go unnoticed.
         for defaults in (shared, config):
             self._host(Login("host"), defaults)
         hosts: list[Host] = []

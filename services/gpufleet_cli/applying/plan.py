@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from gpufleet.inventory.v1.fleet_service_pb2 import Expectation, Fleet
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
-from gpufleet_cli.applying import expecting
+from gpufleet_cli.applying import expectations
 from gpufleet_cli.applying.fleet_file import FleetFile, Host
 from gpufleet_ssh import builds
 
 
 @dataclass(frozen=True)
 class Step:
+    """One row of the plan that the user is shown."""
+
     action: str
     target: str
     detail: str
@@ -20,15 +22,19 @@ class Step:
 
 @dataclass(frozen=True)
 class Plan:
+    """The steps that would make the fleet match its file, and the instances to remove."""
+
     file: FleetFile
     steps: list[Step]
     leaving: list[Instance]
 
 
 def make(file: FleetFile, instances: Iterable[Instance], fleet: Fleet | None, build: str = "") -> Plan:
-    """Only hosts that apply added are its to change."""
+    """Compares the file with the fleet. Hosts that `apply` did not add are left alone."""
     own = {
-        each.ssh.destination: each for each in instances if each.fleet == file.name and each.HasField("ssh")
+        instance.ssh.destination: instance
+        for instance in instances
+        if instance.fleet == file.name and instance.HasField("ssh")
     }
     steps = [_host_step(host, own.pop(host.destination, None), build) for host in file.hosts]
     steps += map(_removal, own.values())
@@ -64,13 +70,13 @@ def _host_step(host: Host, instance: Instance | None, build: str) -> Step:
 def _expectation_steps(wanted: Expectation, stored: Expectation) -> list[Step]:
     if not (wanted.ByteSize() or stored.ByteSize()):
         return []
-    before = f"it was {expecting.in_words(stored)}" if stored.ByteSize() else "new"
+    before = f"it was {expectations.in_words(stored)}" if stored.ByteSize() else "new"
     change = "no change" if wanted == stored else before
-    return [Step("expect", "every host", f"{expecting.in_words(wanted)}: {change}")]
+    return [Step("expect", "every host", f"{expectations.in_words(wanted)}: {change}")]
 
 
 def _removal(instance: Instance) -> Step:
-    is_busy = any(each.holders for each in instance.usage.accelerators)
+    is_busy = any(use.holders for use in instance.usage.accelerators)
     caution = ". It is running work, so this needs --force" if is_busy else ""
     return Step("remove", instance.ssh.destination, f"{instance.name}: uninstall its shim{caution}")
 

@@ -109,7 +109,7 @@ def _as_shell(made: Allocation) -> Iterator[str]:
     yield printable(
         f"# {made.id}: {words.plural(len(made.accelerator_ids), 'GPU')} on {made.instance}{until}"
     )
-    yield from (printable(f"#   {each}") for each in made.accelerator_ids)
+    yield from (printable(f"#   {accelerator_id}") for accelerator_id in made.accelerator_ids)
     yield f"export GPUFLEET_ALLOCATION={shlex.quote(printable(made.id))}"
     # The names come from a host, and this text is meant for `eval`.
     for variable in made.variables:
@@ -119,7 +119,14 @@ def _as_shell(made: Allocation) -> Iterator[str]:
 
 def _table(held: Iterable[Allocation]) -> Iterator[str]:
     rows = (
-        [each.id, each.instance, str(len(each.accelerator_ids)), each.owner, _expiry(each)] for each in held
+        [
+            allocation.id,
+            allocation.instance,
+            str(len(allocation.accelerator_ids)),
+            allocation.owner,
+            _expiry(allocation),
+        ]
+        for allocation in held
     )
     return layout.table(["ID", "HOST", "GPUS", "OWNER", "EXPIRES"], rows)
 

@@ -42,15 +42,15 @@ def apply(
 ) -> None:
     """Make a fleet of SSH hosts or Kubernetes nodes match its file."""
     from gpufleet_cli.applying import fleet_file
-    from gpufleet_cli.applying.carrying_out import Choices
-    from gpufleet_cli.applying.run import Run
+    from gpufleet_cli.applying.command import ApplyCommand
+    from gpufleet_cli.applying.execution import ApplyOptions
 
     file = fleet_file.read(path)
     if file.unusable_keys and not dry_run:
         raise FailedPreconditionError(file.unusable_keys[0])
     for warning in (*file.warnings, *file.unusable_keys):
         remark(f"Warning: {warning}")
-    Run(client, file, output, dry_run=dry_run).apply(Choices(yes, force, wheels))
+    ApplyCommand(client, file, output, dry_run=dry_run).apply(ApplyOptions(yes, force, wheels))
 
 
 @click.command()
@@ -63,8 +63,8 @@ def apply(
 def delete(client: Client, path: Path, dry_run: bool, yes: bool, force: bool, output: str) -> None:
     """Remove a file's whole fleet, and uninstall its shims."""
     from gpufleet_cli.applying import fleet_file
-    from gpufleet_cli.applying.carrying_out import Choices
-    from gpufleet_cli.applying.run import Run
+    from gpufleet_cli.applying.command import ApplyCommand
+    from gpufleet_cli.applying.execution import ApplyOptions
 
     emptied = replace(fleet_file.read(path), hosts=[], kubernetes=None, expect=None)
-    Run(client, emptied, output, dry_run=dry_run).delete(Choices(yes, force))
+    ApplyCommand(client, emptied, output, dry_run=dry_run).delete(ApplyOptions(yes, force))

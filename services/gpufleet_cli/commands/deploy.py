@@ -51,9 +51,9 @@ def deploy(
     for warning in loaded.warnings:
         remark(f"Warning: {warning}")
     project, name = loaded.project, loaded.project.name
-    project.credentials.extend(credentials.for_images([each.image for each in project.services]))
+    project.credentials.extend(credentials.for_images([service.image for service in project.services]))
     call = functools.partial(client.deploy_project, project, owner=owner)
-    plan = Change(name, call, f"Deploy {name}?", output == "json").carry_out(yes=yes, dry_run=dry_run)
+    plan = Change(name, call, f"Deploy {name}?", output == "json").execute(yes=yes, dry_run=dry_run)
     if output == "json":
         print_json(plan=plan, containers=client.list_containers(name))
     elif not plan.instances:

@@ -46,10 +46,10 @@ def drivers(
     else:
         groups = list(client.list_drivers(fleet=fleet, sample_size=sample_size))
         print_json(groups=groups) if as_json else print_lines(text.drift(groups))
-        if check and any(finding.code in _UNEXPECTED for each in groups for finding in each.findings):
+        if check and any(finding.code in _UNEXPECTED for group in groups for finding in group.findings):
             raise FailedPreconditionError("Some hosts are not as their fleet expects.")
         if check and not any(
-            each.expect.ByteSize() for each in client.list_fleets() if fleet in ("", each.name)
+            stored.expect.ByteSize() for stored in client.list_fleets() if fleet in ("", stored.name)
         ):
             remark("Warning: No fleet file has `expect`, so nothing was checked.")
 

@@ -38,31 +38,33 @@ def events(
 ) -> None:
     """Show what changed in the fleet, oldest first."""
     start = datetime.fromtimestamp(max(time.time() - since.total_seconds(), 0), UTC) if since else None
-    is_cut = limit is None and not since and output == "text"
-    listed = client.list_events(instance=host, since=start, limit=_DEFAULT_LIMIT if is_cut else limit)
+    has_default_limit = limit is None and not since and output == "text"
+    listed = client.list_events(
+        instance=host, since=start, limit=_DEFAULT_LIMIT if has_default_limit else limit
+    )
     past = listed.events[::-1]
-    if is_cut and listed.next_page_token:
+    if has_default_limit and listed.next_page_token:
         remark(f"These are the newest {_DEFAULT_LIMIT}. --since 7d shows more.")
     if follow:
         with contextlib.suppress(KeyboardInterrupt):
             _show_live(past, output)
-            for news in _news(client, host, listed.resume_token):
-                _show_live(news, output)
+            for batch in _watch(client, host, listed.resume_token):
+                _show_live(batch, output)
     elif output == "json":
         print_json(events=past)
     else:
         print_lines(text.table(past) if past else ["No events."])
 
 
-def _show_live(news: list[Event], output: str) -> None:
-    if news and output == "json":
-        print_json(events=news, one_line=True)
-    elif news:
-        print_lines(map(text.line, news))
+def _show_live(batch: list[Event], output: str) -> None:
+    if batch and output == "json":
+        print_json(events=batch, one_line=True)
+    elif batch:
+        print_lines(map(text.line, batch))
 
 
-def _news(client: Client, host: str, resume_token: str) -> Iterator[list[Event]]:
-    """It outlasts a restart of the inventory, and misses nothing."""
+def _watch(client: Client, host: str, resume_token: str) -> Iterator[list[Event]]:
+    """Yields batches of new events. It resumes after a restart of the inventory, without missing any."""
     is_connected = True
     while True:
         try:

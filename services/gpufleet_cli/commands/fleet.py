@@ -61,7 +61,9 @@ def fleet(client: Client, verbose: bool, watch: bool, output: str, **filters: st
     with contextlib.suppress(KeyboardInterrupt):
         for instances in _states(client, view, filters):
             visible = (
-                instances if output == "json" else [text.row(each, verbose=verbose) for each in instances]
+                instances
+                if output == "json"
+                else [text.row(instance, verbose=verbose) for instance in instances]
             )
             if visible != shown:
                 if output == "text" and sys.stdout.isatty():

@@ -116,7 +116,10 @@ def accept(client: Client, name: str | None, output: str) -> None:
     if output == "json":
         print_message(AcceptInstanceChangesResponse(accelerator_ids=forgotten))
     else:
-        print_lines([f"Forgot {printable(each)}." for each in forgotten] or ["No accelerator is missing."])
+        print_lines(
+            [f"Forgot {printable(accelerator_id)}." for accelerator_id in forgotten]
+            or ["No accelerator is missing."]
+        )
 
 
 @host.command()
@@ -128,7 +131,7 @@ def accept(client: Client, name: str | None, output: str) -> None:
 def cordon(client: Client, name: str, gpu: str, reason: str, output: str) -> None:
     """Take a host or one GPU out of use. What runs there stays."""
     client.cordon(name, accelerator_id=gpu, reason=reason)
-    _tell_of_cordon("Cordoned", name, gpu, output)
+    _report_cordon("Cordoned", name, gpu, output)
 
 
 @host.command()
@@ -139,10 +142,10 @@ def cordon(client: Client, name: str, gpu: str, reason: str, output: str) -> Non
 def uncordon(client: Client, name: str, gpu: str, output: str) -> None:
     """Put a host or one GPU back in use."""
     client.uncordon(name, accelerator_id=gpu)
-    _tell_of_cordon("Uncordoned", name, gpu, output)
+    _report_cordon("Uncordoned", name, gpu, output)
 
 
-def _tell_of_cordon(done: str, name: str, gpu: str, output: str) -> None:
+def _report_cordon(done: str, name: str, gpu: str, output: str) -> None:
     if output == "json":
         print_message(SetCordonResponse())
     else:

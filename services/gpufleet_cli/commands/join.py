@@ -15,7 +15,7 @@ from gpufleet_rpc import errors, request_ids
 from gpufleet_rpc.addresses import Address, TcpAddress
 from gpufleet_rpc.shim_identity import ShimIdentity
 
-_PASSING = (errors.UnavailableError, errors.DeadlineExceededError, errors.TooManyRequestsError)
+_TRANSIENT_ERRORS = (errors.UnavailableError, errors.DeadlineExceededError, errors.TooManyRequestsError)
 
 
 @click.group()
@@ -67,7 +67,7 @@ def auto(
     # The key is on disk before the inventory hears of it, so a run that is killed can be repeated.
     pem = keys.certificate_request(keys.load_or_make(identity.tls.key), identity.shim_id(), address)
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(_PASSING),
+        retry=tenacity.retry_if_exception_type(_TRANSIENT_ERRORS),
         wait=tenacity.wait_random_exponential(0.5, max=10),
         stop=tenacity.stop_before_delay(timeout),
         before_sleep=lambda attempt: remark(

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def _not_empty(_context: click.Context, _parameter: click.Parameter, value: str | None) -> str:
-    """An unset shell variable must not pass for a wish for anything."""
+    """Refuses an empty value, so that an unset shell variable does not match everything."""
     if value == "":
         raise click.BadParameter("It is empty. Give it a value, or leave it out.")
     return value or ""

@@ -47,7 +47,9 @@ def logs(
 ) -> None:
     """Print what a project's containers, or one container, printed."""
     names = [
-        each.name for each in client.list_containers(project) if each.service in services or not services
+        container.name
+        for container in client.list_containers(project)
+        if container.service in services or not services
     ]
     try:
         with contextlib.closing(Printer(names)) as printer:
@@ -71,7 +73,7 @@ def logs(
 def down(client: Client, project: str, volumes: bool, yes: bool, output: str) -> None:
     """Stop and remove a project's containers. Their GPUs are given back."""
     call = functools.partial(client.remove_project, project, volumes=volumes)
-    plan = Change(project, call, f"Remove {project}?", output == "json").carry_out(yes=yes)
+    plan = Change(project, call, f"Remove {project}?", output == "json").execute(yes=yes)
     if output == "json":
         print_json(plan=plan)
     elif plan.instances:

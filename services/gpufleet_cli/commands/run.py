@@ -82,18 +82,24 @@ def run(
 
 
 def _follow(
-    client: Client, project: Project, owner: str, heard: Callable[[], None], *, detach: bool, as_json: bool
+    client: Client,
+    project: Project,
+    owner: str,
+    on_progress: Callable[[], None],
+    *,
+    detach: bool,
+    as_json: bool,
 ) -> int:
     container: Container | None = None
     status: int | None = None
     with (
         contextlib.closing(Reporter()) as reporter,
         contextlib.closing(Printer()) as printer,
-        contextlib.closing(client.run_container(project, owner=owner, detach=detach)) as news,
+        contextlib.closing(client.run_container(project, owner=owner, detach=detach)) as stream,
     ):
         try:
-            for progress in news:
-                heard()
+            for progress in stream:
+                on_progress()
                 container = progress.step.container if progress.HasField("step") else container
                 status = progress.exit_code if progress.HasField("exit_code") else status
                 reporter.report(progress)

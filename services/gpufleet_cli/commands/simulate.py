@@ -49,7 +49,7 @@ def simulate(
         first = worker_from or await asyncio.to_thread(simulation.next_free_number, client)
         numbers = range(first, first + hosts)
         size = math.ceil(hosts / math.ceil(hosts / HOSTS_PER_PROCESS))
-        shares = [numbers[start : start + size] for start in range(0, hosts, size)]
+        batches = [numbers[start : start + size] for start in range(0, hosts, size)]
         flags = [
             "--fleet",
             fleet,
@@ -62,10 +62,10 @@ def simulate(
         ]
         workers: list[asyncio.subprocess.Process] = []
         stack.push_async_callback(_stop_workers, workers)
-        for share in shares[1:]:
-            workers.append(await _start_worker(share, flags))
+        for batch in batches[1:]:
+            workers.append(await _start_worker(batch, flags))
         is_worker = worker_from is not None
-        await stack.enter_async_context(simulation.servers(client, shares[0], fleet, is_quiet=is_worker))
+        await stack.enter_async_context(simulation.servers(client, batches[0], fleet, is_quiet=is_worker))
         # So that they remove their hosts while this one removes its own.
         stack.callback(_terminate, workers)
         for worker in workers:
@@ -78,10 +78,10 @@ def simulate(
 
 
 async def _start_worker(numbers: range, flags: list[str]) -> asyncio.subprocess.Process:
-    share = ["--hosts", str(len(numbers)), "--worker-from", str(numbers.start)]
+    selection = ["--hosts", str(len(numbers)), "--worker-from", str(numbers.start)]
     pipe = asyncio.subprocess.PIPE
     return await asyncio.create_subprocess_exec(
-        sys.executable, "-m", "gpufleet_cli", "simulate", *share, *flags, stdin=pipe, stdout=pipe
+        sys.executable, "-m", "gpufleet_cli", "simulate", *selection, *flags, stdin=pipe, stdout=pipe
     )
 
 
@@ -97,7 +97,7 @@ async def _stop_workers(workers: list[asyncio.subprocess.Process]) -> None:
 
 
 def _stop_with_parent() -> None:
-    """A worker's input is a pipe, which ends when its parent does."""
+    """Stops this worker when its parent exits, which closes the pipe on its standard input."""
     loop = asyncio.get_running_loop()
 
     def stop() -> None:

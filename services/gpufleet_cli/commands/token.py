@@ -45,8 +45,8 @@ def list_(client: Client, output: str) -> None:
         print_json(tokens=tokens)
     else:
         rows = (
-            [each.name, words.enum_word(each, "role"), f"{each.create_time.ToDatetime():%F}"]
-            for each in tokens
+            [token.name, words.enum_word(token, "role"), f"{token.create_time.ToDatetime():%F}"]
+            for token in tokens
         )
         print_lines(layout.table(["NAME", "ROLE", "MADE"], rows))
 

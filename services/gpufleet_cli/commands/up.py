@@ -100,7 +100,9 @@ def up(
 def _add_once(client: Client, socket: UnixAddress) -> Instance:
     shim_id = ShimIdentity(socket.path.parent).shim_id()
     matches = (
-        each for each in client.list_instances() if each.address == str(socket) or each.shim_id == shim_id
+        instance
+        for instance in client.list_instances()
+        if instance.address == str(socket) or instance.shim_id == shim_id
     )
     known = next(matches, None)
     if known is None:

@@ -1,4 +1,4 @@
-"""A change to a project, from the plan and the question to the last step."""
+"""Shows the plan of a change to a project, asks, and reports each step."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -16,6 +16,8 @@ _Replies = Iterator[DeployProjectResponse] | Iterator[RemoveProjectResponse]
 
 @dataclass(frozen=True)
 class Change:
+    """A deploy or a removal of a project, as the user sees it."""
+
     project: str
     # Takes `validate_only` and `plan_id`.
     call: Callable[..., _Replies]
@@ -23,12 +25,12 @@ class Change:
     # With JSON on stdout, the plan goes to stderr.
     as_json: bool
 
-    def carry_out(self, *, yes: bool, dry_run: bool = False) -> Plan:
+    def execute(self, *, yes: bool, dry_run: bool = False) -> Plan:
         if yes and not dry_run:
             return self._follow(self.call())
         plan = self._follow(self.call(validate_only=True))
         if plan.instances and not dry_run:
-            from gpufleet_cli.applying.asking import confirm
+            from gpufleet_cli.applying.prompts import confirm
 
             confirm(self.question)
             self._follow(self.call(plan_id=plan.id), plan)

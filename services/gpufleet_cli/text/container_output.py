@@ -10,33 +10,33 @@ from gpufleet.common.v1.container_pb2 import LogChunk
 from gpufleet_rpc.errors import printable
 
 _LONGEST_LINE = 2**16
-# Colours and cursor moves are common, and would be clutter if they were only defused.
+# Escape sequences for colours and cursor moves are common, so they are dropped rather than replaced.
 _SEQUENCE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class Printer:
-    """With several `names`, every line starts with its container's."""
+    """Writes containers' output. With several `names`, every line starts with its container's name."""
 
     def __init__(self, names: Collection[str] = ()) -> None:
         self._width = max(map(len, names)) if len(names) > 1 else 0
-        self._outlets: dict[tuple[str, bool], _Outlet] = {}
+        self._streams: dict[tuple[str, bool], _Stream] = {}
 
     def print(self, chunk: LogChunk) -> None:
         key = chunk.container, chunk.stderr
-        if key not in self._outlets:
+        if key not in self._streams:
             label = f"{printable(chunk.container):{self._width}} | " if self._width else ""
-            self._outlets[key] = _Outlet(
+            self._streams[key] = _Stream(
                 (sys.stderr if chunk.stderr else sys.stdout).fileno(), label.encode()
             )
-        self._outlets[key].write(chunk.data)
+        self._streams[key].write(chunk.data)
 
     def close(self) -> None:
-        for outlet in self._outlets.values():
-            outlet.write(b"", is_last=True)
+        for stream in self._streams.values():
+            stream.write(b"", is_last=True)
 
 
-class _Outlet:
+class _Stream:
     def __init__(self, descriptor: int, label: bytes) -> None:
         self._descriptor = descriptor
         self._label = label
@@ -46,7 +46,7 @@ class _Outlet:
     def write(self, data: bytes, *, is_last: bool = False) -> None:
         if self._decoder:
             text = _CONTROL.sub("\ufffd", _SEQUENCE.sub("", self._decoder.decode(data, is_last)))
-            # Going back to the line's start, a container could write over its label.
+            # A carriage return would let a container overwrite its label.
             data = (re.sub(r"\r\n?", "\n", text) if self._label else text).encode()
         data = self._labelled(data, is_last) if self._label else data
         while data:

@@ -26,9 +26,9 @@ def table(containers: Iterable[Container]) -> Iterator[str]:
 def plan(name: str, shown: Plan) -> Iterator[str]:
     yield f"Plan for the project {name}:"
     rows = [
-        [words.enum_word(step, "action"), each.name, each.instance, _gpus(each), step.reason]
+        [words.enum_word(step, "action"), container.name, container.instance, _gpus(container), step.reason]
         for step in shown.steps
-        for each in [step.container]
+        for container in [step.container]
     ]
     if rows:
         yield from layout.table(["ACTION", "CONTAINER", "HOST", "GPUS", "WHY"], rows)

@@ -27,21 +27,23 @@ def drift(groups: Sequence[api.DriverGroup]) -> Iterator[str]:
         return
     rows = [
         [
-            each.fleet,
-            each.vendor or words.NONE,
-            each.model or (words.UNKNOWN if each.vendor else words.NONE),
-            each.version or (words.UNKNOWN if each.vendor else words.NONE),
-            each.cuda_version or (words.UNKNOWN if each.vendor == "nvidia" else words.NONE),
-            str(each.host_count),
-            _names(each),
+            group.fleet,
+            group.vendor or words.NONE,
+            group.model or (words.UNKNOWN if group.vendor else words.NONE),
+            group.version or (words.UNKNOWN if group.vendor else words.NONE),
+            group.cuda_version or (words.UNKNOWN if group.vendor == "nvidia" else words.NONE),
+            str(group.host_count),
+            _names(group),
         ]
-        for each in groups
+        for group in groups
     ]
     yield from layout.table(["FLEET", "VENDOR", "MODEL", "DRIVER", "CUDA", "COUNT", "HOSTS"], rows)
-    findings = sorted((finding for each in groups for finding in each.findings), key=lambda f: -f.severity)
+    findings = sorted((finding for group in groups for finding in group.findings), key=lambda f: -f.severity)
     if findings:
-        told = dict.fromkeys((words.enum_word(f, "severity"), _names(f), f.message) for f in findings)
-        yield from ("", *layout.table(["SEVERITY", "HOSTS", "FINDING"], told))
+        rows_of_findings = dict.fromkeys(
+            (words.enum_word(f, "severity"), _names(f), f.message) for f in findings
+        )
+        yield from ("", *layout.table(["SEVERITY", "HOSTS", "FINDING"], rows_of_findings))
 
 
 def fits(groups: Sequence[api.FitGroup]) -> Iterator[str]:
@@ -50,22 +52,22 @@ def fits(groups: Sequence[api.FitGroup]) -> Iterator[str]:
         return
     rows = [
         [
-            _ANSWERS.get(each.fit, "unknown"),
-            str(each.host_count),
-            _names(each),
-            each.model or words.NONE,
-            each.reason,
-            each.least_driver or words.NONE,
+            _ANSWERS.get(group.fit, "unknown"),
+            str(group.host_count),
+            _names(group),
+            group.model or words.NONE,
+            group.reason,
+            group.least_driver or words.NONE,
         ]
-        for each in groups
+        for group in groups
     ]
     yield from layout.table(["ANSWER", "COUNT", "HOSTS", "MODEL", "WHY", "LEAST DRIVER"], rows)
-    if notes := [note for fit, note in _NOTES.items() if any(each.fit == fit for each in groups)]:
+    if notes := [note for fit, note in _NOTES.items() if any(group.fit == fit for group in groups)]:
         yield from ("", *notes)
 
 
 def image(name: str, answer: api.CheckImageResponse) -> Iterator[str]:
-    required = [textwrap.shorten(each, _LONGEST_REQUIREMENT) for each in answer.requirements]
+    required = [textwrap.shorten(requirement, _LONGEST_REQUIREMENT) for requirement in answer.requirements]
     yield printable(f"{name}, as {answer.instance} has it, requires {' and '.join(required) or 'nothing'}.")
     yield from ("", *fits(answer.groups))
 

@@ -15,7 +15,7 @@ def table(instances: Iterable[Instance], *, verbose: bool) -> Iterator[str]:
     if not any(cells[-1] for cells in rows):
         return layout.table(header, (cells[:-1] for cells in rows))
     header.append("NOTES")
-    # Health and the notes give way first, so that no GPU's name is broken.
+    # On a narrow terminal, health and notes shrink first, so that no GPU's name is wrapped.
     if _is_too_wide(header, rows):
         header.remove("HEALTH")
         rows = list(map(_health_as_status, rows))
@@ -65,8 +65,8 @@ def _is_too_wide(header: list[str], rows: list[list[str]]) -> bool:
 
 def _health_as_status(cells: list[str]) -> list[str]:
     *facts, status, health, notes = cells
-    is_telling = status == "online" and health not in ("healthy", words.UNKNOWN)
-    return [*facts, health if is_telling else status, notes]
+    is_notable = status == "online" and health not in ("healthy", words.UNKNOWN)
+    return [*facts, health if is_notable else status, notes]
 
 
 def _one_note_a_line(cells: list[str]) -> Iterator[list[str]]:
@@ -77,9 +77,9 @@ def _one_note_a_line(cells: list[str]) -> Iterator[list[str]]:
 
 
 def _drivers(instance: Instance) -> str:
-    """A node's GPUs have a driver, whether or not a label names it."""
-    is_untold = instance.kubernetes.resources and not instance.info.drivers
-    return words.UNKNOWN if is_untold else words.drivers(instance.info)
+    """The DRIVER cell. It is unknown, not empty, for a node that has GPUs but no driver label."""
+    is_unknown = instance.kubernetes.resources and not instance.info.drivers
+    return words.UNKNOWN if is_unknown else words.drivers(instance.info)
 
 
 def _scheduling(instance: Instance) -> Iterator[str]:
@@ -93,27 +93,31 @@ def _scheduling(instance: Instance) -> Iterator[str]:
     if instance.HasField("kubernetes") and not (node.schedulable or node.not_ready or node.cordoned):
         yield "tainted"
     yield from dict.fromkeys(map(words.sharing, node.resources))
-    if unsupported := sum(each.unsupported for each in instance.info.accelerators):
+    if unsupported := sum(accelerator.unsupported for accelerator in instance.info.accelerators):
         yield f"{unsupported} unsupported"
 
 
 def _cordons(instance: Instance) -> str:
-    count = sum(each.HasField("cordon_reason") for each in instance.usage.accelerators)
+    count = sum(use.HasField("cordon_reason") for use in instance.usage.accelerators)
     return "cordoned" if instance.usage.cordon_reason else f"{count} cordoned" if count else ""
 
 
 def _busy(instance: Instance) -> str:
     if resources := instance.kubernetes.resources:
-        # In what pods ask for, since a shared card with one pod on it is not full.
-        busy = sum(min(each.requested, each.capacity) for each in resources)
-        total = sum(each.capacity for each in resources)
+        # Count what pods request, since a shared card with one pod on it is not full.
+        busy = sum(min(resource.requested, resource.capacity) for resource in resources)
+        total = sum(resource.capacity for resource in resources)
     else:
-        held = {each.accelerator_id for each in instance.usage.accelerators if each.holders}
-        split = {each.parent_id for each in instance.info.accelerators}
+        held = {use.accelerator_id for use in instance.usage.accelerators if use.holders}
+        split = {accelerator.parent_id for accelerator in instance.info.accelerators}
         devices = [
-            each
-            for each in instance.info.accelerators
-            if each.id not in split and (each.allocatable or not (each.integrated or each.unsupported))
+            accelerator
+            for accelerator in instance.info.accelerators
+            if accelerator.id not in split
+            and (accelerator.allocatable or not (accelerator.integrated or accelerator.unsupported))
         ]
-        busy, total = sum(not held.isdisjoint((each.id, each.parent_id)) for each in devices), len(devices)
+        busy, total = (
+            sum(not held.isdisjoint((device.id, device.parent_id)) for device in devices),
+            len(devices),
+        )
     return f"{busy}/{total} busy" if busy else ""

@@ -1,4 +1,4 @@
-"""One host in full."""
+"""The full report on one host."""
 
 from collections.abc import Iterable, Iterator
 
@@ -78,24 +78,25 @@ def _time(time: Timestamp) -> str:
 def _resources(node: KubernetesNode) -> Iterator[str]:
     rows = [
         [
-            each.name,
-            (words.sharing(each) or words.NONE) + (f" x{each.replicas}" if each.replicas > 1 else ""),
-            str(each.capacity),
-            str(each.allocatable),
-            str(each.requested) if each.HasField("requested") else words.UNKNOWN,
+            resource.name,
+            (words.sharing(resource) or words.NONE)
+            + (f" x{resource.replicas}" if resource.replicas > 1 else ""),
+            str(resource.capacity),
+            str(resource.allocatable),
+            str(resource.requested) if resource.HasField("requested") else words.UNKNOWN,
         ]
-        for each in node.resources
+        for resource in node.resources
     ]
     if rows:
         yield from ("", *layout.table(["RESOURCE", "SHARING", "CAPACITY", "ALLOCATABLE", "REQUESTED"], rows))
 
 
 def _holders(shown: Instance) -> Iterator[str]:
-    uses = {each.accelerator_id: each for each in shown.usage.accelerators}
+    uses = {use.accelerator_id: use for use in shown.usage.accelerators}
     rows = [
         [str(number), text]
-        for number, each in enumerate(shown.info.accelerators)
-        if (use := uses.get(each.id))
+        for number, accelerator in enumerate(shown.info.accelerators)
+        if (use := uses.get(accelerator.id))
         for text in [
             *map(holders.describe, use.holders),
             use.cordon_reason and f"cordon: {use.cordon_reason}",
@@ -134,37 +135,44 @@ def _driver(driver: GpuDriver) -> Iterator[str]:
 
 
 def _accelerators(info: InstanceInfo, health: Health) -> Iterator[str]:
-    verdicts = {each.accelerator_id: words.enum_word(each, "status") for each in health.accelerators}
+    verdicts = {verdict.accelerator_id: words.enum_word(verdict, "status") for verdict in health.accelerators}
     numbered = list(enumerate(info.accelerators))
     yield from layout.table(
         ["#", "GPU", "MEMORY", "HEALTH", "ID"],
         (
             [
                 str(number),
-                words.model(each),
-                words.memory(each),
-                verdicts.get(each.id, words.UNKNOWN),
-                each.id,
+                words.model(accelerator),
+                words.memory(accelerator),
+                verdicts.get(accelerator.id, words.UNKNOWN),
+                accelerator.id,
             ]
-            for number, each in numbered
+            for number, accelerator in numbered
         ),
     )
     yield ""
-    numbers = {each.id: number for number, each in numbered}
-    parents = {each.parent_id for each in info.accelerators}
-    if any(words.is_slice(each) and not each.parent_id for each in info.accelerators):
-        # The slices' cards are then those that take no work though nothing is wrong with them.
+    numbers = {accelerator.id: number for number, accelerator in numbered}
+    parents = {accelerator.parent_id for accelerator in info.accelerators}
+    if any(words.is_slice(accelerator) and not accelerator.parent_id for accelerator in info.accelerators):
+        # The node does not name the slices' cards. An unallocatable card without a problem must be one.
         parents |= numbers.keys() - {problem.accelerator_id for problem in info.problems}
     yield from layout.table(
         ["#", "PCI", "NUMA", "PRODUCT"],
         (
             [
                 str(number),
-                each.pci_address or words.NONE,
-                str(each.numa_node) if each.HasField("numa_node") else words.NONE,
-                ", ".join(filter(None, _description(each, numbers.get(each.parent_id), each.id in parents))),
+                accelerator.pci_address or words.NONE,
+                str(accelerator.numa_node) if accelerator.HasField("numa_node") else words.NONE,
+                ", ".join(
+                    filter(
+                        None,
+                        _description(
+                            accelerator, numbers.get(accelerator.parent_id), accelerator.id in parents
+                        ),
+                    )
+                ),
             ]
-            for number, each in numbered
+            for number, accelerator in numbered
         ),
     )
 

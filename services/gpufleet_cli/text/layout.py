@@ -30,7 +30,7 @@ def terminal_width() -> int | None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
-    """A cell that does not fit is wrapped, never cut: an id is no use in part."""
+    """The lines of a table. A cell that does not fit is wrapped rather than cut, so that ids stay whole."""
     cells = [list(header), *([printable(cell) for cell in row] for row in rows)]
     widths = _fit([max(map(len, column)) for column in zip(*cells, strict=True)])
     for number, row in enumerate(cells):

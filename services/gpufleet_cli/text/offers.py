@@ -19,15 +19,15 @@ def table(offers: Sequence[Offer]) -> Iterator[str]:
     header = ["INSTANCE", "FLEET", "GPU", "AVAILABLE", "CPUS", "MEMORY", "NOTES"]
     rows = [
         [
-            each.instance,
-            each.fleet,
-            _gpu(each.gpu),
-            str(each.available),
-            str(each.cpu_count or words.UNKNOWN),
-            words.gigabytes(each.memory_mib) if each.memory_mib else words.UNKNOWN,
-            ", ".join(_notes(each)),
+            offer.instance,
+            offer.fleet,
+            _gpu(offer.gpu),
+            str(offer.available),
+            str(offer.cpu_count or words.UNKNOWN),
+            words.gigabytes(offer.memory_mib) if offer.memory_mib else words.UNKNOWN,
+            ", ".join(_notes(offer)),
         ]
-        for each in offers
+        for offer in offers
     ]
     return _without_empty_columns(header, rows)
 
@@ -39,13 +39,13 @@ def no_match(reply: ListOffersResponse) -> Iterator[str]:
         yield from ("", "These came closest:")
         rows = [
             [
-                each.instance
-                + (f" and {each.similar_instance_count} more" if each.similar_instance_count else ""),
-                _gpu(each.gpu),
-                "; ".join(reason.message for reason in each.reasons),
-                ", ".join(_notes(each)),
+                miss.instance
+                + (f" and {miss.similar_instance_count} more" if miss.similar_instance_count else ""),
+                _gpu(miss.gpu),
+                "; ".join(reason.message for reason in miss.reasons),
+                ", ".join(_notes(miss)),
             ]
-            for each in reply.near_misses
+            for miss in reply.near_misses
         ]
         yield from _without_empty_columns(["INSTANCE", "HAS", "WHY NOT", "NOTES"], rows)
 

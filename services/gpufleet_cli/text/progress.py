@@ -1,4 +1,4 @@
-"""News of work on containers, on stderr."""
+"""Shows the progress of work on containers, on stderr."""
 
 import shutil
 import sys
@@ -14,10 +14,13 @@ _QUARTERS = 4
 
 
 class Reporter:
-    """A pull is one line that changes on a terminal, and a few lines in a log."""
+    """Prints notes and the progress of pulls.
+
+    A pull is one changing line on a terminal, and a few lines in a log.
+    """
 
     def __init__(self) -> None:
-        self._quarter_told: dict[tuple[str, str], int] = {}
+        self._quarter_shown: dict[tuple[str, str], int] = {}
         self._is_line_open = False
 
     def report(self, progress: Progress) -> None:
@@ -46,6 +49,6 @@ class Reporter:
             line = printable(f"Pulling {what}{size}")[1 - shutil.get_terminal_size().columns :]
             click.echo(_CLEAR_LINE + line, nl=False, err=True)
             self._is_line_open = True
-        elif quarter > self._quarter_told.get(key, -1):
-            self._quarter_told[key] = quarter
+        elif quarter > self._quarter_shown.get(key, -1):
+            self._quarter_shown[key] = quarter
             self.say(f"Pulling {what}{size}")

@@ -1,4 +1,4 @@
-"""The flags of `gpufleet run`, as a service."""
+"""Converts the flags of `gpufleet run` to a service."""
 
 import os
 from collections.abc import Callable
@@ -14,7 +14,10 @@ from gpufleet_rpc.errors import GpufleetError
 
 
 class Argument(click.ParamType[str]):
-    """Any text that can be sent, on any number of lines. It may be a secret, so it is never quoted."""
+    """A parameter of any UTF-8 text, including line breaks.
+
+    Errors never quote it, since it may be a secret.
+    """
 
     name = "text"
 
@@ -39,7 +42,7 @@ def service_of(name: str, flags: dict[str, Any]) -> Service:
         service.gpus.append(GpuClaim(request=request, capabilities=["gpu"]))
     exposed, published = _ports(flags["publish"]) if flags["publish"] else ({}, {})
     host_config = {
-        "Binds": [_bind(each, service) for each in flags["volume"]],
+        "Binds": [_bind(volume, service) for volume in flags["volume"]],
         "PortBindings": published,
         "ShmSize": flags["shm_size"] and _size(flags["shm_size"]),
         "IpcMode": flags["ipc"],
@@ -48,7 +51,7 @@ def service_of(name: str, flags: dict[str, Any]) -> Service:
     config = {
         "Cmd": list(flags["command"]),
         "Entrypoint": flags["entrypoint"] is not None and [flags["entrypoint"]],
-        "Env": [line for each in flags["env"] if (line := _variable(each))],
+        "Env": [line for variable in flags["env"] if (line := _variable(variable))],
         "WorkingDir": flags["workdir"],
         "User": flags["user"],
         "ExposedPorts": exposed,

@@ -22,11 +22,13 @@ def fleet(instances: Iterable[Instance]) -> str:
     text = io.StringIO()
     writer = csv.DictWriter(text, COLUMNS, lineterminator="\n")
     writer.writeheader()
-    writer.writerows({name: harmless(cell) for name, cell in _row(each).items()} for each in instances)
+    writer.writerows(
+        {name: escape_formulas(cell) for name, cell in _row(instance).items()} for instance in instances
+    )
     return text.getvalue()
 
 
-def harmless(cell: str) -> str:
+def escape_formulas(cell: str) -> str:
     return _BEFORE_A_FORMULA.sub("'", printable(cell))
 
 
@@ -44,10 +46,11 @@ def _row(instance: Instance) -> dict[str, str]:
         "hostname": info.hostname,
         "gpus": _known(gpus),
         "gpu_count": "" if gpus == words.UNKNOWN else str(len(words.headline_accelerators(info))),
-        "gpu_vendor": driver.vendor or next((each.vendor for each in words.headline_accelerators(info)), ""),
+        "gpu_vendor": driver.vendor
+        or next((accelerator.vendor for accelerator in words.headline_accelerators(info)), ""),
         "driver_version": driver.version,
         "cuda_version": driver.cuda_version,
-        "problems": " ".join(dict.fromkeys(each.code for each in info.problems)),
+        "problems": " ".join(dict.fromkeys(problem.code for problem in info.problems)),
         "cpu_count": str(info.cpu_count or ""),
         "memory_mib": str(info.memory_mib or ""),
         "disk_mib": str(info.disk_mib or ""),

@@ -22,10 +22,17 @@ _LEGEND = {
 
 
 def draw(info: InstanceInfo) -> Iterator[str]:
-    linked = {each for link in info.links for each in link.accelerator_ids}
-    numbers = {each.id: str(number) for number, each in enumerate(info.accelerators) if each.id in linked}
+    linked = {accelerator_id for link in info.links for accelerator_id in link.accelerator_ids}
+    numbers = {
+        accelerator.id: str(number)
+        for number, accelerator in enumerate(info.accelerators)
+        if accelerator.id in linked
+    }
     if len(numbers) > _LARGEST_MATRIX:
-        members = ([numbers[each] for each in link.accelerator_ids if each in numbers] for link in info.links)
+        members = (
+            [numbers[accelerator_id] for accelerator_id in link.accelerator_ids if accelerator_id in numbers]
+            for link in info.links
+        )
         rows = ([_meaning(link), " ".join(group)] for link, group in zip(info.links, members, strict=True))
         yield from layout.table(["LINK, FASTEST FIRST", "BETWEEN"], rows)
     elif numbers:

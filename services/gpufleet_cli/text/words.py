@@ -48,8 +48,10 @@ def memory(accelerator: Accelerator) -> str:
 
 def headline_accelerators(info: InstanceInfo) -> list[Accelerator]:
     """Leaves out MIG slices and a display's integrated GPU, where there is anything else."""
-    cards = [each for each in info.accelerators if not is_slice(each)] or list(info.accelerators)
-    return [each for each in cards if each.allocatable or not each.integrated] or cards
+    cards = [accelerator for accelerator in info.accelerators if not is_slice(accelerator)] or list(
+        info.accelerators
+    )
+    return [card for card in cards if card.allocatable or not card.integrated] or cards
 
 
 def is_slice(accelerator: Accelerator) -> bool:
@@ -63,10 +65,12 @@ def sharing(resource: kubernetes_pb2.NodeResource) -> str:
 
 
 def gpus(info: InstanceInfo) -> str:
-    counts = Counter(f"{model(each)}:{memory(each)}" for each in headline_accelerators(info))
+    counts = Counter(
+        f"{model(accelerator)}:{memory(accelerator)}" for accelerator in headline_accelerators(info)
+    )
     if counts:
         return " ".join(f"{kind}:{count}" for kind, count in counts.items())
-    # With a vendor's problem and no device, nobody knows that there is none.
+    # If a vendor's detection failed, the host may have devices that were not found.
     return UNKNOWN if any(problem.vendor for problem in info.problems) else NONE
 
 
@@ -75,7 +79,7 @@ def driver_version(driver: GpuDriver) -> str:
 
 
 def drivers(info: InstanceInfo) -> str:
-    vendors = {each.vendor for each in headline_accelerators(info)}
+    vendors = {accelerator.vendor for accelerator in headline_accelerators(info)}
     shown = [driver for driver in info.drivers if driver.vendor in vendors or not vendors]
     if len(vendors) > 1:
         return " ".join(f"{driver.vendor}:{driver_version(driver)}" for driver in shown) or NONE

@@ -1,4 +1,4 @@
-"""Bringing one host to what the file says. A step is taken only if what was found there calls for it."""
+"""Installs, starts and joins one host's shim. Each step is taken only if the host needs it."""
 
 import asyncio
 import contextlib
@@ -8,9 +8,9 @@ from dataclasses import replace
 from gpufleet.errors import AlreadyExistsError, GpufleetError
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.ssh_pb2 import SshHost, SshLogin
-from gpufleet_cli.applying import plan, removing
+from gpufleet_cli.applying import plan, removal
+from gpufleet_cli.applying.context import ApplyContext, Outcome
 from gpufleet_cli.applying.fleet_file import Host
-from gpufleet_cli.applying.work import Outcome, Work
 from gpufleet_rpc.addresses import TcpAddress, parse_address
 from gpufleet_ssh import builds, grants
 from gpufleet_ssh.remote import Remote
@@ -20,40 +20,42 @@ from gpufleet_ssh.tunnel import LOOPBACK
 _PORT_ATTEMPTS = 5
 
 
-async def settle(work: Work, host: Host, outcome: Outcome) -> None:
-    remotes = await work.connections.along(host.route)
+async def provision(context: ApplyContext, host: Host, outcome: Outcome) -> None:
+    remotes = await context.connections.along(host.route)
     shim = ShimHost(remotes[-1])
-    found = await shim.probe(work.keys.tunnel_key, host.root)
-    is_second = (found.boot_id, found.folder) in work.turns
-    async with work.turns.setdefault((found.boot_id, found.folder), asyncio.Lock()):
-        if is_second:
-            found = await shim.probe(work.keys.tunnel_key, host.root)
-        twin = work.roster.with_shim(found.shim_id)
-        if twin and not work.roster.may_take(host, twin):
-            _count_once(twin, outcome)
+    found = await shim.probe(context.keys.tunnel_key, host.root)
+    was_seen = (found.boot_id, found.folder) in context.shim_locks
+    async with context.shim_locks.setdefault((found.boot_id, found.folder), asyncio.Lock()):
+        if was_seen:
+            found = await shim.probe(context.keys.tunnel_key, host.root)
+        existing = context.fleet_state.find_by_shim_id(found.shim_id)
+        if existing and not context.fleet_state.may_reuse(host, existing):
+            _report_duplicate(existing, outcome)
         else:
-            await _Settling(work, host, outcome, remotes, found, twin or work.roster.at(host)).run()
+            await _Provisioner(
+                context, host, outcome, remotes, found, existing or context.fleet_state.find_by_address(host)
+            ).run()
 
 
-def _count_once(twin: Instance, outcome: Outcome) -> None:
-    outcome.instance = twin.name
+def _report_duplicate(existing: Instance, outcome: Outcome) -> None:
+    outcome.instance = existing.name
     outcome.end(
         "duplicate",
-        f"This is the same machine as {twin.name} in the fleet {twin.fleet}, so it is counted once.",
+        f"This is the same machine as {existing.name} in the fleet {existing.fleet}, so it is counted once.",
     )
 
 
-class _Settling:
+class _Provisioner:
     def __init__(
         self,
-        work: Work,
+        context: ApplyContext,
         host: Host,
         outcome: Outcome,
         remotes: list[Remote],
         found: Found,
         known: Instance | None,
     ) -> None:
-        self._work = work
+        self._context = context
         self._host = host
         self._outcome = outcome
         self._remotes = remotes
@@ -61,7 +63,7 @@ class _Settling:
         self._known = self._instance = known
         self._shim = ShimHost(remotes[-1])
         self._shim_id = found.shim_id
-        # The inventory runs no commands of the user's, so it cannot follow a ProxyCommand.
+        # The inventory never runs a user's command, so it cannot tunnel through a ProxyCommand.
         self._can_tunnel = not host.route[0].options.get("ProxyCommand")
 
     async def run(self) -> None:
@@ -78,9 +80,9 @@ class _Settling:
                 self._outcome.end("unchanged")
                 return
         except GpufleetError as error:
-            twin = self._work.roster.with_shim(self._shim_id)
-            if isinstance(error, AlreadyExistsError) and twin and not known:
-                _count_once(twin, self._outcome)
+            existing = self._context.fleet_state.find_by_shim_id(self._shim_id)
+            if isinstance(error, AlreadyExistsError) and existing and not known:
+                _report_duplicate(existing, self._outcome)
                 return
             if not known:
                 await self._undo()
@@ -91,12 +93,12 @@ class _Settling:
     async def _undo(self) -> None:
         with contextlib.suppress(GpufleetError):
             if self._instance:
-                await self._work.roster.remove(self._instance, force=True)
-            if self._shim_id and not self._work.roster.with_shim(self._shim_id):
-                await removing.revoke(self._work, self._host.route, self._shim_id)
+                await self._context.fleet_state.remove(self._instance, force=True)
+            if self._shim_id and not self._context.fleet_state.find_by_shim_id(self._shim_id):
+                await removal.revoke(self._context, self._host.route, self._shim_id)
 
     def _wanted_setup(self) -> Setup:
-        present, build, arrived_at = self._found.setup, self._work.build.name, self._found.arrived_at
+        present, build, arrived_at = self._found.setup, self._context.build.name, self._found.arrived_at
         if present and builds.is_newer(present.build, build):
             self._outcome.warn(f"Its shim {present.build} is newer than this gpufleet, and is kept.")
             build = present.build
@@ -106,10 +108,10 @@ class _Settling:
         return Setup(build, interface, present.port if present else FIRST_PORT, self._host.shim_flags)
 
     async def _install(self, setup: Setup) -> None:
-        if setup.build == self._work.build.name:
+        if setup.build == self._context.build.name:
             if not self._found.setup or self._found.setup.build != setup.build:
                 self._outcome.progress(f"installing {setup.build}")
-            await self._shim.install(self._work.build, self._work.wheels)
+            await self._shim.install(self._context.build, self._context.wheels)
 
     async def _start_on_a_free_port(self, setup: Setup) -> None:
         if self._found.is_running and self._found.setup:
@@ -125,14 +127,18 @@ class _Settling:
                     raise
 
     async def _reserve_port(self, setup: Setup) -> int:
-        taken = self._work.ports[self._found.boot_id]
+        taken = self._context.ports[self._found.boot_id]
         while (port := await self._shim.free_port(setup.build, setup.port, taken)) in taken:
             pass
         taken.add(port)
         return port
 
     async def _start(self, setup: Setup) -> None:
-        """A shim needs a certificate to start. If it has one, the inventory hears only of what worked."""
+        """Starts the shim and joins it.
+
+        A shim needs a certificate to start, so a new one joins first. Any other joins only once it has
+        started.
+        """
         joins_first = not self._has_certificate()
         if joins_first:
             await self._join(setup)
@@ -144,15 +150,15 @@ class _Settling:
 
     async def _join(self, setup: Setup) -> None:
         self._shim_id, request = await self._shim.request_certificate(setup.build)
-        # The inventory dials at once, and sshd and fail2ban shut out an address whose logins are refused.
+        # Authorise first: the inventory connects at once, and sshd or fail2ban may ban a refused address.
         await self._authorise(setup, overwrite=False)
-        reply = await self._work.roster.join(
+        reply = await self._context.fleet_state.join(
             self._host, self._found.hostname, self._address(setup), request, self._ssh(setup), self._instance
         )
         self._instance = reply.instance
         await self._shim.store_certificates(setup.build, reply.certificates)
         if self._known:
-            await removing.revoke_earlier(self._work, self._known, reply.instance)
+            await removal.revoke_earlier(self._context, self._known, reply.instance)
         await self._authorise(setup)
         if not self._can_tunnel:
             self._outcome.warn(
@@ -168,7 +174,7 @@ class _Settling:
         for remote, target in zip(self._remotes, targets, strict=True):
             try:
                 has_changed |= await grants.set_grant(
-                    remote, self._work.keys.tunnel_key, self._shim_id, target, overwrite=overwrite
+                    remote, self._context.keys.tunnel_key, self._shim_id, target, overwrite=overwrite
                 )
             except GpufleetError as error:
                 self._outcome.warn(f"The tunnel key could not be authorised on {remote.server}. {error}")
@@ -180,7 +186,7 @@ class _Settling:
             known is not None
             and known.shim_id == found.shim_id
             and known.certificate.expire_time.seconds > time.time()
-            and found.trusts(self._work.keys.authority_certificate)
+            and found.trusts(self._context.keys.authority_certificate)
         )
 
     def _is_recorded(self, known: Instance, setup: Setup) -> bool:
@@ -197,12 +203,12 @@ class _Settling:
             build=setup.build,
             logins=[
                 SshLogin(
-                    alias=each.login.alias,
-                    port=each.port,
-                    user=each.user,
-                    identity_file=str(each.login.identity_file or ""),
+                    alias=server.login.alias,
+                    port=server.port,
+                    user=server.user,
+                    identity_file=str(server.login.identity_file or ""),
                 )
-                for each in self._host.route
+                for server in self._host.route
             ],
             shim_flags=setup.flags,
         )

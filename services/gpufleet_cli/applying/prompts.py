@@ -16,7 +16,7 @@ def confirm(question: str) -> None:
 
 
 async def ask_about_key(server: str, fingerprint: str) -> bool:
-    """Waits in the event loop, so that the other hosts go on meanwhile."""
+    """Asks whether to trust a new host key, without blocking work on the other hosts."""
     loop, typed = asyncio.get_running_loop(), asyncio.Event()
     click.echo(f"The host key of {server} is new: {fingerprint}. Trust it? [y/N]: ", nl=False, err=True)
     loop.add_reader(sys.stdin, typed.set)

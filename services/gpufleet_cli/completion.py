@@ -1,4 +1,4 @@
-"""Instance names for the Tab key, which must neither keep anyone waiting nor print an error."""
+"""Completes instance names in the shell. It answers quickly and never prints an error."""
 
 import contextlib
 import re
@@ -9,25 +9,25 @@ from typing import Any
 from gpufleet.client import Client
 from gpufleet.errors import GpufleetError
 
-PATIENCE_SECONDS = 1.0
+TIMEOUT_SECONDS = 1.0
 # A shell would expand anything else.
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9._-]+")
 
 
 def instance_names(flags: Mapping[str, Any], prefix: str) -> list[str]:
-    """Those that have arrived when patience runs out."""
+    """The names with this prefix that arrive before the timeout."""
     names: list[str] = []
 
     def collect() -> None:
         given: dict[str, Any] = {name: flags.get(name) for name in ("state_dir", "ca_cert", "insecure")}
         with (
             contextlib.suppress(GpufleetError),
-            Client(str(flags.get("server")), timeout=PATIENCE_SECONDS, **given) as client,
+            Client(str(flags.get("server")), timeout=TIMEOUT_SECONDS, **given) as client,
         ):
             for instance in client.list_instances():
                 names.append(instance.name)
 
-    asking = threading.Thread(target=collect, daemon=True)
-    asking.start()
-    asking.join(PATIENCE_SECONDS)
+    thread = threading.Thread(target=collect, daemon=True)
+    thread.start()
+    thread.join(TIMEOUT_SECONDS)
     return [name for name in list(names) if name.startswith(prefix) and _PLAIN_NAME.fullmatch(name)]

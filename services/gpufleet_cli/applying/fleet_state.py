@@ -12,24 +12,28 @@ from gpufleet_cli.applying.fleet_file import FleetFile, Host
 from gpufleet_rpc import names
 
 
-class Roster:
+class FleetState:
+    """Looks up, joins and removes instances, and keeps a local copy of the list current."""
+
     def __init__(self, client: Client, file: FleetFile, instances: Iterable[Instance]) -> None:
         self._client = client
         self._fleet = file.name
         self._destinations = {host.destination for host in file.hosts}
         self._chosen_names = {host.name for host in file.hosts}
-        self._by_id = {each.id: each for each in instances}
+        self._by_id = {instance.id: instance for instance in instances}
         self._choosing_name = asyncio.Lock()
 
-    def with_shim(self, shim_id: str) -> Instance | None:
-        return next((each for each in self._by_id.values() if shim_id and each.shim_id == shim_id), None)
+    def find_by_shim_id(self, shim_id: str) -> Instance | None:
+        return next(
+            (instance for instance in self._by_id.values() if shim_id and instance.shim_id == shim_id), None
+        )
 
-    def at(self, host: Host) -> Instance | None:
-        here = (each for each in self._by_id.values() if each.ssh.destination == host.destination)
-        return next((each for each in here if each.fleet == self._fleet), None)
+    def find_by_address(self, host: Host) -> Instance | None:
+        here = (instance for instance in self._by_id.values() if instance.ssh.destination == host.destination)
+        return next((instance for instance in here if instance.fleet == self._fleet), None)
 
-    def may_take(self, host: Host, instance: Instance) -> bool:
-        """Whether it is this host's instance, or was that of an address which has left the file."""
+    def may_reuse(self, host: Host, instance: Instance) -> bool:
+        """Whether the instance is this host's, or belonged to an address that has left the file."""
         destination = instance.ssh.destination
         is_free = destination == host.destination or destination not in self._destinations
         return instance.fleet == self._fleet and instance.HasField("ssh") and is_free
@@ -57,7 +61,7 @@ class Roster:
                 except AlreadyExistsError:
                     # Another apply may have taken the name since the list was read.
                     self._by_id = await asyncio.to_thread(
-                        lambda: {each.id: each for each in self._client.list_instances()}
+                        lambda: {instance.id: instance for instance in self._client.list_instances()}
                     )
                     if host.name or known or name == self._free_name(hostname):
                         raise
@@ -70,5 +74,5 @@ class Roster:
         self._by_id.pop(instance.id, None)
 
     def _free_name(self, hostname: str) -> str:
-        taken = self._chosen_names | {each.name for each in self._by_id.values()}
+        taken = self._chosen_names | {instance.name for instance in self._by_id.values()}
         return names.first_free(names.tidy(hostname) or "host", lambda name: name in taken)

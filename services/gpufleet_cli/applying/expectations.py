@@ -1,4 +1,4 @@
-"""A fleet file's `expect`."""
+"""Reads and describes the `expect` section of a fleet file."""
 
 from gpufleet.inventory.v1.fleet_service_pb2 import Expectation
 from gpufleet_documents import Node

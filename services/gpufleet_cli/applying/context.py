@@ -1,4 +1,4 @@
-"""What the hosts of one apply share, and how each one's turn ends."""
+"""The state that the hosts of one apply share, and the outcome for each host."""
 
 import asyncio
 from collections import defaultdict
@@ -6,29 +6,33 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpufleet.inventory.v1.inventory_service_pb2 import GetPublicKeysResponse
-from gpufleet_cli.applying.roster import Roster
+from gpufleet_cli.applying.fleet_state import FleetState
 from gpufleet_cli.output import remark
 from gpufleet_ssh.builds import Build
 from gpufleet_ssh.connections import Connections
 
 
 @dataclass(frozen=True)
-class Work:
-    roster: Roster
+class ApplyContext:
+    """What provisioning or removing a host needs from the apply that it is part of."""
+
+    fleet_state: FleetState
     connections: Connections
     keys: GetPublicKeysResponse
     build: Build
     wheels: Path | None
-    # A key that the file spells out is never stored, so it is tried on the hosts that have left the file.
+    # A key written into the file is never stored, so it is also tried on hosts that left the file.
     inline_key: str | None = field(repr=False)
-    # By boot id and folder, as two addresses may lead to one shim.
-    turns: dict[tuple[str, str], asyncio.Lock] = field(default_factory=dict)
-    # By boot id, as the shims of one kernel may be given their ports before any listens.
+    # Keyed by boot id and folder, since two addresses may lead to one shim.
+    shim_locks: dict[tuple[str, str], asyncio.Lock] = field(default_factory=dict)
+    # The ports reserved so far, by boot id. Shims on one machine get theirs before any listens.
     ports: defaultdict[str, set[int]] = field(default_factory=lambda: defaultdict(set))
 
 
 @dataclass
 class Outcome:
+    """What happened to one host. Its fields are the JSON output's."""
+
     host: str
     # One of added, upgraded, updated, repaired, unchanged, duplicate, removed and failed.
     result: str = ""
