@@ -15,6 +15,7 @@ from gpufleet_rpc.errors import quoted
 
 MAX_IDS = 256
 _MOST_REASONS = 4
+_OWN, _PREFERRED, _OTHER = range(3)
 
 
 def spec_of(request: GpuRequest) -> GpuSpec:
@@ -36,9 +37,14 @@ def choose(
     own: Collection[str] = (),
     taken: Collection[str] = (),
     unread: Collection[str] = (),
+    preferred: Collection[str] = (),
 ) -> list[Accelerator]:
-    """`own` count as idle and are preferred. `taken` are never chosen. `unread` may no longer be idle."""
-    host, spec = _Host(instance, own, taken, unread), spec_of(request)
+    """Chooses the accelerators for a request, or raises why there are none.
+
+    `own` count as idle and go first. `preferred` go next, if they are idle and fit. `taken` are never
+    chosen, nor are `unread`, which may no longer be idle.
+    """
+    host, spec = _Host(instance, own, taken, unread, preferred), spec_of(request)
     if request.accelerator_ids:
         unheld = open_to_all(instance.info.accelerators, request)
         chosen = host.named([name for name in request.accelerator_ids if not named(unheld, name)], spec)
@@ -48,7 +54,7 @@ def choose(
 
 
 def check_idle(instance: Instance, accelerator_ids: Collection[str], unread: Collection[str]) -> None:
-    _Host(instance, (), (), unread).check_idle(accelerator_ids)
+    _Host(instance, (), (), unread, ()).check_idle(accelerator_ids)
 
 
 def named(accelerators: Iterable[Accelerator], name: str) -> list[Accelerator]:
@@ -88,13 +94,19 @@ def _names(accelerator: Accelerator) -> tuple[str, ...]:
 
 class _Host:
     def __init__(
-        self, instance: Instance, own: Collection[str], taken: Collection[str], unread: Collection[str]
+        self,
+        instance: Instance,
+        own: Collection[str],
+        taken: Collection[str],
+        unread: Collection[str],
+        preferred: Collection[str],
     ) -> None:
         self._instance = instance
         self._name = instance.name or instance.info.hostname or "This host"
         self._own = own
         self._taken = taken
         self._unread = unread
+        self._preferred = preferred
         self._devices = list(devices(instance))
 
     def named(self, names: Sequence[str], spec: GpuSpec) -> list[Device]:
@@ -131,9 +143,10 @@ class _Host:
         for kind, alike in by_kind.items():
             idle = sorted(filter(self._is_free, alike), key=self._precedence)
             if counts := matching.allowed_counts(spec.count, self._group_size(alike), len(idle)):
-                # What it has already, then sound ones, then whole cards, then the smallest that will do.
-                worst = self._precedence(idle[counts[0] - 1])
-                rank = not self._owned(alike), worst, bool(kind.profile), kind.nominal_memory_gb
+                # Its own, then preferred ones, sound ones, whole cards, and the smallest that will do.
+                (best_tier, _), (worst_tier, health) = map(self._precedence, (idle[0], idle[counts[0] - 1]))
+                tiers = not self._owned(alike), worst_tier, best_tier
+                rank = tiers, health, bool(kind.profile), kind.nominal_memory_gb
                 options.append((rank, idle, counts[0]))
         if options:
             _, idle, count = min(options, key=lambda option: option[0])
@@ -148,8 +161,11 @@ class _Host:
         if len(wanted) < len(ids) or not all(map(self._is_free, wanted)):
             raise self._shortage(str(len(ids)), wanted)
 
-    def _precedence(self, device: Device) -> int:
-        return -1 if device.accelerator.id in self._own else device.health_rank
+    def _precedence(self, device: Device) -> tuple[int, int]:
+        """Its tier, and its health within that. The lowest goes first."""
+        if device.accelerator.id in self._own:
+            return _OWN, 0
+        return _PREFERRED if device.accelerator.id in self._preferred else _OTHER, device.health_rank
 
     def _closest(self, idle: list[Device], count: int) -> list[Device]:
         """`idle` is in order of precedence. Links decide only among those that are equal in it."""

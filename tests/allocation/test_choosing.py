@@ -120,6 +120,26 @@ def test_a_project_keeps_what_it_has():
     assert numbers(instance, every=True, own={"g5", "g6"}, taken={"g0"}) == [1, 2, 3, 4, 5, 6, 7]
 
 
+def test_preferred_ones_come_after_its_own_and_only_if_idle_and_fit():
+    instance = host(["H100"] * 4 + ["L4"] * 2, islands=2, busy=(0,))
+    assert numbers(instance, "2", preferred={"g1", "g3"}) == [1, 3]
+    assert numbers(instance, "2", preferred={"g1", "g4", "g5"}) == [4, 5]
+    assert numbers(instance, "2", preferred={"g0", "g5"}) == [4, 5]
+    assert numbers(instance, "H100:2", preferred={"g0", "g4", "g5"}) == [2, 3]
+    assert numbers(instance, "1", own={"g0"}, preferred={"g5"}) == [0]
+    assert numbers(instance, "2", own={"g0"}, preferred={"g3"}) == [0, 3]
+
+
+@given(
+    models=st.lists(st.sampled_from(["H100", "L4"]), min_size=8, max_size=8),
+    others=st.sets(st.integers(0, 7), max_size=3),
+    spec=st.sampled_from(["1", "2", "2..", "1..3"]),
+)
+def test_what_was_planned_around_other_requests_is_taken_exactly(models, others, spec):
+    planned = numbers(host(models, islands=4, busy=others), spec)
+    assert numbers(host(models, islands=4), spec, preferred={f"g{index}" for index in planned}) == planned
+
+
 @given(
     models=st.lists(st.sampled_from(["H100", "L4"]), min_size=1, max_size=8),
     busy=st.sets(st.integers(0, 7)),
