@@ -22,7 +22,8 @@ from gpufleet_rpc import logs
 from gpufleet_rpc.addresses import TcpAddress
 from gpufleet_rpc.listening import Listen
 from gpufleet_rpc.shim_identity import ShimIdentity
-from gpufleet_shim import api, app
+from gpufleet_shim import app
+from gpufleet_shim.api import services
 from gpufleet_sim import fleet
 
 ALL_WATCHED = r"all watched, last ([0-9]+)\n"
@@ -43,14 +44,14 @@ class Host:
         return TcpAddress(str(_FIRST_ADDRESS + self.number), port)
 
 
-def _telling_when_watched(count: int) -> type[api.InstanceInfo]:
+def _telling_when_watched(count: int) -> type[services.InstanceInfo]:
     open_watches: Counter[str] = Counter()
 
-    class InstanceInfo(api.InstanceInfo):
+    class InstanceInfo(services.InstanceInfo):
         async def WatchInstanceInfo(self, request: object) -> AsyncIterator[bytes]:
             reports = super().WatchInstanceInfo(request)
             yield await anext(reports)
-            open_watches[name := self._monitor.state.info.hostname] += 1
+            open_watches[name := self._monitor.facts.info.hostname] += 1
             if len(open_watches) == count:
                 print("all watched, last", name.partition("-")[2], flush=True)
             try:
@@ -67,7 +68,7 @@ def _telling_when_watched(count: int) -> type[api.InstanceInfo]:
 async def serve(folder: Path, port: int, hosts: list[Host]) -> None:
     originals = [model.build(folder / hosts[0].name / model.name).detect() for model in fleet.SERVERS]
     async with AsyncExitStack() as stack:
-        stack.enter_context(mock.patch.object(api, "InstanceInfo", _telling_when_watched(len(hosts))))
+        stack.enter_context(mock.patch.object(services, "InstanceInfo", _telling_when_watched(len(hosts))))
         # Real shims have a disk and a process each. These must not wait for one another's syncs or garbage.
         stack.enter_context(mock.patch("os.fsync", lambda _file: None))
         for host in hosts:

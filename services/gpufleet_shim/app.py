@@ -14,16 +14,19 @@ from gpufleet_rpc.listening import Listen
 from gpufleet_rpc.request_counts import RequestCounts
 from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_rpc.tls import ServerTls
-from gpufleet_shim import api
-from gpufleet_shim.allocations import Allocations
-from gpufleet_shim.containers import Containers
-from gpufleet_shim.holds import Holds
-from gpufleet_shim.monitor import Monitor, Source
-from gpufleet_shim.readings import Meter, Sampler
+from gpufleet_shim.api import services
+from gpufleet_shim.api.reporter import Reporter
+from gpufleet_shim.devices.allocations import AllocationService
+from gpufleet_shim.devices.allocator import Allocator
+from gpufleet_shim.facts.monitor import Monitor, Source
+from gpufleet_shim.facts.readings import Meter, Sampler
+from gpufleet_shim.projects.service import ProjectService
 
 
 @dataclass(frozen=True)
 class Config:
+    """How a shim is to run."""
+
     settings: Settings
     # Beside the shim's own socket.
     listen: Listen | None = None
@@ -45,25 +48,26 @@ async def running(
         endpoints[config.listen.address] = _tls(config.listen, identity)
     refusal = f"Another shim is using {state_dir}. Stop it, or give this one its own --state-dir."
     with state_files.exclusive(state_dir / "shim.lock", refusal):
-        about = InstanceInfo(shim_id=identity.shim_id(), capabilities=api.CAPABILITIES)
-        monitor = Monitor(source or Detector(config.settings), config.settings, about)
-        holds = Holds(monitor, config.settings)
-        allocations, containers = (
-            Allocations(holds, monitor),
-            Containers(holds, config.settings, about.shim_id),
-        )
-        sampler, counts = Sampler(monitor, config.settings, meter), RequestCounts()
-        services = api.services(monitor, identity, sampler, allocations, containers)
-        guard = api.guard_with_tls if any(endpoints.values()) else api.guard
+        about = InstanceInfo(shim_id=identity.shim_id(), capabilities=services.CAPABILITIES)
+        settings, changed = config.settings, lifecycle.Signal()
+        monitor = Monitor(source or Detector(settings), settings, about, changed)
+        allocator = Allocator(monitor, settings, changed)
+        allocations = AllocationService(allocator, monitor)
+        projects = ProjectService(allocator, settings, about.shim_id)
+        reporter = Reporter(monitor, allocator, projects.tracker, changed)
+        sampler, counts = Sampler(reporter.state, settings, meter), RequestCounts()
+        served = services.by_descriptor(reporter, monitor, identity, sampler, allocations, projects)
+        guard = services.guard_with_tls if any(endpoints.values()) else services.guard
         async with (
             aclosing(sampler),
             _metrics(config, sampler, monitor, counts),
-            server.serving("shim", services, guard, endpoints, counts) as bound,
+            server.serving("shim", served, guard, endpoints, counts) as bound,
             lifecycle.in_background(monitor.keep_fresh(config.refresh_seconds)),
             lifecycle.in_background(monitor.use.keep_fresh()),
             lifecycle.in_background(allocations.keep_expiring()),
             lifecycle.in_background(allocations.keep_recording_faults()),
-            lifecycle.in_background(containers.keep_in_step()),
+            lifecycle.in_background(projects.keep_in_step()),
+            lifecycle.in_background(reporter.keep_current()),
         ):
             yield bound[-1]
 
@@ -74,7 +78,7 @@ def _metrics(
     listen, state_dir = config.metrics_listen, config.settings.state_dir
     if listen is None:
         return nullcontext()
-    from gpufleet_shim import metrics, metrics_server
+    from gpufleet_shim.api import metrics, metrics_server
 
     assert isinstance(listen.address, TcpAddress)
     page = functools.partial(metrics.page, sampler, monitor, counts)

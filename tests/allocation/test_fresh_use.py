@@ -5,8 +5,8 @@ import contextlib
 
 import pytest
 
-from gpufleet_shim import use_tracking
-from gpufleet_shim.device_watch import DeviceWatch
+from gpufleet_shim.facts import use_tracking
+from gpufleet_shim.facts.device_watch import DeviceWatch
 from gpufleet_sim.amd import add_amd
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.nvidia_smi import record_calls, wrap
@@ -18,7 +18,7 @@ from tests.support.waiting import eventually
 @pytest.fixture
 def start(services, tree, monkeypatch):
     # So that no later detection can stand in for what is tested.
-    monkeypatch.setattr("gpufleet_shim.monitor._SHORTEST_PAUSE_SECONDS", 60)
+    monkeypatch.setattr("gpufleet_shim.facts.monitor._SHORTEST_PAUSE_SECONDS", 60)
     monkeypatch.setattr(use_tracking, "FOLLOW_UP_SECONDS", 0.35)
     tree.add_host("a")
     return Shim(services, tree).restart

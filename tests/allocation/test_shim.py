@@ -6,7 +6,7 @@ import pytest
 from google.protobuf.duration_pb2 import Duration
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
-from gpufleet_shim import keys
+from gpufleet_shim.devices import keys
 from gpufleet_sim.amd import add_amd
 from gpufleet_sim.gaudi import add_gaudi
 from gpufleet_sim.nvidia import add_nvidia

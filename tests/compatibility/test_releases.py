@@ -11,7 +11,7 @@ from gpufleet.client import Client
 from gpufleet_inventory.store import backups
 from gpufleet_rpc import state_files, state_json
 from gpufleet_rpc.json_form import to_dict
-from gpufleet_shim.containers import journal
+from gpufleet_shim.projects import journal
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support import stored_fleet
 from tests.support.hosts import detect
@@ -24,7 +24,7 @@ def release(request, monkeypatch):
     # They outlive what is kept for some days.
     monkeypatch.setattr("gpufleet_inventory.store.event_log._cutoff_ns", lambda: 0)
     monkeypatch.setattr("gpufleet_inventory.store.receipts.RECEIPT_SECONDS", 10**9)
-    monkeypatch.setattr("gpufleet_shim.book.ANSWER_SECONDS", 10**9)
+    monkeypatch.setattr("gpufleet_shim.devices.checkpoint.ANSWER_SECONDS", 10**9)
     return stored_fleet.RELEASES / request.param
 
 

@@ -13,7 +13,7 @@ from gpufleet.shim.v1.workload_service_pb2 import ApplyProjectRequest
 from gpufleet.shim.v1.workload_service_pb2_grpc import WorkloadServiceStub
 from gpufleet_rpc.addresses import UnixAddress
 from gpufleet_rpc.defaults import SHIM_SOCKET
-from gpufleet_shim.containers.rollout import Rollout
+from gpufleet_shim.projects.rollout import Rollout
 from gpufleet_sim.amd import add_amd
 from gpufleet_sim.gaudi import add_gaudi
 from gpufleet_sim.nvidia import add_nvidia

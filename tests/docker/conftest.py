@@ -29,9 +29,9 @@ def host(tree):
 
 @pytest.fixture
 def start_shim(services, monkeypatch):
-    monkeypatch.setattr("gpufleet_shim.containers.rollout.TRIAL_SECONDS", 0.05)
-    monkeypatch.setattr("gpufleet_shim.containers.tracking.LONGEST_RETRY_SECONDS", 0.1)
-    monkeypatch.setattr("gpufleet_shim.containers.restarting.FIRST_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr("gpufleet_shim.projects.rollout.TRIAL_SECONDS", 0.05)
+    monkeypatch.setattr("gpufleet_shim.projects.tracking.LONGEST_RETRY_SECONDS", 0.1)
+    monkeypatch.setattr("gpufleet_shim.projects.restarting.FIRST_PAUSE_SECONDS", 0.1)
 
     async def start(tree, docker_host, refresh=60):
         running = await services.shim(tree, refresh=refresh, docker_host=docker_host)

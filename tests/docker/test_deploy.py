@@ -97,7 +97,7 @@ async def test_services_that_swap_gpus_never_run_on_one_together(shim, engine):
     [({"Cmd": ["nothing"]}, "cannot start"), ({"Cmd": ["sh", "-c", "echo why; exit 9"]}, "exited at once")],
 )
 async def test_a_recreate_that_fails_brings_the_old_container_back(shim, engine, monkeypatch, config, words):
-    monkeypatch.setattr("gpufleet_shim.containers.rollout.TRIAL_SECONDS", 60)
+    monkeypatch.setattr("gpufleet_shim.projects.rollout.TRIAL_SECONDS", 60)
     always = {"RestartPolicy": {"Name": "always"}}
     await shim.apply(project(service(gpus=1, host=always)))
     old, held = engine.inspect(APP), await shim.holders()
@@ -145,7 +145,7 @@ async def test_dependencies_start_in_order(shim, engine, tmp_path):
     ],
 )
 async def test_a_dependency_that_fails_undoes_the_deploy(shim, engine, monkeypatch, script, condition, words):
-    monkeypatch.setattr("gpufleet_shim.containers.rollout.DEPENDENCY_SECONDS", 0 if "within" in words else 60)
+    monkeypatch.setattr("gpufleet_shim.projects.rollout.DEPENDENCY_SECONDS", 0 if "within" in words else 60)
     services = service(gpus=1, dependencies=after("db", condition)), service("db", script)
     async with refused("FAILED_PRECONDITION", words):
         await shim.apply(project(*services, volumes=[pb.EngineResource(name="demo_data")]))

@@ -14,7 +14,7 @@ from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.shim.v1.workload_service_pb2 import AllocateRequest
 from gpufleet_accelerators.settings import Settings
-from gpufleet_shim.containers.host import engine_url
+from gpufleet_shim.runtimes.docker.host import engine_url
 from gpufleet_sim.amd import add_amd
 from gpufleet_sim.gaudi import add_gaudi
 from tests.support.containers import project, service
@@ -250,7 +250,7 @@ async def test_the_ways_in_which_others_get_gpus(start_shim, host, mock):
 async def test_the_first_allocation_waits_briefly_for_the_engine(
     start_shim, host, mock, monkeypatch, delay, patience, expected
 ):
-    monkeypatch.setattr("gpufleet_shim.holds.FIRST_REPORT_SECONDS", patience)
+    monkeypatch.setattr("gpufleet_shim.devices.allocator.FIRST_REPORT_SECONDS", patience)
     mock.add("theirs", {"HostConfig": {"DeviceRequests": [{"Count": 1}]}}, running=True)
     mock.delay = delay
     shim = await start_shim(host, mock.url)

@@ -52,7 +52,7 @@ def test_a_tag_says_so_too(image, expected):
 @pytest.fixture
 def add(fleet, monkeypatch):
     """Hosts with AMD's GPUs come first: they are smaller, and their names sort first."""
-    monkeypatch.setattr("gpufleet_shim.containers.rollout.TRIAL_SECONDS", 0.05)
+    monkeypatch.setattr("gpufleet_shim.projects.rollout.TRIAL_SECONDS", 0.05)
 
     async def add(name, nvidia=0, amd=0):
         await fleet.host(name, gpus=nvidia, amd_gpus=amd)
@@ -137,7 +137,7 @@ async def test_a_host_with_both_vendors(fleet, add):
 async def test_what_an_earlier_release_started_is_left_until_it_changes(fleet, add, monkeypatch):
     await add("both", nvidia=1, amd=2)
     with monkeypatch.context() as earlier:
-        earlier.setattr("gpufleet_shim.containers.requirements.needs_cuda", lambda *_: False)
+        earlier.setattr("gpufleet_shim.projects.requirements.needs_cuda", lambda *_: False)
         await fleet.deploy(file(x="image: cuda, gpus: all"))
     assert projects.actions(await fleet.deploy(file(x="image: cuda, gpus: all"))) == ["keep app-x-1 on both"]
     await fleet.deploy(file(x="image: cuda, gpus: all, environment: [A=b]"))

@@ -20,7 +20,7 @@ engines, fleet = projects.engines, projects.fleet
 @pytest.fixture
 async def hosts(fleet, monkeypatch):
     """The older driver's host comes first by name."""
-    monkeypatch.setattr("gpufleet_shim.containers.rollout.TRIAL_SECONDS", 0.05)
+    monkeypatch.setattr("gpufleet_shim.projects.rollout.TRIAL_SECONDS", 0.05)
 
     async def add(name, driver):
         engine = await asyncio.to_thread(fleet.engines.__getitem__, name)

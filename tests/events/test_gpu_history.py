@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpufleet_shim import faults
+from gpufleet_shim.devices import faults
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.events import add_host, has_problem
 from tests.support.hosts import write_log

@@ -11,9 +11,9 @@ from gpufleet.shim.v1 import workload_service_pb2 as workload
 from gpufleet_accelerators.settings import Settings
 from gpufleet_rpc import state_files, tokens
 from gpufleet_rpc.errors import FailedPreconditionError
-from gpufleet_shim import book
-from gpufleet_shim.containers import journal
-from gpufleet_shim.containers.host import Host
+from gpufleet_shim.devices import checkpoint
+from gpufleet_shim.projects import journal
+from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.joining import join
 from tests.support.ports import free_address
@@ -74,7 +74,7 @@ async def test_holds_with_any_wrong_value_are_damaged(shim):
     ]:
         path.write_text(json.dumps(wrong))
         with pytest.raises(state_files.DamagedError):
-            book.load(shim.folder)
+            checkpoint.load(shim.folder)
 
 
 async def test_damaged_holds_stay_and_nothing_is_handed_out(shim):
@@ -149,10 +149,10 @@ async def test_a_damaged_journal_is_set_aside_and_a_newer_one_stays(host):
     contents = damaged(path.read_bytes()) + [json.dumps(each).encode() for each in with_wrong_values(whole)]
     for content in contents:
         path.write_bytes(content)
-        assert (await journal.settle(host, "demo", []), journal.unsettled(host)) == ([], set())
+        assert (await journal.commit_or_rollback(host, "demo", []), journal.pending(host)) == ([], set())
     assert [each.read_bytes() for each in state_files.kept_as_damaged(host.folder.parent)] == contents
     path.write_text(json.dumps(whole))
-    await refuses_to_start(lambda: journal.settle(host, "demo", []), path, [b'{"format": 2}'])
+    await refuses_to_start(lambda: journal.commit_or_rollback(host, "demo", []), path, [b'{"format": 2}'])
 
 
 def test_a_damaged_salt_is_not_used(host):

@@ -11,7 +11,7 @@ from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_
 from gpufleet_inventory.metrics import gauges, summary
 from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_rpc import exposition
-from gpufleet_shim import metrics as shim_metrics
+from gpufleet_shim.api import metrics as shim_metrics
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.needs import PROJECT
 from tests.support.scraping import promtool, samples, total

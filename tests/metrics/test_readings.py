@@ -21,7 +21,7 @@ from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_rpc.listening import Listen
 from gpufleet_rpc.tls import SHIM_NAME
 from gpufleet_shim import app as shim
-from gpufleet_shim import readings
+from gpufleet_shim.facts import readings
 from gpufleet_sim.amd import add_amd
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.nvidia_smi import record_calls
@@ -116,7 +116,7 @@ async def test_a_stuck_vendor_is_asked_once_and_hides_no_other(services, tree, m
 def test_a_shim_at_rest_holds_neither_readers_nor_prometheus():
     script = "import sys, gpufleet_shim.app; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
-    assert "gpufleet_shim.readings" in modules
+    assert "gpufleet_shim.facts.readings" in modules
     assert not {"prometheus_client", "gpufleet_accelerators.readings"} & set(modules)
 
 

@@ -13,7 +13,7 @@ SOURCES = {
     "Open streams of one method": "rpc.limits:MAX_STREAMS",
     "Open streams of one method, without a token": "rpc.limits:MAX_STREAMS_WITHOUT_TOKEN",
     "A watcher, or an HTTP client, that reads nothing": "rpc.limits:STALLED_SECONDS",
-    "Connections to a shim's `/metrics`": "shim.metrics_server:MAX_CONNECTIONS",
+    "Connections to a shim's `/metrics`": "shim.api.metrics_server:MAX_CONNECTIONS",
     "A gRPC request": "rpc.server:MAX_REQUEST_BYTES",
     "An HTTP request's URL and headers": "gateway.http_protocol:MAX_HEAD_BYTES",
     "An HTTP body": "gateway.decoding:MAX_BODY_BYTES",
@@ -26,7 +26,7 @@ SOURCES = {
     "A GPU spec": "offers.spec:MAX_LENGTH",
     "Tolerations of a request or a fleet": "offers.tolerations:MAX_TOLERATIONS",
     "Accelerators that a request names": "offers.choosing:MAX_IDS",
-    "An owner; a cordon's reason": "shim.allocations:MAX_OWNER_LENGTH MAX_REASON_LENGTH",
+    "An owner; a cordon's reason": "shim.devices.allocations:MAX_OWNER_LENGTH MAX_REASON_LENGTH",
     "Devices of one vendor, on a host or a Kubernetes node": "accelerators.limits:MAX_ACCELERATORS",
     "Devices in a shim's report": "inventory.hosts.observations:MAX_ACCELERATORS",
     "A shim's report": "inventory.hosts.dialing:MAX_REPORT_BYTES",
@@ -47,17 +47,19 @@ SOURCES = {
     "Services; replicas of one; containers": (
         "compose.loading:MAX_SERVICES compose.limits:MAX_REPLICAS compose.loading:MAX_CONTAINERS"
     ),
-    "A project's containers on one host": "shim.containers.projects:_MAX_CONTAINERS",
+    "A project's containers on one host": "shim.runtimes.docker.engine_config:_MAX_CONTAINERS",
     "Ports of a service": "compose.ports:MAX_PORTS",
     "GPUs of a service": "compose.gpus:MAX_GPUS",
     "A project as it is sent": "compose.loading:MAX_PROJECT_BYTES",
     "A fleet file": "documents.loading:DEFAULT_MAX_BYTES",
     "A file of Kubernetes nodes": "kubernetes.node_files:MAX_BYTES MAX_NODES",
     "A request id, by the inventory": "inventory.store.receipts:RECEIPT_SECONDS",
-    "An allocation's or a cordon's request id, by a shim": "shim.book:ANSWER_SECONDS MAX_ANSWERS",
-    "The request id of `run`, by a shim": "shim.containers.running:_RECEIPT_SECONDS",
-    "The request id of `host accept`, by a shim": "shim.memory:_REMEMBERED_REQUESTS",
-    "A GPU's hardware faults": "shim.faults:REMEMBERED_SECONDS MAX_FAULTS",
+    "An allocation's or a cordon's request id, by a shim": (
+        "shim.devices.checkpoint:ANSWER_SECONDS MAX_ANSWERS"
+    ),
+    "The request id of `run`, by a shim": "shim.projects.running:_RECEIPT_SECONDS",
+    "The request id of `host accept`, by a shim": "shim.facts.hardware_store:_REMEMBERED_REQUESTS",
+    "A GPU's hardware faults": "shim.devices.faults:REMEMBERED_SECONDS MAX_FAULTS",
     "Removals that a watch can resume across": "inventory.store.instance_cache:REMEMBERED_REMOVALS",
 }
 
@@ -86,7 +88,7 @@ def test_the_page_and_the_code_agree():
 def test_a_limit_that_two_parts_check_is_the_same_in_both():
     for twins in (
         "compose.loading:MAX_CONTAINERS inventory.projects.checking:MAX_CONTAINERS",
-        "shim.allocations:MAX_OWNER_LENGTH inventory.projects.checking:MAX_OWNER_LENGTH",
+        "shim.devices.allocations:MAX_OWNER_LENGTH inventory.projects.checking:MAX_OWNER_LENGTH",
         "compose.gpus:MAX_GPUS offers.choosing:MAX_IDS",
         "gateway.decoding:MAX_BODY_BYTES rpc.server:MAX_REQUEST_BYTES",
     ):

@@ -10,7 +10,7 @@ from gpufleet.shim.v1.instance_info_service_pb2_grpc import InstanceInfoServiceS
 from gpufleet_rpc import channels
 from gpufleet_rpc.addresses import UnixAddress
 from gpufleet_rpc.errors import FailedPreconditionError
-from gpufleet_shim.monitor import refresh_interval
+from gpufleet_shim.facts.monitor import refresh_interval
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.devices import take_out_cards
 from tests.support.services import refused, unknown_field

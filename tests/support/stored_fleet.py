@@ -22,7 +22,7 @@ from gpufleet_inventory.store import backups
 from gpufleet_rpc import state_json
 from gpufleet_rpc.addresses import parse_address
 from gpufleet_rpc.json_form import to_dict
-from gpufleet_shim.containers import journal
+from gpufleet_shim.projects import journal
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
 from tests.support.docker import private_engine

@@ -1,0 +1,115 @@
+"""The shim's gRPC services. Their reads come from what the reporter has serialized."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from google.protobuf.descriptor import ServiceDescriptor
+
+from gpufleet.shim.v1 import (
+    certificate_service_pb2,
+    health_service_pb2,
+    instance_info_service_pb2,
+    readings_service_pb2,
+    workload_service_pb2,
+)
+from gpufleet.shim.v1.certificate_service_pb2 import RenewCertificateRequest, RenewCertificateResponse
+from gpufleet.shim.v1.instance_info_service_pb2 import AcceptChangesRequest, AcceptChangesResponse
+from gpufleet_rpc import logs, request_ids, tls
+from gpufleet_rpc.errors import PermissionDeniedError
+from gpufleet_rpc.handlers import Call
+from gpufleet_rpc.shim_identity import ShimIdentity
+from gpufleet_shim.api.reporter import Reporter
+from gpufleet_shim.facts.monitor import Monitor
+from gpufleet_shim.facts.readings import Sampler
+
+CAPABILITIES = (
+    "accept_changes",
+    "allocate",
+    "containers",
+    "cordon",
+    "get_health",
+    "get_readings",
+    "image_requirements",
+    "renew_certificate",
+    "watch_instance_info",
+)
+
+
+def by_descriptor(
+    reporter: Reporter, monitor: Monitor, identity: ShimIdentity, sampler: Sampler, *workloads: object
+) -> dict[ServiceDescriptor, object]:
+    instance_info = InstanceInfo(reporter, monitor)
+    return {
+        instance_info_service_pb2.DESCRIPTOR.services_by_name["InstanceInfoService"]: instance_info,
+        health_service_pb2.DESCRIPTOR.services_by_name["HealthService"]: Health(reporter),
+        certificate_service_pb2.DESCRIPTOR.services_by_name["CertificateService"]: Certificate(identity),
+        readings_service_pb2.DESCRIPTOR.services_by_name["ReadingsService"]: sampler,
+        workload_service_pb2.DESCRIPTOR.services_by_name["WorkloadService"]: workloads,
+    }
+
+
+def guard(call: Call) -> None:
+    """Allows writes only on the shim's own socket. That has no rate limit, so others cannot use it up."""
+    call.is_unlimited = call.context.peer().startswith("unix:")
+    if call.is_write and not call.is_unlimited:
+        raise PermissionDeniedError(
+            "Over plain TCP a shim only reports facts. Run the command on that host, or have the host join."
+        )
+
+
+def guard_with_tls(call: Call) -> None:
+    """Also admits the inventory, by its certificate's name: other hosts' are from the same authority."""
+    if not call.is_over_tls:
+        guard(call)
+    elif tls.INVENTORY_NAME.encode() in (call.context.peer_identities() or ()):
+        call.is_unlimited = True
+    else:
+        raise PermissionDeniedError("This shim answers only to its inventory's certificate.")
+
+
+class InstanceInfo:
+    """Serves `InstanceInfoService`."""
+
+    def __init__(self, reporter: Reporter, monitor: Monitor) -> None:
+        self._reporter = reporter
+        self._monitor = monitor
+
+    async def GetInstanceInfo(self, _request: object) -> bytes:
+        return (await self._reporter.replies()).info
+
+    async def WatchInstanceInfo(self, _request: object) -> AsyncIterator[bytes]:
+        sent = None
+        while True:
+            latest = (await self._reporter.replies()).watch
+            if latest is sent:
+                await self._reporter.changed.wait()
+            else:
+                yield (sent := latest)
+
+    async def AcceptChanges(self, request: AcceptChangesRequest) -> AcceptChangesResponse:
+        request_ids.check(request.request_id)
+        return AcceptChangesResponse(accelerator_ids=await self._monitor.accept_changes(request.request_id))
+
+
+class Health:
+    """Serves `HealthService`."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+
+    async def GetHealth(self, _request: object) -> bytes:
+        return (await self._reporter.replies()).health
+
+
+class Certificate:
+    """Serves `CertificateService`."""
+
+    def __init__(self, identity: ShimIdentity) -> None:
+        self._identity = identity
+        self._renewing = asyncio.Lock()
+
+    async def RenewCertificate(self, request: RenewCertificateRequest) -> RenewCertificateResponse:
+        async with self._renewing:
+            await asyncio.to_thread(self._identity.renew, request.certificate)
+        logs.logger("shim").info("certificate renewed")
+        return RenewCertificateResponse()

@@ -1,0 +1,1 @@
+"""Who holds each accelerator: the allocator and its checkpoint."""

@@ -1,0 +1,150 @@
+"""The authority on who holds this host's accelerators. A change is on disk before anyone hears of it."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+
+from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.common.v1.allocation_pb2 import GpuRequest
+from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
+from gpufleet.common.v1.usage_pb2 import Holder
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_accelerators.settings import Settings
+from gpufleet_offers import choosing
+from gpufleet_rpc import lifecycle, state_files
+from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_shim.devices import checkpoint, faults, keys, strangers, usage
+from gpufleet_shim.devices.checkpoint import Checkpoint, Hold
+from gpufleet_shim.facts.monitor import Monitor
+
+FIRST_REPORT_SECONDS = 3.0
+
+
+class Allocator:
+    """Chooses accelerators for requests, and records who holds them in the checkpoint."""
+
+    def __init__(self, monitor: Monitor, settings: Settings, changed: lifecycle.Signal) -> None:
+        """`changed` is notified when the facts or the holders change."""
+        self.changed = changed
+        # Set if the checkpoint cannot be read.
+        self.damage: Problem | None = None
+        self._monitor = monitor
+        self._folder = settings.state_dir
+        self._changing = asyncio.Lock()
+        self._foreign: Mapping[str, Sequence[Holder]] = {}
+        self._knows_foreign = asyncio.Event()
+        self._knows_foreign.set()
+        try:
+            self.checkpoint = checkpoint.load(self._folder)
+        except state_files.DamagedError:
+            self.checkpoint, self.damage = Checkpoint(), _damaged(str(self._folder / checkpoint.FILE_NAME))
+
+    async def ready(self) -> None:
+        await self._monitor.ready()
+
+    def expect_foreign(self) -> None:
+        """Makes the first choice wait briefly for `set_foreign`."""
+        self._knows_foreign.clear()
+
+    def set_foreign(self, foreign: Mapping[str, Sequence[Holder]]) -> None:
+        """Takes other people's containers, by the id of each accelerator that they use."""
+        self._foreign = foreign
+        self._knows_foreign.set()
+        self.changed.notify()
+
+    async def prepare_to_choose(self) -> None:
+        """Waits until it is known who else uses the accelerators. A hung runtime delays it only briefly."""
+        await self.ready()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(FIRST_REPORT_SECONDS):
+                await self._knows_foreign.wait()
+        self._knows_foreign.set()
+        await self.refresh_use()
+
+    async def refresh_use(self) -> None:
+        """Reads use again, so that an accelerator that a process has just taken is not chosen."""
+        await self._monitor.use.make_fresh()
+
+    @property
+    def info(self) -> InstanceInfo:
+        return self._monitor.facts.info
+
+    @property
+    def accelerators(self) -> list[Accelerator]:
+        return list(self._monitor.facts.info.accelerators)
+
+    @property
+    def projects(self) -> list[str]:
+        return list(self.checkpoint.projects)
+
+    def held_by(self, project: str) -> list[Accelerator]:
+        hold, present = self.checkpoint.projects.get(project), self.accelerators
+        return [each for key in (hold.keys if hold else ()) if (each := keys.find(key, present))]
+
+    def choose(
+        self, request: GpuRequest, *, blocks: int = 0, project: str = "", taken: Collection[str] = ()
+    ) -> list[Accelerator]:
+        """Chooses accelerators, and holds none yet. What the project holds counts as idle."""
+        self._refuse_if_damaged()
+        if not project and (unheld := choosing.open_to_all(self.accelerators, request)):
+            raise FailedPreconditionError(f"{unheld[0].id} is for a display, and is not handed out.")
+        own = {each.id for each in self.held_by(project)}
+        unread = self._monitor.use.unread_ids
+        return choosing.choose(self.describe(blocks), request, own=own, taken=taken, unread=unread)
+
+    async def hold(
+        self, project: str, owner: str, accelerators: Sequence[Accelerator], *, force: bool = False
+    ) -> None:
+        """Replaces all that a project holds. Without `force`, what is new to it must be idle."""
+        async with self.change() as draft:
+            earlier, before = draft.projects.pop(project, None), {each.id for each in self.held_by(project)}
+            wanted = {each.id: keys.key_of(each) for each in accelerators}
+            if not force and (new := wanted.keys() - before):
+                await self.refresh_use()
+                choosing.check_idle(self.describe(), new, self._monitor.use.unread_ids)
+            if wanted:
+                since = earlier.create_time if earlier else time.time()
+                draft.projects[project] = Hold(owner, sorted(wanted.values()), since)
+        if given_back := before - wanted.keys():
+            self._monitor.use.forget(given_back)
+
+    def describe(self, blocks: int = 0) -> Instance:
+        """Returns the host's facts, with the holders, cordons and past faults of its accelerators."""
+        facts = self._monitor.facts
+        use = usage.describe(self.accelerators, facts.usage, self.checkpoint, self._foreign)
+        strangers.mark(use, facts.allocation_ids)
+        instance = Instance(info=facts.info, health=facts.health, usage=use, blocks=blocks or None)
+        faults.describe(self.checkpoint, instance.info, instance.health)
+        return instance
+
+    @contextlib.asynccontextmanager
+    async def change(self) -> AsyncIterator[Checkpoint]:
+        """Yields a draft, which is saved as the checkpoint unless the block raises. One runs at a time."""
+        await self.ready()
+        async with self._changing:
+            self._refuse_if_damaged()
+            draft = self.checkpoint.copy()
+            yield draft
+            if draft != self.checkpoint:
+                await lifecycle.uninterrupted(self._commit(draft))
+
+    async def _commit(self, draft: Checkpoint) -> None:
+        await asyncio.to_thread(checkpoint.save, self._folder, draft)
+        self.checkpoint = draft
+        self.changed.notify()
+
+    def _refuse_if_damaged(self) -> None:
+        if self.damage:
+            raise FailedPreconditionError(f"{self.damage.message} {self.damage.fix}")
+
+
+def _damaged(path: str) -> Problem:
+    return Problem(
+        code="holds_damaged",
+        severity=SEVERITY_ERROR,
+        message=f"{path} is damaged, so nobody knows who holds what, and nothing is handed out.",
+        cause="A disk fault or an edit.",
+        fix="Restore the file, or move it away to give up all that it held. Then restart the shim.",
+    )

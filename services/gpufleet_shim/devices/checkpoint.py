@@ -1,0 +1,113 @@
+"""The file that says who holds which accelerator, and which are out of use."""
+
+import json
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpufleet_rpc import state_json
+from gpufleet_rpc.errors import FailedPreconditionError
+
+FILE_NAME = "holds.json"
+FORMAT = 1
+# The key of a cordon on the whole host.
+HOST = ""
+ANSWER_SECONDS = 7 * 24 * 3600
+MAX_ANSWERS = 2000
+# The last second that a message's time can hold, in the year 9999.
+_END_OF_TIME = 253402300799
+
+
+@dataclass(frozen=True)
+class Hold:
+    owner: str
+    keys: list[str]
+    create_time: float
+    expire_time: float | None = None
+
+    def __post_init__(self) -> None:
+        _check_keys(self.keys)
+        if not all(0 <= each <= _END_OF_TIME for each in (self.create_time, self.expire_time or 0)):
+            raise ValueError("a hold's time is out of range")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """How a request ended, so that a late or repeated copy of it changes nothing."""
+
+    time: float
+    # What was allocated, and has been given back since.
+    hold: Hold | None = None
+    # The status and the message of a refusal.
+    refusal: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.refusal is not None and len(self.refusal) != 2:
+            raise ValueError("a refusal is a status and a message")
+
+
+@dataclass(frozen=True)
+class Fault:
+    time: float
+    code: str
+    message: str
+    xids: list[int]
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.time <= _END_OF_TIME or not all(0 <= xid < 2**32 for xid in self.xids):
+            raise ValueError("a fault's time or Xid is out of range")
+
+
+@dataclass(frozen=True)
+class FaultHistory:
+    # Oldest first.
+    faults: list[Fault] = field(default_factory=list)
+    is_failing: bool = False
+    # How far this boot's kernel log has been counted.
+    boot_id: str = ""
+    log_seconds: float = -1.0
+    # When its quarantine was last lifted. Earlier faults do not count towards another.
+    clear_time: float = 0.0
+
+
+@dataclass
+class Checkpoint:
+    allocations: dict[str, Hold] = field(default_factory=dict)
+    projects: dict[str, Hold] = field(default_factory=dict)
+    # The reason, by key.
+    cordons: dict[str, str] = field(default_factory=dict)
+    answers: dict[str, Answer] = field(default_factory=dict)
+    # By key. They are here so that a fault and the quarantine that follows from it are saved together.
+    faults: dict[str, FaultHistory] = field(default_factory=dict, metadata=state_json.MAY_BE_ABSENT)
+
+    def __post_init__(self) -> None:
+        _check_keys(self.cordons.keys() - {HOST} | self.faults.keys())
+
+    def copy(self) -> "Checkpoint":
+        return Checkpoint(**{name: dict(entries) for name, entries in vars(self).items()})
+
+    def answer(self, request_id: str, hold: Hold | None = None, refusal: list[str] | None = None) -> None:
+        now = time.time()
+        recent = [item for item in self.answers.items() if item[1].time > now - ANSWER_SECONDS]
+        self.answers = dict([*recent, (request_id, Answer(now, hold, refusal))][-MAX_ANSWERS:])
+
+
+def load(state_dir: Path) -> Checkpoint:
+    return state_json.load(state_dir / FILE_NAME, Checkpoint, FORMAT) or Checkpoint()
+
+
+def save(state_dir: Path, checkpoint: Checkpoint) -> None:
+    try:
+        state_json.save(state_dir / FILE_NAME, checkpoint, FORMAT)
+    except OSError as error:
+        raise FailedPreconditionError(f"The shim cannot save who holds what: {error.strerror}.") from None
+
+
+def _check_keys(keys: Iterable[str]) -> None:
+    for key in keys:
+        match json.loads(key):
+            case [str(), str(), int() | None, str()]:
+                pass
+            case _:
+                raise ValueError(f"{key} is no accelerator's key")

@@ -1,0 +1,135 @@
+"""Remembers each accelerator's hardware faults after it recovers, and quarantines one that keeps failing."""
+
+import dataclasses
+import datetime
+from collections.abc import Iterable
+
+from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.common.v1.health_pb2 import HEALTH_STATUS_DEGRADED, Health
+from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, SEVERITY_INFO, SEVERITY_WARNING, Problem
+from gpufleet_accelerators.detection import Snapshot
+from gpufleet_shim.devices import keys
+from gpufleet_shim.devices.checkpoint import Checkpoint, Fault, FaultHistory
+
+_REMEMBERED_DAYS = 7
+REMEMBERED_SECONDS = _REMEMBERED_DAYS * 24 * 3600
+MAX_FAULTS = 5
+FAULTS_TO_QUARANTINE = 3
+# A quarantine is a cordon whose reason starts so.
+_QUARANTINED = "quarantined after"
+# The errors that say that the accelerator itself has failed, and not its driver or a neighbour.
+_FAULT_CODES = {
+    "ecc_uncorrectable",
+    "gpu_init_failed",
+    "gpu_lost",
+    "gpu_needs_reset",
+    "page_retirement_failed",
+    "row_remap_failed",
+    "xid_hardware",
+}
+
+
+def record(draft: Checkpoint, snapshot: Snapshot, now: float) -> None:
+    present = list(snapshot.info.accelerators)
+    known = {each.id: key for key in draft.faults if (each := keys.find(key, present))}
+    for accelerator in (each for each in present if not each.parent_id):
+        key = known.get(accelerator.id) or keys.key_of(accelerator)
+        draft.faults[key] = after = _updated(
+            draft.faults.get(key, FaultHistory()), accelerator, snapshot, now
+        )
+        strikes = [each for each in after.faults if each.time > after.clear_time and _is_recent(each, now)]
+        if len(strikes) >= FAULTS_TO_QUARANTINE and not keys.covering(draft.cordons, accelerator, present):
+            draft.cordons[key] = f"{_QUARANTINED} {len(strikes)} hardware faults in {_REMEMBERED_DAYS} days"
+    for key, history in list(draft.faults.items()):
+        recent = [each for each in history.faults if _is_recent(each, now)]
+        draft.faults[key] = dataclasses.replace(history, faults=recent)
+        if not (recent or (history.is_failing and keys.find(key, present))):
+            del draft.faults[key]
+
+
+def clear(draft: Checkpoint, accelerator: Accelerator, now: float) -> None:
+    for key, history in draft.faults.items():
+        if keys.find(key, [accelerator]):
+            draft.faults[key] = dataclasses.replace(history, clear_time=now)
+
+
+def describe(checkpoint: Checkpoint, info: InstanceInfo, health: Health) -> None:
+    """Adds the faults and the quarantines to what detection found."""
+    present = list(info.accelerators)
+    verdicts = {each.accelerator_id: each for each in health.accelerators}
+    for key, history in checkpoint.faults.items():
+        if (accelerator := keys.find(key, present)) and history.faults and accelerator.id in verdicts:
+            for fault in history.faults:
+                told = verdicts[accelerator.id].faults.add(
+                    code=fault.code, message=fault.message, xids=fault.xids
+                )
+                told.time.FromMilliseconds(int(fault.time * 1000))
+            if not history.is_failing or len(history.faults) > 1:
+                info.problems.append(_recent_faults(accelerator, history.faults))
+    for key, reason in checkpoint.cordons.items():
+        if key and reason.startswith(_QUARANTINED) and (accelerator := keys.find(key, present)):
+            info.problems.append(problem := _quarantined(accelerator, reason))
+            health.status = max(health.status, HEALTH_STATUS_DEGRADED)
+            if verdict := verdicts.get(accelerator.id):
+                verdict.status = max(verdict.status, HEALTH_STATUS_DEGRADED)
+                verdict.problem_codes.append(problem.code)
+
+
+def _updated(history: FaultHistory, accelerator: Accelerator, snapshot: Snapshot, now: float) -> FaultHistory:
+    """A new fault is one more in the kernel's log, or else the start of an error."""
+    info = snapshot.info
+    logged = [each for each in snapshot.logged_faults if each.problem.accelerator_id == accelerator.id]
+    counted = history.log_seconds if history.boot_id == info.boot_id else -1.0
+    new = [
+        Fault(max(0, now - each.age_seconds), each.problem.code, each.problem.message, each.xids)
+        for each in logged
+        if each.start > counted
+    ]
+    errors = [each for each in info.problems if each.severity == SEVERITY_ERROR]
+    failure = next((each for each in errors if _is_fault_of(each, accelerator)), None)
+    if failure and not history.is_failing and not any(_is_recent(each, now) for each in new):
+        xids = logged[-1].xids if logged and "Xid" in failure.message else []
+        new.append(Fault(now, failure.code, failure.message, xids))
+    # One that cannot be asked has not recovered.
+    is_unknown = accelerator.stale or any(each.accelerator_id in ("", accelerator.id) for each in errors)
+    return FaultHistory(
+        faults=[*history.faults, *new][-MAX_FAULTS:],
+        is_failing=bool(failure) or (history.is_failing and is_unknown),
+        boot_id=info.boot_id,
+        log_seconds=max([counted, *(each.end for each in logged)]),
+        clear_time=history.clear_time,
+    )
+
+
+def _is_fault_of(problem: Problem, accelerator: Accelerator) -> bool:
+    return problem.code in _FAULT_CODES and problem.accelerator_id == accelerator.id
+
+
+def _is_recent(fault: Fault, now: float) -> bool:
+    return now - fault.time < REMEMBERED_SECONDS
+
+
+def _recent_faults(accelerator: Accelerator, faults: Iterable[Fault]) -> Problem:
+    times = ((datetime.datetime.fromtimestamp(each.time, datetime.UTC), each) for each in faults)
+    return Problem(
+        code="recent_fault",
+        severity=SEVERITY_INFO,
+        accelerator_id=accelerator.id,
+        vendor=accelerator.vendor,
+        message=" ".join(f"{time:%Y-%m-%d %H:%M} UTC: {fault.message}" for time, fault in times),
+        cause=f"It has failed in the last {_REMEMBERED_DAYS} days, so it is handed out last.",
+        fix=f"Nothing, unless it fails again. {FAULTS_TO_QUARANTINE} faults in that time quarantine it.",
+    )
+
+
+def _quarantined(accelerator: Accelerator, reason: str) -> Problem:
+    return Problem(
+        code="gpu_quarantined",
+        severity=SEVERITY_WARNING,
+        accelerator_id=accelerator.id,
+        vendor=accelerator.vendor,
+        message=f"The {accelerator.name or 'accelerator'} {accelerator.id} was {reason}.",
+        cause="It keeps failing, so it is not handed out, even while it seems well.",
+        fix=f"Have it checked or replaced. Then run `gpufleet host uncordon HOST --gpu {accelerator.id}`.",
+    )

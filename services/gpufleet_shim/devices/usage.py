@@ -1,0 +1,74 @@
+"""Who holds each accelerator, from the checkpoint, other people's containers and detection."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from gpufleet.common.v1 import usage_pb2 as pb
+from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.common.v1.allocation_pb2 import Allocation
+from gpufleet.common.v1.usage_pb2 import AcceleratorUsage, Holder, Usage
+from gpufleet_shim.devices import keys, variables
+from gpufleet_shim.devices.checkpoint import HOST, Checkpoint, Hold
+
+_OURS = (pb.HOLDER_KIND_ALLOCATION, pb.HOLDER_KIND_PROJECT)
+
+
+def describe(
+    accelerators: list[Accelerator],
+    detected: Usage,
+    checkpoint: Checkpoint,
+    foreign: Mapping[str, Sequence[Holder]],
+) -> Usage:
+    holders: dict[str, list[Holder]] = defaultdict(list)
+    for kind, holds in zip(_OURS, (checkpoint.allocations, checkpoint.projects), strict=True):
+        for name, hold in holds.items():
+            for held_id in {each.id for key in hold.keys for each in keys.covered(key, accelerators)}:
+                holders[held_id].append(Holder(kind=kind, name=name, user=hold.owner or None))
+    processes = {each.accelerator_id: each.holders for each in detected.accelerators}
+    cordons = {
+        each.id: reason
+        for key, reason in checkpoint.cordons.items()
+        if key
+        for each in keys.covered(key, accelerators)
+    }
+    usage = Usage(
+        cordon_reason=checkpoint.cordons.get(HOST),
+        allocations=[allocation(name, hold, accelerators) for name, hold in checkpoint.allocations.items()],
+    )
+    for each in accelerators:
+        given_to = [*holders[each.id], *foreign.get(each.id, ())]
+        # Memory that no process explains is then theirs.
+        running = [one for one in processes.get(each.id, ()) if not (one.unlisted and given_to)]
+        use = usage.accelerators.add(
+            accelerator_id=each.id,
+            holders=[*given_to, *running],
+            cordon_reason=cordons.get(each.id),
+            processes_unknown=each.id not in processes,
+        )
+        use.state = _state(each, use, HOST in checkpoint.cordons)
+    return usage
+
+
+def allocation(allocation_id: str, hold: Hold, accelerators: list[Accelerator]) -> Allocation:
+    found = {key: keys.find(key, accelerators) for key in hold.keys}
+    described = Allocation(
+        id=allocation_id,
+        accelerator_ids=[each.id if each else keys.last_id(key) for key, each in found.items()],
+        owner=hold.owner,
+        variables=variables.for_programs(list(filter(None, found.values()))),
+    )
+    described.create_time.FromMilliseconds(int(hold.create_time * 1000))
+    if hold.expire_time:
+        described.expire_time.FromMilliseconds(int(hold.expire_time * 1000))
+    return described
+
+
+def _state(
+    accelerator: Accelerator, use: AcceleratorUsage, host_is_cordoned: bool
+) -> pb.AcceleratorState.ValueType:
+    if not accelerator.allocatable:
+        return pb.ACCELERATOR_STATE_UNHEALTHY
+    if use.holders:
+        return pb.ACCELERATOR_STATE_BUSY if use.holders[0].kind in _OURS else pb.ACCELERATOR_STATE_FOREIGN
+    is_cordoned = host_is_cordoned or use.HasField("cordon_reason")
+    return pb.ACCELERATOR_STATE_CORDONED if is_cordoned else pb.ACCELERATOR_STATE_IDLE

@@ -1,0 +1,1 @@
+"""What the host has and what runs on it, as detected in the background."""

@@ -1,0 +1,1 @@
+"""Projects of containers: their plan and rollout, `run`, and their logs."""

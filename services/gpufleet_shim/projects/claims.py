@@ -1,0 +1,79 @@
+"""Which accelerators each of a project's containers gets."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.common.v1.allocation_pb2 import GpuRequest
+from gpufleet_drivers import vendors
+from gpufleet_drivers.platforms import NVIDIA
+from gpufleet_offers.choosing import spec_of
+from gpufleet_rpc.errors import GpufleetError
+from gpufleet_shim.devices.allocator import Allocator
+
+
+@dataclass
+class Claim:
+    """One claim of one container."""
+
+    request: GpuRequest
+    # What the same claim has in the container that is there now.
+    before: list[Accelerator] = field(default_factory=list)
+    accelerators: list[Accelerator] = field(default_factory=list)
+
+    def for_nvidia(self) -> "Claim":
+        request = vendors.for_nvidia(self.request, spec_of(self.request).vendor)
+        if request == self.request:
+            return self
+        return Claim(request, [each for each in self.before if each.vendor == NVIDIA])
+
+
+def assign(
+    allocator: Allocator, claims: Sequence[Claim], project: str, blocks: int, reserved: Collection[str]
+) -> None:
+    """Fills in the claims. `reserved` stay with containers of the project that are left as they are."""
+    held = {each.id for each in allocator.held_by(project)}
+
+    def choose(request: GpuRequest, taken: Collection[str]) -> list[Accelerator]:
+        return allocator.choose(request, blocks=blocks, project=project, taken=taken)
+
+    def can_keep(claim: Claim, taken: set[str]) -> bool:
+        """What it holds it keeps, even if that is unhealthy by now. What it gave back must be idle."""
+        ids = _ids(claim.before)
+        if not ids or ids & taken:
+            return False
+        try:
+            return ids <= held or bool(choose(GpuRequest(accelerator_ids=ids), taken))
+        except GpufleetError:
+            return False
+
+    def choose_or_keep(claim: Claim, taken: set[str]) -> list[Accelerator]:
+        try:
+            return choose(claim.request, taken)
+        except GpufleetError:
+            if can_keep(claim, taken):
+                return claim.before
+            raise
+
+    shared = set(reserved)
+    for claim in claims:
+        if claim.request.accelerator_ids:
+            claim.accelerators = choose_or_keep(claim, set())
+            shared |= _ids(claim.accelerators)
+    counted = [each for each in claims if not (each.request.accelerator_ids or each.request.all)]
+    private: set[str] = set()
+    for claim in counted:
+        if can_keep(claim, shared | private):
+            claim.accelerators = claim.before
+            private |= _ids(claim.accelerators)
+    for claim in counted:
+        if not claim.accelerators:
+            claim.accelerators = choose(claim.request, shared | private)
+            private |= _ids(claim.accelerators)
+    for claim in claims:
+        if claim.request.all:
+            claim.accelerators = choose_or_keep(claim, private | set(reserved))
+
+
+def _ids(accelerators: list[Accelerator]) -> set[str]:
+    return {each.id for each in accelerators}

@@ -1,0 +1,172 @@
+"""Makes a project's containers match it, and removes them. A plan and a deploy take the same path."""
+
+import asyncio
+import contextlib
+from collections import defaultdict
+from collections.abc import AsyncIterator
+
+from gpufleet.common.v1 import project_pb2 as pb
+from gpufleet.common.v1.container_pb2 import Container
+from gpufleet.common.v1.project_pb2 import Progress, Step
+from gpufleet_docker.engine import Json
+from gpufleet_docker.errors import EngineDownError, EngineRefusalError
+from gpufleet_rpc import errors, logs
+from gpufleet_rpc.progress import ProgressStream
+from gpufleet_shim.projects import plan, rollout
+from gpufleet_shim.projects.plan import Observed, Part, Plan
+from gpufleet_shim.projects.rollout import BeforeStart, Rollout
+from gpufleet_shim.projects.tracking import Tracker
+from gpufleet_shim.runtimes.docker import engine_config, pulling, resources
+from gpufleet_shim.runtimes.docker.host import Host
+
+log = logs.logger("shim")
+
+
+class Deployer:
+    def __init__(self, host: Host, tracker: Tracker) -> None:
+        self._host, self._tracker = host, tracker
+        self._placing = asyncio.Lock()
+        self._deploys: dict[str, set[asyncio.Task[object]]] = defaultdict(set)
+
+    @contextlib.asynccontextmanager
+    async def lock(self, project: str, progress: ProgressStream[Progress]) -> AsyncIterator[None]:
+        """The project's turn for a deploy, which a removal breaks off."""
+        task = asyncio.current_task()
+        assert task
+        if self._deploys[project]:
+            progress.send(Progress(note=f"Waiting for another deploy of {project}."))
+        self._deploys[project].add(task)
+        try:
+            async with self._tracker.lock(project):
+                yield
+        finally:
+            self._deploys[project].discard(task)
+            if not self._deploys[project]:
+                del self._deploys[project]
+
+    async def preview(self, part: Part, progress: ProgressStream[Progress]) -> None:
+        observed = await self._observe(part)
+        for image in {
+            each.image for each in part.project.services if observed.images.get(each.name, 0) is None
+        }:
+            progress.send(Progress(note=f"The image {image} will be pulled."))
+        self._tell(await self._plan(part, observed), part.project.name, progress)
+
+    async def deploy(
+        self, part: Part, progress: ProgressStream[Progress], before_start: BeforeStart | None = None
+    ) -> None:
+        name, allocator = part.project.name, self._host.allocator
+        observed = await self._observe(part)
+        if None in observed.images.values():
+            # What can be refused now is not left until after a long pull.
+            await self._plan(part, observed)
+            images = await self._pull(part, observed, progress)
+            await self._tracker.refresh(name)
+            observed = await self._observe(part, images)
+        async with self._placing:
+            planned = await self._plan(part, observed)
+            await allocator.hold(name, part.owner, [*allocator.held_by(name), *planned.accelerators])
+        if (
+            planned.removals
+            or observed.missing
+            or any(each.action != pb.ACTION_KEEP for each in planned.changes)
+        ):
+            await self._roll_out(
+                Rollout(self._host, name, planned, observed, progress), name, progress, before_start
+            )
+            if observed.containers:
+                wanted = [each.name for each in part.project.networks]
+                in_use = [network for each in self._tracker.containers(name) for network in each.networks]
+                await resources.remove(self._host, name, resources.NETWORK, but=[*wanted, *in_use])
+            log.info("project deployed", project=name, owner=part.owner)
+        self._tell(planned, name, progress)
+
+    async def remove(self, project: str, with_volumes: bool, progress: ProgressStream[Progress]) -> None:
+        for task in self._deploys.get(project, ()):
+            if not task.cancelling():
+                task.cancel()
+        host = self._host
+        async with self._tracker.lock(project):
+            containers = self._tracker.containers(project)
+            await rollout.stop_in_order(host, containers)
+            for each in containers:
+                await host.engine.remove(each.id, volumes=with_volumes or bool(each.record.run))
+                for volume in each.record.inherited if with_volumes else ():
+                    with contextlib.suppress(EngineRefusalError):
+                        await host.engine.call("DELETE", f"/volumes/{volume}")
+                gone = each.message(host.allocator.accelerators)
+                progress.send(Progress(step=Step(action=pb.ACTION_REMOVE, container=gone)))
+            for kind in (resources.NETWORK, resources.VOLUME) if with_volumes else (resources.NETWORK,):
+                for name in await resources.remove(host, project, kind):
+                    progress.send(
+                        Progress(note=f"The {kind} {name} stays, because another container uses it.")
+                    )
+        log.info("project removed", project=project, containers=len(containers))
+
+    async def _plan(self, part: Part, observed: Observed) -> Plan:
+        if any(each.gpus for each in part.project.services):
+            await self._host.allocator.prepare_to_choose()
+        return plan.make(self._host, part, observed)
+
+    async def _observe(self, part: Part, images: dict[str, Json | None] | None = None) -> Observed:
+        engine, project = self._host.engine, part.project
+        engine_config.check_engine_knows(project, await engine.version())
+        containers = self._tracker.containers(project.name)
+        services = [each for each in project.services if each.replicas]
+        # The engine starts several programs to answer this, so it is asked only where it matters.
+        needs_info = containers or any(each.gpus for each in services)
+        return Observed(
+            info=await self._tracker.engine_info() if needs_info else {},
+            containers=containers,
+            other_names=self._tracker.other_names(project.name),
+            images=images or {each.name: await pulling.local_image(engine, each) for each in services},
+            missing=await resources.missing(self._host, project),
+        )
+
+    async def _pull(
+        self, part: Part, observed: Observed, progress: ProgressStream[Progress]
+    ) -> dict[str, Json | None]:
+        images, pulled = dict(observed.images), dict[tuple[str, str], Json]()
+        for service in part.project.services:
+            source = service.image, service.platform
+            if service.replicas and images[service.name] is None and source not in pulled:
+                pulled[source] = await pulling.pull(self._host.engine, part.project, service, progress)
+        for service in part.project.services:
+            if service.replicas and (image := pulled.get((service.image, service.platform))):
+                images[service.name] = image
+        return images
+
+    async def _roll_out(
+        self,
+        work: Rollout,
+        project: str,
+        progress: ProgressStream[Progress],
+        before_start: BeforeStart | None,
+    ) -> None:
+        try:
+            await work.carry_out(before_start)
+        except EngineDownError as error:
+            raise EngineDownError(f"{error} The deploy is undone as soon as Docker answers.") from None
+        except errors.GpufleetError as error:
+            failures = await self._tracker.commit_or_rollback(project)
+            outcome = failures or (["What ran before is running again."] if work.journal.stopped else [])
+            raise errors.from_code(error.code, " ".join([str(error), *outcome])) from None
+        for failure in await self._tracker.commit_or_rollback(project):
+            progress.send(Progress(note=failure))
+
+    def _tell(self, planned: Plan, project: str, progress: ProgressStream[Progress]) -> None:
+        present = self._host.allocator.accelerators
+        existing = {each.id: each.message(present) for each in self._tracker.containers(project)}
+        for note in planned.notes:
+            progress.send(Progress(note=note))
+        for each in planned.removals:
+            step = Step(
+                action=pb.ACTION_REMOVE, container=each.message(present), reason="it is no longer wanted"
+            )
+            progress.send(Progress(step=step))
+        for change in planned.changes:
+            container = existing.get(change.id) or change.record.message(present)
+            container.MergeFrom(Container(id=change.id))
+            progress.send(
+                Progress(step=Step(action=change.action, container=container, reason=change.reason))
+            )

@@ -1,0 +1,119 @@
+"""A deploy in progress, on disk. Whatever ends it, `commit_or_rollback` finishes it or undoes it."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gpufleet_docker.engine import Json
+from gpufleet_docker.errors import EngineRefusalError
+from gpufleet_rpc import lifecycle, logs, state_files, state_json
+from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_shim.runtimes.docker import resources
+from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.labels import ManagedContainer
+
+FORMAT = 1
+
+log = logs.logger("shim")
+
+
+@dataclass
+class Journal:
+    """Each entry is saved before the engine is asked for what it tells of."""
+
+    # The ids of the containers that the project had, and of those that the deploy replaces or removes.
+    before: list[str]
+    outgoing: list[str]
+    # The kind and name of each network and volume that it made.
+    resources: list[list[str]]
+    # The old containers that it stopped, and those that it started.
+    stopped: list[str] = field(default_factory=list)
+    started: list[str] = field(default_factory=list)
+    # For each old container that it updated, the update that undoes that.
+    settings: dict[str, Json] = field(default_factory=dict)
+    succeeded: bool = False
+
+    def __post_init__(self) -> None:
+        if any(len(each) != 2 for each in self.resources):
+            raise ValueError("a resource is a kind and a name")
+
+
+def pending(host: Host) -> set[str]:
+    return {path.stem for path in host.folder.glob("*.json")}
+
+
+async def save(host: Host, project: str, journal: Journal) -> None:
+    state_files.make_folder(host.folder)
+    try:
+        # A cancelled deploy is settled next, and its journal must not appear after that.
+        await lifecycle.uninterrupted(
+            asyncio.to_thread(state_json.save, _path(host, project), journal, FORMAT)
+        )
+    except OSError as error:
+        raise FailedPreconditionError(f"Cannot write to {host.folder}: {error.strerror}.") from None
+
+
+async def commit_or_rollback(host: Host, project: str, containers: list[ManagedContainer]) -> list[str]:
+    """Returns what could not be done. If the engine is down, the journal stays for the next try."""
+    path, failures = _path(host, project), list[str]()
+    try:
+        journal = state_json.load(path, Journal, FORMAT)
+    except state_files.DamagedError:
+        kept = state_files.set_aside(path)
+        log.warning("a deploy's journal is damaged, so its containers stay as they are", kept_as=str(kept))
+        return []
+    if journal:
+        await (_finish if journal.succeeded else _undo)(host, journal, containers, failures)
+        if failures or not journal.succeeded:
+            log.info("deploy settled", project=project, undone=not journal.succeeded, failures=failures)
+        with contextlib.suppress(OSError):
+            path.unlink()
+    return failures
+
+
+async def _finish(
+    host: Host, journal: Journal, containers: list[ManagedContainer], failures: list[str]
+) -> None:
+    for each in containers:
+        if each.id in journal.outgoing:
+            with _noting(failures, f"{each.name} could not be removed."):
+                await host.engine.remove(each.id)
+    for each in containers:
+        if each.id not in journal.outgoing and each.name != each.record.name:
+            with _noting(failures, f"{each.name} could not be renamed."):
+                await host.engine.call("POST", f"/containers/{each.id}/rename", name=each.record.name)
+
+
+async def _undo(
+    host: Host, journal: Journal, containers: list[ManagedContainer], failures: list[str]
+) -> None:
+    engine, in_order = host.engine, sorted(containers, key=lambda each: each.record.depth)
+    for each in reversed(in_order):
+        if each.id not in journal.before:
+            await engine.remove(each.id, volumes=True)
+        # The engine goes on with a stop whose caller was killed, and would end what is started below.
+        elif each.id in journal.stopped or each.id in journal.started:
+            await engine.stop(each.id)
+    for each in in_order:
+        if each.id in journal.settings:
+            with _noting(failures, f"{each.name} did not get its old settings back."):
+                await engine.update(each.id, journal.settings[each.id])
+        if each.id in journal.stopped and not each.strays(host.allocator.accelerators):
+            with _noting(failures, f"{each.name} could not be started again."):
+                await engine.start(each.id)
+    for kind, name in journal.resources:
+        await resources.undo(host, kind, name)
+
+
+@contextlib.contextmanager
+def _noting(failures: list[str], what: str) -> Iterator[None]:
+    try:
+        yield
+    except EngineRefusalError as error:
+        failures.append(f"{what} {error}")
+
+
+def _path(host: Host, project: str) -> Path:
+    return host.folder / f"{project}.json"

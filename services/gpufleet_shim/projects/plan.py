@@ -1,0 +1,309 @@
+"""What must happen to each container for a project to be as it is described. It changes nothing."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gpufleet.common.v1 import project_pb2 as pb
+from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.common.v1.project_pb2 import Project, Service
+from gpufleet_docker.engine import Json
+from gpufleet_drivers.platforms import NVIDIA
+from gpufleet_rpc.errors import AlreadyExistsError, FailedPreconditionError
+from gpufleet_shim.devices import keys
+from gpufleet_shim.projects import claims, requirements
+from gpufleet_shim.projects.claims import Claim
+from gpufleet_shim.runtimes.docker import engine_config, isolation, limits, reach, resources
+from gpufleet_shim.runtimes.docker.access import Access, no_toolkit
+from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.labels import ManagedContainer, Record
+from gpufleet_shim.runtimes.docker.resources import Resource
+
+_GPUS = "the device request"
+_WORDS = {
+    "Env": "the environment",
+    "Cmd": "the command",
+    "NetworkingConfig": "the networks",
+    "PortBindings": "the ports",
+    "ExposedPorts": "the ports",
+    "Binds": "the volumes",
+    "Mounts": "the volumes",
+    "NanoCpus": "cpus",
+}
+
+
+@dataclass(frozen=True)
+class Part:
+    """What a caller asks for."""
+
+    project: Project
+    owner: str
+    blocks: int
+    # As in `Record`.
+    run: str = ""
+    request_id: str = ""
+
+
+@dataclass
+class Observed:
+    """What the engine has."""
+
+    info: Json
+    containers: list[ManagedContainer]
+    # Of containers that are not the project's.
+    other_names: set[str]
+    # By service. None is an image that is yet to be pulled.
+    images: dict[str, Json | None]
+    missing: list[Resource]
+
+
+@dataclass
+class Change:
+    """A container that the project is to have."""
+
+    service: Service
+    record: Record
+    body: Json
+    old: ManagedContainer | None
+    action: pb.Action.ValueType = pb.ACTION_CREATE
+    reason: str = ""
+    # It is stopped and started, because what it depends on is new.
+    restarts: bool = False
+    # The id of the container that it will be, once there is one.
+    id: str = ""
+    # As in `Access`.
+    stale_spec: str = ""
+
+    @property
+    def is_new(self) -> bool:
+        return self.action in (pb.ACTION_CREATE, pb.ACTION_RECREATE)
+
+    @property
+    def starts(self) -> bool:
+        return self.is_new or self.restarts or not (self.old and self.old.is_running)
+
+
+@dataclass
+class Plan:
+    # In the order in which they start.
+    changes: list[Change] = field(default_factory=list)
+    removals: list[ManagedContainer] = field(default_factory=list)
+    accelerators: list[Accelerator] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def of(self, service: str) -> list[Change]:
+        return [each for each in self.changes if each.service.name == service]
+
+    @property
+    def outgoing(self) -> list[ManagedContainer]:
+        return [*self.removals, *(each.old for each in self.changes if each.old and each.is_new)]
+
+
+def make(host: Host, part: Part, observed: Observed) -> Plan:
+    return _Planner(host, part, observed).plan()
+
+
+def words(setting: str) -> str:
+    return _WORDS.get(setting) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", setting).lower()
+
+
+class _Planner:
+    def __init__(self, host: Host, part: Part, observed: Observed) -> None:
+        self._host, self._part, self._observed = host, part, observed
+        self._present = host.allocator.accelerators
+        self._depths = engine_config.depths(part.project)
+        self._plan = Plan()
+
+    def plan(self) -> Plan:
+        project, plan = self._part.project, self._plan
+        existing = {(each.record.service, each.record.replica): each for each in self._observed.containers}
+        services = sorted((each for each in project.services if each.replicas), key=self._depth)
+        slots = [
+            (service, replica, existing.get((service.name, replica)))
+            for service in services
+            for replica in sorted(service.replicas)
+        ]
+        rest = [each for each in self._observed.containers if all(each is not old for _, _, old in slots)]
+        untouched = [each for each in rest if each.record.service in project.disabled_services]
+        plan.removals = [each for each in rest if each not in untouched]
+        reserved = [gpu.id for each in untouched if each.holds_gpus for gpu in self._gpus_of(each)]
+        claimed = [self._claims(service, old) for service, _, old in slots]
+        every_claim = [claim for each in claimed for claim in each]
+        claims.assign(self._host.allocator, every_claim, project.name, self._part.blocks, reserved)
+        plan.accelerators = [gpu for claim in every_claim for gpu in claim.accelerators]
+        taken_names = self._observed.other_names | {each.name for each in untouched}
+        for (service, replica, old), own in zip(slots, claimed, strict=True):
+            change = self._change(service, replica, old, [claim.accelerators for claim in own])
+            if change.record.name in taken_names:
+                raise AlreadyExistsError(
+                    f"Another container on this host is named {change.record.name}. Remove it, or choose "
+                    "another name for the project or the container."
+                )
+            plan.changes.append(change)
+        plan.notes = list(dict.fromkeys(plan.notes))
+        return plan
+
+    def _depth(self, service: Service) -> int:
+        return self._depths[service.name]
+
+    def _gpus_of(self, container: ManagedContainer) -> list[Accelerator]:
+        return container.record.accelerators(self._present)
+
+    def _claims(self, service: Service, old: ManagedContainer | None) -> list[Claim]:
+        found = [Claim(claim.request) for claim in service.gpus]
+        if old and old.record.digests.get(_GPUS) == self._claims_digest(service):
+            for claim, held in zip(found, old.record.shares, strict=False):
+                before = [each for key in held if (each := keys.find(key, self._present))]
+                claim.before = before if len(before) == len(held) else []
+        return [each.for_nvidia() for each in found] if self._keeps_to_nvidia(service, old) else found
+
+    def _keeps_to_nvidia(self, service: Service, old: ManagedContainer | None) -> bool:
+        """Whether a host with several vendors must give it NVIDIA's GPUs."""
+        if {each.vendor == NVIDIA for each in self._present} != {True, False}:
+            return False
+        body, image = engine_config.config_of(service), self._observed.images[service.name]
+        has_nvidia = old is not None and any(each.vendor == NVIDIA for each in self._gpus_of(old))
+        if has_nvidia and not image:
+            # Until the pull tells, it is taken to need what it has.
+            return True
+        needs_cuda = requirements.needs_cuda(service.image, image, body)
+        if old and old.is_running and not has_nvidia and image and image["Id"] == old.image_id:
+            # What runs on another vendor's GPUs is left alone until it changes.
+            return needs_cuda and old.record.digests != self._digests(service, body)
+        return needs_cuda
+
+    def _claims_digest(self, service: Service) -> str:
+        return self._host.digest(
+            [
+                [
+                    each.spec,
+                    sorted(each.accelerator_ids),
+                    each.all,
+                    sorted(claim.capabilities),
+                    {**claim.options},
+                ]
+                for claim in service.gpus
+                for each in [claim.request]
+            ]
+        )
+
+    def _change(
+        self, service: Service, replica: int, old: ManagedContainer | None, own: list[list[Accelerator]]
+    ) -> Change:
+        body, image = engine_config.config_of(service), self._observed.images[service.name]
+        gpus = [each for claim in own for each in claim]
+        isolation.check(service.name, body["HostConfig"], gpus, self._present, self._host.files())
+        record = Record(
+            project=self._part.project.name,
+            service=service.name,
+            replica=replica,
+            name=engine_config.container_name(self._part.project, service, replica),
+            image=service.image,
+            owner=self._part.owner,
+            shares=[list(map(keys.key_of, claim)) for claim in own],
+            digests=self._digests(service, body),
+            depth=self._depth(service),
+            run=self._part.run,
+        )
+        asked = reach.variables(body)
+        access = Access(self._host, self._observed.info, body, (image or {}).get("Config") or {})
+        access.grant(service.gpus, own)
+        self._plan.notes += [
+            f"In {service.name}, gpufleet sets {name} itself, to match the accelerators that it has."
+            for name, value in reach.variables(body).items()
+            if "_VISIBLE_" in name and asked.get(name, value) != value and not (gpus and asked[name] == "all")
+        ]
+        listed = {each.get("PathInContainer") for each in body["HostConfig"].get("Devices") or ()}
+        nodes = sorted(listed.intersection(node for each in gpus for node in each.device_nodes))
+        change = Change(
+            service, dataclasses.replace(record, nodes=nodes), body, old, stale_spec=access.stale_spec
+        )
+        if old:
+            self._compare(change, old, access)
+        if change.starts:
+            self._check_start(change, access, gpus)
+        return change
+
+    def _check_start(self, change: Change, access: Access, gpus: list[Accelerator]) -> None:
+        name, image = change.record.name, self._observed.images[change.service.name]
+        requirements.check_vendor(change.service, image, gpus)
+        if change.is_new and access.refusal:
+            raise FailedPreconditionError(f"Docker cannot give {name} its GPUs. {access.refusal}")
+        if access.needs_nvidia_hook and self._host.lacks_nvidia_toolkit:
+            evidence = "Docker has had no device driver for them since it started."
+            raise no_toolkit(name, evidence, access.stale_spec)
+        if image:
+            requirements.check(change.service.image, image, change.body, gpus, self._host.allocator.info)
+        if change.is_new and access.stale_spec:
+            self._plan.notes.append(f"{change.service.name} gets its GPUs without CDI. {access.stale_spec}")
+
+    def _digests(self, service: Service, config: Json) -> dict[str, str]:
+        settings = (
+            config | config["HostConfig"] | {"Env": reach.variables(config), "Platform": service.platform}
+        )
+        digests = {
+            name: self._host.digest(value)
+            for name, value in settings.items()
+            if name not in ("HostConfig", *limits.NAMES) and value not in (None, "", {})
+        }
+        return digests | {_GPUS: self._claims_digest(service)}
+
+    def _compare(self, change: Change, old: ManagedContainer, access: Access) -> None:
+        wanted = limits.of(change.body["HostConfig"])
+        differing = limits.differences(old.limits, wanted, self._observed.info)
+        named = [words(each) for each in differing if each != "MemorySwap" or "Memory" not in differing]
+        reasons = list(self._reasons_to_recreate(change, old))
+        if set(differing) - wanted.keys():
+            reasons.append("Docker cannot lift a limit in place")
+        elif differing and not access.survives_update:
+            reasons.append("an update would cut it off from its MIG slice")
+        renewed = self._renewed_dependencies(change)
+        if old.uses_cdi and not access.uses_cdi and (renewed or not old.is_running):
+            reasons.append("its CDI spec is stale or gone")
+        if reasons:
+            change.action, change.reason = pb.ACTION_RECREATE, "; ".join(reasons)
+            return
+        change.id = old.id
+        change.restarts = old.is_running and bool(renewed)
+        if differing:
+            change.action, change.reason = pb.ACTION_UPDATE, f"{', '.join(named)} changed"
+        elif change.restarts or not old.is_running:
+            change.action = pb.ACTION_START
+            change.reason = f"it restarts with {renewed[0]}" if change.restarts else "it had stopped"
+        else:
+            change.action = pb.ACTION_KEEP
+
+    def _reasons_to_recreate(self, change: Change, old: ManagedContainer) -> Iterator[str]:
+        before, after, image = old.record, change.record, self._observed.images[change.service.name]
+        settings = sorted(before.digests.keys() | after.digests.keys())
+        changed = [words(each) for each in settings if before.digests.get(each) != after.digests.get(each)]
+        if before.image != after.image or (image and image["Id"] != old.image_id):
+            changed.append("the image")
+        elif not image:
+            yield "if the pull brings a newer image"
+        if before.name != after.name:
+            changed.append("the name")
+        if changed:
+            yield f"{', '.join(dict.fromkeys(changed))} changed"
+        had, gets = ({gpu.id for gpu in each.accelerators(self._present)} for each in (before, after))
+        if had != gets or len(had) != len(before.keys):
+            yield from [] if _GPUS in changed else ["it gets other accelerators"]
+        elif before.nodes != after.nodes:
+            yield "its device nodes were renumbered"
+        for name in engine_config.joined_services(change.body).values():
+            if self._plan.of(name)[0].id not in before.joined:
+                yield f"it shares a namespace with {name}, which is new"
+        for each in self._observed.missing:
+            if each.kind == resources.NETWORK and each.name in old.networks:
+                yield f"the network {each.name} is gone"
+        if old.state in ("dead", "removing"):
+            yield "it cannot be started again"
+
+    def _renewed_dependencies(self, change: Change) -> list[str]:
+        joined = engine_config.joined_services(change.body).values()
+        followed = [each.service for each in change.service.dependencies if each.restart]
+        return [
+            *(name for name in joined if self._plan.of(name)[0].starts),
+            *(name for name in followed if any(each.is_new or each.restarts for each in self._plan.of(name))),
+        ]

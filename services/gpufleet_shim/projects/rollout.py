@@ -1,0 +1,177 @@
+"""Carries out a plan. The old containers stay until all the new ones run, so that it can be undone."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Iterable
+
+from gpufleet.common.v1 import project_pb2 as pb
+from gpufleet.common.v1.container_pb2 import LogChunk
+from gpufleet.common.v1.project_pb2 import Dependency, Progress
+from gpufleet_docker.errors import EngineRefusalError
+from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_rpc.progress import ProgressStream
+from gpufleet_shim.projects import creating, journal
+from gpufleet_shim.projects.journal import Journal
+from gpufleet_shim.projects.plan import Change, Observed, Plan
+from gpufleet_shim.runtimes.docker import labels, limits
+from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.labels import ManagedContainer
+
+# How long a replacement must last before the container that it replaces is given up.
+TRIAL_SECONDS = 2.0
+DEPENDENCY_SECONDS = 1800.0
+_POLL_SECONDS = 0.1
+_LAST_LINES = 20
+
+# Gets a container's id just before it starts.
+BeforeStart = Callable[[str], Awaitable[None]]
+
+
+class Rollout:
+    def __init__(
+        self, host: Host, project: str, plan: Plan, observed: Observed, progress: ProgressStream[Progress]
+    ) -> None:
+        self._host, self._engine, self._project = host, host.engine, project
+        self._plan, self._observed, self._progress = plan, observed, progress
+        self._met: set[tuple[str, int]] = set()
+        self.journal = Journal(
+            before=[each.id for each in observed.containers],
+            outgoing=[each.id for each in plan.outgoing],
+            resources=[[each.kind, each.name] for each in observed.missing],
+        )
+
+    async def carry_out(self, before_start: BeforeStart | None) -> None:
+        await self._save()
+        await self._prepare()
+        await self._stop(self._plan.removals)
+        for _, group in itertools.groupby(self._plan.changes, lambda each: each.service.name):
+            if starting := [each for each in group if each.starts]:
+                for dependency in starting[0].service.dependencies:
+                    await self._wait_for(dependency)
+                for change in starting:
+                    await self._start(change, before_start)
+        await self._try_replacements()
+        for change in self._plan.changes:
+            if change.old and change.action == pb.ACTION_UPDATE:
+                self.journal.settings[change.id] = change.old.limits
+                await self._save()
+                await self._engine.update(change.id, limits.of(change.body["HostConfig"]))
+        self.journal.succeeded = True
+        await self._save()
+
+    async def _save(self) -> None:
+        await journal.save(self._host, self._project, self.journal)
+
+    async def _prepare(self) -> None:
+        """All that can fail without a container being stopped."""
+        for resource in self._observed.missing:
+            await resource.create(self._engine)
+        new = [each for each in self._plan.changes if each.is_new]
+        for change in new:
+            image = self._observed.images[change.service.name] or {}
+            for warning in await creating.create(self._host, self._plan, change, image):
+                self._progress.send(Progress(note=f"{change.record.name}: {warning}"))
+        if any(each.is_running for each in self._plan.outgoing):
+            await creating.try_toolkit(self._host, new)
+
+    async def _stop(self, containers: Iterable[ManagedContainer]) -> None:
+        due = [each for each in containers if each.id not in self.journal.stopped and each.holds_gpus]
+        if not due:
+            return
+        self.journal.stopped += [each.id for each in due if each.is_running]
+        # Or a restart of Docker would bring the old container back beside the new one.
+        outgoing = [each for each in due if each.id in self.journal.outgoing]
+        self.journal.settings |= {each.id: {"RestartPolicy": each.restart_policy} for each in outgoing}
+        await self._save()
+        for each in outgoing:
+            if each.restart_policy.get("Name") not in (None, "", "no"):
+                await self._engine.update(each.id, {"RestartPolicy": {"Name": "no"}})
+        await stop_in_order(self._host, due)
+
+    async def _start(self, change: Change, before_start: BeforeStart | None) -> None:
+        in_the_way = [each for each in self._plan.outgoing if self._is_in_the_way(each, change)]
+        await self._stop([*in_the_way, *([change.old] if change.old and change.restarts else [])])
+        if not change.is_new:
+            self.journal.started.append(change.id)
+            await self._save()
+        if before_start:
+            await before_start(change.id)
+        try:
+            await self._engine.start(change.id)
+        except EngineRefusalError as error:
+            raise creating.cannot_start(self._host, change, error) from None
+
+    def _is_in_the_way(self, old: ManagedContainer, change: Change) -> bool:
+        present = self._host.allocator.accelerators
+        needed = change.record.accelerators(present)
+        has_its_gpu = any(each in needed for each in old.record.accelerators(present))
+        has_its_port = not old.ports.isdisjoint(labels.ports(change.body["HostConfig"]))
+        return old is change.old or has_its_gpu or has_its_port
+
+    async def _wait_for(self, dependency: Dependency) -> None:
+        if dependency.condition not in (pb.CONDITION_HEALTHY, pb.CONDITION_COMPLETED):
+            return
+        goal = "be healthy" if dependency.condition == pb.CONDITION_HEALTHY else "finish"
+        for change in self._plan.of(dependency.service):
+            if (change.id, dependency.condition) in self._met:
+                continue
+            self._progress.send(Progress(note=f"Waiting for {change.record.name} to {goal}."))
+            deadline = time.monotonic() + DEPENDENCY_SECONDS
+            while (verdict := _verdict(await self._inspect(change), dependency.condition)) is None:
+                if time.monotonic() > deadline:
+                    verdict = f"did not {goal} within {DEPENDENCY_SECONDS / 60:.0f} minutes"
+                    break
+                await asyncio.sleep(_POLL_SECONDS)
+            if not verdict:
+                self._met.add((change.id, dependency.condition))
+            elif dependency.optional:
+                self._progress.send(Progress(note=f"{change.record.name} {verdict}. It is optional."))
+            else:
+                raise await self._failure(change, f"{verdict}, and another service waits for it")
+
+    async def _try_replacements(self) -> None:
+        on_trial = [each for each in self._plan.changes if each.is_new and each.old and each.old.is_running]
+        deadline = time.monotonic() + TRIAL_SECONDS
+        while on_trial and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+            for change in on_trial:
+                now = await self._inspect(change)
+                if now.restarts or now.state == "restarting" or (now.exit_code and not now.is_running):
+                    status = f" with status {now.exit_code}" if now.exit_code else ""
+                    raise await self._failure(change, f"exited at once{status}")
+
+    async def _inspect(self, change: Change) -> ManagedContainer:
+        inspected = await self._engine.inspect(change.id)
+        if not inspected:
+            raise FailedPreconditionError(f"Someone removed {change.record.name} during the deploy.")
+        return ManagedContainer(change.record, inspected)
+
+    async def _failure(self, change: Change, what: str) -> FailedPreconditionError:
+        """The container is about to go, so its last words are passed on."""
+        name, has_tty = change.record.name, bool(change.body.get("Tty"))
+        with contextlib.suppress(EngineRefusalError):
+            async for stderr, data in self._engine.logs(change.id, has_tty=has_tty, tail=_LAST_LINES):
+                self._progress.send(Progress(log=LogChunk(container=name, stderr=stderr, data=data)))
+        return FailedPreconditionError(f"{name} {what}.")
+
+
+async def stop_in_order(host: Host, containers: Iterable[ManagedContainer]) -> None:
+    """A service stops before those that it depends on."""
+    deepest_first = sorted(containers, key=lambda each: -each.record.depth)
+    for _, level in itertools.groupby(deepest_first, lambda each: each.record.depth):
+        await asyncio.gather(*(host.engine.stop(each.id) for each in level))
+
+
+def _verdict(container: ManagedContainer, condition: int) -> str | None:
+    """Empty if the condition is met, why it never will be, or None while that is open."""
+    has_ended = not container.is_running
+    if condition == pb.CONDITION_COMPLETED and not (has_ended and container.exit_code):
+        return "" if has_ended else None
+    if has_ended:
+        return f"exited with status {container.exit_code}"
+    if container.state == "restarting":
+        return None
+    verdicts = {"healthy": "", "unhealthy": "is unhealthy", None: "has no health check"}
+    return verdicts.get(container.health)

@@ -1,0 +1,167 @@
+"""`gpufleet run`: one container, with its output and its exit status."""
+
+import contextlib
+import json
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from gpufleet.common.v1 import project_pb2 as pb
+from gpufleet.common.v1.container_pb2 import LogChunk
+from gpufleet.common.v1.project_pb2 import Progress, Project, Step
+from gpufleet.shim.v1.workload_service_pb2 import RunContainerRequest
+from gpufleet_docker import engine, transport
+from gpufleet_docker.errors import EngineDownError, EngineRefusalError
+from gpufleet_docker.streams import Output
+from gpufleet_rpc import request_ids, state_files
+from gpufleet_rpc.errors import (
+    AlreadyExistsError,
+    FailedPreconditionError,
+    GpufleetError,
+    InvalidArgumentError,
+)
+from gpufleet_rpc.progress import ProgressStream
+from gpufleet_shim.projects.deploying import Deployer
+from gpufleet_shim.projects.plan import Part
+from gpufleet_shim.projects.tracking import Tracker
+from gpufleet_shim.runtimes.docker import engine_config, resources
+from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.labels import ManagedContainer
+
+# How long a request is known as a retry after its container has gone.
+_RECEIPT_SECONDS = 3600
+
+
+def part_of(host: Host, request: RunContainerRequest) -> Part:
+    project = Project()
+    project.CopyFrom(request.project)
+    engine_config.check(project)
+    if [len(each.replicas) for each in project.services] != [1]:
+        raise InvalidArgumentError("A run has one service with one replica.")
+    [service] = project.services
+    request_ids.check(request.request_id)
+    settings = service.SerializeToString(deterministic=True).hex()
+    digest = host.digest([project.name, request.detach, request.request_id, settings])
+    if not request.detach:
+        host_config = engine_config.config_of(service)["HostConfig"]
+        if (host_config.get("RestartPolicy") or {}).get("Name") not in (None, "", "no"):
+            raise InvalidArgumentError("A container with a restart policy must be run detached.")
+        # The engine removes it, so that happens even if the shim is gone by then.
+        service.engine_config.update({"HostConfig": host_config | {"AutoRemove": True}})
+    return Part(project, request.owner, request.blocks, run=digest, request_id=request.request_id)
+
+
+class Run:
+    def __init__(
+        self, host: Host, tracker: Tracker, deployer: Deployer, part: Part, progress: ProgressStream[Progress]
+    ) -> None:
+        self._host, self._tracker, self._deployer, self._part, self._progress = (
+            host,
+            tracker,
+            deployer,
+            part,
+            progress,
+        )
+        self._project, [service] = part.project.name, part.project.services
+        self._name = engine_config.container_name(part.project, service, service.replicas[0])
+        self._has_tty = bool(engine_config.config_of(service).get("Tty"))
+        # A name may be used again once its container has gone, so only the request's id tells a retry then.
+        self._receipt = host.folder / "runs" / (part.run if part.request_id else request_ids.new())
+        self._streams = contextlib.AsyncExitStack()
+        self._output: AsyncIterator[Output] | None = None
+        self._end: transport.Response | None = None
+
+    async def detached(self) -> None:
+        async with self._deployer.lock(self._project, self._progress):
+            if not self._earlier():
+                await self._deployer.deploy(self._part, self._progress)
+
+    async def attached(self) -> None:
+        async with self._streams:
+            async with self._deployer.lock(self._project, self._progress):
+                if earlier := self._earlier():
+                    await self._attach_late(earlier)
+                elif not self._has_run():
+                    await self._start()
+            exit_code = await self._follow() if self._end else self._recalled_exit_code()
+        # Whoever hears of the exit finds the accelerators idle.
+        async with self._tracker.lock(self._project):
+            if self._part.project.networks:
+                await resources.remove(self._host, self._project, resources.NETWORK)
+        self._progress.send(Progress(exit_code=exit_code))
+
+    def _earlier(self) -> ManagedContainer | None:
+        """The container of an earlier try of this request."""
+        containers = self._tracker.containers(self._project)
+        if any(each.record.run != self._part.run for each in containers):
+            raise AlreadyExistsError(
+                f"This host has a project {self._project} already. Choose another name, or remove it with "
+                f"`gpufleet down {self._project}`."
+            )
+        for each in containers:
+            kept = Step(action=pb.ACTION_KEEP, container=each.message(self._host.allocator.accelerators))
+            self._progress.send(Progress(step=kept))
+        return containers[0] if containers else None
+
+    async def _start(self) -> None:
+        try:
+            await self._deployer.deploy(self._part, self._progress, self._attach)
+        except GpufleetError as error:
+            if not isinstance(error, EngineDownError):
+                self._receipt.unlink(missing_ok=True)
+            raise
+
+    async def _attach(self, container: str) -> None:
+        """Before the start, so that nothing is missed of a container that exits at once."""
+        attaching = self._host.engine.open(
+            "POST", f"/containers/{container}/attach", stream=True, stdout=True, stderr=True
+        )
+        self._output = engine.output(await self._streams.enter_async_context(attaching), self._has_tty)
+        await self._await_end(container)
+        self._write_receipt("")
+
+    async def _attach_late(self, container: ManagedContainer) -> None:
+        with contextlib.suppress(EngineRefusalError):
+            await self._await_end(container.id)
+            self._output = self._host.engine.logs(container.id, has_tty=self._has_tty, follow=True)
+
+    async def _await_end(self, container: str) -> None:
+        waiting = self._host.engine.open("POST", f"/containers/{container}/wait", condition="removed")
+        self._end = await self._streams.enter_async_context(waiting)
+
+    async def _follow(self) -> int:
+        assert self._output and self._end
+        try:
+            async for stderr, data in self._output:
+                self._progress.send(Progress(log=LogChunk(container=self._name, stderr=stderr, data=data)))
+                await self._progress.drain()
+        except EngineRefusalError as error:
+            self._progress.send(Progress(note=f"The output of {self._name} cannot be read. {error}"))
+        with transport.failures_explained(self._host.engine.url):
+            exit_code = int(json.loads(await self._end.read())["StatusCode"])
+        self._write_receipt(str(exit_code))
+        return exit_code
+
+    def _has_run(self) -> bool:
+        for receipt in self._receipt.parent.glob("*"):
+            if _age(receipt) > _RECEIPT_SECONDS:
+                receipt.unlink()
+        return self._receipt.exists()
+
+    def _write_receipt(self, exit_code: str) -> None:
+        state_files.make_folder(self._receipt.parent)
+        with contextlib.suppress(OSError):
+            self._receipt.write_text(exit_code)
+
+    def _recalled_exit_code(self) -> int:
+        with contextlib.suppress(OSError, ValueError):
+            exit_code = int(self._receipt.read_text())
+            self._progress.send(Progress(note=f"{self._name} has run already, and its output is gone."))
+            return exit_code
+        raise FailedPreconditionError(
+            f"{self._name} has run already, and ended while the shim was away, so its exit status is unknown."
+        )
+
+
+def _age(path: Path) -> float:
+    return time.time() - path.stat().st_mtime

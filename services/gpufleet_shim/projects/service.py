@@ -1,0 +1,88 @@
+"""The container methods of `WorkloadService`."""
+
+import asyncio
+import functools
+from collections.abc import AsyncIterator
+
+from gpufleet.common.v1.project_pb2 import Progress
+from gpufleet.shim.v1 import workload_service_pb2 as api
+from gpufleet_accelerators.settings import Settings
+from gpufleet_rpc import lifecycle
+from gpufleet_rpc.errors import NotFoundError, quoted
+from gpufleet_rpc.progress import BackgroundTasks, ProgressStream
+from gpufleet_shim.devices.allocator import Allocator
+from gpufleet_shim.projects import output, requirements, restarting, running
+from gpufleet_shim.projects.deploying import Deployer
+from gpufleet_shim.projects.plan import Part
+from gpufleet_shim.projects.tracking import Tracker
+from gpufleet_shim.runtimes.docker import engine_config
+from gpufleet_shim.runtimes.docker.host import Host
+
+_BROKEN_OFF = "It was broken off: the project was removed, or the shim is stopping."
+
+
+class ProjectService:
+    """Serves the methods of `WorkloadService` that deploy, run, remove and read projects."""
+
+    def __init__(self, allocator: Allocator, settings: Settings, shim_id: str) -> None:
+        self._host, self._tasks = Host(allocator, settings, shim_id), BackgroundTasks("shim")
+        self.tracker = Tracker(self._host, self._tasks)
+        self._deployer = Deployer(self._host, self.tracker)
+        if self._host.engine_url:
+            allocator.expect_foreign()
+
+    async def keep_in_step(self) -> None:
+        """Runs until it is cancelled, and then undoes the deploys that are under way."""
+        try:
+            async with lifecycle.in_background(restarting.keep_restarting(self._host, self.tracker)):
+                await (self.tracker.keep_in_step() if self._host.engine_url else asyncio.Event().wait())
+        finally:
+            await self._tasks.cancel_all()
+
+    async def ApplyProject(self, request: api.ApplyProjectRequest) -> AsyncIterator[api.ApplyProjectResponse]:
+        engine_config.check(request.project)
+        part = Part(request.project, request.owner, request.blocks)
+
+        async def apply(progress: ProgressStream[Progress]) -> None:
+            async with self._deployer.lock(part.project.name, progress):
+                await (self._deployer.preview if request.validate_only else self._deployer.deploy)(
+                    part, progress
+                )
+
+        async for progress in self._tasks.stream(apply, _BROKEN_OFF):
+            yield api.ApplyProjectResponse(progress=progress)
+
+    async def RunContainer(self, request: api.RunContainerRequest) -> AsyncIterator[api.RunContainerResponse]:
+        part = running.part_of(self._host, request)
+
+        async def run(progress: ProgressStream[Progress]) -> None:
+            one = running.Run(self._host, self.tracker, self._deployer, part, progress)
+            await (one.detached() if request.detach else one.attached())
+
+        async for progress in self._tasks.stream(run, _BROKEN_OFF):
+            yield api.RunContainerResponse(progress=progress)
+
+    async def RemoveProject(
+        self, request: api.RemoveProjectRequest
+    ) -> AsyncIterator[api.RemoveProjectResponse]:
+        engine_config.check_name(request.project)
+        remove = functools.partial(self._deployer.remove, request.project, request.volumes)
+        async for progress in self._tasks.stream(remove, _BROKEN_OFF):
+            yield api.RemoveProjectResponse(progress=progress)
+
+    async def GetImageRequirements(
+        self, request: api.GetImageRequirementsRequest
+    ) -> api.GetImageRequirementsResponse:
+        return await requirements.of_image(self._host.engine, request)
+
+    async def StreamLogs(self, request: api.StreamLogsRequest) -> AsyncIterator[api.StreamLogsResponse]:
+        await self.tracker.refresh()
+        containers = self.tracker.containers(request.project)
+        if not containers:
+            raise NotFoundError(f"This host has no container of the project {quoted(request.project)}.")
+        chosen = [
+            each for each in containers if not request.services or each.record.service in request.services
+        ]
+        tail = request.tail if request.HasField("tail") else None
+        async for chunk in output.of(self._host.engine, chosen, request.follow, tail):
+            yield api.StreamLogsResponse(log=chunk)

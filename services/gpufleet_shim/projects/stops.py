@@ -1,0 +1,43 @@
+"""Remembers which containers were stopped on purpose. Docker's API does not tell, once a start has failed."""
+
+import asyncio
+import contextlib
+from collections.abc import Collection
+from pathlib import Path
+
+from gpufleet_rpc import logs, state_files
+from gpufleet_rpc.errors import GpufleetError
+from gpufleet_shim.runtimes.docker.labels import ManagedContainer
+
+log = logs.logger("shim")
+
+
+class Stops:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._stopped: set[str] = set()
+        with contextlib.suppress(OSError):
+            self._stopped = set(path.read_text(errors="replace").split())
+
+    def __contains__(self, container: ManagedContainer) -> bool:
+        return _key(container) in self._stopped
+
+    async def update(self, containers: list[ManagedContainer], changing: Collection[str]) -> None:
+        """One that is down with no error was stopped by someone, unless a deploy is changing its project."""
+        stopped = {
+            _key(each)
+            for each in containers
+            if each in self or (each.is_down and not each.error and each.record.project not in changing)
+        }
+        if stopped != self._stopped:
+            self._stopped = stopped
+            try:
+                state_files.make_folder(self._path.parent)
+                await asyncio.to_thread(state_files.write_durably, self._path, "\n".join(stopped).encode())
+            except (OSError, GpufleetError) as error:
+                log.warning("cannot save which containers were stopped", reason=str(error))
+
+
+def _key(container: ManagedContainer) -> str:
+    """A stop lasts until the next start, even one that the shim did not see."""
+    return f"{container.id}@{container.started}"

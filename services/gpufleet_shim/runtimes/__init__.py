@@ -1,0 +1,1 @@
+"""The runtimes that work runs in, and the protocols that they implement."""

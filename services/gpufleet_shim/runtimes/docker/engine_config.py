@@ -1,0 +1,167 @@
+"""Reads a `Project` message, and refuses one that no host could run."""
+
+import graphlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from google.protobuf.struct_pb2 import ListValue, Struct
+
+from gpufleet.common.v1.project_pb2 import Project, Service
+from gpufleet_docker import images
+from gpufleet_docker.engine import Json, Version
+from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, quoted
+from gpufleet_shim.runtimes.docker import labels, limits
+
+NAMESPACE_MODES = ("NetworkMode", "IpcMode", "PidMode")
+_PROJECT_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,127}")
+_NAME = re.compile(r"[a-zA-Z0-9_][a-zA-Z0-9_.-]{0,254}")
+_MAX_CONTAINERS = 1000
+# The types of the settings that the shim reads. The engine checks the others.
+_SHAPE: Json = {
+    "Env": [str],
+    "Labels": {},
+    "Volumes": {},
+    "NetworkingConfig": {"EndpointsConfig": {}},
+    "HostConfig": {
+        **dict.fromkeys(NAMESPACE_MODES, str),
+        **{name: str if name.startswith("Cpuset") else int for name in limits.NAMES},
+        **{name: [str] for name in ("Binds", "CapAdd", "GroupAdd", "DeviceCgroupRules")},
+        "Tmpfs": {},
+        "Mounts": [{"Target": str}],
+        "Devices": [{"PathOnHost": str, "PathInContainer": str}],
+        "DeviceRequests": [{"Driver": str, "Count": int, "DeviceIDs": [str]}],
+    },
+}
+# An older engine would ignore these in silence: the API version that brought each, and its Docker.
+_NEWER_SETTINGS = {
+    "HostConfig.Annotations": ((1, 43), "24"),
+    "Healthcheck.StartInterval": ((1, 44), "25"),
+    "VolumeOptions.Subpath": ((1, 45), "26"),
+    ".GwPriority": ((1, 48), "28"),
+}
+
+
+def check_name(project: str) -> None:
+    if not _PROJECT_NAME.fullmatch(project):
+        raise InvalidArgumentError(
+            f"{quoted(project)} is no project name. Use lower-case letters, digits, dashes and underscores."
+        )
+
+
+def check(project: Project) -> None:
+    check_name(project.name)
+    if sum(len(each.replicas) for each in project.services) > _MAX_CONTAINERS:
+        raise InvalidArgumentError(f"A project has at most {_MAX_CONTAINERS} containers on one host.")
+    _check_names("service", (each.name for each in project.services))
+    _check_names("network", (each.name for each in project.networks))
+    _check_names("volume", (each.name for each in project.volumes))
+    _check_names(
+        "container",
+        (container_name(project, each, replica) for each in project.services for replica in each.replicas),
+    )
+    for service in project.services:
+        _check_service(service)
+    depths(project)
+
+
+def check_engine_knows(project: Project, version: Version) -> None:
+    for service in project.services:
+        for path in _paths(plain(service.engine_config)):
+            for ending, (needed, docker) in _NEWER_SETTINGS.items():
+                if version < needed and path.endswith(ending):
+                    raise FailedPreconditionError(
+                        f"In {service.name}, {ending.lstrip('.')} needs Docker {docker} or newer, and this "
+                        "host's would ignore it. Upgrade Docker there, or leave it out."
+                    )
+
+
+def container_name(project: Project, service: Service, replica: int) -> str:
+    return service.container_name or f"{project.name}-{service.name}-{replica}"
+
+
+def config_of(service: Service) -> Json:
+    config: Json = plain(service.engine_config)
+    config["HostConfig"] = config.get("HostConfig") or {}
+    return config
+
+
+def plain(value: Any) -> Any:
+    """A Struct has only floats, and the engine takes no `1.0` for a whole number."""
+    if isinstance(value, Struct):
+        return {key: plain(each) for key, each in value.items()}
+    if isinstance(value, ListValue):
+        return [plain(each) for each in value.items()]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def joined_services(config: Json) -> dict[str, str]:
+    """For each namespace that is another service's, that service."""
+    modes = {key: config["HostConfig"].get(key) or "" for key in NAMESPACE_MODES}
+    return {key: mode.removeprefix("service:") for key, mode in modes.items() if mode.startswith("service:")}
+
+
+def depths(project: Project) -> dict[str, int]:
+    """For each service that has containers here, how many must start before it, one after another."""
+    services = {each.name: each for each in project.services if each.replicas}
+    before: dict[str, set[str]] = {}
+    for name, service in services.items():
+        needed = {each.service for each in service.dependencies if not each.optional}
+        needed.update(joined_services(config_of(service)).values())
+        if absent := needed - services.keys():
+            raise InvalidArgumentError(f"{name} depends on {quoted(min(absent))}, which is not on this host.")
+        before[name] = needed | {each.service for each in service.dependencies if each.service in services}
+    found: dict[str, int] = {}
+    try:
+        for name in graphlib.TopologicalSorter(before).static_order():
+            found[name] = max((found[each] + 1 for each in before[name]), default=0)
+    except graphlib.CycleError as error:
+        raise InvalidArgumentError(f"Services wait for each other: {', '.join(error.args[1])}.") from None
+    return found
+
+
+def _check_names(kind: str, names: Iterable[str]) -> None:
+    for name, count in Counter(names).items():
+        if not _NAME.fullmatch(name) or name.endswith(labels.REPLACEMENT_SUFFIX):
+            raise InvalidArgumentError(f"{quoted(name)} is no name for a {kind}.")
+        if count > 1:
+            raise InvalidArgumentError(f"More than one {kind} is named {name}.")
+
+
+def _check_service(service: Service) -> None:
+    if not images.is_valid(service.image):
+        raise InvalidArgumentError(f"In {service.name}, {quoted(service.image)} is no image name.")
+    config = plain(service.engine_config)
+    _check_shape(config, _SHAPE, service.name)
+    # The engine's own message would quote the value.
+    if any(each[:1] in ("", "=") or "\0" in each for each in config.get("Env") or ()):
+        raise InvalidArgumentError(f"In {service.name}, a variable has no name, or holds a null character.")
+    for label in config.get("Labels") or ():
+        if label.startswith(labels.PREFIX):
+            raise InvalidArgumentError(f"In {service.name}, the label {quoted(label)} is gpufleet's to set.")
+
+
+def _check_shape(value: Any, shape: Any, path: str) -> None:
+    expected: Any = shape if isinstance(shape, type) else type(shape)
+    if not isinstance(value, expected):
+        raise InvalidArgumentError(f"{path} has the wrong type for Docker.")
+    if isinstance(shape, list):
+        for each in value:
+            _check_shape(each, shape[0], path)
+    elif isinstance(shape, dict):
+        for key, inner in shape.items():
+            if value.get(key) is not None:
+                _check_shape(value[key], inner, f"{path}.{key}")
+
+
+def _paths(value: Any, path: str = "") -> Iterator[str]:
+    """Of the settings that have a value."""
+    if value:
+        yield path
+    if isinstance(value, dict):
+        for key, each in value.items():
+            yield from _paths(each, f"{path}.{key}")
+    elif isinstance(value, list):
+        for each in value:
+            yield from _paths(each, path)

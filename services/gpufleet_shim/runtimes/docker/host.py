@@ -1,0 +1,79 @@
+"""What all work on containers needs to know of this host."""
+
+import functools
+import hmac
+import json
+import os
+from pathlib import Path
+
+from gpufleet_accelerators.children import Children
+from gpufleet_accelerators.files import Files
+from gpufleet_accelerators.machine import Machine
+from gpufleet_accelerators.settings import Settings
+from gpufleet_docker.engine import Engine
+from gpufleet_docker.errors import EngineDownError
+from gpufleet_rpc import state_files
+from gpufleet_shim.devices.allocator import Allocator
+
+_USUAL_SOCKET = "unix:///var/run/docker.sock"
+
+
+class Host:
+    def __init__(self, allocator: Allocator, settings: Settings, shim_id: str) -> None:
+        self.allocator = allocator
+        self.shim_id = shim_id
+        self.folder = settings.state_dir / "containers"
+        self._settings, self._root = settings, settings.root
+        self.engine_url = engine_url(settings)
+        # Nothing but a start shows this. An engine looks for the toolkit once, so it holds until a restart.
+        self.lacks_nvidia_toolkit = False
+
+    @functools.cached_property
+    def engine(self) -> Engine:
+        if not self.engine_url:
+            raise EngineDownError(
+                "This shim has a --root of its own and no --docker-host, so it runs no containers."
+            )
+        return Engine(self.engine_url)
+
+    def files(self) -> Files:
+        return Files(self._root)
+
+    def machine(self) -> Machine:
+        return Machine(self._settings, Children())
+
+    def for_engine(self, path: str) -> str:
+        """Where the engine finds a path of the host. A real host's own /dev is a mount."""
+        return path if os.path.ismount(self._root / "dev") else self.files().locate(path)
+
+    def is_device(self, path: str) -> bool:
+        try:
+            return Path(self.files().locate(path)).is_char_device()
+        except OSError:
+            return False
+
+    def node_group(self, path: str) -> int | None:
+        """None if nothing is there."""
+        try:
+            return Path(self.files().locate(path)).stat().st_gid
+        except OSError:
+            return None
+
+    def digest(self, value: object) -> str:
+        """Tells values apart, and lets nobody who reads it test a guess at a secret in them."""
+        return hmac.digest(self._salt, json.dumps(value, sort_keys=True).encode(), "sha256")[:10].hex()
+
+    @functools.cached_property
+    def _salt(self) -> bytes:
+        return state_files.read_or_make_checked(
+            self.folder / "salt",
+            lambda: os.urandom(32),
+            lambda salt: len(salt) == 32,
+            "a deploy then recreates every container",
+        )
+
+
+def engine_url(settings: Settings) -> str | None:
+    if settings.docker_host or not Files(settings.root).is_real:
+        return settings.docker_host
+    return os.environ.get("DOCKER_HOST") or _USUAL_SOCKET

@@ -1,0 +1,80 @@
+"""Gets a project's images onto the host."""
+
+import time
+
+from gpufleet.common.v1 import project_pb2 as pb
+from gpufleet.common.v1.project_pb2 import Progress, Project, Pull, Service
+from gpufleet_docker import images
+from gpufleet_docker.engine import Engine, Json
+from gpufleet_docker.errors import EngineRefusalError
+from gpufleet_rpc.errors import FailedPreconditionError, NotFoundError
+from gpufleet_rpc.progress import ProgressStream
+
+_PROGRESS_SECONDS = 0.2
+
+
+async def local_image(engine: Engine, service: Service) -> Json | None:
+    """None if it is to be pulled."""
+    if service.pull_policy == pb.PULL_POLICY_ALWAYS:
+        return None
+    image = await engine.find(f"/images/{service.image}/json")
+    if image and _is_for(image, service.platform):
+        return image
+    if service.pull_policy == pb.PULL_POLICY_NEVER:
+        raise NotFoundError(
+            f"This host lacks the image {service.image}, and the pull policy is `never`. "
+            "Load it there, or allow the pull."
+        )
+    return None
+
+
+async def pull(
+    engine: Engine, project: Project, service: Service, progress: ProgressStream[Progress]
+) -> Json:
+    layers: dict[str, tuple[int, int]] = {}
+
+    def tell(done: bool) -> None:
+        arrived, total = (sum(layer[part] for layer in layers.values()) for part in (0, 1))
+        state = Pull(image=service.image, done_bytes=total if done else arrived, total_bytes=total, done=done)
+        progress.send(Progress(pull=state))
+
+    tell(done=False)
+    told = 0.0
+    try:
+        async for line in engine.pull(service.image, service.platform, _login(project, service.image)):
+            layer, detail = line.get("id", ""), line.get("progressDetail") or {}
+            if line.get("status") == "Downloading":
+                arrived = max(detail.get("current", 0), 0)
+                layers[layer] = arrived, max(detail.get("total", 0), arrived)
+            elif line.get("status") == "Download complete" and layer in layers:
+                layers[layer] = layers[layer][1], layers[layer][1]
+            else:
+                continue
+            if time.monotonic() - told > _PROGRESS_SECONDS:
+                tell(done=False)
+                told = time.monotonic()
+    except EngineRefusalError as error:
+        raise FailedPreconditionError(
+            f"Cannot pull {service.image}. Check its name and your registry login. {error}"
+        ) from None
+    image: Json = await engine.call("GET", f"/images/{service.image}/json")
+    tell(done=True)
+    return image
+
+
+def _is_for(image: Json, platform: str) -> bool:
+    architecture = platform.split("/")[1] if "/" in platform else ""
+    usual_name = {"x86_64": "amd64", "aarch64": "arm64"}.get(architecture, architecture)
+    return usual_name in ("", image.get("Architecture"))
+
+
+def _login(project: Project, image: str) -> Json | None:
+    for each in project.credentials:
+        if each.registry == images.registry_of(image):
+            return {
+                "serveraddress": each.registry,
+                "username": each.username,
+                "password": each.password,
+                "identitytoken": each.identity_token,
+            }
+    return None
