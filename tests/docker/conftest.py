@@ -30,7 +30,7 @@ def host(tree):
 @pytest.fixture
 def start_shim(services, monkeypatch):
     monkeypatch.setattr("gpufleet_shim.projects.rollout.TRIAL_SECONDS", 0.05)
-    monkeypatch.setattr("gpufleet_shim.projects.tracking.LONGEST_RETRY_SECONDS", 0.1)
+    monkeypatch.setattr("gpufleet_shim.runtimes.docker.watching.LONGEST_RETRY_SECONDS", 0.1)
     monkeypatch.setattr("gpufleet_shim.projects.restarting.FIRST_PAUSE_SECONDS", 0.1)
 
     async def start(tree, docker_host, refresh=60):

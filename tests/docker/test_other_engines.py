@@ -202,6 +202,15 @@ async def test_a_slow_pull_goes_on_until_the_engine_hangs(start_shim, host, mock
         await pulling
 
 
+async def test_volumes_are_not_listed_for_a_project_without_any(shim, mock):
+    def listings():
+        return sum(path.endswith("/volumes") for path, _, _ in mock.requests)
+
+    await shim.until_facts(lambda facts: not facts.usage.containers_unknown)
+    await shim.run(service(gpus=1), detach=True)
+    assert listings() == 1
+
+
 async def test_devices_that_the_engine_did_not_record(shim, mock):
     mock.drops = ["DeviceRequests"]
     async with refused("FAILED_PRECONDITION", "did not record the devices"):

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from gpufleet.common.v1 import project_pb2 as pb
-from gpufleet.shim.v1.workload_service_pb2 import StreamLogsRequest
+from gpufleet.shim.v1.workload_service_pb2 import AllocateRequest, StreamLogsRequest
 from tests.support.containers import News, collect, project, service
 from tests.support.docker import private_engine
 from tests.support.services import refused
@@ -71,6 +71,22 @@ async def test_removal_ends_an_attached_run(shim, engine):
     assert (await shim.remove("job")).actions == {"job-app-1": "remove"}
     assert (await call.read()).progress.exit_code == 137
     assert (engine.names(), await shim.holders()) == ([], {})
+
+
+async def test_planned_gpus_are_taken_and_are_no_part_of_a_request(shim):
+    ids = await shim.gpu_ids()
+    first = await shim.run(service(gpus=1), detach=True, request_id="same", planned_accelerator_ids=[ids[2]])
+    again = await shim.run(service(gpus=1), detach=True, request_id="same", planned_accelerator_ids=[ids[3]])
+    assert (again.actions, first.gpus, again.gpus) == ({"job-app-1": "keep"}, *[{"job-app-1": {ids[2]}}] * 2)
+
+    wanted = project(service(gpus=1, replicas=[1, 2]))
+    made = await shim.apply(wanted, planned_accelerator_ids=ids[1:])
+    assert made.gpus == {"demo-app-1": {ids[1]}, "demo-app-2": {ids[3]}}
+    assert set((await shim.apply(wanted, planned_accelerator_ids=ids[:1])).actions.values()) == {"keep"}
+
+    await shim.remove()
+    request = AllocateRequest(allocation_id="a", gpu={"spec": "1"}, planned_accelerator_ids=ids[2:])
+    assert (await shim.stub.Allocate(request)).allocation.accelerator_ids == [ids[3]]
 
 
 async def test_concurrent_runs_never_share_a_gpu(shim, engine):

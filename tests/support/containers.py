@@ -88,6 +88,9 @@ class Caller:
     async def remove(self, name="demo", **fields):
         return await collect(self.stub.RemoveProject(api.RemoveProjectRequest(project=name, **fields)))
 
+    async def adopt(self, *shim_ids):
+        await self.stub.Adopt(api.AdoptRequest(shim_ids=shim_ids))
+
     async def facts(self):
         return await self._facts.GetInstanceInfo(GetInstanceInfoRequest(), wait_for_ready=True)
 

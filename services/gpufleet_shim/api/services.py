@@ -24,12 +24,14 @@ from gpufleet_shim.facts.readings import Sampler
 
 CAPABILITIES = (
     "accept_changes",
+    "adopt",
     "allocate",
     "containers",
     "cordon",
     "get_health",
     "get_readings",
     "image_requirements",
+    "planned_accelerators",
     "renew_certificate",
     "watch_instance_info",
 )

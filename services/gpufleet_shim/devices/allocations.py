@@ -108,7 +108,9 @@ class AllocationService:
 
     def _decide(self, draft: Checkpoint, request: api.AllocateRequest, lifetime: float) -> None:
         try:
-            chosen = self._allocator.choose(request.gpu, blocks=request.blocks)
+            chosen = self._allocator.choose(
+                request.gpu, blocks=request.blocks, planned=set(request.planned_accelerator_ids)
+            )
         except errors.GpufleetError as refusal:
             # The inventory goes elsewhere on hearing this, so a copy that was delayed must not succeed.
             draft.answer(request.allocation_id, refusal=[refusal.code, str(refusal)])

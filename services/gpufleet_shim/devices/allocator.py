@@ -84,7 +84,13 @@ class Allocator:
         return [each for key in (hold.keys if hold else ()) if (each := keys.find(key, present))]
 
     def choose(
-        self, request: GpuRequest, *, blocks: int = 0, project: str = "", taken: Collection[str] = ()
+        self,
+        request: GpuRequest,
+        *,
+        blocks: int = 0,
+        project: str = "",
+        taken: Collection[str] = (),
+        planned: Collection[str] = (),
     ) -> list[Accelerator]:
         """Chooses accelerators, and holds none yet. What the project holds counts as idle."""
         self._refuse_if_damaged()
@@ -92,7 +98,9 @@ class Allocator:
             raise FailedPreconditionError(f"{unheld[0].id} is for a display, and is not handed out.")
         own = {each.id for each in self.held_by(project)}
         unread = self._monitor.use.unread_ids
-        return choosing.choose(self.describe(blocks), request, own=own, taken=taken, unread=unread)
+        return choosing.choose(
+            self.describe(blocks), request, own=own, taken=taken, unread=unread, preferred=planned
+        )
 
     async def hold(
         self, project: str, owner: str, accelerators: Sequence[Accelerator], *, force: bool = False

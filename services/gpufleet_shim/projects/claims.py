@@ -29,13 +29,19 @@ class Claim:
 
 
 def assign(
-    allocator: Allocator, claims: Sequence[Claim], project: str, blocks: int, reserved: Collection[str]
+    allocator: Allocator,
+    claims: Sequence[Claim],
+    project: str,
+    *,
+    blocks: int,
+    planned: Collection[str],
+    reserved: Collection[str],
 ) -> None:
     """Fills in the claims. `reserved` stay with containers of the project that are left as they are."""
     held = {each.id for each in allocator.held_by(project)}
 
     def choose(request: GpuRequest, taken: Collection[str]) -> list[Accelerator]:
-        return allocator.choose(request, blocks=blocks, project=project, taken=taken)
+        return allocator.choose(request, blocks=blocks, project=project, taken=taken, planned=planned)
 
     def can_keep(claim: Claim, taken: set[str]) -> bool:
         """What it holds it keeps, even if that is unhealthy by now. What it gave back must be idle."""

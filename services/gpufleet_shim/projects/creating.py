@@ -10,9 +10,8 @@ from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_shim.projects.plan import Change, Plan
 from gpufleet_shim.runtimes.docker import access, engine_config
 from gpufleet_shim.runtimes.docker.host import Host
-from gpufleet_shim.runtimes.docker.labels import REPLACEMENT_SUFFIX, ManagedContainer
+from gpufleet_shim.runtimes.docker.labels import ANONYMOUS_VOLUME, REPLACEMENT_SUFFIX, ManagedContainer
 
-_ANONYMOUS = re.compile(r"[0-9a-f]{64}")
 _WITHOUT_ALIASES = ("", "default", "bridge", "host", "none")
 _NO_TOOLKIT = re.compile(
     r"could not select device driver|unresolvable CDI|no known GPU vendor|nvidia-container-|NVIDIA Container"
@@ -31,11 +30,14 @@ async def create(host: Host, plan: Plan, change: Change, image: Json) -> list[st
     body["HostConfig"] |= {mode: f"container:{container}" for mode, container in joined.items()}
     inherited = _inherit_volumes(body, image, change.old) if change.old else []
     record = dataclasses.replace(change.record, joined=list(joined.values()), inherited=inherited)
-    body |= {"Image": record.image, "Labels": (body.get("Labels") or {}) | record.labels(host.shim_id)}
+    body |= {
+        "Image": record.image,
+        "Labels": (body.get("Labels") or {}) | record.labels(host.shim_ids.current),
+    }
     # Before API 1.44 a container is made with one network, and joins the others afterwards.
     endpoints = list(_endpoints(change).items())
     body["NetworkingConfig"] = {"EndpointsConfig": dict(endpoints[:1])}
-    is_taken = any(each.name == record.name for each in plan.outgoing)
+    is_taken = any(each.name == record.name for each in plan.outgoing if each not in plan.leftovers)
     name = record.name + (REPLACEMENT_SUFFIX if is_taken else "")
     made = await engine.call("POST", "/containers/create", body, name=name, platform=change.service.platform)
     change.id = made["Id"]
@@ -67,7 +69,7 @@ async def _trial(host: Host, change: Change) -> None:
         "Image": record.image,
         "Entrypoint": [_NO_PROGRAM],
         "Env": [each for each in change.body["Env"] if each.startswith("NVIDIA_")],
-        "Labels": record.labels(host.shim_id),
+        "Labels": record.labels(host.shim_ids.current),
         "HostConfig": {"NetworkMode": "none"} | settings,
     }
     made = await host.engine.call("POST", "/containers/create", body, name=record.name)
@@ -108,7 +110,7 @@ def _inherit_volumes(body: Json, image: Json, old: ManagedContainer) -> list[str
     """Hands the old container's anonymous volumes to the new one, and returns their names."""
     host_config = body["HostConfig"]
     mounts: list[Json] = host_config.get("Mounts") or []
-    anonymous = {path: name for path, name in old.volumes.items() if _ANONYMOUS.fullmatch(name)}
+    anonymous = {path: name for path, name in old.volumes.items() if ANONYMOUS_VOLUME.fullmatch(name)}
     declared = [*(body.get("Volumes") or ()), *((image.get("Config") or {}).get("Volumes") or ())]
     uncovered = {path.rstrip("/") for path in declared} - set(access.mount_targets(host_config))
     mounts += [{"Type": "volume", "Target": path} for path in sorted(uncovered & anonymous.keys())]

@@ -116,7 +116,7 @@ class Deployer:
         # The engine starts several programs to answer this, so it is asked only where it matters.
         needs_info = containers or any(each.gpus for each in services)
         return Observed(
-            info=await self._tracker.engine_info() if needs_info else {},
+            info=await self._tracker.watcher.info() if needs_info else {},
             containers=containers,
             other_names=self._tracker.other_names(project.name),
             images=images or {each.name: await pulling.local_image(engine, each) for each in services},

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -42,6 +42,14 @@ class Journal:
 
 def pending(host: Host) -> set[str]:
     return {path.stem for path in host.folder.glob("*.json")}
+
+
+def concerns(host: Host, project: str, container_ids: Set[str]) -> bool:
+    """Whether the project has a journal of a deploy that began with one of these containers."""
+    with contextlib.suppress(state_files.DamagedError):
+        if container_ids and (journal := state_json.load(_path(host, project), Journal, FORMAT)):
+            return not container_ids.isdisjoint(journal.before)
+    return False
 
 
 async def save(host: Host, project: str, journal: Journal) -> None:

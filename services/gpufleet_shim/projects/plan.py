@@ -35,11 +35,13 @@ _WORDS = {
 
 @dataclass(frozen=True)
 class Part:
-    """What a caller asks for."""
+    """A project's part for this host, as a caller asks for it."""
 
     project: Project
     owner: str
     blocks: int
+    # The accelerators that the inventory has planned for it. No digest includes them.
+    planned_ids: frozenset[str]
     # As in `Record`.
     run: str = ""
     request_id: str = ""
@@ -96,6 +98,16 @@ class Plan:
         return [each for each in self.changes if each.service.name == service]
 
     @property
+    def leftovers(self) -> list[ManagedContainer]:
+        """The removals that are a replica's second container, and have the name that its next one needs."""
+        names = {
+            change.record.name
+            for change in self.changes
+            if change.is_new and change.old and change.old.record.name == change.record.name
+        }
+        return [container for container in self.removals if container.record.name in names]
+
+    @property
     def outgoing(self) -> list[ManagedContainer]:
         return [*self.removals, *(each.old for each in self.changes if each.old and each.is_new)]
 
@@ -117,7 +129,9 @@ class _Planner:
 
     def plan(self) -> Plan:
         project, plan = self._part.project, self._plan
-        existing = {(each.record.service, each.record.replica): each for each in self._observed.containers}
+        # A deploy whose journal was lost leaves a replica with two containers. The one that runs counts.
+        ranked = sorted(self._observed.containers, key=lambda it: (it.is_running, it.name == it.record.name))
+        existing = {(container.record.service, container.record.replica): container for container in ranked}
         services = sorted((each for each in project.services if each.replicas), key=self._depth)
         slots = [
             (service, replica, existing.get((service.name, replica)))
@@ -130,7 +144,14 @@ class _Planner:
         reserved = [gpu.id for each in untouched if each.holds_gpus for gpu in self._gpus_of(each)]
         claimed = [self._claims(service, old) for service, _, old in slots]
         every_claim = [claim for each in claimed for claim in each]
-        claims.assign(self._host.allocator, every_claim, project.name, self._part.blocks, reserved)
+        claims.assign(
+            self._host.allocator,
+            every_claim,
+            project.name,
+            blocks=self._part.blocks,
+            planned=self._part.planned_ids,
+            reserved=reserved,
+        )
         plan.accelerators = [gpu for claim in every_claim for gpu in claim.accelerators]
         taken_names = self._observed.other_names | {each.name for each in untouched}
         for (service, replica, old), own in zip(slots, claimed, strict=True):

@@ -24,7 +24,7 @@ async def keep_restarting(host: Host, tracker: Tracker) -> None:
         since = time.monotonic()
         while projects := {each.record.project for each in tracker.failed_restarts()}:
             for project in sorted(projects):
-                if not tracker.is_busy(project):
+                if not tracker.is_locked(project):
                     with contextlib.suppress(GpufleetError):
                         await _restart(host, tracker, project)
             pause = (time.monotonic() - since) * _PAUSE_FRACTION

@@ -67,7 +67,9 @@ class Rollout:
     async def _prepare(self) -> None:
         """All that can fail without a container being stopped."""
         for resource in self._observed.missing:
-            await resource.create(self._engine)
+            await resource.create(self._host)
+        for leftover in self._plan.leftovers:
+            await self._engine.remove(leftover.id)
         new = [each for each in self._plan.changes if each.is_new]
         for change in new:
             image = self._observed.images[change.service.name] or {}
@@ -77,7 +79,8 @@ class Rollout:
             await creating.try_toolkit(self._host, new)
 
     async def _stop(self, containers: Iterable[ManagedContainer]) -> None:
-        due = [each for each in containers if each.id not in self.journal.stopped and each.holds_gpus]
+        gone = {*self.journal.stopped, *(leftover.id for leftover in self._plan.leftovers)}
+        due = [container for container in containers if container.id not in gone and container.holds_gpus]
         if not due:
             return
         self.journal.stopped += [each.id for each in due if each.is_running]

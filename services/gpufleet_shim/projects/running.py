@@ -48,7 +48,10 @@ def part_of(host: Host, request: RunContainerRequest) -> Part:
             raise InvalidArgumentError("A container with a restart policy must be run detached.")
         # The engine removes it, so that happens even if the shim is gone by then.
         service.engine_config.update({"HostConfig": host_config | {"AutoRemove": True}})
-    return Part(project, request.owner, request.blocks, run=digest, request_id=request.request_id)
+    planned_ids = frozenset(request.planned_accelerator_ids)
+    return Part(
+        project, request.owner, request.blocks, planned_ids, run=digest, request_id=request.request_id
+    )
 
 
 class Run:

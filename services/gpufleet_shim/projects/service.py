@@ -15,6 +15,7 @@ from gpufleet_shim.projects import output, requirements, restarting, running
 from gpufleet_shim.projects.deploying import Deployer
 from gpufleet_shim.projects.plan import Part
 from gpufleet_shim.projects.tracking import Tracker
+from gpufleet_shim.runtimes import shim_ids
 from gpufleet_shim.runtimes.docker import engine_config
 from gpufleet_shim.runtimes.docker.host import Host
 
@@ -41,7 +42,9 @@ class ProjectService:
 
     async def ApplyProject(self, request: api.ApplyProjectRequest) -> AsyncIterator[api.ApplyProjectResponse]:
         engine_config.check(request.project)
-        part = Part(request.project, request.owner, request.blocks)
+        part = Part(
+            request.project, request.owner, request.blocks, frozenset(request.planned_accelerator_ids)
+        )
 
         async def apply(progress: ProgressStream[Progress]) -> None:
             async with self._deployer.lock(part.project.name, progress):
@@ -69,6 +72,11 @@ class ProjectService:
         remove = functools.partial(self._deployer.remove, request.project, request.volumes)
         async for progress in self._tasks.stream(remove, _BROKEN_OFF):
             yield api.RemoveProjectResponse(progress=progress)
+
+    async def Adopt(self, request: api.AdoptRequest) -> api.AdoptResponse:
+        shim_ids.check(request.shim_ids)
+        await self.tracker.adopt(set(request.shim_ids))
+        return api.AdoptResponse()
 
     async def GetImageRequirements(
         self, request: api.GetImageRequirementsRequest

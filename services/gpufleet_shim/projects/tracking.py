@@ -1,51 +1,33 @@
-"""Keeps the holds, and what the shim reports, in step with the engine."""
+"""Keeps the projects' holds, and what the shim reports of them, in step with the runtime."""
 
 import asyncio
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from dataclasses import dataclass
 
 from gpufleet.common.v1.problem_pb2 import Problem
 from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_CONTAINER, Holder, Usage
-from gpufleet_docker.engine import Json
 from gpufleet_docker.errors import EngineDownError, EngineHungError
 from gpufleet_rpc import lifecycle, logs
 from gpufleet_rpc.errors import GpufleetError
 from gpufleet_rpc.progress import BackgroundTasks
 from gpufleet_shim.projects import journal, problems
 from gpufleet_shim.projects.stops import Stops
-from gpufleet_shim.runtimes.docker import labels, reach
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.labels import ManagedContainer
+from gpufleet_shim.runtimes.docker.watching import Survey, Watcher
 
-FIRST_RETRY_SECONDS = 0.1
-LONGEST_RETRY_SECONDS = 5.0
-_EVENTS = {
-    "type": ["container"],
-    "event": ["create", "start", "die", "destroy", "rename", "update", "pause", "unpause", "health_status"],
-}
+_RETRY_SECONDS = 5.0
 
 log = logs.logger("shim")
-
-
-@dataclass(frozen=True)
-class _Seen:
-    # Its name and state in the engine's list.
-    name: str
-    state: str
-    own: ManagedContainer | None = None
-    # Of someone else's running container, the settings that lead to accelerators.
-    foreign: Json | None = None
-    # In their place, if another shim made it: that names the hardware itself.
-    neighbour: labels.Record | None = None
 
 
 @dataclass(frozen=True)
 class Report:
     """What the shim reports of its runtime. Each refresh makes a new one."""
 
-    # Only the fields about containers.
+    # Only the fields about containers and volumes.
     usage: Usage
     problems: list[Problem]
 
@@ -54,55 +36,44 @@ class Tracker:
     """Follows the runtime's containers, and reconciles the projects' holds with them."""
 
     def __init__(self, host: Host, tasks: BackgroundTasks) -> None:
-        self._host, self._allocator, self._tasks = host, host.allocator, tasks
         self.refreshed = lifecycle.Signal()
         self.report = Report(Usage(containers_unknown=bool(host.engine_url)), [])
-        self._seen: dict[str, _Seen] = {}
+        self.watcher = Watcher(host)
+        self._host, self._allocator, self._tasks = host, host.allocator, tasks
+        self._survey, self._has_surveyed = Survey(), False
         self._stops = Stops(host.folder / "stopped")
-        self._stale: set[str] = set()
-        self._looking = asyncio.Lock()
+        self._refreshing = asyncio.Lock()
         self._due = asyncio.Event()
         self._outage: EngineDownError | None = None
-        self._is_following = self._has_listed = self._info_hangs = False
         self._retry: asyncio.TimerHandle | None = None
         self._locks: dict[str, asyncio.Lock] = {}
         self._lock_users: Counter[str] = Counter()
 
     def containers(self, project: str | None = None) -> list[ManagedContainer]:
-        own = (each.own for each in self._seen.values() if each.own)
-        found = (each for each in own if project in (None, each.record.project))
-        return sorted(found, key=lambda each: (each.record.project, each.record.service, each.record.replica))
+        return [
+            container for container in self._survey.containers if project in (None, container.record.project)
+        ]
 
     def failed_restarts(self, project: str | None = None) -> list[ManagedContainer]:
-        """The containers that should run, and that Docker could not start."""
-        failed = (each for each in self.containers(project) if each.is_down and each.error)
+        """Returns the containers that should run, and that the runtime could not start."""
+        failed = (
+            container for container in self.containers(project) if container.is_down and container.error
+        )
+        present = self._allocator.accelerators
         return [
-            each
-            for each in failed
-            if each not in self._stops and not each.strays(self._allocator.accelerators)
+            container for container in failed if not (container in self._stops or container.strays(present))
         ]
 
     def other_names(self, project: str) -> set[str]:
-        return {each.name for each in self._seen.values()} - {each.name for each in self.containers(project)}
+        """Returns the names of all containers that are not the project's."""
+        return self._survey.names - {container.name for container in self.containers(project)}
 
-    async def engine_info(self) -> Json:
-        """It alone hangs when containerd does. Each refresh then asks again, until it is answered."""
-        try:
-            info = await self._host.engine.info()
-        except EngineHungError as error:
-            self._info_hangs, self._outage = True, error
-            self._report()
-            self._refresh_later()
-            raise
-        self._info_hangs = False
-        return info
-
-    def is_busy(self, project: str) -> bool:
+    def is_locked(self, project: str) -> bool:
         return project in self._locks
 
     @contextlib.asynccontextmanager
     async def lock(self, project: str) -> AsyncIterator[None]:
-        """Sole use of a project. Its holds are the caller's to change, and are squared afterwards."""
+        """Holds the project lock. The caller may change the project's holds, which are then reconciled."""
         lock = self._locks.setdefault(project, asyncio.Lock())
         self._lock_users[project] += 1
         try:
@@ -119,87 +90,72 @@ class Tracker:
                 del self._lock_users[project], self._locks[project]
 
     async def commit_or_rollback(self, project: str) -> list[str]:
-        """In the project's turn: ends its deploy, and squares its holds. Returns what could not be done."""
+        """Ends the project's deploy, and returns what could not be done. Call it with the project lock."""
         failures = []
         if project in journal.pending(self._host):
             await self.refresh(project)
-            failures = await journal.commit_or_rollback(self._host, project, self.containers(project))
+            if not self._awaits_adoption(project):
+                failures = await journal.commit_or_rollback(self._host, project, self.containers(project))
         await self.refresh(project)
-        # The engine may finish making a container after the deploy that asked for it was undone.
-        if never_started := [each for each in self.containers(project) if each.state == "created"]:
-            for each in never_started:
-                await self._host.engine.remove(each.id, volumes=True)
+        # The runtime may finish making a container after the deploy that asked for it was rolled back.
+        if never_started := [
+            container for container in self.containers(project) if container.state == "created"
+        ]:
+            for container in never_started:
+                await self._host.engine.remove(container.id, volumes=True)
             await self.refresh(project)
         return failures
 
+    async def adopt(self, shim_ids: Collection[str]) -> None:
+        """Makes what carries these ids this shim's own."""
+        await self.refresh()
+        projects = {project.name for project in self._survey.unadopted if project.shim_id in shim_ids}
+        # A deploy that is under way would take the adopted containers for its own, and might roll them back.
+        async with contextlib.AsyncExitStack() as locks:
+            for project in sorted(projects):
+                await locks.enter_async_context(self.lock(project))
+            await self._host.shim_ids.adopt(shim_ids)
+        await self.refresh()
+        log.info("projects adopted", shim_ids=sorted(shim_ids), projects=sorted(projects))
+
     async def refresh(self, locked: str | None = None) -> None:
+        """Surveys the runtime and reconciles the holds. `locked` is a project whose lock the caller holds."""
         await self._allocator.ready()
-        async with self._looking:
+        async with self._refreshing:
             try:
-                if self._info_hangs:
-                    await self.engine_info()
-                await self._look(locked)
+                self._survey, self._has_surveyed = await self.watcher.survey(locked), True
                 self._outage = None
                 await self._reconcile_holds(locked)
+                await self._stop_misplaced()
             except EngineDownError as error:
                 self._outage = error
-                self._refresh_later()
                 raise
             finally:
-                self._report()
+                self._publish()
                 self.refreshed.notify()
 
     async def keep_in_step(self) -> None:
         await self._allocator.ready()
         async with (
-            lifecycle.in_background(self._follow_events()),
+            lifecycle.in_background(self.watcher.watch(self._due.set)),
             lifecycle.in_background(self._follow_hardware()),
-            lifecycle.in_background(self._host.engine.watchdog.keep_watch(self._due.set)),
         ):
-            while True:
-                await self._due.wait()
+            while await self._due.wait():
                 self._due.clear()
                 try:
                     await self.refresh()
-                    for project in self._untidy_projects():
-                        self._tasks.spawn(self._tidy(project))
-                    # No event tells of a restart that fails.
-                    if any(each.state == "restarting" for each in self.containers()):
-                        self._refresh_later()
+                    for project in self._unfinished_projects():
+                        self._tasks.spawn(self._finish(project))
                 except Exception as error:
-                    self._try_later(error)
+                    self._retry_after(error)
 
-    def _try_later(self, error: Exception) -> None:
+    def _retry_after(self, error: Exception) -> None:
+        # A runtime that is down tells when it is back.
         if not isinstance(error, EngineDownError):
-            log.warning("cannot square the holds with Docker", exc_info=error)
-        self._refresh_later()
-
-    def _refresh_later(self) -> None:
-        """Without a stream of events, the next one that opens does this."""
-        if self._retry:
-            self._retry.cancel()
-        if self._is_following:
-            self._retry = asyncio.get_running_loop().call_later(LONGEST_RETRY_SECONDS, self._due.set)
-
-    async def _follow_events(self) -> None:
-        engine, delay = self._host.engine, FIRST_RETRY_SECONDS
-        while True:
-            with contextlib.suppress(GpufleetError):
-                await engine.negotiate()
-                async with engine.open("GET", "/events", filters=_EVENTS) as events:
-                    # The engine keeps few events, so anything may have changed since the last one.
-                    self._stale.update(self._seen)
-                    self._is_following, self._host.lacks_nvidia_toolkit = True, False
-                    self._due.set()
-                    async for event in engine.lines(events):
-                        self._stale.add(event.get("Actor", {}).get("ID", ""))
-                        self._due.set()
-                        delay = FIRST_RETRY_SECONDS
-            self._is_following = self._host.lacks_nvidia_toolkit = False
-            if not self._outage or isinstance(self._outage, EngineHungError):
-                self._due.set()
-            await asyncio.sleep(delay)
-            delay = min(2 * delay, LONGEST_RETRY_SECONDS)
+            log.warning("cannot reconcile the holds with the containers", exc_info=error)
+            if self._retry:
+                self._retry.cancel()
+            self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._due.set)
 
     async def _follow_hardware(self) -> None:
         known = self._allocator.accelerators
@@ -208,89 +164,73 @@ class Tracker:
             if known != (known := self._allocator.accelerators):
                 self._due.set()
 
-    def _untidy_projects(self) -> set[str]:
-        never_started = {each.record.project for each in self.containers() if each.state == "created"}
-        return (journal.pending(self._host) | never_started) - self._locks.keys()
+    def _awaits_adoption(self, project: str) -> bool:
+        """Whether its journal is of a deploy under an earlier shim id. It is ended after the adoption."""
+        return journal.concerns(self._host, project, self._survey.unadopted_ids)
 
-    async def _tidy(self, project: str) -> None:
+    def _journaled_projects(self) -> set[str]:
+        return {project for project in journal.pending(self._host) if not self._awaits_adoption(project)}
+
+    def _unfinished_projects(self) -> set[str]:
+        never_started = {
+            container.record.project for container in self.containers() if container.state == "created"
+        }
+        return (self._journaled_projects() | never_started) - self._locks.keys()
+
+    async def _finish(self, project: str) -> None:
         try:
             async with self.lock(project):
                 pass
         except GpufleetError as error:
-            self._try_later(error)
-
-    async def _look(self, locked: str | None) -> None:
-        stale, self._stale = self._stale, set()
-        try:
-            listed = await self._host.engine.containers()
-            seen = {each["Id"]: await self._see(each, each["Id"] in stale, locked) for each in listed}
-        except BaseException:
-            self._stale |= stale
-            raise
-        self._seen = {key: each for key, each in seen.items() if each}
-        self._has_listed = True
-
-    async def _see(self, listed: Json, is_stale: bool, locked: str | None) -> _Seen | None:
-        written, known = listed.get("Labels") or {}, self._seen.get(listed["Id"])
-        # A link gives a container further names, each beneath another's.
-        name = min(listed.get("Names") or ["/"], key=lambda each: each.count("/"))[1:]
-        state, is_labelled = listed["State"], written.get(labels.SHIM) == self._host.shim_id
-        is_stale = is_stale or (is_labelled and written.get(labels.PROJECT) == locked)
-        if known and not is_stale and (known.name, known.state) == (name, state):
-            return known
-        if not is_labelled and not is_stale and state in ("created", "exited", "dead"):
-            return _Seen(name, state)
-        if not (inspected := await self._host.engine.inspect(listed["Id"])):
-            return None
-        own = labels.recognise(inspected, self._host.shim_id)
-        if own or not inspected["State"]["Running"]:
-            return _Seen(name, state, own)
-        if theirs := labels.recognise(inspected, written.get(labels.SHIM, "")):
-            return _Seen(name, state, neighbour=theirs.record)
-        return _Seen(name, state, foreign=reach.settings_of(inspected))
+            self._retry_after(error)
 
     async def _reconcile_holds(self, locked: str | None) -> None:
-        present = self._allocator.accelerators
-        by_project: dict[str, list[ManagedContainer]] = defaultdict(
-            list, {each: [] for each in self._allocator.projects}
-        )
-        for each in self.containers():
-            by_project[each.record.project] += [each] if each.holds_gpus else []
-        changing = journal.pending(self._host) | (self._locks.keys() - {locked})
+        """Makes each project hold just the accelerators of its containers, unless it is being changed."""
+        allocator, present = self._allocator, self._allocator.accelerators
+        by_project = defaultdict[str, list[ManagedContainer]](list, {name: [] for name in allocator.projects})
+        for container in self.containers():
+            by_project[container.record.project] += [container] if container.holds_gpus else []
+        changing = self._journaled_projects() | (self._locks.keys() - {locked})
         await self._stops.update(self.containers(), changing)
         for project, holding in by_project.items():
             if project in changing:
                 continue
-            wanted = {gpu.id: gpu for each in holding for gpu in each.record.accelerators(present)}
-            has_none_left = not holding and project in self._allocator.projects
-            if has_none_left or wanted.keys() != {each.id for each in self._allocator.held_by(project)}:
-                owner = max(holding, key=lambda each: each.created).record.owner if holding else ""
-                await self._allocator.hold(project, owner, list(wanted.values()), force=True)
-        for each in self.containers():
-            if each.is_running and each.strays(present):
-                log.warning("stopping a container whose device nodes were renumbered", container=each.name)
-                await self._host.engine.stop(each.id, grace_seconds=0)
+            wanted = {gpu.id: gpu for container in holding for gpu in container.record.accelerators(present)}
+            has_none_left = not holding and project in allocator.projects
+            if has_none_left or wanted.keys() != {gpu.id for gpu in allocator.held_by(project)}:
+                owner = max(holding, key=lambda container: container.created).record.owner if holding else ""
+                await allocator.hold(project, owner, list(wanted.values()), force=True)
 
-    def _report(self) -> None:
-        present, files = self._allocator.accelerators, self._host.files()
+    async def _stop_misplaced(self) -> None:
+        present = self._allocator.accelerators
+        for container in self.containers():
+            if container.is_running and container.strays(present):
+                log.warning(
+                    "stopping a container whose device nodes were renumbered", container=container.name
+                )
+                await self._host.engine.stop(container.id, grace_seconds=0)
+
+    def _publish(self) -> None:
+        present, survey = self._allocator.accelerators, self._survey
+        usage = Usage(
+            containers=[container.message(present) for container in survey.containers],
+            containers_unknown=not self._has_surveyed,
+            volumes=survey.volumes,
+            unadopted_projects=survey.unadopted,
+        )
+        self.report = Report(usage, list(self._problems()))
         foreign: dict[str, list[Holder]] = defaultdict(list)
-        for each in sorted(self._seen.values(), key=lambda each: each.name):
-            reached = reach.of_container(each.foreign, present, files) if each.foreign else set()
-            reached.update(gpu.id for gpu in (each.neighbour.accelerators(present) if each.neighbour else ()))
-            for accelerator_id in reached:
-                foreign[accelerator_id].append(Holder(kind=HOLDER_KIND_CONTAINER, name=each.name))
-        containers = [each.message(present) for each in self.containers()]
-        usage = Usage(containers=containers, containers_unknown=not self._has_listed)
-        self.report = Report(usage, [*self._problems()])
+        for container in survey.foreign:
+            for accelerator in container.accelerators(present):
+                foreign[accelerator.id].append(Holder(kind=HOLDER_KIND_CONTAINER, name=container.name))
         self._allocator.set_foreign(foreign)
 
     def _problems(self) -> Iterator[Problem]:
         # A host that has no Docker, and needs none, has no problem.
-        if self._outage and (
-            self._seen or self._allocator.projects or isinstance(self._outage, EngineHungError)
-        ):
+        is_needed = self._survey.names or self._allocator.projects
+        if self._outage and (is_needed or isinstance(self._outage, EngineHungError)):
             yield problems.docker_unreachable(self._outage)
-        for each in self.containers():
-            if each.holds_gpus and (strays := each.strays(self._allocator.accelerators)):
-                yield problems.misplaced(each, strays[0])
+        for container in self.containers():
+            if container.holds_gpus and (strays := container.strays(self._allocator.accelerators)):
+                yield problems.misplaced(container, strays[0])
         yield from map(problems.restart_failed, self.failed_restarts())

@@ -14,6 +14,7 @@ from gpufleet_docker.engine import Engine
 from gpufleet_docker.errors import EngineDownError
 from gpufleet_rpc import state_files
 from gpufleet_shim.devices.allocator import Allocator
+from gpufleet_shim.runtimes.shim_ids import ShimIds
 
 _USUAL_SOCKET = "unix:///var/run/docker.sock"
 
@@ -21,12 +22,14 @@ _USUAL_SOCKET = "unix:///var/run/docker.sock"
 class Host:
     def __init__(self, allocator: Allocator, settings: Settings, shim_id: str) -> None:
         self.allocator = allocator
-        self.shim_id = shim_id
+        self.shim_ids = ShimIds(shim_id, settings.state_dir)
         self.folder = settings.state_dir / "containers"
         self._settings, self._root = settings, settings.root
         self.engine_url = engine_url(settings)
         # Nothing but a start shows this. An engine looks for the toolkit once, so it holds until a restart.
         self.lacks_nvidia_toolkit = False
+        # Volumes are listed only when they may have changed.
+        self.volumes_are_stale = True
 
     @functools.cached_property
     def engine(self) -> Engine:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import re
 from dataclasses import dataclass, field
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
@@ -18,6 +19,7 @@ PROJECT = "gpufleet.project"
 SERVICE = "gpufleet.service"
 RECORD = "gpufleet.record"
 DIGEST = "gpufleet.digest"
+ANONYMOUS_VOLUME = re.compile(r"[0-9a-f]{64}")
 # Ends a new container's name until the one that it replaces is gone.
 REPLACEMENT_SUFFIX = ".gpufleet-new"
 
@@ -140,18 +142,17 @@ def ports(host_config: Json) -> set[str]:
     return {each["HostPort"] for group in bindings for each in group or () if each.get("HostPort")}
 
 
-def recognise(inspected: Json, shim_id: str) -> ManagedContainer | None:
-    """The name counts too, because `docker commit` hands labels on to other people's containers."""
-    labels = inspected["Config"].get("Labels") or {}
-    if labels.get(SHIM) != shim_id:
-        return None
+def record_of(name: str, labels: dict[str, str]) -> Record | None:
+    """Reads the record of a container that some shim made.
+
+    The name must match too, because `docker commit` hands labels on to other people's containers.
+    """
     try:
         written = json.loads(labels[RECORD])
         record = Record(**{each.name: written[each.name] for each in _FIELDS if each.name in written})
     except (KeyError, TypeError, ValueError):
         return None
-    is_named_so = inspected["Name"].removeprefix("/").removesuffix(REPLACEMENT_SUFFIX) == record.name
-    return ManagedContainer(record, inspected) if is_named_so else None
+    return record if name.removesuffix(REPLACEMENT_SUFFIX) == record.name else None
 
 
 _FIELDS = dataclasses.fields(Record)

@@ -1,11 +1,11 @@
 """A project's networks and named volumes."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from gpufleet.common.v1.project_pb2 import EngineResource, Project
-from gpufleet_docker.engine import Engine, Json
+from gpufleet_docker.engine import Json
 from gpufleet_docker.errors import EngineRefusalError
 from gpufleet_rpc.errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
 from gpufleet_shim.runtimes.docker import engine_config, labels
@@ -20,8 +20,9 @@ class Resource:
     name: str
     body: Json
 
-    async def create(self, engine: Engine) -> None:
-        await engine.call("POST", f"/{self.kind}s/create", self.body)
+    async def create(self, host: Host) -> None:
+        with _changing(host, self.kind):
+            await host.engine.call("POST", f"/{self.kind}s/create", self.body)
 
 
 async def missing(host: Host, project: Project) -> list[Resource]:
@@ -30,24 +31,45 @@ async def missing(host: Host, project: Project) -> list[Resource]:
     return [found for kind, each in wanted if (found := await _if_missing(host, project.name, kind, each))]
 
 
+async def labelled(host: Host, kind: str, project: str | None = None) -> dict[str, dict[str, str]]:
+    """Returns the labels of each one that some shim made, by its name."""
+    wanted = [labels.SHIM, labels.PROJECT if project is None else f"{labels.PROJECT}={project}"]
+    listed = await host.engine.call("GET", f"/{kind}s", filters={"label": wanted})
+    found = listed.get("Volumes") if kind == VOLUME else listed
+    return {resource["Name"]: resource["Labels"] for resource in found or ()}
+
+
 async def remove(host: Host, project: str, kind: str, *, but: Collection[str] = ()) -> list[str]:
-    """Returns the names of those that are still in use, and stay."""
-    maker = labels.SHIM if kind == NETWORK else f"{labels.SHIM}={host.shim_id}"
-    own = {"label": [maker, f"{labels.PROJECT}={project}"]}
-    listed = await host.engine.call("GET", f"/{kind}s", filters=own)
-    names = {each["Name"] for each in (listed["Volumes"] if kind == VOLUME else listed) or ()} - set(but)
-    for name in sorted(names):
-        with contextlib.suppress(EngineRefusalError):
-            await host.engine.call("DELETE", f"/{kind}s/{name}")
-            names.remove(name)
-    return sorted(names)
+    """Removes a project's networks or volumes, and returns the names of those that are in use and stay."""
+    in_use = []
+    for name, written in sorted((await labelled(host, kind, project)).items()):
+        if name not in but and (kind == NETWORK or written[labels.SHIM] in host.shim_ids):
+            try:
+                await _delete(host, kind, name)
+            except EngineRefusalError:
+                in_use.append(name)
+    return in_use
 
 
 async def undo(host: Host, kind: str, name: str) -> None:
     with contextlib.suppress(EngineRefusalError):
         found = await host.engine.find(f"/{kind}s/{name}")
-        if found and (found["Labels"] or {}).get(labels.SHIM) == host.shim_id:
-            await host.engine.call("DELETE", f"/{kind}s/{name}")
+        if found and (found["Labels"] or {}).get(labels.SHIM) in host.shim_ids:
+            await _delete(host, kind, name)
+
+
+async def _delete(host: Host, kind: str, name: str) -> None:
+    with _changing(host, kind):
+        await host.engine.call("DELETE", f"/{kind}s/{name}")
+
+
+@contextlib.contextmanager
+def _changing(host: Host, kind: str) -> Iterator[None]:
+    """Has the next survey list the volumes, as the engine's event may arrive after it."""
+    try:
+        yield
+    finally:
+        host.volumes_are_stale |= kind == VOLUME
 
 
 async def _if_missing(host: Host, project: str, kind: str, wanted: EngineResource) -> Resource | None:
@@ -59,20 +81,28 @@ async def _if_missing(host: Host, project: str, kind: str, wanted: EngineResourc
             raise NotFoundError(
                 f"This host lacks the external {kind} {name}. Make it there: `docker {kind} create {name}`."
             )
-        own = {labels.SHIM: host.shim_id, labels.PROJECT: project, labels.DIGEST: digest}
+        own = {labels.SHIM: host.shim_ids.current, labels.PROJECT: project, labels.DIGEST: digest}
         body = config | {"Name": name, "Labels": (config.get("Labels") or {}) | own}
         return Resource(kind, name, body | ({"CheckDuplicate": True} if kind == NETWORK else {}))
     written = found["Labels"] or {}
-    if not wanted.external and written.get(labels.SHIM) != host.shim_id:
+    if not wanted.external and written.get(labels.SHIM) not in host.shim_ids:
         # Shims that share an engine share a project's network, and the last to leave removes it.
         if kind == NETWORK and labels.SHIM in written and written.get(labels.PROJECT) == project:
             return None
+        if written.get(labels.PROJECT) == project and host.shim_ids.can_adopt(written.get(labels.SHIM, "")):
+            raise AlreadyExistsError(
+                f"This host has a {kind} {name} that was made under another shim id. If that was this "
+                "shim's, run `gpufleet host adopt`. Otherwise mark it `external: true`, or choose another "
+                "name."
+            )
         raise AlreadyExistsError(
             f"This host has a {kind} {name} that this shim did not make. Mark it `external: true` to use it, "
             "or choose another name."
         )
+    # The digest of an adopted one may be from a salt that is lost.
     if (
         not wanted.external
+        and written.get(labels.SHIM) == host.shim_ids.current
         and written.get(labels.PROJECT) == project
         and written.get(labels.DIGEST) != digest
     ):

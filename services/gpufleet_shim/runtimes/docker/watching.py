@@ -1,0 +1,244 @@
+"""Watches a Docker Engine: which containers and volumes it has, and when they may have changed."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.common.v1.usage_pb2 import UnadoptedProject, Volume
+from gpufleet_docker.engine import Json
+from gpufleet_docker.errors import EngineDownError, EngineHungError
+from gpufleet_rpc import lifecycle
+from gpufleet_rpc.errors import GpufleetError
+from gpufleet_shim.runtimes.docker import labels, reach, resources
+from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.labels import ManagedContainer, Record
+
+FIRST_RETRY_SECONDS = 0.1
+LONGEST_RETRY_SECONDS = 5.0
+_EVENTS = {
+    "type": ["container", "volume"],
+    "event": ["create", "start", "die", "destroy", "rename", "update", "pause", "unpause", "health_status"],
+}
+
+
+@dataclass(frozen=True)
+class ForeignContainer:
+    """A running container that this shim did not make."""
+
+    name: str
+    # Picks, from the host's accelerators, those that it can use.
+    accelerators: Callable[[list[Accelerator]], list[Accelerator]]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """All that a runtime has at one moment."""
+
+    # This shim's, in order of project, service and replica.
+    containers: list[ManagedContainer] = field(default_factory=list)
+    volumes: list[Volume] = field(default_factory=list)
+    foreign: list[ForeignContainer] = field(default_factory=list)
+    # Of every container, whoever made it.
+    names: set[str] = field(default_factory=set)
+    unadopted: list[UnadoptedProject] = field(default_factory=list)
+    # The ids of those projects' containers.
+    unadopted_ids: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class _Listed:
+    """A container in the engine's list."""
+
+    name: str
+    state: str
+    # Set if a shim made it.
+    record: Record | None
+    shim_id: str
+    is_own: bool
+
+
+@dataclass(frozen=True)
+class _Seen:
+    listed: _Listed
+    own: ManagedContainer | None = None
+    foreign: ForeignContainer | None = None
+
+
+class Watcher:
+    """Surveys the engine. It inspects only the containers that changed since the last survey."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._seen: dict[str, _Seen] = {}
+        self._stale: set[str] = set()
+        # The labels of each volume that a shim made.
+        self._volumes: dict[str, dict[str, str]] = {}
+        self._changed = asyncio.Event()
+        self._is_following = self._is_unreachable = self._info_hangs = False
+        self._retry: asyncio.TimerHandle | None = None
+
+    async def info(self) -> Json:
+        """Asks what the engine can do. This alone hangs when containerd does, and surveys then repeat it."""
+        try:
+            info = await self._host.engine.info()
+        except EngineHungError:
+            self._info_hangs = True
+            raise
+        self._info_hangs = False
+        return info
+
+    async def survey(self, project: str | None) -> Survey:
+        """Lists what the engine has. The project's containers are inspected anew."""
+        try:
+            if self._info_hangs:
+                await self.info()
+            await self._list_volumes()
+            await self._list_containers(project)
+        except EngineDownError as error:
+            self._is_unreachable = not isinstance(error, EngineHungError)
+            self._survey_later()
+            raise
+        self._is_unreachable = False
+        survey = self._summary()
+        # No event tells of a restart that fails.
+        if any(container.state == "restarting" for container in survey.containers):
+            self._survey_later()
+        return survey
+
+    async def watch(self, on_change: Callable[[], None]) -> None:
+        async with (
+            lifecycle.in_background(self._follow_events()),
+            lifecycle.in_background(self._host.engine.watchdog.keep_watch(self._changed.set)),
+        ):
+            while await self._changed.wait():
+                self._changed.clear()
+                on_change()
+
+    def _survey_later(self) -> None:
+        if self._retry:
+            self._retry.cancel()
+        # Otherwise the next stream of events asks for one when it opens.
+        if self._is_following:
+            self._retry = asyncio.get_running_loop().call_later(LONGEST_RETRY_SECONDS, self._changed.set)
+
+    async def _follow_events(self) -> None:
+        host, delay = self._host, FIRST_RETRY_SECONDS
+        while True:
+            with contextlib.suppress(GpufleetError):
+                await host.engine.negotiate()
+                async with host.engine.open("GET", "/events", filters=_EVENTS) as events:
+                    # The engine keeps few events, so anything may have changed since the last one.
+                    self._stale.update(self._seen)
+                    self._is_following, host.volumes_are_stale, host.lacks_nvidia_toolkit = True, True, False
+                    self._changed.set()
+                    async for event in host.engine.lines(events):
+                        self._take_event(event)
+                        delay = FIRST_RETRY_SECONDS
+            self._is_following = host.lacks_nvidia_toolkit = False
+            if not self._is_unreachable:
+                self._changed.set()
+            await asyncio.sleep(delay)
+            delay = min(2 * delay, LONGEST_RETRY_SECONDS)
+
+    def _take_event(self, event: Json) -> None:
+        subject = event.get("Actor", {}).get("ID", "")
+        if event.get("Type") != "volume":
+            self._stale.add(subject)
+        elif labels.ANONYMOUS_VOLUME.fullmatch(subject):
+            return
+        else:
+            self._host.volumes_are_stale = True
+        self._changed.set()
+
+    async def _list_volumes(self) -> None:
+        if self._host.volumes_are_stale:
+            self._host.volumes_are_stale = False
+            try:
+                self._volumes = await resources.labelled(self._host, resources.VOLUME)
+            except BaseException:
+                self._host.volumes_are_stale = True
+                raise
+
+    async def _list_containers(self, project: str | None) -> None:
+        stale, self._stale = self._stale, set()
+        seen = {}
+        try:
+            for entry in await self._host.engine.containers():
+                container_id, listed = entry["Id"], self._read(entry)
+                is_due = listed.is_own and listed.record is not None and listed.record.project == project
+                if found := await self._see(container_id, listed, is_due or container_id in stale):
+                    seen[container_id] = found
+        except BaseException:
+            self._stale |= stale
+            raise
+        self._seen = seen
+
+    def _read(self, entry: Json) -> _Listed:
+        written, known = entry.get("Labels") or {}, self._seen.get(entry["Id"])
+        # A link gives a container further names, each beneath another's.
+        name = min(entry.get("Names") or ["/"], key=lambda path: path.count("/"))[1:]
+        # Labels never change.
+        record = (
+            known.listed.record if known and known.listed.name == name else labels.record_of(name, written)
+        )
+        shim_id = written.get(labels.SHIM, "") if record else ""
+        return _Listed(name, entry["State"], record, shim_id, shim_id in self._host.shim_ids)
+
+    async def _see(self, container_id: str, listed: _Listed, is_stale: bool) -> _Seen | None:
+        known = self._seen.get(container_id)
+        if known and not is_stale and known.listed == listed:
+            return known
+        if not listed.is_own and not is_stale and listed.state in ("created", "exited", "dead"):
+            return _Seen(listed)
+        if not (inspected := await self._host.engine.inspect(container_id)):
+            return None
+        if listed.record and listed.is_own:
+            return _Seen(listed, own=ManagedContainer(listed.record, inspected))
+        if not inspected["State"]["Running"]:
+            return _Seen(listed)
+        # Another shim's record names the hardware itself.
+        by_settings = functools.partial(self._reached, reach.settings_of(inspected))
+        accelerators = listed.record.accelerators if listed.record else by_settings
+        return _Seen(listed, foreign=ForeignContainer(listed.name, accelerators))
+
+    def _reached(self, settings: Json, present: list[Accelerator]) -> list[Accelerator]:
+        reached = reach.of_container(settings, present, self._host.files())
+        return [accelerator for accelerator in present if accelerator.id in reached]
+
+    def _summary(self) -> Survey:
+        by_name, shim_ids = (
+            sorted(self._seen.values(), key=lambda seen: seen.listed.name),
+            self._host.shim_ids,
+        )
+        own = (seen.own for seen in by_name if seen.own)
+        return Survey(
+            containers=sorted(own, key=lambda it: (it.record.project, it.record.service, it.record.replica)),
+            volumes=[
+                Volume(name=name, project=written[labels.PROJECT])
+                for name, written in sorted(self._volumes.items())
+                if written[labels.SHIM] in shim_ids
+            ],
+            foreign=[seen.foreign for seen in by_name if seen.foreign],
+            names={seen.listed.name for seen in by_name},
+            unadopted=list(self._unadopted([seen.listed for seen in by_name])),
+            unadopted_ids={
+                key for key, seen in self._seen.items() if shim_ids.can_adopt(seen.listed.shim_id)
+            },
+        )
+
+    def _unadopted(self, containers: list[_Listed]) -> Iterator[UnadoptedProject]:
+        projects: dict[tuple[str, str], UnadoptedProject] = {}
+
+        def project_of(shim_id: str, name: str) -> UnadoptedProject:
+            return projects.setdefault((shim_id, name), UnadoptedProject(name=name, shim_id=shim_id))
+
+        for listed in containers:
+            if listed.record and self._host.shim_ids.can_adopt(listed.shim_id):
+                project_of(listed.shim_id, listed.record.project).containers.append(listed.name)
+        for name, written in sorted(self._volumes.items()):
+            if self._host.shim_ids.can_adopt(written[labels.SHIM]):
+                project_of(written[labels.SHIM], written[labels.PROJECT]).volumes.append(name)
+        return (projects[key] for key in sorted(projects))
