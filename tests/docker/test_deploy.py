@@ -268,6 +268,12 @@ async def test_secrets_stay_in_the_container(shim, engine, capfd):
     ("wrong", "words"),
     [
         (project(service(), name="../up"), "no project name"),
+        (project(service(), volumes=[pb.EngineResource(name="v")]), "no volume named 'v'"),
+        (project(service(), volumes=[pb.EngineResource(name="_data")]), "no volume named '_data'"),
+        (
+            project(service(), networks=[pb.EngineResource(name="default")]),
+            "network name 'default' for itself",
+        ),
         (project(service(), service()), "More than one service"),
         (project(service(container_name="one", replicas=[1, 2])), "More than one container"),
         (project(service(dependencies=after("db"))), "not on this host"),
@@ -281,3 +287,9 @@ async def test_secrets_stay_in_the_container(shim, engine, capfd):
 async def test_a_project_that_makes_no_sense(shim, wrong, words):
     async with refused("INVALID_ARGUMENT", words):
         await shim.apply(wrong)
+
+
+async def test_one_letter_is_enough_where_docker_allows_it(shim, engine):
+    networks = [pb.EngineResource(name=name) for name in ("n", "_")]
+    await shim.apply(project(service("_", host={"NetworkMode": "n"}), name="p", networks=networks))
+    assert (engine.names(), engine.networks()) == (["p-_-1"], ["_", "n"])

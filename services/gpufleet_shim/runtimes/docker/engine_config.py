@@ -17,6 +17,9 @@ from gpufleet_shim.runtimes.docker import labels, limits
 NAMESPACE_MODES = ("NetworkMode", "IpcMode", "PidMode")
 _PROJECT_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,127}")
 _NAME = re.compile(r"[a-zA-Z0-9_][a-zA-Z0-9_.-]{0,254}")
+# Docker's rule for a container, and for a volume of its own driver.
+_DOCKER_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]+")
+_BUILT_IN_NETWORKS = ("bridge", "default", "host", "none")
 _MAX_CONTAINERS = 1000
 # The types of the settings that the shim reads. The engine checks the others.
 _SHAPE: Json = {
@@ -29,7 +32,7 @@ _SHAPE: Json = {
         **{name: str if name.startswith("Cpuset") else int for name in limits.NAMES},
         **{name: [str] for name in ("Binds", "CapAdd", "GroupAdd", "DeviceCgroupRules")},
         "Tmpfs": {},
-        "Mounts": [{"Target": str}],
+        "Mounts": [{"Target": str, "Source": str, "VolumeOptions": {}}],
         "Devices": [{"PathOnHost": str, "PathInContainer": str}],
         "DeviceRequests": [{"Driver": str, "Count": int, "DeviceIDs": [str]}],
     },
@@ -63,6 +66,7 @@ def check(project: Project) -> None:
     )
     for service in project.services:
         _check_service(service)
+    _check_docker_takes_names(project)
     depths(project)
 
 
@@ -127,6 +131,42 @@ def _check_names(kind: str, names: Iterable[str]) -> None:
             raise InvalidArgumentError(f"{quoted(name)} is no name for a {kind}.")
         if count > 1:
             raise InvalidArgumentError(f"More than one {kind} is named {name}.")
+
+
+def _check_docker_takes_names(project: Project) -> None:
+    for service in project.services:
+        for replica in service.replicas:
+            _check_docker_name("container", container_name(project, service, replica))
+        for volume in _local_volumes(project, config_of(service)["HostConfig"]):
+            _check_docker_name("volume", volume)
+    for wanted in project.volumes:
+        if not wanted.external and plain(wanted.engine_config).get("Driver") in (None, "", "local"):
+            _check_docker_name("volume", wanted.name)
+    for network in project.networks:
+        if not network.external and network.name in _BUILT_IN_NETWORKS:
+            raise InvalidArgumentError(
+                f"Docker keeps the network name {quoted(network.name)} for itself. Choose another name."
+            )
+
+
+def _local_volumes(project: Project, host_config: Json) -> set[str]:
+    """The named volumes that Docker's own driver is to make for a container, as the project lists none."""
+    sources = {bind.partition(":")[0] for bind in host_config.get("Binds") or () if ":" in bind}
+    sources |= {
+        mount.get("Source") or ""
+        for mount in host_config.get("Mounts") or ()
+        if mount.get("Type") == "volume" and not (mount.get("VolumeOptions") or {}).get("DriverConfig")
+    }
+    named = {source for source in sources if source and not source.startswith("/")}
+    return set() if host_config.get("VolumeDriver") else named - {volume.name for volume in project.volumes}
+
+
+def _check_docker_name(kind: str, name: str) -> None:
+    if not _DOCKER_NAME.fullmatch(name):
+        raise InvalidArgumentError(
+            f"Docker takes no {kind} named {quoted(name)}. Use at least two characters: a letter or a digit, "
+            "and then letters, digits, dots, dashes or underscores."
+        )
 
 
 def _check_service(service: Service) -> None:
