@@ -21,7 +21,7 @@ _TEMPORARY_DEPRECATED_OR_TENTATIVE = 0x01 | 0x20 | 0x40
 
 def own_addresses(machine: Machine) -> list[str]:
     found: list[IPv4Address | IPv6Address] = [*sorted(set(_ipv4(machine))), *sorted(set(_ipv6(machine)))]
-    return [str(each) for each in found if not (each.is_loopback or each.is_link_local)][:MAX_ADDRESSES]
+    return [str(ip) for ip in found if not (ip.is_loopback or ip.is_link_local)][:MAX_ADDRESSES]
 
 
 def _table(machine: Machine, name: str) -> str:

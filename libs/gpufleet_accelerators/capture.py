@@ -21,7 +21,7 @@ from gpufleet_rpc.errors import FailedPreconditionError
 
 
 def capture(settings: Settings, folder: Path) -> Snapshot:
-    """Returns what the saved folder replays as."""
+    """Saves a capture in the folder, and returns the snapshot that replaying it gives."""
     if replay.read_manifest(settings.root):
         raise FailedPreconditionError(f"{settings.root} is a capture already.")
     try:
@@ -78,7 +78,9 @@ class _Recorder(Machine):
     def openings(self, nodes: tuple[str, ...]) -> list[Opening] | None:
         if (found := self._unrecorded.openings(nodes)) is not None:
             for node in nodes:
-                self.manifest.openings[node] = [[pid, number] for each, pid, number in found if each == node]
+                self.manifest.openings[node] = [
+                    [pid, number] for opened, pid, number in found if opened == node
+                ]
         return found
 
     def kernel_log(self, pattern: re.Pattern[str]) -> list[str] | None:

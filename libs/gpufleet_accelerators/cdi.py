@@ -24,6 +24,8 @@ _WSL_DRIVERS = "/usr/lib/wsl/drivers/"
 
 @dataclass(frozen=True)
 class Spec:
+    """The parts of a CDI spec that are checked: its devices and the host files that it mounts."""
+
     path: str
     devices: frozenset[str]
     host_paths: tuple[str, ...]
@@ -52,7 +54,7 @@ def specs_by_device(machine: Machine, folders: Sequence[str] = SPEC_FOLDERS) -> 
 
 
 def _specs_in(machine: Machine, folder: str) -> Iterator[Spec]:
-    # A capture keeps all that the machine reads, and the other specs are none of its business.
+    # Read outside `machine`, so that other vendors' specs stay out of a capture.
     unrecorded = Files(machine.settings.root)
     for name in unrecorded.names(folder, r".*\.(yaml|json)"):
         path = posixpath.join(folder, name)
@@ -65,7 +67,7 @@ def stale(
     machine: Machine, specs: Mapping[str, list[Spec]], drivers: Iterable[GpuDriver]
 ) -> Iterator[Problem]:
     """A problem for each spec that was made for other libraries than the installed ones."""
-    driver = next((each.version for each in drivers if each.vendor == "nvidia"), "")
+    driver = next((installed.version for installed in drivers if installed.vendor == "nvidia"), "")
     for path, spec in sorted({spec.path: spec for group in specs.values() for spec in group}.items()):
         if fault := _fault(machine, spec, driver):
             yield Problem(
@@ -79,7 +81,10 @@ def stale(
 
 
 def _fault(machine: Machine, spec: Spec, driver: str) -> str | None:
-    """A missing file alone proves nothing: a shim in a container may not see the host's libraries."""
+    """What is stale in the spec, if anything.
+
+    A missing file alone proves nothing: a shim in a container may not see the host's libraries.
+    """
     missing = [path for path in spec.host_paths if not machine.exists(path.lstrip("/"))]
     gone = [path for path in missing if _was_replaced(machine, path)]
     versions = {match[1] for path in spec.host_paths if (match := _DRIVER_VERSION.search(path))}
@@ -104,4 +109,6 @@ def _was_replaced(machine: Machine, path: str) -> bool:
 
 
 def _is_installed(machine: Machine, driver: str) -> bool:
-    return any(driver in machine.library_versions(each) for each in ("libcuda.so.1", "libnvidia-ml.so.1"))
+    return any(
+        driver in machine.library_versions(library) for library in ("libcuda.so.1", "libnvidia-ml.so.1")
+    )

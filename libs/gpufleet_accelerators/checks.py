@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
+from gpufleet_accelerators.card_list import Card, CardList
 from gpufleet_accelerators.machine import Machine
-from gpufleet_accelerators.roster import Card, Roster
 
 
 @dataclass(frozen=True)
 class Check:
+    """A health check on some of a card's sysfs attributes."""
+
     name: str
     # A pattern for the attributes' names.
     attributes: str
@@ -18,15 +20,17 @@ class Check:
     judge: Callable[[str, str], Problem | None]
     # Beneath the card's folder.
     folders: tuple[str, ...] = ("",)
-    # For any other card that lacks the attributes, the check does not apply.
-    is_due: Callable[[Card], bool] = lambda card: False
+    # Whether the card should have the attributes. If so, their absence is reported as a skipped check.
+    is_required: Callable[[Card], bool] = lambda card: False
 
 
-def run(roster: Roster, *checks: Check) -> None:
-    # Not only the roster's: the vendor may have devices of another driver, which these checks leave alone.
-    skipped: dict[str, list[str]] = {each.id: [] for each in roster.findings.accelerators if each.allocatable}
+def run(card_list: CardList, *checks: Check) -> None:
+    # Covers all of the vendor's devices, including those of another driver, which these checks ignore.
+    skipped: dict[str, list[str]] = {
+        accelerator.id: [] for accelerator in card_list.findings.accelerators if accelerator.allocatable
+    }
     for check in checks:
-        readings = _read_all(roster, check)
+        readings = _read_all(card_list, check)
         faults: list[tuple[Problem, Card]] = []
         unread: set[str] = set()
         for card, text in readings:
@@ -38,12 +42,12 @@ def run(roster: Roster, *checks: Check) -> None:
             except ValueError:
                 unread.add(card.accelerator.id)
         if readings:
-            with roster.findings.check(check.name, is_whole=not unread):
+            with card_list.findings.check(check.name, is_complete=not unread):
                 for problem, card in faults:
-                    roster.report(problem, card)
+                    card_list.report(problem, card)
         for identifier in sorted(unread):
             skipped.setdefault(identifier, []).append(check.name)
-    roster.findings.report_skipped(
+    card_list.findings.report_skipped(
         skipped,
         cause="The driver does not show its attributes for it, or they cannot be read now.",
         fix="Upgrade the driver and the firmware. In a container, mount the host's /sys.",
@@ -60,14 +64,14 @@ def uncorrectable_errors(label: str, fix: str) -> Problem:
     )
 
 
-def _read_all(roster: Roster, check: Check) -> list[tuple[Card, str | None]]:
+def _read_all(card_list: CardList, check: Check) -> list[tuple[Card, str | None]]:
     # A card's partitions share its folder, and each read may go to the firmware.
-    folders = {card.folder for card in roster.driven if card.folder}
-    texts = {folder: list(_read(roster.machine, check, folder)) for folder in folders}
+    folders = {card.folder for card in card_list.with_driver if card.folder}
+    texts = {folder: list(_read(card_list.machine, check, folder)) for folder in folders}
     return [
         (card, text)
-        for card in roster.driven
-        for text in texts.get(card.folder or "") or ([None] if check.is_due(card) else [])
+        for card in card_list.with_driver
+        for text in texts.get(card.folder or "") or ([None] if check.is_required(card) else [])
     ]
 
 

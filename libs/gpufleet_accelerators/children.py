@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.1
 
 @dataclass(frozen=True)
 class Output:
-    """What came of running a tool."""
+    """The result of running a tool."""
 
     tool: str
     status: int | None = None
@@ -34,7 +34,10 @@ class Output:
 
 
 class Children:
-    """The children of one detector. It starts no tool while an earlier run of it refuses to die."""
+    """Runs one detector's child processes.
+
+    It does not start a tool again while an earlier run is still stuck.
+    """
 
     def __init__(self) -> None:
         self._unreaped: dict[str, subprocess.Popen[bytes]] = {}
@@ -97,7 +100,7 @@ def _finish(tool: str, child: subprocess.Popen[bytes], deadline: float) -> Outpu
     received = {child.stdout.fileno(): bytearray(), child.stderr.fileno(): bytearray()}
     with child.stdout, child.stderr:
         exited = _collect(child, received, deadline)
-    # The child is not reaped yet, so its group's id cannot have passed to a stranger.
+    # The child is not reaped yet, so its group id cannot have been reused.
     _kill_group(child)
     with contextlib.suppress(subprocess.TimeoutExpired):
         child.wait(_KILL_GRACE_SECONDS)

@@ -13,10 +13,10 @@ _NVIDIA_TOOLS = ("nvidia-ctk", "nvidia-container-runtime-hook", "nvidia-containe
 def problems(
     machine: Machine, accelerators: Iterable[Accelerator], drivers: Iterable[GpuDriver] = ()
 ) -> Iterator[Problem]:
-    usable = [each for each in accelerators if each.allocatable]
+    usable = [accelerator for accelerator in accelerators if accelerator.allocatable]
     if usable and not _has_docker(machine):
         yield _missing("Docker", "Install Docker Engine. On Debian and Ubuntu: `sudo apt install docker.io`.")
-    has_nvidia = any(each.vendor == "nvidia" for each in usable)
+    has_nvidia = any(accelerator.vendor == "nvidia" for accelerator in usable)
     if has_nvidia:
         yield from cdi.stale(machine, cdi.specs_by_device(machine), drivers)
     if has_nvidia and not _has_nvidia_toolkit(machine):
@@ -26,7 +26,10 @@ def problems(
             "`sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker`.",
             "nvidia",
         )
-    has_gaudi = any(each.vendor == "intel" and each.name.lower().startswith("gaudi") for each in usable)
+    has_gaudi = any(
+        accelerator.vendor == "intel" and accelerator.name.lower().startswith("gaudi")
+        for accelerator in usable
+    )
     if has_gaudi and not machine.has_tool("habana-container-runtime"):
         yield _missing(
             "Gaudi's container runtime",

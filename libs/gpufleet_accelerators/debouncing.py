@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gpufleet.common.v1.problem_pb2 import Problem
 
 STEADY_SECONDS = 10.0
-# One that has come back within this time must stay away as long before it is over.
+# A problem that returns within this time must then be absent for this long before it clears.
 RELAPSE_SECONDS = 600.0
 
 
@@ -21,7 +21,7 @@ class _Verdict:
 
 
 class Debouncer:
-    """Believes the first look at a subject at once, and a later change when it has lasted."""
+    """Accepts the first observation of a subject at once, and a later change only after it has lasted."""
 
     def __init__(self) -> None:
         self._verdicts: dict[Hashable, _Verdict] = {}

@@ -1,4 +1,4 @@
-"""Asks every vendor side by side, and joins what they found into one snapshot."""
+"""Runs every vendor's probe in parallel, and joins their findings into one snapshot."""
 
 import contextlib
 import copy
@@ -49,7 +49,7 @@ PROBES: dict[str, Probe] = {
     unsupported.VENDOR: unsupported.probe,
 }
 ALLOCATION_VARIABLE = "GPUFLEET_ALLOCATION"
-# Beside each accelerator's own. Their numbers are not always known.
+# Device nodes to watch besides each accelerator's own, whose numbers are not always known.
 _DEVICE_NODES = r"nvidia(ctl|-uvm|[0-9]+)|kfd|dxg"
 
 
@@ -66,6 +66,8 @@ class Use:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The result of one detection: the host's facts, health and use."""
+
     info: InstanceInfo
     health: Health
     # Accelerators that are listed only because they were seen before.
@@ -83,7 +85,7 @@ class Snapshot:
 
 
 class Detector:
-    """Detects one host, again and again. It starts no probe while the vendor's last one is stuck."""
+    """Detects one host repeatedly. It does not start a vendor's probe while the previous one is stuck."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -101,15 +103,15 @@ class Detector:
         info = host.describe(machine)
         info.shim_version = gpufleet.__version__
         vendors = self._probe_all(machine)
-        readable = [each for each in vendors if each.use_readers and not each.is_incomplete]
+        readable = [findings for findings in vendors if findings.use_readers and not findings.is_incomplete]
         use = self._read_use(machine, readable, "use")
         gone_ids: list[str] = []
         for findings in vendors:
             limits.cap_findings(findings)
             topology.add_numa_nodes(machine, findings)
             if previous is not None:
-                gone_ids += history.recall(findings, previous, same_boot=previous.boot_id == info.boot_id)
-            health.withdraw_faulty(findings)
+                gone_ids += history.carry_over(findings, previous, same_boot=previous.boot_id == info.boot_id)
+            health.mark_faulty_unallocatable(findings)
             info.accelerators.extend(findings.accelerators)
             # A module that is loaded and drives nothing does not make a GPU host.
             if findings.driver and (findings.accelerators or findings.is_incomplete):
@@ -121,7 +123,9 @@ class Detector:
         info.problems.sort(key=lambda problem: -problem.severity)
         for message in (info, verdict):
             limits.cap_text(message)
-        cost = _cpu_seconds() - cpu_before + use.cpu_seconds + sum(each.cpu_seconds for each in vendors)
+        cost = (
+            _cpu_seconds() - cpu_before + use.cpu_seconds + sum(findings.cpu_seconds for findings in vendors)
+        )
         faults = [fault for findings in vendors for fault in findings.logged_faults]
         snapshot = Snapshot(info, verdict, tuple(gone_ids), cost, use.usage, use.allocation_ids, faults)
         if not readable or isinstance(machine, ReplayedMachine):
@@ -137,7 +141,7 @@ class Detector:
     def _probe_all(self, machine: Machine) -> list[Findings]:
         vendors = [Findings(vendor, debouncer=self._debouncers[vendor]) for vendor in PROBES]
         jobs = {findings.vendor: functools.partial(_probe, machine, findings) for findings in vendors}
-        finished = self._side_by_side(jobs, machine.deadline)
+        finished = self._run_in_parallel(jobs, machine.deadline)
         return [findings if findings.vendor in finished else _abandon(findings) for findings in vendors]
 
     def _read_use_again(self, vendors: list[Findings]) -> Use:
@@ -146,20 +150,20 @@ class Detector:
         return dataclasses.replace(use, cpu_seconds=use.cpu_seconds + _cpu_seconds() - cpu_before)
 
     def _read_use(self, machine: Machine, vendors: list[Findings], job: str) -> Use:
-        """Its cost is that of the readers' threads, without their tools."""
-        found: dict[str, list[Use]] = {f"{each.vendor} {job}": [] for each in vendors}
+        """Reads who uses the accelerators. Its CPU time counts the readers' threads, but not their tools."""
+        found: dict[str, list[Use]] = {f"{findings.vendor} {job}": [] for findings in vendors}
         jobs = {
             name: functools.partial(_call_readers, machine, findings, found[name])
             for name, findings in zip(found, vendors, strict=True)
         }
-        parts = [part for name in self._side_by_side(jobs, machine.deadline) for part in found[name]]
+        parts = [part for name in self._run_in_parallel(jobs, machine.deadline) for part in found[name]]
         return Use(
-            Usage(accelerators=[each for part in parts for each in part.usage.accelerators]),
+            Usage(accelerators=[use for part in parts for use in part.usage.accelerators]),
             {pid: name for part in parts for pid, name in part.allocation_ids.items()},
             sum(part.cpu_seconds for part in parts),
         )
 
-    def _side_by_side(self, jobs: Mapping[str, Callable[[], None]], deadline: float) -> list[str]:
+    def _run_in_parallel(self, jobs: Mapping[str, Callable[[], None]], deadline: float) -> list[str]:
         """Returns the names of the jobs that ran to their end."""
         fresh = [name for name in jobs if not self._is_running(name)]
         for name in fresh:
@@ -188,24 +192,35 @@ def _call_readers(machine: Machine, findings: Findings, found: list[Use]) -> Non
         # Use that cannot be read is unknown, which is no fault of the host's.
         with contextlib.suppress(Exception):
             holders = {**holders, **read(machine)}
-    ids = list(dict.fromkeys(each.id for each in findings.accelerators if each.id in holders))
+    ids = list(
+        dict.fromkeys(accelerator.id for accelerator in findings.accelerators if accelerator.id in holders)
+    )
     usage = Usage(
         accelerators=[
-            AcceleratorUsage(accelerator_id=each, holders=holders[each])
-            for each in ids[: limits.MAX_ACCELERATORS]
+            AcceleratorUsage(accelerator_id=accelerator_id, holders=holders[accelerator_id])
+            for accelerator_id in ids[: limits.MAX_ACCELERATORS]
         ]
     )
     limits.cap_text(usage)
-    # A process with no user is out of /proc's sight, and its pid may be another's there.
-    pids = {holder.pid for each in usage.accelerators for holder in each.holders if holder.user}
-    told = {pid: machine.variable_of(pid, ALLOCATION_VARIABLE) for pid in pids}
+    # A process without a user is not visible in /proc, where its pid may belong to another process.
+    pids = {holder.pid for use in usage.accelerators for holder in use.holders if holder.user}
+    allocation_by_pid = {pid: machine.variable_of(pid, ALLOCATION_VARIABLE) for pid in pids}
     found.append(
-        Use(usage, {pid: name for pid, name in told.items() if name is not None}, time.thread_time())
+        Use(
+            usage,
+            {pid: name for pid, name in allocation_by_pid.items() if name is not None},
+            time.thread_time(),
+        )
     )
 
 
 def _device_nodes(machine: Machine, info: InstanceInfo) -> list[str]:
-    own = (node[1:] for each in info.accelerators if each.allocatable for node in each.device_nodes)
+    own = (
+        node[1:]
+        for accelerator in info.accelerators
+        if accelerator.allocatable
+        for node in accelerator.device_nodes
+    )
     shared = (f"dev/{name}" for name in machine.names("dev", _DEVICE_NODES))
     return sorted(set(map(machine.locate, (*own, *shared))))
 
@@ -216,7 +231,7 @@ def _cpu_seconds() -> float:
 
 
 def _abandon(findings: Findings) -> Findings:
-    """What a stuck probe has found so far, out of its reach."""
+    """A copy of what a stuck probe has found so far, which the probe can no longer change."""
     so_far = copy.deepcopy(findings)
     so_far.report(problems.probe_timeout(f"The kernel does not answer about {findings.vendor} devices."))
     return so_far

@@ -9,7 +9,7 @@ _MAX_LINKS = 40
 
 
 class Files:
-    """One pass over a tree. It remembers where links lead, so make a new one for each pass."""
+    """Reads a file tree during one pass. It caches where links lead, so make a new one for each pass."""
 
     def __init__(self, root: Path) -> None:
         self._root = os.path.realpath(root)

@@ -33,6 +33,8 @@ class LoggedFault(NamedTuple):
 
 @dataclass
 class Findings:
+    """One vendor's accelerators, driver, problems and health checks."""
+
     vendor: str
     # A probe sets `allocatable` as if all were well. Errors clear it later.
     accelerators: list[Accelerator] = field(default_factory=list)
@@ -59,10 +61,13 @@ class Findings:
             self.problems.append(problem)
 
     def report_debounced(
-        self, code: str, accelerator: Accelerator, seen: Problem | None, *, is_telling: bool = True
+        self, code: str, accelerator: Accelerator, seen: Problem | None, *, is_conclusive: bool = True
     ) -> None:
-        """For a problem that can come and go. Unless this look is telling, the last verdict stands."""
-        if is_telling:
+        """Reports a problem that can come and go.
+
+        If this observation is not conclusive, the last verdict stands.
+        """
+        if is_conclusive:
             self.debouncer.observe((accelerator.id, code), seen)
         if problem := self.debouncer.problem((accelerator.id, code)):
             self.report(problem, accelerator)
@@ -72,22 +77,25 @@ class Findings:
             self.connections[frozenset((first, second))] = (link, count)
 
     @contextmanager
-    def check(self, name: str, *, is_whole: bool = True) -> Iterator[None]:
+    def check(self, name: str, *, is_complete: bool = True) -> Iterator[None]:
         """Records a health check, which fails if a warning or an error is reported inside it."""
         start = len(self.problems)
         yield
         failed = any(problem.severity > SEVERITY_INFO for problem in self.problems[start:])
-        otherwise = health_pb2.CHECK_RESULT_PASSED if is_whole else health_pb2.CHECK_RESULT_SKIPPED
+        otherwise = health_pb2.CHECK_RESULT_PASSED if is_complete else health_pb2.CHECK_RESULT_SKIPPED
         result = health_pb2.CHECK_RESULT_FAILED if failed else otherwise
         self.checks.append(HealthCheck(name=name, vendor=self.vendor, result=result))
 
     def skip_check(self, name: str, *, cause: str, fix: str) -> None:
         """Records a health check that applies to this host and could not run."""
-        with self.check(name, is_whole=False):
+        with self.check(name, is_complete=False):
             self.report(problems.check_skipped([name], cause, fix))
 
     def report_skipped(self, checks_by_id: Mapping[str, Sequence[str]], *, cause: str, fix: str) -> None:
-        """Takes every working accelerator. If they all lack the same checks, that is one problem."""
+        """Reports the checks that could not run, given an entry for every working accelerator.
+
+        If all lack the same checks, that is one problem.
+        """
         is_common = len(set(map(tuple, checks_by_id.values()))) == 1
         for identifier, names in checks_by_id.items():
             if names:

@@ -15,8 +15,8 @@ _VERDICTS = {
 }
 
 
-def withdraw_faulty(findings: Findings) -> None:
-    """An error makes what it concerns unallocatable. A failed probe says nothing about the hardware."""
+def mark_faulty_unallocatable(findings: Findings) -> None:
+    """Makes each accelerator with an error unallocatable. A failed probe is not a hardware error."""
     faults = [
         problem
         for problem in findings.problems
@@ -31,11 +31,11 @@ def withdraw_faulty(findings: Findings) -> None:
 def judge(vendors: Iterable[Findings]) -> Health:
     health = Health(status=health_pb2.HEALTH_STATUS_HEALTHY)
     for findings in vendors:
-        telling = [problem for problem in findings.problems if _verdict([problem]) != _verdict([])]
-        health.status = max(health.status, _verdict(telling))
+        relevant = [problem for problem in findings.problems if _verdict([problem]) != _verdict([])]
+        health.status = max(health.status, _verdict(relevant))
         health.checks.extend(findings.checks)
         for accelerator in findings.accelerators:
-            own = [problem for problem in telling if _concerns(problem, accelerator)]
+            own = [problem for problem in relevant if _concerns(problem, accelerator)]
             codes = sorted({problem.code for problem in own})
             health.accelerators.add(accelerator_id=accelerator.id, status=_verdict(own), problem_codes=codes)
     return health

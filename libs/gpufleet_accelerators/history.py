@@ -1,4 +1,4 @@
-"""What an earlier snapshot adds to a new one: facts that cannot be read now, and cards that are gone."""
+"""Carries facts over from the previous snapshot: those that cannot be read now, and cards that are gone."""
 
 import copy
 import itertools
@@ -10,11 +10,21 @@ from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
 from gpufleet_accelerators.findings import Findings
 
 
-def recall(findings: Findings, previous: InstanceInfo, *, same_boot: bool) -> list[str]:
+def carry_over(findings: Findings, previous: InstanceInfo, *, same_boot: bool) -> list[str]:
     """Completes the findings, and returns the ids under which missing cards are now listed."""
-    earlier = [copy.deepcopy(each) for each in previous.accelerators if each.vendor == findings.vendor]
-    cards = [each for each in earlier if not each.parent_id and not each.unsupported]
-    missing = [card for card in cards if not any(_same_card(card, each) for each in findings.accelerators)]
+    earlier = [
+        copy.deepcopy(accelerator)
+        for accelerator in previous.accelerators
+        if accelerator.vendor == findings.vendor
+    ]
+    cards = [
+        accelerator for accelerator in earlier if not accelerator.parent_id and not accelerator.unsupported
+    ]
+    missing = [
+        card
+        for card in cards
+        if not any(_same_card(card, accelerator) for accelerator in findings.accelerators)
+    ]
     absence_counts = findings.lists_all or not findings.is_incomplete
     lost_before, lost_now = _lost_ids(previous.problems), _lost_ids(findings.problems)
     for now in findings.accelerators:
@@ -36,7 +46,7 @@ def _lost_ids(problems: Iterable[Problem]) -> set[str]:
 
 
 def _stale_ids(findings: Findings) -> set[str]:
-    return {each.id for each in findings.accelerators if each.stale}
+    return {accelerator.id for accelerator in findings.accelerators if accelerator.stale}
 
 
 def _same_card(one: Accelerator, other: Accelerator) -> bool:
@@ -65,19 +75,19 @@ def _fill_in(findings: Findings, now: Accelerator, cards: list[Accelerator]) -> 
 
 
 def _keep(findings: Findings, accelerators: list[Accelerator]) -> None:
-    taken = {each.id for each in findings.accelerators}
-    for each in accelerators:
-        if each.id not in taken:
-            each.stale = True
-            findings.accelerators.append(each)
+    taken = {accelerator.id for accelerator in findings.accelerators}
+    for accelerator in accelerators:
+        if accelerator.id not in taken:
+            accelerator.stale = True
+            findings.accelerators.append(accelerator)
 
 
 def _keep_slices(findings: Findings, earlier: list[Accelerator]) -> None:
-    unread = _stale_ids(findings) - {each.parent_id for each in findings.accelerators}
-    _keep(findings, [each for each in earlier if each.parent_id in unread])
-    split = {each.parent_id for each in findings.accelerators}
-    for each in findings.accelerators:
-        each.allocatable = each.allocatable and each.id not in split
+    unread = _stale_ids(findings) - {accelerator.parent_id for accelerator in findings.accelerators}
+    _keep(findings, [part for part in earlier if part.parent_id in unread])
+    split = {accelerator.parent_id for accelerator in findings.accelerators}
+    for accelerator in findings.accelerators:
+        accelerator.allocatable = accelerator.allocatable and accelerator.id not in split
 
 
 def _keep_links(findings: Findings, previous: InstanceInfo) -> None:
@@ -88,7 +98,7 @@ def _keep_links(findings: Findings, previous: InstanceInfo) -> None:
 
 
 def _keep_faults(findings: Findings, previous: InstanceInfo) -> None:
-    """A card that was faulty does not become sound by no longer answering."""
+    """Keeps the faults of cards that no longer respond, so that they do not appear healthy."""
     stale_ids = _stale_ids(findings)
     reported = {(problem.code, problem.accelerator_id) for problem in findings.problems}
     findings.problems += [
@@ -113,14 +123,17 @@ def _keep_driver(findings: Findings, previous: InstanceInfo) -> None:
 def _list_as_gone(findings: Findings, cards: list[Accelerator]) -> list[str]:
     listed: list[Accelerator] = []
     for card in cards:
-        if any(_same_card(card, each) for each in listed):
+        if any(_same_card(card, other) for other in listed):
             continue
         # Its numbers and device nodes may belong to another card by now.
         for name in ("index", "render_node", "device_nodes", "allocatable", "stale"):
             card.ClearField(name)
-        taken = {each.id for each in findings.accelerators}
+        taken = {accelerator.id for accelerator in findings.accelerators}
         ids = (card.id, card.hardware_id, card.pci_address, f"lost-{card.pci_address or card.id}")
-        card.id = next((each for each in ids if each and each[0] != "/" and each not in taken), ids[-1])
+        card.id = next(
+            (candidate for candidate in ids if candidate and candidate[0] != "/" and candidate not in taken),
+            ids[-1],
+        )
         findings.accelerators.append(card)
         findings.report(_gone(card), card)
         listed.append(card)

@@ -15,6 +15,8 @@ FORMAT = 1
 
 @dataclass
 class KnownHardware:
+    """The hardware that the shim last saw, against which it notices a missing accelerator."""
+
     root: str = ""
     info: InstanceInfo = field(default_factory=InstanceInfo)
     # The replies of the latest AcceptChanges calls, by request id.

@@ -16,7 +16,7 @@ _SENTENCES = ("message", "cause", "fix")
 
 def cap_findings(findings: Findings) -> None:
     """The limits on accelerators and problems hold for each vendor."""
-    findings.accelerators = list({each.id: each for each in findings.accelerators}.values())
+    findings.accelerators = list({device.id: device for device in findings.accelerators}.values())
     if len(findings.problems) > MAX_PROBLEMS:
         findings.problems.sort(key=lambda problem: -problem.severity)
         del findings.problems[MAX_PROBLEMS:]
@@ -37,11 +37,11 @@ def cap_text(message: Message) -> None:
     """Shortens every string, and replaces what cannot be printed."""
     for field, value in message.ListFields():
         if field.type == field.TYPE_MESSAGE:
-            for each in value if field.is_repeated else [value]:
-                cap_text(each)
+            for child in value if field.is_repeated else [value]:
+                cap_text(child)
         elif field.type == field.TYPE_STRING:
             length = MAX_SENTENCE if field.name in _SENTENCES else MAX_NAME
             if field.is_repeated:
-                value[:] = [printable(each[:length]) for each in value]
+                value[:] = [printable(text[:length]) for text in value]
             else:
                 setattr(message, field.name, printable(value[:length]))

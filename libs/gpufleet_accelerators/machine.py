@@ -1,4 +1,4 @@
-"""The one door between detection and a host, so that a host can be captured and replayed."""
+"""Detection's only access to a host, which is what lets a host be captured and replayed."""
 
 import contextlib
 import os
@@ -45,7 +45,7 @@ _KMSG_PREFIX = re.compile(r"^[0-9]+,[0-9]+,([0-9]{1,18}),[^;]*;")
 
 
 class Machine(Files):
-    """One look at a host: its files, its tools and its kernel log."""
+    """Reads a host's files, runs its tools and reads its kernel log, during one detection."""
 
     def __init__(self, settings: Settings, children: Children) -> None:
         super().__init__(settings.root)

@@ -15,6 +15,8 @@ _ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(?:\
 
 @dataclass(frozen=True)
 class PciDevice:
+    """One function on the PCI bus."""
+
     address: str
     # Its folder in sysfs with links followed, so it names the bridges above it.
     path: str
@@ -35,7 +37,7 @@ class PciDevice:
 
 @dataclass
 class _Bus:
-    """Who made each device. A server has hundreds, so the probes of one pass share one reading."""
+    """The vendor of each device. A server has hundreds, so the probes of one pass share one reading."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     vendors: dict[str, int | None] = field(default_factory=dict)
@@ -61,7 +63,7 @@ def scan(machine: Machine, vendor: int) -> list[PciDevice]:
 
 
 def scan_with_class(machine: Machine, vendor: int, sysfs_class: str) -> list[PciDevice]:
-    """Like `scan`. In a root without the vendor on its bus, the members of a class such as `drm` tell."""
+    """Like `scan`, but falls back to the members of a sysfs class such as `drm` if the bus shows none."""
     if on_bus := scan(machine, vendor):
         return on_bus
     folder = f"sys/class/{sysfs_class}"

@@ -1,6 +1,6 @@
 """The problems that any vendor can have. A vendor's own are declared beside its probe.
 
-A message holds no time and no reading that moves by itself: a changed message is a changed host.
+A message must hold no time or changing reading, since a changed message counts as a change of the host.
 """
 
 from collections.abc import Sequence

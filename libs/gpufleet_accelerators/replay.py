@@ -25,7 +25,7 @@ _AS_ASKED_EARLIER = {
 
 @dataclass
 class Manifest:
-    """What detection learnt from anything but a file's text."""
+    """Everything in a capture that is not a file's text, such as tools' output and the kernel log."""
 
     format: int = FORMAT
     gpufleet_version: str = ""
@@ -67,13 +67,15 @@ def read_manifest(root: Path) -> Manifest | None:
 
 
 def _check_types(manifest: Manifest) -> None:
-    """Raises for what would fail outside a vendor's probe, where no problem could be made of it."""
+    """Rejects wrong types now, since outside a vendor's probe they would crash detection."""
     InstanceInfo(architecture=manifest.architecture, disk_mib=manifest.disk_mib)
-    if not all(isinstance(each, list) for each in (manifest.tools, manifest.denied, manifest.unreadable)):
+    if not all(isinstance(names, list) for names in (manifest.tools, manifest.denied, manifest.unreadable)):
         raise TypeError("tools, denied and unreadable must be lists")
 
 
 class ReplayedMachine(Machine):
+    """A `Machine` that answers from a capture."""
+
     def __init__(self, settings: Settings, children: Children, manifest: Manifest) -> None:
         super().__init__(settings, children)
         self._manifest = manifest

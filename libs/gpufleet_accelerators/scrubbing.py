@@ -39,24 +39,31 @@ _BOARD_SERIAL_BITS = 36
 
 
 class Scrubber:
+    """Replaces one host's names, addresses and hardware ids with consistent stand-ins."""
+
     def __init__(
         self, info: InstanceInfo, texts: Mapping[str, str], manifest: Manifest, users: Iterable[str]
     ) -> None:
         self._salt = os.urandom(16)
         self._addresses = list(info.addresses)
-        boards = {each.board_id for each in info.accelerators}
-        ids = boards | {each.hardware_id for each in info.accelerators}
+        boards = {accelerator.board_id for accelerator in info.accelerators}
+        ids = boards | {accelerator.hardware_id for accelerator in info.accelerators}
         ids |= {text for path, text in texts.items() if re.search(rf"(?i){_ID_NAME}$", path)}
         printed = [output[stream] for output in manifest.outputs.values() for stream in ("stdout", "stderr")]
         for text in (*texts.values(), *printed):
             ids.update(_LABELLED_ID.findall(text))
-        ids = {each for each in ids if len(each) >= 6 and not _UUID.search(each)}
-        self._numbers = {number for each in ids for number in _readings(each) if number >= 2**16}
-        self._boards = {number for each in boards for number in _readings(each)}
-        self._words = {each: self._look_alike(each) for each in ids if not _readings(each)}
+        ids = {identifier for identifier in ids if len(identifier) >= 6 and not _UUID.search(identifier)}
+        self._numbers = {
+            number for identifier in ids for number in _as_numbers(identifier) if number >= 2**16
+        }
+        self._boards = {number for board in boards for number in _as_numbers(board)}
+        self._words = {
+            identifier: self._look_alike(identifier) for identifier in ids if not _as_numbers(identifier)
+        }
         # A host named `nvidia` tells nothing, and replacing that word would spoil the capture.
         technical = (
-            " ".join(f"{each.vendor} {each.product}" for each in info.accelerators) + f" {info.os} root"
+            " ".join(f"{accelerator.vendor} {accelerator.product}" for accelerator in info.accelerators)
+            + f" {info.os} root"
         )
         at_home = (match[2] for text in printed for match in _HOME.finditer(text))
         logins = (os.environ.get("USER"), os.environ.get("SUDO_USER"))
@@ -85,7 +92,7 @@ class Scrubber:
                 return f"root:x:0:0:::\n{USER}:x:{_UID}:{_UID}:::"
             case "proc/net/route" | "etc/wsl.conf":
                 return ""
-        # The kernel's words name nobody, though a host may be called `amdgpu` too.
+        # Text in sysfs names nobody, so only its ids are replaced. A host may be called `amdgpu`, after all.
         return self._ids(text) if path.startswith("sys/") else self.text(text)
 
     def path(self, path: str) -> str:
@@ -94,7 +101,7 @@ class Scrubber:
     def data(self, value: Any) -> Any:
         """Every string among the values of parsed JSON."""
         if isinstance(value, dict):
-            return {key: self.data(each) for key, each in value.items()}
+            return {key: self.data(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self.data, value))
         return self.text(value) if isinstance(value, str) else value
@@ -124,7 +131,10 @@ class Scrubber:
         return "".join("-" if character == "-" else next(digits) for character in match[0])
 
     def _number(self, match: re.Match[str]) -> str:
-        """The kernel writes one id in decimal here and in hex there, and the two must still agree."""
+        """Replaces a numeric id.
+
+        The kernel writes an id in both decimal and hex, and the two must still agree.
+        """
         prefix, digits = match[1] or "", match[2]
         if digits.isdigit() and digits[0] != "0" and not prefix and int(digits) in self._numbers:
             return str(self._other_number(int(digits)))
@@ -150,7 +160,7 @@ def _anonymous_row(row: re.Match[str]) -> str:
     return f"{row[0][: row.start('name') - row.start()]} {programs.anonymous(row['name'].strip())}"
 
 
-def _readings(text: str) -> list[int]:
+def _as_numbers(text: str) -> list[int]:
     """The numbers that an id could mean."""
     match = _NUMBER.fullmatch(text)
     if not match:

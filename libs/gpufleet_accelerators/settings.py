@@ -1,10 +1,12 @@
+"""The settings of detection."""
+
 from dataclasses import dataclass
 from pathlib import Path
 
 
 @dataclass(frozen=True)
 class Settings:
-    """What the operator says about detection."""
+    """Where detection looks, who runs its tools, and how long they may take."""
 
     root: Path = Path("/")
     # The disk that is reported is the one that holds this folder, which need not exist.

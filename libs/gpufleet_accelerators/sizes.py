@@ -1,11 +1,14 @@
-"""Memory as sold. A device reports less: firmware takes a little, and ECC up to a sixteenth."""
+"""Rounds a device's reported memory to the size that it is sold as.
+
+A device reports less: firmware takes a little, and ECC up to a sixteenth.
+"""
 
 import math
 
 _USUAL_GB = (8, 10, 12, 16, 20, 24, 32, 40, 48, 64, 72, 80, 96, 128, 144, 160, 192, 256, 288, 384, 432, 512)
 # Sold as they are, though they lie just below a usual size.
 _UNUSUAL_GB = (11, 94, 141, 180, 186)
-_LEAST_SHARE = 0.91
+_MIN_FRACTION = 0.91
 _SURPLUS_MIB = 24
 
 _MODELS_BY_GB = {
@@ -44,7 +47,7 @@ def nominal_gb(memory_mib: int | None, name: str | None = None) -> int | None:
     whole = max(1, math.ceil((memory_mib - _SURPLUS_MIB) / 1024))
 
     def fits(size: int) -> bool:
-        return whole <= size and memory_mib >= _LEAST_SHARE * size * 1024
+        return whole <= size and memory_mib >= _MIN_FRACTION * size * 1024
 
     if listed and fits(listed):
         return listed

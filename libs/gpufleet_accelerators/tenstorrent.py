@@ -1,4 +1,4 @@
-"""Tenstorrent boards. An accelerator is one device node, which on an n300 has two chips behind it."""
+"""Detects Tenstorrent boards. An accelerator is one device node, which on an n300 has two chips."""
 
 import itertools
 import re
@@ -6,12 +6,12 @@ import re
 from gpufleet.common.v1.accelerator_pb2 import LINK_TYPE_SAME_BOARD, Accelerator
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Problem
 from gpufleet_accelerators import checks, pci, values
+from gpufleet_accelerators.card_list import Card, CardList, Driver
 from gpufleet_accelerators.checks import Check
 from gpufleet_accelerators.findings import Findings, Holders
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.names.others import short_name
 from gpufleet_accelerators.pci import PciDevice
-from gpufleet_accelerators.roster import Card, Driver, Roster
 from gpufleet_accelerators.tools import MAX_ROWS, Listing, Tool
 from gpufleet_accelerators.use.processes import Process, Processes
 from gpufleet_accelerators.values import dig
@@ -23,7 +23,7 @@ _DRIVER = Driver(
     {"tenstorrent": "tenstorrent"},
     install="Run `sudo apt install tenstorrent-dkms && sudo modprobe tenstorrent`, "
     "from Tenstorrent's repository.",
-    admit="Run `sudo chmod a+rw /dev/tenstorrent/[0-9]*`, or reinstall the driver for its udev rules.",
+    access_fix="Run `sudo chmod a+rw /dev/tenstorrent/[0-9]*`, or reinstall the driver for its udev rules.",
 )
 _CHIPS = {0x401E: "wormhole", 0xB140: "blackhole", 0xFACA: "grayskull"}
 # By the type code in a board's serial number, which is its PCI subsystem id too.
@@ -51,23 +51,23 @@ _RESET = "Stop its work and run `tt-smi -r`."
 
 
 def probe(machine: Machine, findings: Findings) -> None:
-    roster = Roster(machine, findings, _DRIVER)
-    _add_cards(roster)
-    roster.consult(_TT_SMI)
-    for card in roster.cards:
-        each = card.accelerator
-        name = each.name or _name_by_pci_ids(machine, card)
+    card_list = CardList(machine, findings, _DRIVER)
+    _add_cards(card_list)
+    card_list.ask_tool(_TT_SMI)
+    for card in card_list.cards:
+        accelerator = card.accelerator
+        name = accelerator.name or _name_by_pci_ids(machine, card)
         size_gib = _MEMORY_GIB.get(name or "")
-        each.MergeFrom(
+        accelerator.MergeFrom(
             Accelerator(name=name, memory_mib=size_gib and size_gib << 10, nominal_memory_gb=size_gib)
         )
-    roster.settle()
+    card_list.finalize()
     for one, other in itertools.combinations(findings.accelerators, 2):
         # A Galaxy's chips share an id too, and are on four boards.
         if one.board_id and one.board_id == other.board_id and "galaxy" not in one.name:
             findings.connect(one.id, other.id, LINK_TYPE_SAME_BOARD)
-    checks.run(roster, *_CHECKS)
-    if roster.cards:
+    checks.run(card_list, *_CHECKS)
+    if card_list.cards:
         findings.use_readers.append(lambda now: _read_use(now, findings.accelerators))
 
 
@@ -91,8 +91,8 @@ def _read_use(machine: Machine, nodes: list[Accelerator]) -> Holders:
     return use
 
 
-def _add_cards(roster: Roster) -> None:
-    machine = roster.machine
+def _add_cards(card_list: CardList) -> None:
+    machine = card_list.machine
     devices = pci.scan_with_class(machine, _VENDOR, "tenstorrent")
     entries = {
         index: f"{_CLASS}/{name}" for index, name in values.numbered(machine.names(_CLASS), _ENTRY).items()
@@ -102,19 +102,21 @@ def _add_cards(roster: Roster) -> None:
         own = values.numbered(machine.names(f"{device.path}/tenstorrent"), _ENTRY)
         beneath = ((index, f"{device.path}/tenstorrent/{name}") for index, name in own.items())
         if entry := next(beneath, by_path.get(device.path)):
-            _add_node(roster, device, *entry)
+            _add_node(card_list, device, *entry)
         elif device.base_class == pci.ACCELERATOR_CLASS or device.device in _CHIPS:
-            roster.add(Accelerator(), device)
+            card_list.add(Accelerator(), device)
     for index, folder in entries.items() if not devices else ():
-        _add_node(roster, None, index, folder)
+        _add_node(card_list, None, index, folder)
 
 
-def _add_node(roster: Roster, device: PciDevice | None, index: int, folder: str) -> None:
-    facts = (roster.machine.read(f"{folder}/{name}") for name in ("tt_card_type", "tt_serial", "tt_asic_id"))
+def _add_node(card_list: CardList, device: PciDevice | None, index: int, folder: str) -> None:
+    facts = (
+        card_list.machine.read(f"{folder}/{name}") for name in ("tt_card_type", "tt_serial", "tt_asic_id")
+    )
     node = _identify(*facts)
     node.index = index
     node.device_nodes.append(f"/dev/tenstorrent/{index}")
-    roster.add(node, device, folder)
+    card_list.add(node, device, folder)
 
 
 def _has_device_node(chip: object) -> bool:
@@ -186,7 +188,7 @@ _TT_SMI = Tool(
     install="Run `sudo pip install tt-smi`, or put its virtual environment's bin folder on the shim's PATH.",
 )
 _CHECKS = (
-    Check("firmware", "tt_heartbeat", _judge_heartbeat, is_due=lambda card: True),
+    Check("firmware", "tt_heartbeat", _judge_heartbeat, is_required=lambda card: True),
     Check("thermal_trips", "tt_therm_trip_count", _judge_thermal_trips),
     Check("ecc", r"tt_\w+_dbe_count", _judge_ecc),
 )

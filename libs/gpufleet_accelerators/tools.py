@@ -12,7 +12,7 @@ from gpufleet_accelerators.children import Output
 from gpufleet_accelerators.limits import MAX_ACCELERATORS
 from gpufleet_accelerators.machine import Machine
 
-# One more than a host may report, so that a flood is still seen to be one.
+# One more than a host may report, so that exceeding the limit is noticed.
 MAX_ROWS = MAX_ACCELERATORS + 1
 _DENIED = re.compile(r"(?i)permission (?:denied|needed)|required groups")
 _NO_DEVICES = re.compile(
@@ -23,6 +23,8 @@ _TIME = re.compile(r"[0-9]{4}[-/]\w{2,3}[-/][0-9]{2}|(?<![0-9:])[0-9]{1,2}:[0-9]
 
 @dataclass(frozen=True)
 class Listing:
+    """The devices that a tool listed."""
+
     accelerators: list[Accelerator]
     driver_version: str | None = None
     is_cut_short: bool = False
@@ -30,6 +32,8 @@ class Listing:
 
 @dataclass(frozen=True)
 class Answer:
+    """A tool's output, and the devices parsed from it."""
+
     output: Output
     # None if the output cannot be read.
     listing: Listing | None
@@ -70,6 +74,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class Tool:
+    """A vendor's command-line tool: how to run it and how to parse its output."""
+
     name: str
     # Each is tried only if the tool refused the one before, as an older release does.
     command_lines: Sequence[Sequence[str]]

@@ -14,17 +14,17 @@ _Pair = frozenset[str]
 
 
 def add_numa_nodes(machine: Machine, findings: Findings) -> None:
-    for each in findings.accelerators:
-        if each.pci_address and not each.HasField("numa_node"):
-            node = machine.read_int(f"{pci.folder_of(machine, each.pci_address)}/numa_node")
+    for accelerator in findings.accelerators:
+        if accelerator.pci_address and not accelerator.HasField("numa_node"):
+            node = machine.read_int(f"{pci.folder_of(machine, accelerator.pci_address)}/numa_node")
             if node is not None and 0 <= node < 2**16:
-                each.numa_node = node
+                accelerator.numa_node = node
 
 
 def links(machine: Machine, findings: Findings) -> list[Link]:
     """Every pair's connection, as few groups: eight GPUs on an NVSwitch are one link, not 28."""
-    devices = [each for each in findings.accelerators if not each.parent_id]
-    branches = {each.id: _branch(machine, each) for each in devices}
+    devices = [accelerator for accelerator in findings.accelerators if not accelerator.parent_id]
+    branches = {device.id: _branch(machine, device) for device in devices}
     pairs: dict[Connection, list[_Pair]] = defaultdict(list)
     for one, other in itertools.combinations(devices, 2):
         pair = frozenset((one.id, other.id))
@@ -32,26 +32,29 @@ def links(machine: Machine, findings: Findings) -> list[Link]:
             pairs[findings.connections[pair]].append(pair)
         elif link := _pci_link(one, other, branches[one.id], branches[other.id]):
             pairs[link, None].append(pair)
-    ids = [each.id for each in devices]
-    settled: set[_Pair] = set()
+    ids = [device.id for device in devices]
+    covered: set[_Pair] = set()
     result: list[Link] = []
     for link, count in sorted(pairs, key=lambda connection: (connection[0], -(connection[1] or 0))):
-        groups = _cover(ids, pairs[link, count], settled)
+        groups = _cover(ids, pairs[link, count], covered)
         result += [Link(type=link, count=count, accelerator_ids=group) for group in groups]
     return result
 
 
-def _cover(ids: list[str], pairs: list[_Pair], settled: set[_Pair]) -> Iterator[list[str]]:
-    """Groups that name each pair. They may name settled pairs too, as an earlier link wins."""
-    allowed = settled.union(pairs)
+def _cover(ids: list[str], pairs: list[_Pair], covered: set[_Pair]) -> Iterator[list[str]]:
+    """Groups of ids that together cover the pairs.
+
+    A group may repeat a covered pair, since the first link wins.
+    """
+    allowed = covered.union(pairs)
     for pair in pairs:
-        if pair not in settled:
+        if pair not in covered:
             group = set(pair)
             for candidate in ids:
                 if all(frozenset((candidate, member)) in allowed for member in group):
                     group.add(candidate)
-            settled.update(map(frozenset, itertools.combinations(group, 2)))
-            yield [each for each in ids if each in group]
+            covered.update(map(frozenset, itertools.combinations(group, 2)))
+            yield [member for member in ids if member in group]
 
 
 def _branch(machine: Machine, accelerator: Accelerator) -> list[str]:

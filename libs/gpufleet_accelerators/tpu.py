@@ -1,11 +1,11 @@
-"""Google TPUs, from the PCI bus. An accelerator is one chip."""
+"""Detects Google TPUs, from the PCI bus. An accelerator is one chip."""
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet_accelerators import pci, values
+from gpufleet_accelerators.card_list import CardList, Driver
 from gpufleet_accelerators.findings import Findings
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.pci import PciDevice
-from gpufleet_accelerators.roster import Driver, Roster
 from gpufleet_accelerators.use import open_nodes
 
 _VENDOR = 0x1AE0
@@ -30,9 +30,9 @@ def probe(machine: Machine, findings: Findings) -> None:
     driver = Driver(
         {name: name for name in bound},
         install="Run `sudo modprobe vfio-pci`, or create the VM from this TPU's runtime image.",
-        admit="Run `sudo chmod a+rw /dev/accel* /dev/vfio/*`.",
+        access_fix="Run `sudo chmod a+rw /dev/accel* /dev/vfio/*`.",
     )
-    roster = Roster(machine, findings, driver)
+    card_list = CardList(machine, findings, driver)
     chips: dict[str, Accelerator] = {}
     for device in devices:
         name, size_gib = _generation(machine, device)
@@ -50,9 +50,9 @@ def probe(machine: Machine, findings: Findings) -> None:
             device_nodes=_device_nodes(machine, device),
             whole_host_only=True,
         )
-        roster.add(chips[place], device)
-    roster.settle()
-    open_nodes.watch(findings, {each.id: each.device_nodes for each in findings.accelerators})
+        card_list.add(chips[place], device)
+    card_list.finalize()
+    open_nodes.watch(findings, {chip.id: chip.device_nodes for chip in findings.accelerators})
 
 
 def _is_tpu(device: PciDevice) -> bool:

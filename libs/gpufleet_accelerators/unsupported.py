@@ -1,4 +1,4 @@
-"""Accelerators of the vendors that have no probe. The PCI bus says that they are there, and no more."""
+"""Lists accelerators of the vendors that have no probe. The PCI bus says that they are there, and no more."""
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.problem_pb2 import SEVERITY_INFO, Problem

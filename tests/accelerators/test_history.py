@@ -17,21 +17,21 @@ def card(node, address, hardware_id=None, **more):
     return Accelerator(vendor="amd", pci_address=f"0000:{address}:00.0", hardware_id=hardware_id, **facts)
 
 
-def recall(before, now, *, failed=False):
+def carry_over(before, now, *, failed=False):
     findings = Findings("amd", list(now), lists_all=any(each.pci_id for each in now))
     if failed:
         findings.report(problems.probe_timeout("It hangs."))
-    return history.recall(findings, InstanceInfo(accelerators=before), same_boot=True), findings
+    return history.carry_over(findings, InstanceInfo(accelerators=before), same_boot=True), findings
 
 
 def test_renumbered_and_moved_cards_are_not_lost():
     before = [card(128, "05", "aa"), card(129, "06")]
-    assert recall(before, [card(128, "06"), card(129, "45", "aa")])[0] == []
+    assert carry_over(before, [card(128, "06"), card(129, "45", "aa")])[0] == []
 
 
 @pytest.mark.parametrize("failed", [False, True])
 def test_a_lost_card_gives_up_a_render_node_that_another_has_now(failed):
-    gone, findings = recall(
+    gone, findings = carry_over(
         [card(128, "05", "aa"), card(129, "06", "bb")], [card(128, "06", "bb")], failed=failed
     )
     assert gone == ["aa"]
@@ -42,18 +42,20 @@ def test_a_lost_card_gives_up_a_render_node_that_another_has_now(failed):
 
 
 def test_a_replaced_card_is_lost():
-    assert recall([card(128, "05", "aa")], [card(128, "05", "bb")])[0] == ["aa"]
+    assert carry_over([card(128, "05", "aa")], [card(128, "05", "bb")])[0] == ["aa"]
 
 
 def test_splitting_a_card_anew_loses_nothing_and_a_split_card_is_lost_once():
     split = [card(128 + n, "05", f"a{n}", partition=n) for n in range(8)]
-    assert recall(split, [card(128, "05", "aa")])[0] == []
-    assert recall(split, [])[0] == ["a0"]
+    assert carry_over(split, [card(128, "05", "aa")])[0] == []
+    assert carry_over(split, [])[0] == ["a0"]
 
 
 def test_an_integrated_gpu_is_itself_without_its_id():
     before = Accelerator(id="uuid", hardware_id="uuid", vendor="amd", integrated=True)
-    gone, findings = recall([before], [Accelerator(id="amd-0", vendor="amd", integrated=True)], failed=True)
+    gone, findings = carry_over(
+        [before], [Accelerator(id="amd-0", vendor="amd", integrated=True)], failed=True
+    )
     assert (gone, [each.id for each in findings.accelerators]) == ([], ["uuid"])
 
 
@@ -61,7 +63,7 @@ def test_a_new_driver_version_takes_nothing_from_the_old():
     findings = Findings("nvidia", driver=GpuDriver(vendor="nvidia", version="580"))
     findings.report(problems.probe_timeout("It hangs."))
     old = GpuDriver(vendor="nvidia", version="570", cuda_version="12.8")
-    history.recall(findings, InstanceInfo(drivers=[old]), same_boot=False)
+    history.carry_over(findings, InstanceInfo(drivers=[old]), same_boot=False)
     assert findings.driver == GpuDriver(vendor="nvidia", version="580")
 
 

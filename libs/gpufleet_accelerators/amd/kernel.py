@@ -7,17 +7,19 @@ from gpufleet.common.v1.accelerator_pb2 import LINK_TYPE_XGMI, Accelerator
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
 from gpufleet_accelerators import pci, problems, values
 from gpufleet_accelerators.amd import kfd, models, partitions
+from gpufleet_accelerators.card_list import Card, CardList
 from gpufleet_accelerators.findings import Findings
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.pci import PciDevice
-from gpufleet_accelerators.roster import Card, Roster
 
 
-def add_cards(roster: Roster, nodes: list[kfd.Node]) -> dict[int, Card]:
+def add_cards(card_list: CardList, nodes: list[kfd.Node]) -> dict[int, Card]:
     """Returns the card of each KFD node."""
-    machine = roster.machine
+    machine = card_list.machine
     on_bus = {
-        each.address: each for each in pci.scan_with_class(machine, models.VENDOR, "drm") if _is_gpu(each)
+        device.address: device
+        for device in pci.scan_with_class(machine, models.VENDOR, "drm")
+        if _is_gpu(device)
     }
     addresses = {node.address for node in nodes}
     taken: dict[str, set[int]] = defaultdict(set)
@@ -34,12 +36,12 @@ def add_cards(roster: Roster, nodes: list[kfd.Node]) -> dict[int, Card]:
             _add_pci_facts(machine, gpu, device)
         else:
             gpu.MergeFrom(Accelerator(numa_node=node.cpu_node))
-        cards[node.number] = roster.add(gpu, device)
+        cards[node.number] = card_list.add(gpu, device)
     for address, device in on_bus.items():
         if address not in taken:
             gpu = Accelerator()
             _add_pci_facts(machine, gpu, device)
-            roster.add(gpu, device)
+            card_list.add(gpu, device)
     return cards
 
 
@@ -97,11 +99,13 @@ def set_render_node(gpu: Accelerator, node: str | None) -> None:
         gpu.device_nodes[:] = [node]
 
 
-def report_absence_from_kfd(roster: Roster, topology: kfd.Topology, cards_by_node: dict[int, Card]) -> None:
+def report_absence_from_kfd(
+    card_list: CardList, topology: kfd.Topology, cards_by_node: dict[int, Card]
+) -> None:
     in_kfd = {card.accelerator.pci_address for card in cards_by_node.values()}
-    for card in roster.driven if topology.is_present else []:
+    for card in card_list.with_driver if topology.is_present else []:
         if card.device and card.device.address not in in_kfd:
-            roster.report(_hidden(card) if topology.has_hidden_nodes else _cannot_compute(card), card)
+            card_list.report(_hidden(card) if topology.has_hidden_nodes else _cannot_compute(card), card)
 
 
 def _hidden(card: Card) -> Problem:

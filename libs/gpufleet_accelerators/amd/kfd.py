@@ -12,6 +12,8 @@ _PCIE, _XGMI = "2", "11"
 
 @dataclass(frozen=True)
 class Node:
+    """One GPU or partition in KFD's topology."""
+
     number: int
     folder: str
     # With the function bits, which hold the partition's number on a card that is split.
@@ -31,6 +33,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Topology:
+    """The GPUs that KFD lists, and whether that list is complete."""
+
     gpus: list[Node]
     is_present: bool
     # KFD refuses to describe a GPU that the reader's cgroup may not open.

@@ -1,4 +1,7 @@
-"""Compute partitions. KFD and amd-smi write a partition's number where the PCI function belongs."""
+"""Describes the compute partitions of a split AMD card.
+
+KFD and amd-smi write a partition's number where the PCI function belongs.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -16,26 +19,26 @@ def place(address: str, on_bus: Collection[str], listed: Collection[str]) -> tup
 
 
 def complete(accelerators: Iterable[Accelerator]) -> None:
-    """Gives a split card's partitions what only the first was told, and each a hardware id of its own."""
-    placed = [each for each in accelerators if each.pci_address]
-    counts = Counter(each.pci_address for each in placed)
+    """Copies a split card's facts from its first partition to the rest, and gives each a hardware id."""
+    placed = [gpu for gpu in accelerators if gpu.pci_address]
+    counts = Counter(gpu.pci_address for gpu in placed)
     firsts = {
-        each.pci_address: Accelerator(
-            name=each.name or None,
-            product=each.product or None,
-            pci_id=each.pci_id or None,
-            board_id=each.hardware_id or None,
-            profile=each.profile or None,
-            virtual=each.virtual,
+        gpu.pci_address: Accelerator(
+            name=gpu.name or None,
+            product=gpu.product or None,
+            pci_id=gpu.pci_id or None,
+            board_id=gpu.hardware_id or None,
+            profile=gpu.profile or None,
+            virtual=gpu.virtual,
         )
-        for each in placed
-        if not each.partition
+        for gpu in placed
+        if not gpu.partition
     }
-    for each in placed:
-        if counts[each.pci_address] > 1 or each.partition or each.profile:
-            each.MergeFrom(firsts.get(each.pci_address, Accelerator()))
-            each.partition = each.partition or 0
-            if serial := each.hardware_id or each.board_id:
-                each.hardware_id = f"{serial}-{each.partition}"
+    for gpu in placed:
+        if counts[gpu.pci_address] > 1 or gpu.partition or gpu.profile:
+            gpu.MergeFrom(firsts.get(gpu.pci_address, Accelerator()))
+            gpu.partition = gpu.partition or 0
+            if serial := gpu.hardware_id or gpu.board_id:
+                gpu.hardware_id = f"{serial}-{gpu.partition}"
         else:
-            each.ClearField("partition")
+            gpu.ClearField("partition")

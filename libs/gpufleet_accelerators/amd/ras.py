@@ -4,8 +4,8 @@ import re
 
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Problem
 from gpufleet_accelerators import checks
+from gpufleet_accelerators.card_list import Card
 from gpufleet_accelerators.checks import Check
-from gpufleet_accelerators.roster import Card
 
 _RESET = "Stop its work and run `sudo amd-smi reset --gpureset --gpu all`, or reboot."
 

@@ -3,7 +3,7 @@
 import re
 
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
-from gpufleet_accelerators.roster import Card, Roster
+from gpufleet_accelerators.card_list import Card, CardList
 
 # Only the card that led a reset of several says this, whichever of them failed.
 _OUTCOME = "GPU reset end with ret"
@@ -20,16 +20,16 @@ _LINES = re.compile(rf"amdgpu.*(?:{'|'.join(_FAILURES.values())})|{_SUCCESS}")
 _ADDRESS = re.compile(r"\b[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]\b")
 
 
-def check(roster: Roster) -> None:
+def check(card_list: CardList) -> None:
     """The kernel log is closed to most users. Then only a failure to wake from idle sleep can be seen."""
-    cards = [card for card in roster.driven if card.folder]
+    cards = [card for card in card_list.with_driver if card.folder]
     if not cards:
         return
-    failed = failures(roster.machine.kernel_log(_LINES) or [])
+    failed = failures(card_list.machine.kernel_log(_LINES) or [])
     for card in cards:
-        is_stuck = roster.machine.read(f"{card.folder}/power/runtime_status") == "error"
+        is_stuck = card_list.machine.read(f"{card.folder}/power/runtime_status") == "error"
         if step := failed.get(card.accelerator.pci_address, "resume" if is_stuck else None):
-            roster.report(_needs_reset(card, step), card)
+            card_list.report(_needs_reset(card, step), card)
 
 
 def failures(lines: list[str]) -> dict[str, str]:

@@ -38,10 +38,10 @@ def parse(output: str, kernel_release: str | None = None) -> Listing | None:
     listing = None
     for document in values.json_documents(output):
         entries = document.get("gpu_data", [document]) if isinstance(document, dict) else document
-        gpus = [each for each in entries if _is_gpu(each)][:MAX_ROWS] if isinstance(entries, list) else []
+        gpus = [entry for entry in entries if _is_gpu(entry)][:MAX_ROWS] if isinstance(entries, list) else []
         if gpus:
-            versions = (_driver_version(dig(each, "driver"), kernel_release) for each in gpus)
-            return Listing([_accelerator(each) for each in gpus], next(filter(None, versions), None))
+            versions = (_driver_version(dig(gpu, "driver"), kernel_release) for gpu in gpus)
+            return Listing([_accelerator(gpu) for gpu in gpus], next(filter(None, versions), None))
         if entries == []:
             listing = Listing([])
     return listing

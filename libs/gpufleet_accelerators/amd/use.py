@@ -40,7 +40,7 @@ def _listed(machine: Machine) -> dict[int | None, list[Process]] | None:
 
 
 def _by_memory(machine: Machine, gpu: Accelerator) -> list[Holder]:
-    """The kernel counts memory for a whole card alone."""
+    """Infers a holder from the memory in use, which the kernel reports only for a whole card."""
     if gpu.integrated or gpu.HasField("partition"):
         return []
     folder = pci.folder_of(machine, gpu.pci_address)
@@ -54,7 +54,7 @@ def _by_memory(machine: Machine, gpu: Accelerator) -> list[Holder]:
 
 
 def _gpus_in_use(machine: Machine, process: str) -> Iterator[int | None]:
-    """A process has an entry for every GPU that it can see, so the entry alone says nothing."""
+    """The GPUs on which the process has a queue or memory. It has an entry for every GPU that it can see."""
     for queue in machine.names(f"{process}/queues"):
         yield machine.read_int(f"{process}/queues/{queue}/gpuid")
     for gpu_id, name in values.numbered(machine.names(process, "vram_.*"), "vram_").items():

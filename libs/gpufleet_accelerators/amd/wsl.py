@@ -1,16 +1,19 @@
-"""AMD GPUs in WSL2. There is no KFD or PCI device there, and amd-smi finds no driver; rocminfo sees them."""
+"""Detects AMD GPUs in WSL2 with rocminfo.
+
+There is no KFD or PCI device there, and amd-smi finds no driver.
+"""
 
 import re
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet_accelerators import problems, values
 from gpufleet_accelerators.amd import models, smi
-from gpufleet_accelerators.roster import Roster
+from gpufleet_accelerators.card_list import CardList
 from gpufleet_accelerators.tools import MAX_ROWS, Listing, Tool
 
 
-def add_cards(roster: Roster) -> None:
-    machine, tool = roster.machine, _ROCMINFO
+def add_cards(card_list: CardList) -> None:
+    machine, tool = card_list.machine, _ROCMINFO
     answer = tool.ask(machine)
     if answer is None:
         tool = smi.tool(machine, ())
@@ -21,11 +24,11 @@ def add_cards(roster: Roster) -> None:
     if not found and not answer.output.timed_out and machine.settings.probe_user:
         answer = tool.ask(machine, machine.settings.probe_user) or answer
     if answer.finds_no_devices and not answer.listing:
-        roster.findings.report(
+        card_list.findings.report(
             problems.tool_missing("A rocminfo built for WSL", _ROCMINFO.unknown, _ROCMINFO.install)
         )
     else:
-        roster.take(tool, answer)
+        card_list.merge_answer(tool, answer)
 
 
 def parse(output: str) -> Listing | None:

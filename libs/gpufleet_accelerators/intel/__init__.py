@@ -1,4 +1,4 @@
-"""Intel's GPUs and its Gaudi accelerators. They share a vendor's name and nothing else."""
+"""Detects Intel's GPUs and its Gaudi accelerators. They share a vendor's name and nothing else."""
 
 from gpufleet_accelerators import problems
 from gpufleet_accelerators.findings import Findings

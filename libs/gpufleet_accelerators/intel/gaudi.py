@@ -1,22 +1,22 @@
-"""Intel Gaudi. It is known by its PCI vendor, since a laptop's NPU owns /dev/accel too."""
+"""Detects Intel Gaudi by its PCI vendor, since a laptop's NPU owns /dev/accel too."""
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
 from gpufleet_accelerators import checks, pci, values
+from gpufleet_accelerators.card_list import CardList, Driver
 from gpufleet_accelerators.checks import Check
 from gpufleet_accelerators.findings import Findings
 from gpufleet_accelerators.intel import hl_smi
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.names.others import short_name
 from gpufleet_accelerators.pci import PciDevice
-from gpufleet_accelerators.roster import Driver, Roster
 from gpufleet_accelerators.use import open_nodes
 
 _VENDOR = 0x1DA3
 _DRIVER = Driver(
     {"habanalabs": "habanalabs"},
     install="Run `sudo apt install habanalabs-dkms && sudo modprobe habanalabs`, from Intel's repository.",
-    admit="Run `sudo chmod a+rw /dev/accel/*`, or reinstall habanalabs-dkms for its udev rules.",
+    access_fix="Run `sudo chmod a+rw /dev/accel/*`, or reinstall habanalabs-dkms for its udev rules.",
 )
 _NAMES = {0x1000: "Gaudi", 0x1010: "Gaudi", 0x1020: "Gaudi2", 0x1060: "Gaudi3", 0x1063: "Gaudi3"}
 SIZES_GB = {"Gaudi": 32, "Gaudi2": 96, "Gaudi3": 128}
@@ -34,22 +34,26 @@ _Entry = tuple[str, int, str]
 
 
 def probe(machine: Machine, findings: Findings) -> None:
-    roster = Roster(machine, findings, _DRIVER)
+    card_list = CardList(machine, findings, _DRIVER)
     devices = pci.scan_with_class(machine, _VENDOR, "accel")
     entries = _class_entries(machine) if devices else {}
     for device in devices:
         if device.base_class == pci.ACCELERATOR_CLASS or device.device in _NAMES:
-            _add(roster, device, entries.get(device.address))
-    roster.consult(hl_smi.TOOL)
-    for card in roster.cards:
-        each = card.accelerator
-        model = machine.read(f"{card.folder}/device_type") if card.folder and not each.name else None
-        name = each.name or short_name(model or "", "intel") or short_name(each.product, "intel")
-        each.MergeFrom(Accelerator(name=name, memory_mib=each.memory_mib or _MEMORY_MIB.get(name or "")))
-    roster.settle()
-    checks.run(roster, Check("device_status", "status", _judge_status, is_due=lambda card: True))
+            _add(card_list, device, entries.get(device.address))
+    card_list.ask_tool(hl_smi.TOOL)
+    for card in card_list.cards:
+        accelerator = card.accelerator
+        model = machine.read(f"{card.folder}/device_type") if card.folder and not accelerator.name else None
+        name = (
+            accelerator.name or short_name(model or "", "intel") or short_name(accelerator.product, "intel")
+        )
+        accelerator.MergeFrom(
+            Accelerator(name=name, memory_mib=accelerator.memory_mib or _MEMORY_MIB.get(name or ""))
+        )
+    card_list.finalize()
+    checks.run(card_list, Check("device_status", "status", _judge_status, is_required=lambda card: True))
     # Work opens the first node, and monitors the control node.
-    nodes = {card.accelerator.id: card.accelerator.device_nodes[:1] for card in roster.cards}
+    nodes = {card.accelerator.id: card.accelerator.device_nodes[:1] for card in card_list.cards}
     open_nodes.watch(findings, nodes)
 
 
@@ -62,8 +66,8 @@ def _class_entries(machine: Machine) -> dict[str | None, _Entry]:
     return entries
 
 
-def _add(roster: Roster, device: PciDevice, entry: _Entry | None) -> None:
-    machine = roster.machine
+def _add(card_list: CardList, device: PciDevice, entry: _Entry | None) -> None:
+    machine = card_list.machine
     for index in values.numbered(machine.names(f"{device.path}/accel"), "accel"):
         entry = ("accel", index, device.path)
     gaudi = Accelerator(name=_NAMES.get(device.device))
@@ -74,7 +78,7 @@ def _add(roster: Roster, device: PciDevice, entry: _Entry | None) -> None:
         gaudi.device_nodes.extend(f"{node}{gaudi.index}" for node in _NODES[kind])
         gaudi.device_nodes.extend(f"/dev/infiniband/{name}" for name in verbs)
     gaudi.MergeFrom(Accelerator(module_id=values.number(machine.read(f"{folder}/module_id"))))
-    roster.add(gaudi, device, folder)
+    card_list.add(gaudi, device, folder)
 
 
 def _judge_status(label: str, status: str) -> Problem | None:

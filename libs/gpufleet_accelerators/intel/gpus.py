@@ -1,19 +1,19 @@
-"""Intel GPUs, from the kernel's facts."""
+"""Detects Intel GPUs, from the kernel's facts."""
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet_accelerators import pci, values
+from gpufleet_accelerators.card_list import CardList, Driver
 from gpufleet_accelerators.findings import Findings
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.names.others import short_name
 from gpufleet_accelerators.pci import PciDevice
-from gpufleet_accelerators.roster import Driver, Roster
 from gpufleet_accelerators.use import open_nodes
 
 _VENDOR = 0x8086
 _DRIVER = Driver(
     {"i915": "i915", "xe": "xe"},
     install="Run `sudo modprobe -a xe i915`. A recent card needs a recent kernel and linux-firmware.",
-    admit="Run `sudo usermod -aG render $USER` for the user that runs gpufleet, and log in again.",
+    access_fix="Run `sudo usermod -aG render $USER` for the user that runs gpufleet, and log in again.",
     ids_are_render_nodes=True,
 )
 # The product, and its memory in GB where it is sold in one size.
@@ -41,15 +41,15 @@ _DISCRETE_FAMILIES = ("0bd", "56", "e2")
 
 
 def probe(machine: Machine, findings: Findings) -> None:
-    roster = Roster(machine, findings, _DRIVER)
+    card_list = CardList(machine, findings, _DRIVER)
     devices = filter(_is_gpu, pci.scan_with_class(machine, _VENDOR, "drm"))
     # The first card's driver is the one that is reported.
     for device in sorted(devices, key=_is_integrated):
-        gpu = roster.add(_describe(machine, device), device).accelerator
+        gpu = card_list.add(_describe(machine, device), device).accelerator
         gpu.allocatable = not gpu.integrated or machine.settings.allow_integrated
-    roster.settle()
-    # A desktop is not searched on every pass just for its display.
-    gpus = (card.accelerator for card in roster.cards if card.accelerator.allocatable)
+    card_list.finalize()
+    # Only allocatable GPUs are watched, so that /proc is not searched on every pass for a mere display.
+    gpus = (card.accelerator for card in card_list.cards if card.accelerator.allocatable)
     nodes = {gpu.id: gpu.device_nodes for gpu in gpus}
     open_nodes.watch(findings, nodes, _has_computed)
 
@@ -94,7 +94,7 @@ def _describe(machine: Machine, device: PciDevice) -> Accelerator:
 
 
 def _memory_mib(machine: Machine, device: PciDevice) -> int | None:
-    """Only some builds of the drivers tell: Intel's own i915 for the card, and xe for each tile."""
+    """The memory, where the driver reports it: Intel's own i915 does for the card, and xe for each tile."""
     cards = values.numbered(machine.names(f"{device.path}/drm"), "card").values()
     tiles = values.numbered(machine.names(device.path), "tile").values()
     whole = sum(machine.read_int(f"{device.path}/drm/{card}/lmem_total_bytes", 0) or 0 for card in cards)

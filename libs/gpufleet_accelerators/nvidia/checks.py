@@ -1,4 +1,4 @@
-"""Health checks on what the driver says now. Each passes again as soon as the driver's word changes."""
+"""Health checks on the driver's current report. Each passes again as soon as that report changes."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Problem
 from gpufleet_accelerators.findings import Findings
 from gpufleet_accelerators.nvidia import faults, fields
-from gpufleet_accelerators.nvidia.census import Device, State
+from gpufleet_accelerators.nvidia.devices import Device, State
 
 _MAX_RETIRED_PAGES = 60
 
@@ -22,7 +22,7 @@ def run(findings: Findings, devices: list[Device]) -> None:
         ]
         if not concerned:
             continue
-        with findings.check(name, is_whole=all(_can_read(device, field) for device in concerned)):
+        with findings.check(name, is_complete=all(_can_read(device, field) for device in concerned)):
             for device in concerned:
                 if _can_read(device, field):
                     for problem in find(device):
@@ -37,7 +37,7 @@ def run(findings: Findings, devices: list[Device]) -> None:
 
 
 def _can_read(device: Device, field: str | None) -> bool:
-    return device.state is State.ANSWERS and (field is None or device.gpu.text(field) is not None)
+    return device.state is State.RESPONDING and (field is None or device.gpu.text(field) is not None)
 
 
 def _driver_state(device: Device) -> Iterator[Problem]:
@@ -74,7 +74,7 @@ def _driver_state(device: Device) -> Iterator[Problem]:
 
 
 def _ecc(device: Device) -> Iterator[Problem]:
-    if re.fullmatch(r"[1-9][0-9]*", device.gpu.words[fields.ECC_ERRORS]):
+    if re.fullmatch(r"[1-9][0-9]*", device.gpu.raw[fields.ECC_ERRORS]):
         yield Problem(
             code="ecc_uncorrectable",
             severity=SEVERITY_ERROR,
@@ -123,7 +123,7 @@ def _retired_pages(device: Device) -> Iterator[Problem]:
         )
 
 
-# Each check with the field that it cannot do without.
+# Each check, with the field that it needs.
 _CHECKS: dict[str, tuple[str | None, Callable[[Device], Iterator[Problem]]]] = {
     "driver_state": (None, _driver_state),
     "ecc": (fields.ECC_ERRORS, _ecc),

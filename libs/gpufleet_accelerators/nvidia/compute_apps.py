@@ -20,7 +20,10 @@ Table = dict[str, list[Process | None]]
 
 
 def parse(text: str) -> Table | None:
-    """None for anything but this table. Only its header tells an idle host from a tool that ignored us."""
+    """The processes by GPU, or None if the text is not this table.
+
+    The header is required: without it, an idle host looks the same as a tool that ignored the query.
+    """
     header = _HEADER.search(text)
     if header is None:
         return None

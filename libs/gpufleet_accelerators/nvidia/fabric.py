@@ -4,7 +4,7 @@ from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Pro
 from gpufleet_accelerators.findings import Findings
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.nvidia import fields
-from gpufleet_accelerators.nvidia.census import Device
+from gpufleet_accelerators.nvidia.devices import Device
 
 _PID_FILE = "run/nvidia-fabricmanager/nv-fabricmanager.pid"
 # The kernel keeps 15 characters of a process's name.
@@ -39,7 +39,7 @@ def check(machine: Machine, findings: Findings, devices: list[Device], *, has_nv
 
 
 def _has_joined(device: Device) -> bool:
-    status = device.gpu.words.get(fields.FABRIC_STATUS, "Success")
+    status = device.gpu.raw.get(fields.FABRIC_STATUS, "Success")
     succeeded = "success" in status.lower() or device.gpu.lacks(fields.FABRIC_STATUS)
     return device.gpu.text(fields.FABRIC_STATE) == "Completed" and succeeded
 

@@ -9,7 +9,7 @@ from gpufleet_accelerators.children import Output
 
 
 class Condition(enum.Enum):
-    """Failures that concern the whole driver, each with the words that announce it."""
+    """A failure of the whole driver. Each value is a pattern for the message that reports it."""
 
     MISMATCH = r"Driver/library version mismatch"
     NOT_LOADED = r"couldn't communicate with the NVIDIA driver|NVML: Driver Not Loaded"
@@ -18,14 +18,18 @@ class Condition(enum.Enum):
 
 
 def condition(output: Output) -> Condition | None:
-    return next((each for each in Condition if re.search(each.value, output.text, re.IGNORECASE)), None)
+    return next(
+        (candidate for candidate in Condition if re.search(candidate.value, output.text, re.IGNORECASE)), None
+    )
 
 
-def mismatch(words: str, module: str | None, installed: list[str]) -> Problem:
-    match = re.search(r"NVML library version: ([0-9.]{1,20})", words)
-    said = match[1] if match else ""
+def mismatch(text: str, module: str | None, installed: list[str]) -> Problem:
+    match = re.search(r"NVML library version: ([0-9.]{1,20})", text)
+    reported = match[1] if match else ""
     # The tool leaves the last part out, which may be the only one that differs.
-    library = next((each for each in installed if each.startswith(said) and each != module), said)
+    library = next(
+        (version for version in installed if version.startswith(reported) and version != module), reported
+    )
     return Problem(
         code="driver_library_mismatch",
         severity=SEVERITY_ERROR,

@@ -3,7 +3,7 @@
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, SEVERITY_INFO, SEVERITY_WARNING, Problem
 from gpufleet_accelerators import problems
 from gpufleet_accelerators.nvidia import fields
-from gpufleet_accelerators.nvidia.census import Device, State
+from gpufleet_accelerators.nvidia.devices import Device, State
 
 REPLACE = "Run `sudo nvidia-bug-report.sh`, and send its file to the supplier to have the card replaced."
 

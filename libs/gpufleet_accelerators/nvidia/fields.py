@@ -1,4 +1,4 @@
-"""The facts of a GPU, by the names that `nvidia-smi --query-gpu` gives them. Every source uses these."""
+"""The names of a GPU's facts, as `nvidia-smi --query-gpu` spells them. Every source uses these names."""
 
 INDEX = "index"
 UUID = "uuid"
@@ -9,7 +9,7 @@ DRIVER = "driver_version"
 COMPUTE_CAPABILITY = "compute_cap"
 DEVICE_ID = "pci.device_id"
 MIG_MODE = "mig.mode.current"
-# Asked for only because a GPU that needs a reset says so in its place.
+# Queried only because a GPU that needs a reset reports that in this field.
 POWER_STATE = "pstate"
 ECC_ERRORS = "ecc.errors.uncorrected.volatile.total"
 RETIREMENT_PENDING = "retired_pages.pending"

@@ -1,4 +1,4 @@
-"""What a source says about one GPU, and the one place where the driver's words become values."""
+"""Holds what one source reports about a GPU, and parses the driver's text into values."""
 
 import re
 from collections.abc import Callable, Iterable
@@ -24,6 +24,8 @@ _VERSION = re.compile(r"[0-9]{1,5}(\.[0-9]{1,5}){1,3}")
 
 @dataclass
 class Slice:
+    """A MIG slice of a GPU."""
+
     uuid: str
     profile: str | None
     memory_mib: int | None = None
@@ -34,17 +36,19 @@ class Slice:
 
 @dataclass
 class Gpu:
+    """One GPU as a single source reports it."""
+
     # By the names in `fields`. A field that is absent was not asked, which differs from `[N/A]`.
-    words: dict[str, str] = field(default_factory=dict)
+    raw: dict[str, str] = field(default_factory=dict)
     # None unless a source has listed them.
     slices: list[Slice] | None = None
-    # Only the XML has them, and it lists those that draw too.
+    # Only the XML has these. It lists graphics processes too.
     processes: list[Process] = field(default_factory=list)
 
     def text(self, name: str) -> str | None:
-        """None for `[N/A]`, an error and their kin."""
-        word = self.words.get(name, "")
-        return None if _NOT_APPLICABLE.fullmatch(word) or _ERROR.fullmatch(word) else word
+        """The field's text. None for `[N/A]`, an error message and the like."""
+        value = self.raw.get(name, "")
+        return None if _NOT_APPLICABLE.fullmatch(value) or _ERROR.fullmatch(value) else value
 
     def number(self, name: str) -> int | None:
         return number(self.text(name))
@@ -53,33 +57,33 @@ class Gpu:
         return version(self.text(name))
 
     def is_set(self, name: str) -> bool:
-        return self.words.get(name, "").lower() in ("yes", "enabled", "active", "true", "1")
+        return self.raw.get(name, "").lower() in ("yes", "enabled", "active", "true", "1")
 
     def lacks(self, name: str) -> bool:
         """Whether the driver says that this GPU has no such thing."""
-        return name in self.words and bool(_NOT_APPLICABLE.fullmatch(self.words[name]))
+        return name in self.raw and bool(_NOT_APPLICABLE.fullmatch(self.raw[name]))
 
     def says(self, phrase: str) -> bool:
-        """A GPU in trouble says so in place of any value."""
-        return any(phrase.lower() in word.lower() for word in self.words.values())
+        """Whether any field holds the phrase. A failing GPU reports its error in place of any value."""
+        return any(phrase.lower() in value.lower() for value in self.raw.values())
 
     @property
     def uuid(self) -> str | None:
-        word = self.words.get(fields.UUID, "")
-        return word if _UUID.fullmatch(word) else None
+        value = self.raw.get(fields.UUID, "")
+        return value if _UUID.fullmatch(value) else None
 
     @property
     def address(self) -> str | None:
-        return pci.normal_address(self.words.get(fields.ADDRESS, ""))
+        return pci.normal_address(self.raw.get(fields.ADDRESS, ""))
 
     @property
     def has_handle(self) -> bool:
-        return fields.HANDLE_ERROR not in self.words
+        return fields.HANDLE_ERROR not in self.raw
 
     def complete_from(self, other: "Gpu") -> None:
-        for name, word in other.words.items():
-            if name not in self.words or (self.text(name) is None and other.text(name)):
-                self.words[name] = word
+        for name, value in other.raw.items():
+            if name not in self.raw or (self.text(name) is None and other.text(name)):
+                self.raw[name] = value
 
     def find_in(self, others: Iterable["Gpu"]) -> "Gpu | None":
         """The same GPU as another source saw it."""
@@ -93,11 +97,11 @@ class Gpu:
 
 @dataclass
 class Activity:
-    """What the driver says of use, by the UUID of each GPU and slice."""
+    """The driver's report of current use, by the UUID of each GPU and slice."""
 
     # None if they could not be listed.
     processes: Table | None = None
-    # Without the driver's own reserve, where it tells that apart.
+    # Excludes the driver's reserved memory, where the driver reports that separately.
     used_mib: dict[str, int] = field(default_factory=dict)
     displays: list[str] = field(default_factory=list)
     slice_pids: dict[str, list[int]] = field(default_factory=dict)
@@ -111,11 +115,11 @@ class Answer:
     output: Output
     gpus: list[Gpu] = field(default_factory=list)
     # Whether nothing went wrong that could have left a GPU or its identity out.
-    is_whole: bool = False
+    is_complete: bool = False
     cuda_version: str | None = None
     # By pair of indexes, in the words of `nvidia-smi topo -m`.
     links: dict[tuple[int, int], str] = field(default_factory=dict)
-    # For the machine that gave this answer, it reuses what was printed. A later one is asked anew.
+    # Given the `Machine` of this answer, it reuses the output. Given a later one, it queries again.
     read_activity: Callable[[Machine], Activity] = lambda _: Activity()
 
     @property
@@ -127,10 +131,10 @@ class Answer:
         return next(filter(None, (gpu.version(fields.DRIVER) for gpu in self.gpus)), None)
 
 
-def number(word: str | None) -> int | None:
-    match = re.fullmatch(r"([0-9]{1,9})( ?MiB|x)?", word or "")
+def number(value: str | None) -> int | None:
+    match = re.fullmatch(r"([0-9]{1,9})( ?MiB|x)?", value or "")
     return int(match[1]) if match else None
 
 
-def version(word: str | None) -> str | None:
-    return word if word and _VERSION.fullmatch(word) else None
+def version(value: str | None) -> str | None:
+    return value if value and _VERSION.fullmatch(value) else None

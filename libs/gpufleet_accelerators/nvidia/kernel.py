@@ -1,4 +1,4 @@
-"""What the kernel says of NVIDIA's cards and driver, with no tool."""
+"""Reads NVIDIA's cards and driver from sysfs and procfs, without any tool."""
 
 from dataclasses import dataclass
 
@@ -15,13 +15,15 @@ _PROC_FIELDS = {"Model": fields.PRODUCT, "GPU UUID": fields.UUID, "Device Minor"
 
 @dataclass
 class Card:
+    """An NVIDIA card that the kernel knows."""
+
     gpu: Gpu
     # The kernel driver that it is bound to.
     driver: str | None = "nvidia"
     excluded: bool = False
 
     @property
-    def is_driven(self) -> bool:
+    def has_nvidia_driver(self) -> bool:
         return self.driver == "nvidia"
 
     @property
@@ -31,6 +33,8 @@ class Card:
 
 @dataclass
 class Kernel:
+    """Everything that the kernel reports about NVIDIA's hardware."""
+
     cards: list[Card]
     driver: GpuDriver | None
     has_nvswitch: bool
@@ -43,7 +47,7 @@ def read(machine: Machine) -> Kernel:
         information = machine.read_fields(f"{_PROC_GPUS}/{name}/information", ":")
         if address := pci.normal_address(information.get("Bus Location", name)):
             card = cards.setdefault(address, Card(Gpu({fields.ADDRESS: address})))
-            card.gpu.words |= {
+            card.gpu.raw |= {
                 field: information[key] for key, field in _PROC_FIELDS.items() if key in information
             }
             card.driver = card.driver or "nvidia"

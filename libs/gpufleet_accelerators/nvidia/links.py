@@ -7,7 +7,7 @@ from gpufleet_accelerators import pci
 from gpufleet_accelerators.findings import Findings
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.nvidia import faults, fields
-from gpufleet_accelerators.nvidia.census import Device, State
+from gpufleet_accelerators.nvidia.devices import Device, State
 
 # A module sits on a baseboard, which wires all its lanes. A card gets what its slot and bridges give.
 _MODULE = re.compile(r"SXM|HBM3|\b(G?B[1-9]00|H20(-3e)?|H200|H800)$")
@@ -17,7 +17,7 @@ _DEEP_IDLE = re.compile(r"P([89]|1[0-9])")
 
 
 def check(machine: Machine, findings: Findings, devices: list[Device]) -> None:
-    answering = [device for device in devices if device.state is State.ANSWERS]
+    answering = [device for device in devices if device.state is State.RESPONDING]
     if on_pcie := list(filter(_depends_on_pcie, answering)):
         with findings.check("pcie_link"):
             for device in on_pcie:
@@ -31,7 +31,7 @@ def check(machine: Machine, findings: Findings, devices: list[Device]) -> None:
 
 
 def _depends_on_pcie(device: Device) -> bool:
-    """A superchip's data goes over a link of its own."""
+    """Whether the PCIe link matters. A superchip's data goes over another link."""
     is_superchip = device.record.unified_memory or device.record.name == "GH200"
     return bool(device.gpu.number(fields.PCIE_WIDTH)) and not (is_superchip or device.record.virtual)
 
@@ -40,15 +40,20 @@ def _check_width(machine: Machine, findings: Findings, device: Device) -> None:
     width, most = (device.gpu.number(name) or 0 for name in (fields.PCIE_WIDTH, fields.PCIE_MAX_WIDTH))
     expected = min(most, _slot_width(machine, device, most)) if width < most else width
     # A card may narrow its link to save power.
-    is_dozing = _DEEP_IDLE.fullmatch(device.gpu.text(fields.POWER_STATE) or "") and not _is_module(device)
+    is_power_saving = _DEEP_IDLE.fullmatch(device.gpu.text(fields.POWER_STATE) or "") and not _is_module(
+        device
+    )
     problem = _narrow(device, width, expected) if width < expected else None
     findings.report_debounced(
-        "pcie_link_narrow", device.record, problem, is_telling=not (problem and is_dozing)
+        "pcie_link_narrow", device.record, problem, is_conclusive=not (problem and is_power_saving)
     )
 
 
 def _slot_width(machine: Machine, device: Device, card_width: int) -> int:
-    """Zero if it is unknown. The driver's maximum is the card's own, whatever its documents say."""
+    """The slot's width, or zero if it is unknown.
+
+    The driver's maximum is the card's, despite its documentation.
+    """
     if _is_module(device):
         return card_width
     folder = pci.folder_of(machine, device.record.pci_address)
@@ -60,7 +65,7 @@ def _slot_width(machine: Machine, device: Device, card_width: int) -> int:
 def _check_nvlinks(
     machine: Machine, findings: Findings, device: Device, linked: list[Device], *, has_all_peers: bool
 ) -> None:
-    alike = [each.gpu for each in linked if each.record.product == device.record.product]
+    alike = [peer.gpu for peer in linked if peer.record.product == device.record.product]
     up = device.gpu.number(fields.NVLINKS_UP) or 0
     expected = max(gpu.number(fields.NVLINKS_UP) or 0 for gpu in alike)
     total = max(
@@ -88,7 +93,10 @@ def _is_module(device: Device) -> bool:
 
 
 def _is_guest(machine: Machine, device: Device) -> bool:
-    """A guest's bridges are made up, if it has any. On bare metal no card is on the first bus."""
+    """Whether this is a virtual machine, whose bridges are emulated.
+
+    On bare metal no card is on the first bus.
+    """
     is_on_first_bus = device.record.pci_address.endswith(":00", 0, -len(":00.0"))
     return is_on_first_bus or " hypervisor" in (machine.read("proc/cpuinfo") or "")
 

@@ -1,4 +1,7 @@
-"""Asks NVML, in a child: its calls can hang for good, and while it is open the driver cannot unload."""
+"""Queries NVML in a child process.
+
+Its calls can hang forever, and the driver cannot unload while it is open.
+"""
 
 import json
 from pathlib import Path
@@ -18,18 +21,19 @@ def ask(machine: Machine, user: str | None) -> Answer | None:
     output = machine.run_with_library(LIBRARY, _SCRIPT, user)
     if output is None:
         return None
-    said = _json_line(output, "gpus")
-    if not said:
+    reported = _json_line(output, "gpus")
+    if not reported:
         return Answer(output)
     gpus = [
-        Gpu(gpu["words"], gpu["slices"] and [Slice(**each) for each in gpu["slices"]]) for gpu in said["gpus"]
+        Gpu(gpu["words"], gpu["slices"] and [Slice(**part) for part in gpu["slices"]])
+        for gpu in reported["gpus"]
     ]
     return Answer(
         output,
         gpus,
-        is_whole=not output.timed_out,
-        cuda_version=said["cuda_version"],
-        links={(one, other): link for one, other, link in said["links"]},
+        is_complete=not output.timed_out,
+        cuda_version=reported["cuda_version"],
+        links={(one, other): link for one, other, link in reported["links"]},
         read_activity=lambda now: _activity(
             output if now is machine else now.run_with_library(LIBRARY, _SCRIPT, user, "--only-use")
         ),

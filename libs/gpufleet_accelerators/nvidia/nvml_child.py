@@ -1,5 +1,7 @@
-"""Runs as a child, with the path of libnvidia-ml as its argument, and prints the facts as a line of JSON,
-the table of processes, and their memory as a line of JSON. With `--only-use` it leaves the facts out.
+"""A script that queries NVML, given the path of libnvidia-ml.
+
+It prints the facts as a line of JSON, then the table of processes, then their memory as a line of JSON. With
+`--only-use` it leaves the facts out.
 
 It answers in nvidia-smi's field names and words, so that one reader serves both. It imports nothing
 of gpufleet, which would cost more than the probe itself.
@@ -65,7 +67,7 @@ def main(library: str, *options: str) -> int:
     try:
         # Set beforehand, this keeps pynvml from searching the system for another copy.
         pynvml.nvmlLib = ctypes.CDLL(library)
-        _either(pynvml.nvmlInit, _initialize_without_flags)
+        _with_fallback(pynvml.nvmlInit, _initialize_without_flags)
         count = pynvml.nvmlDeviceGetCount()
     except OSError as error:
         print(f"Failed to load NVML: {error}")
@@ -82,7 +84,7 @@ def main(library: str, *options: str) -> int:
     count = min(count, _MAX_GPUS)
     if "--only-use" not in options:
         print(f"\n{json.dumps(_describe_host(count))}", flush=True)
-        # The facts are out, and a hang from here on must not pass for a probe that timed out.
+        # The facts are printed, so a hang from here on must not look like a probe that timed out.
         signal.alarm(_PROCESS_SECONDS)
     _print_use(count)
     signal.alarm(0)
@@ -111,7 +113,9 @@ def _describe_host(count: int) -> dict[str, Any]:
             if count > 1:
                 nvlinks[index] = _nvlinks(handles[index])
                 gpus[-1]["words"] |= _count(nvlinks[index])
-    cuda = _optional(_either, pynvml.nvmlSystemGetCudaDriverVersion_v2, pynvml.nvmlSystemGetCudaDriverVersion)
+    cuda = _optional(
+        _with_fallback, pynvml.nvmlSystemGetCudaDriverVersion_v2, pynvml.nvmlSystemGetCudaDriverVersion
+    )
     return {
         "gpus": gpus,
         "cuda_version": f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
@@ -149,7 +153,7 @@ def _describe_gpu(gpu: Handle, index: int, *, has_peers: bool) -> dict[str, Any]
         "pcie.link.width.max": lambda: pynvml.nvmlDeviceGetMaxPcieLinkWidth(gpu),
         "conf_compute.state": _confidential_state,
     }
-    words = {name: word for name, question in questions.items() if (word := _word(question)) is not None}
+    words = {name: word for name, question in questions.items() if (word := _ask(question)) is not None}
     words |= _optional(_clock_events, gpu) or {}
     if words.get("fabric.state") == "Completed":
         words |= _fabric_health(gpu)
@@ -159,8 +163,8 @@ def _describe_gpu(gpu: Handle, index: int, *, has_peers: bool) -> dict[str, Any]
     return {"words": words, "slices": slices}
 
 
-def _word(question: Callable[[], object]) -> str | None:
-    """None if this library cannot be asked."""
+def _ask(question: Callable[[], object]) -> str | None:
+    """The value as text, or an error in brackets. None if this library lacks the function."""
     try:
         return str(question())
     except UnicodeDecodeError as error:
@@ -180,8 +184,8 @@ def _optional(call: Callable[..., Any], *arguments: object) -> Any:
         return None
 
 
-def _either(first: Callable[[], Any], second: Callable[[], Any]) -> Any:
-    """A library may export only one version of a function."""
+def _with_fallback(first: Callable[[], Any], second: Callable[[], Any]) -> Any:
+    """Calls `first`, or `second` if the library does not export that version of the function."""
     try:
         return first()
     except pynvml.NVMLError as error:
@@ -195,7 +199,7 @@ def _address(pci: Any) -> str:
 
 
 def _memory_mib(gpu: Handle) -> int:
-    memory = _either(
+    memory = _with_fallback(
         lambda: pynvml.nvmlDeviceGetMemoryInfo(gpu),
         lambda: pynvml.nvmlDeviceGetMemoryInfo(gpu, pynvml.nvmlMemory_v2),
     )
@@ -248,7 +252,7 @@ def _field(gpu: Handle, field_id: int | tuple[int, int]) -> int:
 
 
 def _clock_events(gpu: Handle) -> dict[str, str]:
-    active = _either(
+    active = _with_fallback(
         lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(gpu),
         lambda: pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu),
     )
@@ -259,11 +263,11 @@ def _clock_events(gpu: Handle) -> dict[str, str]:
 
 
 def _license_status(gpu: Handle) -> str:
-    told = pynvml.nvmlDeviceGetGridLicensableFeatures(gpu)
-    features = told.gridLicensableFeatures[: told.licensableFeaturesCount]
-    if not (told.isGridLicenseSupported and features):
+    licensing = pynvml.nvmlDeviceGetGridLicensableFeatures(gpu)
+    features = licensing.gridLicensableFeatures[: licensing.licensableFeaturesCount]
+    if not (licensing.isGridLicenseSupported and features):
         return "N/A"
-    return "Licensed" if any(each.featureState for each in features) else "Unlicensed"
+    return "Licensed" if any(feature.featureState for feature in features) else "Unlicensed"
 
 
 def _confidential_state() -> str:
@@ -325,7 +329,7 @@ def _processes(device: Handle) -> Iterator[str]:
     for pid, size in ((drawing or {}) | computing).items():
         context = "G" if pid not in computing else "C+G" if pid in (drawing or ()) else "C"
         memory = "[N/A]" if size is None else f"{size >> 20} MiB"
-        # Without the list of those that draw, the type is unknown.
+        # Without the list of graphics processes, the type is unknown.
         yield ", ".join([str(pid), memory, *([] if drawing is None else [context]), _process_name(pid)])
 
 
@@ -333,13 +337,15 @@ def _running(device: Handle, kind: str) -> dict[int, int | None] | None:
     """Each process's memory, by pid."""
     name = f"nvmlDeviceGet{kind}RunningProcesses"
     processes = _optional(
-        _either, lambda: getattr(pynvml, f"{name}_v3")(device), lambda: getattr(pynvml, f"{name}_v2")(device)
+        _with_fallback,
+        lambda: getattr(pynvml, f"{name}_v3")(device),
+        lambda: getattr(pynvml, f"{name}_v2")(device),
     )
-    return None if processes is None else {each.pid: each.usedGpuMemory for each in processes}
+    return None if processes is None else {process.pid: process.usedGpuMemory for process in processes}
 
 
 def _process_name(pid: int) -> str:
-    name = _word(lambda: pynvml.nvmlSystemGetProcessName(pid)) or "[N/A]"
+    name = _ask(lambda: pynvml.nvmlSystemGetProcessName(pid)) or "[N/A]"
     return " ".join(name.split())
 
 
@@ -357,7 +363,7 @@ def _links(handles: dict[int, Handle], nvlinks: dict[int, dict[int, bool]]) -> I
 
 
 def _nvlinks(gpu: Handle) -> dict[int, bool]:
-    """Whether each link that the GPU has is up. One that sleeps to save power is."""
+    """Whether each of the GPU's links is up. A link that sleeps to save power counts as up."""
     links = range(pynvml.NVML_NVLINK_MAX_LINKS)
     states = {link: _optional(pynvml.nvmlDeviceGetNvLinkState, gpu, link) for link in links}
     return {

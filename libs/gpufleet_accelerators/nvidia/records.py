@@ -1,4 +1,4 @@
-"""Turns what is known of a GPU into the records that the shim serves."""
+"""Converts a GPU's facts to the `Accelerator` messages that the shim serves."""
 
 import re
 
@@ -34,7 +34,7 @@ def of_gpu(machine: Machine, gpu: Gpu, identifier: str, *, wsl: bool) -> Acceler
     memory_mib = gpu.number(fields.MEMORY) or (host.memory_mib(machine) if unified else None)
     profile = _VGPU_PROFILE.search(product or "")
     minor = gpu.number(fields.MINOR)
-    # Where sysfs has the card, the kernel's word on its node is the one that counts.
+    # If sysfs has the card, its NUMA node is taken from the kernel instead.
     on_bus = gpu.address and machine.exists(pci.folder_of(machine, gpu.address))
     return Accelerator(
         id=identifier,
@@ -80,7 +80,7 @@ def of_slice(part: Slice, parent: Accelerator) -> Accelerator:
 
 
 def mark_displays(cards: list[Accelerator]) -> None:
-    """A display's card is known by its name, or by being tiny beside the others."""
+    """Marks the cards that only drive a display: by name, or by having far less memory than the others."""
     largest = max((card.nominal_memory_gb for card in cards), default=0)
     for card in cards:
         is_tiny = 0 < card.nominal_memory_gb <= _DISPLAY_GB and largest >= _COMPUTE_GB and not card.virtual
@@ -103,7 +103,7 @@ def has_unified_memory(machine: Machine, gpu: Gpu) -> bool:
 
 
 def pci_id(gpu: Gpu) -> str | None:
-    match = re.fullmatch(r"(?:0x)?([0-9a-f]{4})10de", gpu.words.get(fields.DEVICE_ID, "").lower())
+    match = re.fullmatch(r"(?:0x)?([0-9a-f]{4})10de", gpu.raw.get(fields.DEVICE_ID, "").lower())
     return f"10de:{match[1]}" if match else None
 
 

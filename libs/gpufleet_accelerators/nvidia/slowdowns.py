@@ -1,9 +1,9 @@
-"""Checks whether heat or power holds a GPU's clocks down. Idling and a power cap do too, and are sound."""
+"""Checks whether heat or power slows a GPU's clocks. Idling and a power cap do too, but are not faults."""
 
 from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
 from gpufleet_accelerators.findings import Findings
 from gpufleet_accelerators.nvidia import fields
-from gpufleet_accelerators.nvidia.census import Device
+from gpufleet_accelerators.nvidia.devices import Device
 from gpufleet_accelerators.nvidia.gpu import Gpu
 
 # By code: what slows the GPU, the cause and the fix.
@@ -27,11 +27,11 @@ _SLOWDOWNS = {
 
 
 def check(findings: Findings, devices: list[Device]) -> None:
-    telling = [device for device in devices if device.gpu.text(fields.HARDWARE_SLOWDOWN)]
-    if not telling:
+    reporting = [device for device in devices if device.gpu.text(fields.HARDWARE_SLOWDOWN)]
+    if not reporting:
         return
     with findings.check("slowdown"):
-        for device in telling:
+        for device in reporting:
             seen = _seen(device.gpu)
             for code, (what, cause, fix) in _SLOWDOWNS.items():
                 message = f"{device.label} is held down by {what}."

@@ -17,9 +17,9 @@ def ask(machine: Machine, user: str | None) -> Answer | None:
     if not machine.has_tool(TOOL):
         return None
     tool = Tool(machine, user)
-    answer = _query_what_it_knows(tool)
+    answer = _query_known_fields(tool)
     if not answer.reached_a_gpu and not _is_final(answer.output):
-        answer = _ask_otherwise(tool, answer)
+        answer = _ask_by_listing_or_xml(tool, answer)
     if answer.reached_a_gpu:
         _add_slices(tool, answer)
         _add_xml(tool, answer)
@@ -35,8 +35,8 @@ def ask(machine: Machine, user: str | None) -> Answer | None:
     return answer
 
 
-def _query_what_it_knows(tool: Tool) -> Answer:
-    """One field that the driver does not know fails the whole query."""
+def _query_known_fields(tool: Tool) -> Answer:
+    """Queries again with fewer fields until it works, since one unknown field fails the whole query."""
     asked: Sequence[str] = _EVERYTHING
     answer = _query(tool, asked)
     for narrow in (_without_rejected, _before_rejected, None):
@@ -65,12 +65,12 @@ def _query(tool: Tool, asked: Sequence[str], *options: str) -> Answer:
     rows, damaged = smi_text.query(output.stdout, asked)
     complaints = smi_text.without_handle(output.text)
     warnings = smi_text.with_bad_inforom(output.text)
-    for remark in (*complaints, *warnings):
-        if gpu := remark.find_in(rows):
-            gpu.complete_from(remark)
+    for note in (*complaints, *warnings):
+        if gpu := note.find_in(rows):
+            gpu.complete_from(note)
     rowless = [gpu for gpu in complaints if not gpu.find_in(rows)]
     ended_well = output.status == 0 or (bool(complaints or warnings) and (output.status or 0) > 0)
-    return Answer(output, rows + rowless, is_whole=bool(rows) and ended_well and not damaged)
+    return Answer(output, rows + rowless, is_complete=bool(rows) and ended_well and not damaged)
 
 
 def _is_final(output: Output) -> bool:
@@ -78,24 +78,24 @@ def _is_final(output: Output) -> bool:
     return bool(output.failure or failures.condition(output))
 
 
-def _ask_otherwise(tool: Tool, failed: Answer) -> Answer:
+def _ask_by_listing_or_xml(tool: Tool, failed: Answer) -> Answer:
     listed = smi_text.listing(tool.run("-L").stdout)
     if listed and failed.gpus:
         # An older tool gives up at a lost GPU, unless it is told to leave that one out.
-        indexes = ",".join(gpu.words[fields.INDEX] for gpu in listed)
+        indexes = ",".join(gpu.raw[fields.INDEX] for gpu in listed)
         others = _query(tool, fields.IDENTITY, f"--id={indexes}")
         if others.reached_a_gpu:
             others.gpus += [gpu for gpu in failed.gpus if not gpu.find_in(others.gpus)]
             return others
     if not failed.gpus and (described := tool.read_xml()[0]):
-        return Answer(tool.run("-q", "-x"), [Gpu(gpu.words) for gpu in described], is_whole=True)
+        return Answer(tool.run("-q", "-x"), [Gpu(gpu.raw) for gpu in described], is_complete=True)
     failed.gpus += listed
     return failed
 
 
 def _add_slices(tool: Tool, answer: Answer) -> None:
     gpus = [gpu for gpu in answer.gpus if gpu.has_handle]
-    if any(gpu.is_set(fields.MIG_MODE) or fields.MIG_MODE not in gpu.words for gpu in gpus):
+    if any(gpu.is_set(fields.MIG_MODE) or fields.MIG_MODE not in gpu.raw for gpu in gpus):
         for listed in smi_text.listing(tool.run("-L").stdout):
             if gpu := listed.find_in(gpus):
                 gpu.slices = listed.slices
@@ -104,16 +104,16 @@ def _add_slices(tool: Tool, answer: Answer) -> None:
 def _add_xml(tool: Tool, answer: Answer) -> None:
     gpus = [gpu for gpu in answer.gpus if gpu.has_handle]
     checked = (fields.ECC_ERRORS, fields.RETIREMENT_PENDING, fields.REMAP_FAILED)
-    came_from_xml = any(fields.MINOR in gpu.words for gpu in gpus)
-    needs_it = (gpu.slices or records.is_vgpu(gpu) or set(checked) - gpu.words.keys() for gpu in gpus)
+    came_from_xml = any(fields.MINOR in gpu.raw for gpu in gpus)
+    needs_it = (gpu.slices or records.is_vgpu(gpu) or set(checked) - gpu.raw.keys() for gpu in gpus)
     if not came_from_xml and not any(needs_it):
         return
     described, answer.cuda_version = tool.read_xml()
-    for each in described:
-        if gpu := each.find_in(gpus):
-            gpu.complete_from(each)
-            if gpu.slices and each.slices and len(gpu.slices) == len(each.slices):
-                for part, sized in zip(gpu.slices, each.slices, strict=True):
+    for source in described:
+        if gpu := source.find_in(gpus):
+            gpu.complete_from(source)
+            if gpu.slices and source.slices and len(gpu.slices) == len(source.slices):
+                for part, sized in zip(gpu.slices, source.slices, strict=True):
                     part.memory_mib = sized.memory_mib
 
 
@@ -126,15 +126,15 @@ def _add_cuda_version(tool: Tool, answer: Answer) -> None:
 def _add_condition(tool: Tool, answer: Answer) -> None:
     gpus = [gpu for gpu in answer.gpus if gpu.has_handle]
     in_a_fabric = any(gpu.text(fields.FABRIC_STATE) for gpu in gpus)
-    told = tool.query_optional([name for name in fields.SPEED if in_a_fabric or "fabric" not in name])
-    if in_a_fabric and not any(fields.FABRIC_BANDWIDTH in gpu.words for gpu in told):
-        # Most drivers tell a fabric's health only here.
-        told += tool.read_xml()[0]
+    sources = tool.query_optional([name for name in fields.SPEED if in_a_fabric or "fabric" not in name])
+    if in_a_fabric and not any(fields.FABRIC_BANDWIDTH in gpu.raw for gpu in sources):
+        # Most drivers report a fabric's health only in the XML.
+        sources += tool.read_xml()[0]
     if len(gpus) > 1:
-        told += smi_text.nvlinks(tool.run("nvlink", "-s").stdout)
-    for each in told:
-        if gpu := each.find_in(gpus):
-            gpu.complete_from(each)
+        sources += smi_text.nvlinks(tool.run("nvlink", "-s").stdout)
+    for source in sources:
+        if gpu := source.find_in(gpus):
+            gpu.complete_from(source)
 
 
 def _add_confidential_state(tool: Tool, answer: Answer) -> None:
@@ -144,7 +144,7 @@ def _add_confidential_state(tool: Tool, answer: Answer) -> None:
     )
     if is_on and re.search(r"(?i)ready state *: *not", tool.run("conf-compute", "-grs").stdout):
         for gpu in answer.gpus:
-            gpu.words[fields.CONFIDENTIAL_STATE] = "not-ready"
+            gpu.raw[fields.CONFIDENTIAL_STATE] = "not-ready"
 
 
 def _add_topology(tool: Tool, answer: Answer) -> None:
@@ -152,4 +152,4 @@ def _add_topology(tool: Tool, answer: Answer) -> None:
         answer.links, nodes = smi_text.matrix(tool.run("topo", "-m").stdout)
         for gpu in answer.gpus:
             if (index := gpu.number(fields.INDEX)) is not None and index in nodes:
-                gpu.words[fields.NUMA_NODE] = nodes[index]
+                gpu.raw[fields.NUMA_NODE] = nodes[index]

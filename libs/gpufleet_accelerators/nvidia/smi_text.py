@@ -97,12 +97,12 @@ def nvlinks(text: str) -> list[Gpu]:
         if match := _LISTED_GPU.fullmatch(line):
             gpus.append(Gpu({fields.UUID: match[3]}))
         elif gpus and "all links are inactive" in line.lower():
-            gpus[-1].words[fields.NVLINKS_UP] = "0"
+            gpus[-1].raw[fields.NVLINKS_UP] = "0"
         elif gpus and re.match(r"Link [0-9]+:", line):
-            gpus[-1].words.setdefault(fields.NVLINKS_UP, "0")
+            gpus[-1].raw.setdefault(fields.NVLINKS_UP, "0")
             name = fields.NVLINKS_DOWN if "inactive" in line.lower() else fields.NVLINKS_UP
-            gpus[-1].words[name] = str((gpus[-1].number(name) or 0) + 1)
-    return [gpu for gpu in gpus[:MAX_GPUS] if fields.NVLINKS_UP in gpu.words]
+            gpus[-1].raw[name] = str((gpus[-1].number(name) or 0) + 1)
+    return [gpu for gpu in gpus[:MAX_GPUS] if fields.NVLINKS_UP in gpu.raw]
 
 
 def matrix(text: str) -> tuple[dict[tuple[int, int], str], dict[int, str]]:

@@ -1,4 +1,4 @@
-"""Runs nvidia-smi for one look at a host."""
+"""Runs nvidia-smi during one detection."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,10 @@ TOOL = "nvidia-smi"
 
 
 class Tool:
-    """Runs each command once, and nothing more after one has hung or flooded."""
+    """Runs nvidia-smi and caches each command's output.
+
+    After a hang or a flood of output, it runs nothing more.
+    """
 
     def __init__(self, machine: Machine, user: str | None) -> None:
         self._machine = machine
@@ -29,7 +32,7 @@ class Tool:
         return self._outputs[arguments]
 
     def query_optional(self, names: Sequence[str]) -> list[Gpu]:
-        """Those of the fields that the driver knows. One that it does not know fails the whole query."""
+        """Queries these fields, leaving out those that the driver rejects."""
         while names:
             # With the UUID first, a row could pass for a process's.
             asked = (fields.INDEX, fields.UUID, *names)

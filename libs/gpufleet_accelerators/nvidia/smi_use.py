@@ -27,8 +27,8 @@ def _compute_apps(tool: Tool) -> compute_apps.Table | None:
 
 
 def _may_be_a_desktop(uuid: str, activity: Activity) -> bool:
-    """Only the XML, which is slow, says which processes draw."""
-    sizes = [each.memory_mib for each in (activity.processes or {}).get(uuid, []) if each]
+    """Whether to read the slow XML, which alone says which processes are graphical."""
+    sizes = [process.memory_mib for process in (activity.processes or {}).get(uuid, []) if process]
     if not sizes:
         return activity.used_mib.get(uuid, 0) > unlisted.RESERVE_MIB
     return any(size and size < programs.WINDOW_MIB for size in sizes)
@@ -36,12 +36,12 @@ def _may_be_a_desktop(uuid: str, activity: Activity) -> bool:
 
 def _add_xml(activity: Activity, gpu: Gpu, described: Gpu) -> None:
     if gpu.slices and described.slices and len(gpu.slices) == len(described.slices):
-        for part, told in zip(gpu.slices, described.slices, strict=True):
-            activity.slice_pids[part.uuid], activity.used_mib[part.uuid] = told.pids, told.used_mib or 0
+        for part, details in zip(gpu.slices, described.slices, strict=True):
+            activity.slice_pids[part.uuid], activity.used_mib[part.uuid] = details.pids, details.used_mib or 0
     if activity.processes is not None and gpu.uuid:
-        contexts = {each.pid: each.context for each in described.processes}
+        contexts = {process.pid: process.context for process in described.processes}
         computing = activity.processes.get(gpu.uuid, [])
         activity.processes[gpu.uuid] = [
-            *(each and each._replace(context=contexts.get(each.pid, "")) for each in computing),
-            *(each for each in described.processes if each.context == "G"),
+            *(process and process._replace(context=contexts.get(process.pid, "")) for process in computing),
+            *(process for process in described.processes if process.context == "G"),
         ]

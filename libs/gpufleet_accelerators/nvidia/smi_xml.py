@@ -60,9 +60,11 @@ def _gpu(element: ElementTree.Element, index: int, driver: str) -> Gpu:
     if _text(element, "gpu_reset_status/reset_required") == "Yes":
         words[fields.RECOVERY_ACTION] = "Reset"
     processes = [
-        Process(pid, _text(each, "process_name"), number(_text(each, "used_memory")), _text(each, "type"))
-        for each in element.iterfind("processes/process_info")
-        if (pid := number(_text(each, "pid")))
+        Process(
+            pid, _text(process, "process_name"), number(_text(process, "used_memory")), _text(process, "type")
+        )
+        for process in element.iterfind("processes/process_info")
+        if (pid := number(_text(process, "pid")))
     ]
     return Gpu(words, _slices(element), processes)
 
@@ -76,11 +78,11 @@ def _slices(gpu: ElementTree.Element) -> list[Slice]:
         Slice(
             uuid="",
             profile=None,
-            memory_mib=number(_text(each, "fb_memory_usage/total")),
-            pids=pids.get(_instance(each), []),
-            used_mib=number(_text(each, "fb_memory_usage/used")),
+            memory_mib=number(_text(part, "fb_memory_usage/total")),
+            pids=pids.get(_instance(part), []),
+            used_mib=number(_text(part, "fb_memory_usage/used")),
         )
-        for each in gpu.iterfind("mig_devices/mig_device")
+        for part in gpu.iterfind("mig_devices/mig_device")
     ]
 
 
@@ -89,9 +91,9 @@ def _instance(element: ElementTree.Element) -> tuple[int | None, ...]:
 
 
 def _uncorrected_errors(element: ElementTree.Element) -> str:
-    counters = [each for each in element.iterfind("ecc_errors/volatile/*") if "uncorr" in each.tag]
+    counters = [counter for counter in element.iterfind("ecc_errors/volatile/*") if "uncorr" in counter.tag]
     counters += element.iterfind("ecc_errors/volatile/double_bit/total")
-    counts = [count for each in counters if (count := number(_text(each, "."))) is not None]
+    counts = [count for counter in counters if (count := number(_text(counter, "."))) is not None]
     return str(sum(counts)) if counts else "N/A"
 
 

@@ -7,11 +7,14 @@ from gpufleet.common.v1.accelerator_pb2 import GpuDriver
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
 from gpufleet_accelerators import pci
 from gpufleet_accelerators.nvidia import fields, records, xid_log
-from gpufleet_accelerators.nvidia.census import Device
+from gpufleet_accelerators.nvidia.devices import Device
 
 
 class Failure(enum.Enum):
-    """Each with the log's words for it. The last follows most of the others, and tells least."""
+    """A reason why the driver could not start a card. Each value is a pattern for its log message.
+
+    The most specific comes first, and the last is also logged after most of the others.
+    """
 
     NEEDS_OPEN_MODULE = r"requires use of the NVIDIA open kernel modules"
     NEEDS_PROPRIETARY_MODULE = r"not supported by open|does not include the required GPU"
@@ -20,14 +23,14 @@ class Failure(enum.Enum):
     INIT = r"RmInitAdapter failed"
 
 
-# The PCI core's word on a card's three memory regions. It may find room at a second try.
+# The PCI core's log lines about a card's three memory regions. A second attempt may succeed.
 _ASSIGNMENT = re.compile(
     r"\bpci (?P<card>[0-9a-f:.]+): BAR (?P<bar>[013])\b(?=.*\[mem).*(?P<outcome>failed to assign|assigned)"
 )
 # Old drivers give no address.
 _MINOR = re.compile(r"rm_init_adapter failed for device bearing minor number ([0-9]{1,3})\b")
 LINES = re.compile(
-    rf"NVRM: .*({'|'.join(each.value for each in Failure)}|{_MINOR.pattern})|{_ASSIGNMENT.pattern}"
+    rf"NVRM: .*({'|'.join(failure.value for failure in Failure)}|{_MINOR.pattern})|{_ASSIGNMENT.pattern}"
 )
 _BAR_ADDRESS = re.compile(r"\(PCI:([0-9a-fA-F:.]+)\)")
 # Blackwell and all that is newer.
@@ -70,7 +73,7 @@ _PROBLEMS = {
 
 
 def parse(lines: list[str]) -> dict[str, Failure]:
-    """By address, or else by minor number, the most telling failure since the driver was last loaded."""
+    """The most specific failure of each card since the driver was last loaded, by address or minor number."""
     failures: dict[str, set[Failure]] = {}
     # The driver probes its cards before it announces itself, so these belong to the load that follows.
     at_probe: dict[str, set[Failure]] = {}
@@ -90,12 +93,14 @@ def parse(lines: list[str]) -> dict[str, Failure]:
                     at_probe.setdefault(address, set()).add(failure)
     for card in _with_unassigned_bar(lines):
         failures.setdefault(card, set()).add(Failure.BAR)
-    return {address: next(each for each in Failure if each in seen) for address, seen in failures.items()}
+    return {
+        address: next(failure for failure in Failure if failure in seen) for address, seen in failures.items()
+    }
 
 
 def _with_unassigned_bar(lines: list[str]) -> set[str]:
-    told = filter(None, map(_ASSIGNMENT.search, lines))
-    outcomes = {(pci.normal_address(each["card"]), each["bar"]): each["outcome"] for each in told}
+    matches = filter(None, map(_ASSIGNMENT.search, lines))
+    outcomes = {(pci.normal_address(match["card"]), match["bar"]): match["outcome"] for match in matches}
     return {card for (card, _), outcome in outcomes.items() if card and outcome != "assigned"}
 
 

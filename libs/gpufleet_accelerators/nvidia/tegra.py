@@ -1,4 +1,4 @@
-"""Jetson boards, whose GPU is on no PCI bus before Thor, and which may have no nvidia-smi."""
+"""Detects Jetson boards, whose GPU is on no PCI bus before Thor, and which may have no nvidia-smi."""
 
 import re
 

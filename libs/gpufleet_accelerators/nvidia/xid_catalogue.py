@@ -6,6 +6,8 @@ from gpufleet_accelerators.nvidia.xid_log import Xid
 
 
 class Action(enum.Enum):
+    """What NVIDIA advises after an Xid."""
+
     IGNORE = enum.auto()
     RESTART_APP = enum.auto()
     # The catalogue says to restart the application, though it is the memory that failed.

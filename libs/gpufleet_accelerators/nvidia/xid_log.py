@@ -15,6 +15,8 @@ GPU = re.compile(r"NVRM: (The NVIDIA GPU|GPU at|GPU) (?:PCI:)?([0-9a-fA-F]+:[0-9
 
 @dataclass(frozen=True)
 class Xid:
+    """One Xid or SXid message in the kernel log."""
+
     address: str
     number: int
     text: str = ""

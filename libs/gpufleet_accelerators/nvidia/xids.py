@@ -1,4 +1,4 @@
-"""Turns logged Xids into problems and faults, and lets old ones go."""
+"""Turns logged Xids into problems and faults, and expires old ones."""
 
 import re
 from collections import defaultdict
@@ -9,7 +9,7 @@ from gpufleet_accelerators import problems
 from gpufleet_accelerators.findings import Findings, LoggedFault
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.nvidia import faults, fields
-from gpufleet_accelerators.nvidia.census import Device, State
+from gpufleet_accelerators.nvidia.devices import Device, State
 from gpufleet_accelerators.nvidia.xid_catalogue import Action, action_for
 from gpufleet_accelerators.nvidia.xid_log import Xid
 
@@ -56,7 +56,7 @@ def check(machine: Machine, findings: Findings, devices: list[Device], xids: lis
 
 
 def _span(device: Device) -> float:
-    if device.state is not State.ANSWERS:
+    if device.state is not State.RESPONDING:
         return float("inf")
     return _SECONDS_IF_RECOVERED if device.gpu.text(fields.RECOVERY_ACTION) == "None" else _SECONDS_IF_UNKNOWN
 
@@ -78,7 +78,10 @@ def _of_gpu(device: Device, xids: list[Xid]) -> Iterator[Problem]:
 
 
 def _faults(device: Device, xids: list[Xid], uptime: int | None) -> Iterator[LoggedFault]:
-    """One failure logs many Xids. It is over after a quiet spell, or when the driver says so."""
+    """Groups Xids into faults, since one failure logs many.
+
+    A fault ends after a quiet period or a recovery.
+    """
     bursts: list[list[Xid]] = [[]]
     for xid in xids:
         if _recovery_action(xid) == "None":

@@ -22,6 +22,8 @@ _READERS: dict[str, Callable[[Machine, Sequence[Accelerator]], list[AcceleratorR
 
 
 class HardwareMeter:
+    """Takes readings from real hardware."""
+
     def __init__(self, settings: Settings) -> None:
         seconds = min(settings.tool_seconds, TOOL_SECONDS)
         self._settings = dataclasses.replace(settings, tool_seconds=seconds)

@@ -1,4 +1,4 @@
-"""AMD's readings, all from sysfs. It tells of whole cards only."""
+"""AMD's readings, from sysfs. They are for whole cards only."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,9 +12,11 @@ from gpufleet_accelerators.readings import hwmon, plausible
 
 def read(machine: Machine, accelerators: Sequence[Accelerator]) -> list[AcceleratorReading]:
     """A split card's temperature and power stand under its first partition, so that sums stay right."""
-    parts = Counter(each.pci_address for each in accelerators)
+    parts = Counter(accelerator.pci_address for accelerator in accelerators)
     readings = []
-    for card in (each for each in accelerators if each.pci_address and not each.partition):
+    for card in (
+        accelerator for accelerator in accelerators if accelerator.pci_address and not accelerator.partition
+    ):
         readings.append(hwmon.of_card(machine, card))
         if parts[card.pci_address] == 1:
             readings[-1].MergeFrom(_load(machine, card))

@@ -10,7 +10,7 @@ from gpufleet_accelerators.readings import plausible
 
 
 def read(machine: Machine, accelerators: Sequence[Accelerator]) -> list[AcceleratorReading]:
-    return [of_card(machine, each) for each in accelerators if each.pci_address]
+    return [of_card(machine, card) for card in accelerators if card.pci_address]
 
 
 def of_card(machine: Machine, card: Accelerator) -> AcceleratorReading:

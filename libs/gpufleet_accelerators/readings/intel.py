@@ -1,4 +1,4 @@
-"""Gaudi's readings come from hl-smi. Without it, and for Intel's GPUs, there are the kernel's sensors."""
+"""Intel's readings: from hl-smi for Gaudi, and otherwise from the kernel's sensors."""
 
 from collections.abc import Sequence
 
@@ -11,8 +11,10 @@ COLUMNS = ("uuid", "utilization.aip", "memory.used", "temperature.aip", "power.d
 
 
 def read(machine: Machine, accelerators: Sequence[Accelerator]) -> list[AcceleratorReading]:
-    modules = [each for each in accelerators if not each.render_node]
+    modules = [accelerator for accelerator in accelerators if not accelerator.render_node]
     output = machine.run("hl-smi", "-Q", ",".join(COLUMNS), "-f", "csv") if modules else None
-    told = table.parse(output.stdout, COLUMNS, modules) if output and not output.failure else []
-    known = {each.accelerator_id for each in told}
-    return told + hwmon.read(machine, [each for each in accelerators if each.id not in known])
+    from_tool = table.parse(output.stdout, COLUMNS, modules) if output and not output.failure else []
+    known = {reading.accelerator_id for reading in from_tool}
+    return from_tool + hwmon.read(
+        machine, [accelerator for accelerator in accelerators if accelerator.id not in known]
+    )

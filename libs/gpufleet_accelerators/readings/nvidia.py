@@ -8,7 +8,7 @@ from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.readings_pb2 import AcceleratorReading
 from gpufleet_accelerators.children import Output
 from gpufleet_accelerators.machine import Machine
-from gpufleet_accelerators.nvidia import asking, nvml, smi_tool
+from gpufleet_accelerators.nvidia import nvml, query, smi_tool
 from gpufleet_accelerators.readings import table
 
 COLUMNS = ("uuid", "utilization.gpu", "memory.used", "temperature.gpu", "power.draw")
@@ -28,7 +28,7 @@ def read(machine: Machine, accelerators: Sequence[Accelerator]) -> list[Accelera
 def _attempts(machine: Machine) -> Iterator[Output | None]:
     users = [machine.settings.probe_user]
     if machine.is_wsl and os.geteuid() == 0 and not machine.settings.probe_user:
-        users += dict.fromkeys(asking.ordinary_users(machine))
+        users += dict.fromkeys(query.ordinary_users(machine))
     for user in users:
         yield machine.run_with_library(nvml.LIBRARY, _SCRIPT, user)
         yield machine.run(smi_tool.TOOL, f"--query-gpu={','.join(COLUMNS)}", "--format=csv", user=user)

@@ -1,4 +1,4 @@
-"""Runs as a child, with the path of libnvidia-ml as its argument, and prints readings as nvidia-smi does.
+"""A script that prints NVML's readings as nvidia-smi does, given the path of libnvidia-ml.
 
 It imports nothing of gpufleet, which would cost more than the readings.
 """

@@ -1,4 +1,4 @@
-"""Sensors that are off or gone give numbers such as 511 degrees or 65535 percent. Those are unknown."""
+"""Drops implausible readings, such as the 511 degrees or 65535 percent of a sensor that is off."""
 
 from gpufleet.common.v1.readings_pb2 import AcceleratorReading
 

@@ -12,7 +12,7 @@ _NUMBER = re.compile(r"(-?[0-9]{1,9}(?:\.[0-9]{1,9})?) ?(?:%|MiB|C|W)?")
 
 def parse(text: str, columns: Sequence[str], accelerators: Sequence[Accelerator]) -> list[AcceleratorReading]:
     """`columns` are the tool's names for the UUID, utilisation, memory, temperature and power."""
-    ids = {each.hardware_id: each.id for each in accelerators if each.hardware_id}
+    ids = {accelerator.hardware_id: accelerator.id for accelerator in accelerators if accelerator.hardware_id}
     header: list[str] = []
     readings = {}
     for line in text.splitlines():

@@ -6,7 +6,7 @@
 import os
 from collections.abc import Iterator
 
-# At a few microseconds each, more would not fit the shim's share of a core.
+# At a few microseconds each, more would not fit the shim's CPU budget.
 MAX_DESCRIPTORS = 50_000
 
 # The device node, the pid and the descriptor's number.

@@ -1,4 +1,4 @@
-"""Use by open device nodes, for drivers that keep no list of their processes."""
+"""Finds the users of an accelerator by its open device nodes, for drivers that do not list processes."""
 
 from collections.abc import Callable, Mapping, Sequence
 

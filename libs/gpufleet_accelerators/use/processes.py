@@ -19,6 +19,8 @@ _HOST_NAMESPACE = "pid:[4026531836]"
 
 
 class Process(NamedTuple):
+    """A process as a driver lists it."""
+
     # Zero for one in a pid namespace that the reader cannot see into.
     pid: int
     # As the driver gives it, perhaps with a path and arguments.
@@ -39,7 +41,9 @@ class Processes:
 
     def holders(self, listed: Iterable[Process]) -> list[Holder]:
         """Those that compute, in order of pid."""
-        distinct = {each.pid: each for each in sorted(listed, key=lambda each: each.pid)}.values()
+        distinct = {
+            process.pid: process for process in sorted(listed, key=lambda process: process.pid)
+        }.values()
         return list(itertools.islice(filter(None, map(self._holder, distinct)), MAX_HOLDERS))
 
     def _holder(self, process: Process) -> Holder | None:

@@ -1,4 +1,4 @@
-"""Names a program, and tells those that hold an accelerator without computing on it."""
+"""Recognizes bystanders: programs such as desktops and monitors, which open a GPU without computing."""
 
 import re
 from collections.abc import Sequence
@@ -46,7 +46,10 @@ def short_name(command: str) -> str:
 
 
 def is_bystander(commands: Sequence[str], memory_mib: int | None = None, context: str = "") -> bool:
-    """`commands` are one process's names. `context` is `C`, `G` or `C+G`, for compute and graphics."""
+    """Whether a process has the GPU open without computing on it.
+
+    `commands` are the process's names. `context` is `C`, `G` or `C+G`, for compute and graphics.
+    """
     names = list(map(short_name, commands))
     if any(name[:_COMM_LENGTH] in _BYSTANDERS for name in names):
         return (memory_mib or 0) < DISPLAY_MIB
@@ -64,7 +67,7 @@ def is_bystander(commands: Sequence[str], memory_mib: int | None = None, context
 
 
 def anonymous(command: str) -> str:
-    """A name for a capture, which tells nothing and is judged as the command is."""
+    """A name for a capture that hides the command, but is classified the same way."""
     name = short_name(command)
     if name[:_COMM_LENGTH] in _BYSTANDERS:
         return _BYSTANDER

@@ -159,7 +159,7 @@ def test_kernel_log(name):
 def test_real_drivers_know_every_field_that_is_asked(name):
     text, _, _ = load(name)
     [gpu], _ = smi_text.query(text, fields.IDENTITY)
-    assert gpu.words.keys() >= {*fields.IDENTITY, *fields.DETAIL, *fields.RECENT}
+    assert gpu.raw.keys() >= {*fields.IDENTITY, *fields.DETAIL, *fields.RECENT}
 
 
 def test_xml_supplies_the_health_that_a_query_lacks(tree):

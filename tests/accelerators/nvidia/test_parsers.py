@@ -38,7 +38,7 @@ def test_debris_gives_only_well_formed_facts(text):
     links, _ = smi_text.matrix(text)
     assert all(one < other for one, other in links)
     assert all(gpu.slices is not None for gpu in smi_text.listing(text))
-    assert all(len(gpu.words) <= 6 for gpu in smi_text.query(text, fields.IDENTITY)[0])
+    assert all(len(gpu.raw) <= 6 for gpu in smi_text.query(text, fields.IDENTITY)[0])
     assert all(pci.normal_address(xid.address) == xid.address for xid in xid_log.parse(text.splitlines()))
     assert all(pci.normal_address(each) == each for each in start_failures.parse(text.splitlines()))
     assert all(gpu.number(fields.NVLINKS_UP) is not None for gpu in smi_text.nvlinks(text))

@@ -1,4 +1,4 @@
-"""Chooses who is asked, NVML or nvidia-smi, and as which user."""
+"""Queries NVML, falls back to nvidia-smi, and chooses the user who runs them."""
 
 import contextlib
 import os
@@ -32,25 +32,25 @@ def _ask_as(machine: Machine, user: str | None) -> Answer | None:
     library = nvml.ask(machine, user)
     if library and _identifies_all(library):
         return library
-    best = max(filter(None, (smi.ask(machine, user), library)), key=_worth, default=None)
+    best = max(filter(None, (smi.ask(machine, user), library)), key=_usefulness, default=None)
     if best and library and library.output.timed_out:
-        # The tool's facts do not undo the hang: the container toolkit calls the same library.
+        # The hang is still reported, since the container toolkit calls the same library.
         best.output = library.output
     return best
 
 
 def _identifies_all(answer: Answer) -> bool:
     gpus = [gpu for gpu in answer.gpus if gpu.has_handle]
-    return bool(gpus) and all(gpu.words.keys() >= set(fields.IDENTITY) for gpu in gpus)
+    return bool(gpus) and all(gpu.raw.keys() >= set(fields.IDENTITY) for gpu in gpus)
 
 
-def _worth(answer: Answer) -> tuple[bool, ...]:
+def _usefulness(answer: Answer) -> tuple[bool, ...]:
     is_explained = failures.condition(answer.output) is not None
     return answer.reached_a_gpu, answer.output.timed_out, bool(answer.gpus), is_explained
 
 
 def ordinary_users(machine: Machine) -> Iterator[str]:
-    """Who may have installed the shim, likeliest first."""
+    """The non-root users who may have installed the shim, likeliest first."""
     default = re.search(r"(?m)^[ \t]*default[ \t]*=[ \t]*\"?([\w.-]+)", machine.read("etc/wsl.conf") or "")
     candidates = (
         os.environ.get("SUDO_USER"),

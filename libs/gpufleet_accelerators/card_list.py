@@ -1,4 +1,4 @@
-"""One driver's devices. The kernel lists them, and the vendor's tool fills in what the kernel left out."""
+"""Lists one driver's devices from the kernel, and fills in details from the vendor's tool."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,16 +16,20 @@ from gpufleet_accelerators.tools import Answer, Tool
 
 @dataclass(frozen=True)
 class Driver:
+    """A kernel driver, with the advice to give when it is missing or its devices are closed."""
+
     # The kernel module behind each name that the driver goes by on the PCI bus. The usual one is first.
     modules: dict[str, str]
-    # How to get the driver, and how to be let in to its device nodes.
+    # How to install the driver, and how to get access to its device nodes.
     install: str
-    admit: str
+    access_fix: str
     ids_are_render_nodes: bool = False
 
 
 @dataclass
 class Card:
+    """An accelerator together with its PCI device and its folder in sysfs."""
+
     accelerator: Accelerator
     device: PciDevice | None
     has_driver: bool
@@ -38,8 +42,11 @@ class Card:
         return f"The {self.accelerator.name or 'accelerator'}{f' at {address}' if address else ''}"
 
 
-class Roster:
-    """Add the kernel's cards, `consult` the tool, `settle`, and only then report problems of a card."""
+class CardList:
+    """The cards of one driver, while a probe builds their list.
+
+    `add` the kernel's cards, then `ask_tool`, then `finalize`. Report a card's problems only after that.
+    """
 
     def __init__(self, machine: Machine, findings: Findings, driver: Driver) -> None:
         self.machine = machine
@@ -51,7 +58,7 @@ class Roster:
         self._tool_problem: Problem | None = None
 
     @property
-    def driven(self) -> list[Card]:
+    def with_driver(self) -> list[Card]:
         return [card for card in self.cards if card.has_driver]
 
     def add(self, accelerator: Accelerator, device: PciDevice | None, folder: str | None = None) -> Card:
@@ -67,43 +74,43 @@ class Roster:
         self.findings.accelerators.append(accelerator)
         return self.cards[-1]
 
-    def consult(self, tool: Tool) -> None:
-        self.take(tool, tool.ask(self.machine))
+    def ask_tool(self, tool: Tool) -> None:
+        self.merge_answer(tool, tool.ask(self.machine))
 
-    def take(self, tool: Tool, answer: Answer | None) -> None:
-        expected = len(self.driven)
+    def merge_answer(self, tool: Tool, answer: Answer | None) -> None:
+        expected = len(self.with_driver)
         self._kernel_lists_cards = bool(self.cards)
         if answer is None:
-            if any(card.accelerator.allocatable for card in self.driven):
+            if any(card.accelerator.allocatable for card in self.with_driver):
                 self._tool_problem = problems.tool_missing(tool.name, tool.unknown, tool.install)
             return
         if answer.listing:
             self._tool_version = answer.listing.driver_version
             self._merge(answer.listing.accelerators)
-        lacks_driver = self.cards and not self.driven
+        lacks_driver = self.cards and not self.with_driver
         lacks_cards = not self.cards and pci.is_visible(self.machine) and answer.finds_no_devices
         if lacks_driver or lacks_cards:
             return
         if answer.is_denied:
             message = f"{tool.name} may not open the devices."
-            self._tool_problem = problems.permission_denied(message, self._driver.admit)
+            self._tool_problem = problems.permission_denied(message, self._driver.access_fix)
         else:
             self._tool_problem = answer.failure(expected)
 
-    def settle(self, shared_nodes: Sequence[str] = ()) -> None:
+    def finalize(self, shared_nodes: Sequence[str] = ()) -> None:
         """Makes the ids final, and reports the driver and whatever keeps a card from working."""
         self._name_from_pci_list()
         serials = Counter(card.accelerator.hardware_id for card in self.cards)
         for position, card in enumerate(self.cards):
-            each = card.accelerator
-            if serials[each.hardware_id] > 1:
-                each.ClearField("hardware_id")
-            each.id = self._id_of(each, position)
-            if each.memory_mib and not each.nominal_memory_gb:
-                each.MergeFrom(Accelerator(nominal_memory_gb=sizes.nominal_gb(each.memory_mib)))
+            accelerator = card.accelerator
+            if serials[accelerator.hardware_id] > 1:
+                accelerator.ClearField("hardware_id")
+            accelerator.id = self._id_of(accelerator, position)
+            if accelerator.memory_mib and not accelerator.nominal_memory_gb:
+                accelerator.MergeFrom(Accelerator(nominal_memory_gb=sizes.nominal_gb(accelerator.memory_mib)))
             if not card.has_driver:
                 self.report(self._lack_of_driver(card), card)
-                each.allocatable = False
+                accelerator.allocatable = False
         if self.cards:
             self.findings.driver = self._describe_driver() or self.findings.driver
             self.findings.lists_all = self._kernel_lists_cards
@@ -113,7 +120,7 @@ class Roster:
 
     def report(self, problem: Problem, card: Card) -> None:
         if card.accelerator.integrated and not card.accelerator.allocatable:
-            # It would take no work anyway, so the host is none the worse.
+            # It cannot be allocated anyway, so its problem does not affect the host's health.
             problem.severity = SEVERITY_INFO
         self.findings.report(problem, card.accelerator)
 
@@ -129,16 +136,16 @@ class Roster:
 
     def _merge(self, rows: list[Accelerator]) -> None:
         unmatched = list(self.cards)
-        strangers = []
+        unidentified = []
         for row in rows:
             if card := next((card for card in self.cards if _is_same(card.accelerator, row)), None):
                 _fill_in(card, row)
                 unmatched = [other for other in unmatched if other is not card]
             elif unmatched:
-                strangers.append(row)
+                unidentified.append(row)
             else:
                 self.add(row, None)
-        for row in strangers:
+        for row in unidentified:
             candidates = [card for card in unmatched if _could_be_same(card.accelerator, row)]
             if not candidates:
                 self.add(row, None)
@@ -148,11 +155,11 @@ class Roster:
     def _name_from_pci_list(self) -> None:
         # The list is large, and a desktop should not read it on every pass just for its display.
         gpus = (card.accelerator for card in self.cards if not card.accelerator.integrated)
-        nameless = [each for each in gpus if each.pci_id and not each.name and not each.product]
-        products = {key: pci_names.product(self.machine, key) for key in {each.pci_id for each in nameless}}
-        for each in nameless:
-            if product := products[each.pci_id]:
-                each.MergeFrom(Accelerator(product=product, name=short_name(product, each.vendor)))
+        nameless = [gpu for gpu in gpus if gpu.pci_id and not gpu.name and not gpu.product]
+        products = {key: pci_names.product(self.machine, key) for key in {gpu.pci_id for gpu in nameless}}
+        for gpu in nameless:
+            if product := products[gpu.pci_id]:
+                gpu.MergeFrom(Accelerator(product=product, name=short_name(product, gpu.vendor)))
 
     def _id_of(self, accelerator: Accelerator, position: int) -> str:
         address = accelerator.pci_address
@@ -163,11 +170,11 @@ class Roster:
         return usual or address or accelerator.hardware_id or f"{self.findings.vendor}-{number}"
 
     def _describe_driver(self) -> GpuDriver | None:
-        bound = (card.device.driver or "" for card in self.driven if card.device)
+        bound = (card.device.driver or "" for card in self.with_driver if card.device)
         names = [*filter(self._driver.modules.__contains__, bound), *self._driver.modules]
         module = self._driver.modules[names[0]]
         version = values.text(self.machine.read(f"sys/module/{module}/version")) or self._tool_version
-        if not (self.driven or version):
+        if not (self.with_driver or version):
             return None
         return GpuDriver(vendor=self.findings.vendor, module=module, version=version)
 
@@ -188,7 +195,7 @@ class Roster:
         def denial(nodes: Sequence[str]) -> Problem | None:
             node = next((node for node in nodes if self.machine.is_denied(node[1:], write=True)), None)
             message = f"This user may not open {node}."
-            return problems.permission_denied(message, self._driver.admit) if node else None
+            return problems.permission_denied(message, self._driver.access_fix) if node else None
 
         usable = [card for card in self.cards if card.accelerator.allocatable]
         if usable and (problem := denial(shared_nodes)):
@@ -214,7 +221,7 @@ def _could_be_same(known: Accelerator, row: Accelerator) -> bool:
 
 
 def _fill_in(card: Card, row: Accelerator) -> None:
-    """The kernel's word stands."""
+    """Adds the tool's facts to a card. Where they differ, the kernel's are kept."""
     if card.device and card.device.driver is None:
         card.has_driver = True
     known = card.accelerator
