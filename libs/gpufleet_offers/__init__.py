@@ -1,1 +1,1 @@
-"""GPU specs, and the offers that satisfy them."""
+"""Parses GPU specs, finds the offers that satisfy them, and selects accelerators on a host."""

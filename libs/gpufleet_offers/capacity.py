@@ -27,9 +27,9 @@ class Capacity(NamedTuple):
     idle: int
     # The ranks of the idle accelerators that are not healthy, best first.
     impaired_ranks: tuple[HealthRank, ...]
-    # They are handed out in multiples of this.
+    # Accelerators are handed out in multiples of this.
     group: int
-    # Why none can be had, whatever is asked.
+    # Why none is available to any request. Empty if there is no such reason.
     obstacle: str
     # A request must tolerate each of these.
     taints: tuple[str, ...]
@@ -37,7 +37,7 @@ class Capacity(NamedTuple):
     free_shares: int | None
     simulated: bool
     platform: Platform
-    # From here on, 0 is unknown.
+    # In the fields below, 0 means unknown.
     gpu_memory_mib: int
     # The CPUs and memory that come with all of these accelerators.
     cpus: int
@@ -96,7 +96,7 @@ def capacities(instance: Instance) -> Iterator[Capacity]:
 
 
 def group_size(instance: Instance, of_kind: list[Device], host_devices: list[Device]) -> int:
-    """Devices of one kind are handed out in multiples of this."""
+    """The size of the groups in which devices of one kind are handed out."""
     if any(device.accelerator.whole_host_only for device in of_kind):
         return len(of_kind)
     if not instance.blocks:

@@ -1,4 +1,7 @@
-"""Which accelerators of one instance a request gets. The shim decides by it, and the inventory foresees."""
+"""Selects the accelerators that a request gets on one instance.
+
+The shim calls it to decide, and the inventory calls it to predict what the shim will decide.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -14,12 +17,12 @@ from gpufleet_rpc import errors
 from gpufleet_rpc.errors import quoted
 
 MAX_IDS = 256
-_MOST_REASONS = 4
+_MAX_REASONS = 4
 _OWN, _PREFERRED, _OTHER = range(3)
 
 
 def spec_of(request: GpuRequest) -> GpuSpec:
-    """Raises for a request that no host could satisfy."""
+    """Parses a request's GPU spec. Raises if no host could ever satisfy the request."""
     if request.all and request.accelerator_ids:
         raise errors.InvalidArgumentError("Ask for all accelerators or for some by id, not both.")
     if len(request.accelerator_ids) > MAX_IDS:
@@ -39,7 +42,7 @@ def choose(
     unread: Collection[str] = (),
     preferred: Collection[str] = (),
 ) -> list[Accelerator]:
-    """Chooses the accelerators for a request, or raises why there are none.
+    """Chooses the accelerators for a request, or raises an error that says why it does not fit.
 
     `own` count as idle and go first. `preferred` go next, if they are idle and fit. `taken` are never
     chosen, nor are `unread`, which may no longer be idle.
@@ -50,7 +53,7 @@ def choose(
         chosen = host.named([name for name in request.accelerator_ids if not named(unheld, name)], spec)
     else:
         chosen = host.all(spec) if request.all else host.some(spec)
-    return [each.accelerator for each in chosen]
+    return [device.accelerator for device in chosen]
 
 
 def check_idle(instance: Instance, accelerator_ids: Collection[str], unread: Collection[str]) -> None:
@@ -58,17 +61,25 @@ def check_idle(instance: Instance, accelerator_ids: Collection[str], unread: Col
 
 
 def named(accelerators: Iterable[Accelerator], name: str) -> list[Accelerator]:
-    """By id, hardware id, index or device node. An index is shared by the vendors of a mixed host."""
-    return [each for each in accelerators if name and name in _names(each)]
+    """The accelerators with this id, hardware id, index or device node.
+
+    On a host with several vendors, an index can match more than one.
+    """
+    return [accelerator for accelerator in accelerators if name and name in _names(accelerator)]
 
 
 def open_to_all(accelerators: Iterable[Accelerator], request: GpuRequest) -> list[Accelerator]:
-    """The displays' GPUs that a request names by node alone, as for transcoding. Nobody holds them."""
+    """The integrated GPUs that a request names only by device node, as for transcoding.
+
+    They are never reserved, so any number of containers may use them.
+    """
     nodes = set() if request.spec else set(request.accelerator_ids)
     return [
-        each
-        for each in accelerators
-        if each.integrated and not each.allocatable and nodes.intersection(each.device_nodes)
+        accelerator
+        for accelerator in accelerators
+        if accelerator.integrated
+        and not accelerator.allocatable
+        and nodes.intersection(accelerator.device_nodes)
     ]
 
 
@@ -87,12 +98,14 @@ def one_named(accelerators: Iterable[Accelerator], name: str, host: str) -> Acce
 
 def _names(accelerator: Accelerator) -> tuple[str, ...]:
     index, nodes = str(accelerator.index) if accelerator.HasField("index") else "", accelerator.device_nodes
-    # Where the minor number is unknown, as under WSL2, the index stands for it.
+    # Where the minor number is unknown, as under WSL2, the index is used instead.
     usual = f"/dev/nvidia{index}" if index and accelerator.vendor == "nvidia" and not nodes else ""
     return accelerator.id, accelerator.hardware_id, index, usual, *nodes
 
 
 class _Host:
+    """One instance's devices, seen from one request."""
+
     def __init__(
         self,
         instance: Instance,
@@ -110,8 +123,9 @@ class _Host:
         self._devices = list(devices(instance))
 
     def named(self, names: Sequence[str], spec: GpuSpec) -> list[Device]:
-        of_vendor = [each for each in self._instance.info.accelerators if spec.vendor in ("", each.vendor)]
-        by_id = {each.accelerator.id: each for each in self._fitting(spec, by_id=True)}
+        accelerators = self._instance.info.accelerators
+        of_vendor = [accelerator for accelerator in accelerators if spec.vendor in ("", accelerator.vendor)]
+        by_id = {device.accelerator.id: device for device in self._fitting(spec, by_id=True)}
         wanted: dict[str, Device] = {}
         for name in names:
             accelerator = one_named(of_vendor, name, self._name)
@@ -123,69 +137,73 @@ class _Host:
         return self._exactly(list(wanted.values()))
 
     def all(self, spec: GpuSpec) -> list[Device]:
-        cordoned = {each.accelerator_id for each in self._instance.usage.accelerators if each.cordon_reason}
+        cordoned = {use.accelerator_id for use in self._instance.usage.accelerators if use.cordon_reason}
         fitting = self._fitting(spec)
         out_of_use = cordoned.difference(self._own).union(self._taken)
         usable = [
-            each for each in fitting if each.accelerator.allocatable and each.accelerator.id not in out_of_use
+            device
+            for device in fitting
+            if device.accelerator.allocatable and device.accelerator.id not in out_of_use
         ]
         if not usable:
             raise self._shortage("any", fitting)
-        [(vendor, _)] = Counter(each.kind.vendor for each in usable).most_common(1)
-        return self._exactly([each for each in usable if each.kind.vendor == vendor], in_groups=False)
+        [(vendor, _)] = Counter(device.kind.vendor for device in usable).most_common(1)
+        return self._exactly([device for device in usable if device.kind.vendor == vendor], in_groups=False)
 
     def some(self, spec: GpuSpec) -> list[Device]:
         fitting = self._fitting(spec)
         by_kind: dict[Kind, list[Device]] = defaultdict(list)
-        for each in fitting:
-            by_kind[each.kind].append(each)
+        for device in fitting:
+            by_kind[device.kind].append(device)
         options = []
-        for kind, alike in by_kind.items():
-            idle = sorted(filter(self._is_free, alike), key=self._precedence)
-            if counts := matching.allowed_counts(spec.count, self._group_size(alike), len(idle)):
-                # Its own, then preferred ones, sound ones, whole cards, and the smallest that will do.
+        for kind, of_kind in by_kind.items():
+            idle = sorted(filter(self._is_free, of_kind), key=self._precedence)
+            if counts := matching.allowed_counts(spec.count, self._group_size(of_kind), len(idle)):
+                # Prefer owned devices, then preferred ones, healthy ones, whole cards, and the least memory.
                 (best_tier, _), (worst_tier, health) = map(self._precedence, (idle[0], idle[counts[0] - 1]))
-                tiers = not self._owned(alike), worst_tier, best_tier
+                tiers = not self._owned(of_kind), worst_tier, best_tier
                 rank = tiers, health, bool(kind.profile), kind.nominal_memory_gb
                 options.append((rank, idle, counts[0]))
         if options:
             _, idle, count = min(options, key=lambda option: option[0])
             return self._exactly(self._closest(idle, count), in_groups=False)
-        sizes = {self._group_size(alike) for alike in by_kind.values()}
+        sizes = {self._group_size(of_kind) for of_kind in by_kind.values()}
         if sizes and not any(matching.allowed_counts(spec.count, size, MAX_IDS) for size in sizes):
             raise self._wrong_group(min(sizes))
         raise self._shortage(spec.count.in_words() + (" of one model" if len(by_kind) > 1 else ""), fitting)
 
     def check_idle(self, ids: Collection[str]) -> None:
-        wanted = [each for each in self._devices if each.accelerator.id in ids]
+        wanted = [device for device in self._devices if device.accelerator.id in ids]
         if len(wanted) < len(ids) or not all(map(self._is_free, wanted)):
             raise self._shortage(str(len(ids)), wanted)
 
     def _precedence(self, device: Device) -> tuple[int, int]:
-        """Its tier, and its health within that. The lowest goes first."""
+        """The device's sort key: its tier, then its health rank. The lowest is chosen first."""
         if device.accelerator.id in self._own:
             return _OWN, 0
         return _PREFERRED if device.accelerator.id in self._preferred else _OTHER, device.health_rank
 
     def _closest(self, idle: list[Device], count: int) -> list[Device]:
-        """`idle` is in order of precedence. Links decide only among those that are equal in it."""
+        """The best-connected `count` devices. `idle` is sorted by precedence, and links only break ties."""
         last = self._precedence(idle[count - 1])
-        pool = [each for each in idle if self._precedence(each) <= last]
-        fixed = [number for number, each in enumerate(pool) if self._precedence(each) < last]
-        matrix = topology.link_scores([each.accelerator.id for each in pool], self._instance.info.links)
+        pool = [device for device in idle if self._precedence(device) <= last]
+        fixed = [number for number, device in enumerate(pool) if self._precedence(device) < last]
+        matrix = topology.link_scores([device.accelerator.id for device in pool], self._instance.info.links)
         return sorted(
-            (pool[each] for each in topology.best_connected(matrix, count, fixed)), key=self._devices.index
+            (pool[number] for number in topology.best_connected(matrix, count, fixed)),
+            key=self._devices.index,
         )
 
     def _exactly(self, wanted: list[Device], *, in_groups: bool = True) -> list[Device]:
         if not all(map(self._is_free, wanted)):
             raise self._shortage(str(len(wanted)), wanted)
-        for kind, count in Counter(each.kind for each in wanted).items() if in_groups else ():
-            if count % (size := self._group_size([each for each in self._devices if each.kind == kind])):
+        for kind, count in Counter(device.kind for device in wanted).items() if in_groups else ():
+            size = self._group_size([device for device in self._devices if device.kind == kind])
+            if count % size:
                 raise self._wrong_group(size)
         # Devices that cannot be kept apart go together, whatever their models.
-        tied = {each.kind.vendor for each in wanted if each.accelerator.whole_host_only}
-        others = [each for each in self._devices if each.kind.vendor in tied and each not in wanted]
+        tied = {device.kind.vendor for device in wanted if device.accelerator.whole_host_only}
+        others = [device for device in self._devices if device.kind.vendor in tied and device not in wanted]
         if not all(map(self._is_free, others)):
             raise self._shortage("them all", wanted + others)
         return wanted + others
@@ -193,16 +211,16 @@ class _Host:
     def _fitting(self, spec: GpuSpec, *, by_id: bool = False) -> list[Device]:
         kinds = {
             kind
-            for kind in {each.kind for each in self._devices}
+            for kind in {device.kind for device in self._devices}
             if not matching.kind_misses(spec, kind._replace(display_only=False) if by_id else kind)
         }
-        return [each for each in self._devices if each.kind in kinds]
+        return [device for device in self._devices if device.kind in kinds]
 
-    def _group_size(self, alike: list[Device]) -> int:
-        return group_size(self._instance, alike, self._devices)
+    def _group_size(self, of_kind: list[Device]) -> int:
+        return group_size(self._instance, of_kind, self._devices)
 
     def _owned(self, among: list[Device]) -> list[Device]:
-        return [each for each in among if each.accelerator.id in self._own] if self._own else []
+        return [device for device in among if device.accelerator.id in self._own] if self._own else []
 
     def _is_free(self, device: Device) -> bool:
         accelerator = device.accelerator
@@ -216,17 +234,17 @@ class _Host:
     def _shortage(self, needed: str, among: list[Device]) -> errors.GpufleetError:
         if not among:
             return errors.ResourceExhaustedError(f"{self._name} has no supported accelerator of that kind.")
-        reasons = Counter(self._reason(each) for each in among if not self._is_free(each))
-        told = [f"{count} {reason}" for reason, count in reasons.most_common(_MOST_REASONS)]
-        told += ["and more"] if len(reasons) > _MOST_REASONS else []
+        reasons = Counter(self._reason(device) for device in among if not self._is_free(device))
+        summary = [f"{count} {reason}" for reason, count in reasons.most_common(_MAX_REASONS)]
+        summary += ["and more"] if len(reasons) > _MAX_REASONS else []
         return errors.ResourceExhaustedError(
             f"{self._name} has {len(among) - reasons.total()} idle of {len(among)}, and this needs {needed}"
-            + (f": {', '.join(told)}." if told else ".")
+            + (f": {', '.join(summary)}." if summary else ".")
         )
 
     def _reason(self, device: Device) -> str:
         usage, own_id = self._instance.usage, device.accelerator.id
-        use = next((each for each in usage.accelerators if each.accelerator_id == own_id), None)
+        use = next((entry for entry in usage.accelerators if entry.accelerator_id == own_id), None)
         if not device.accelerator.allocatable:
             return "unhealthy"
         if own_id in self._taken:

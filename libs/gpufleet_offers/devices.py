@@ -1,4 +1,4 @@
-"""The accelerators of an instance that can be offered, each with its kind, availability and health."""
+"""Lists an instance's accelerators that can be offered, each with its kind, availability and health."""
 
 import enum
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ class Device(NamedTuple):
 
 
 def devices(instance: Instance) -> Iterator[Device]:
-    """Leaves out cards that are split into slices, a display's integrated GPU, and what is unsupported."""
+    """The instance's devices, without split cards, a display's integrated GPU and unsupported hardware."""
     held = {use.accelerator_id for use in instance.usage.accelerators if use.holders}
     cordoned = {use.accelerator_id for use in instance.usage.accelerators if use.cordon_reason}
     is_host_cordoned = bool(instance.usage.cordon_reason)

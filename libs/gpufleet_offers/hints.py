@@ -1,4 +1,4 @@
-"""Hints for a request that nothing satisfies, such as the model that may have been meant."""
+"""Writes hints for a request that nothing satisfies, such as the model that may have been meant."""
 
 import difflib
 from collections.abc import Iterable, Iterator

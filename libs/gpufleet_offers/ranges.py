@@ -1,4 +1,4 @@
-"""Ranges of counts and sizes: `2`, `2..4`, `24GB..`, `..1TB`."""
+"""Parses ranges of counts and sizes: `2`, `2..4`, `24GB..`, `..1TB`."""
 
 import math
 import re

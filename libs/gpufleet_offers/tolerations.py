@@ -1,4 +1,4 @@
-"""Tolerations of Kubernetes node taints, spelt as `kubectl taint` spells a taint: `key=value:Effect`."""
+"""Parses and matches tolerations of Kubernetes taints, written as for `kubectl taint`: `key=value:Effect`."""
 
 import re
 from collections.abc import Iterable

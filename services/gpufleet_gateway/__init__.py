@@ -1,1 +1,1 @@
-"""The gateway: the inventory's API as JSON over HTTP. Internal."""
+"""The gateway, which serves the inventory's API as JSON over HTTP. This package is internal."""

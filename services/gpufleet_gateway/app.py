@@ -1,4 +1,4 @@
-"""The gateway's entry point."""
+"""Builds the gateway's HTTP application, and runs its server."""
 
 import asyncio
 import contextlib
@@ -30,18 +30,20 @@ from gpufleet_rpc.request_counts import RequestCounts
 from gpufleet_rpc.tls import ServerTls, Trust
 
 _GRACE_SECONDS = 3
-# The fastest. A listing repeats itself so much that a higher level gains little.
+# The fastest level. A listing repeats itself so much that a higher level gains little.
 _GZIP_LEVEL = 1
 
 
 @dataclass(frozen=True)
 class Config:
+    """Where the gateway listens, and how it reaches the inventory."""
+
     listen: Listen
     inventory: Address
     trust: Trust
-    # Beside IP addresses, localhost, this machine's name and the host in `listen`.
+    # Host names to accept besides IP addresses, localhost, this machine's name and the host in `listen`.
     allowed_hosts: tuple[str, ...] = ()
-    # The user's own certificate. Otherwise the one that the inventory keeps in the state folder.
+    # The user's own certificate. If None, the gateway uses the inventory's, from the state folder.
     own_tls: ServerTls | None = None
 
 
@@ -69,9 +71,9 @@ async def running(config: Config) -> AsyncIterator[TcpAddress]:
         server.config.load()
         server.config.ssl = tls.for_http() if tls else None
         sockets = listening.bind(address)
-        for each in sockets:
-            # The kernel drops a client that takes nothing for this long. It alone sees a slow one's progress.
-            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * limits.STALLED_SECONDS))
+        for sock in sockets:
+            # Only the kernel can tell a slow client from a stalled one, so it drops those that stall.
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * limits.STALLED_SECONDS))
         serving = asyncio.create_task(server.serve(sockets))
         try:
             yield TcpAddress(address.host, sockets[0].getsockname()[1])
@@ -94,7 +96,7 @@ def _tls(config: Config) -> ServerTls | None:
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """The process handles signals, as it may run other services too."""
+        """Leaves signals to the process, which may run other services too."""
         yield
 
 

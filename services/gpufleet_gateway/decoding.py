@@ -1,4 +1,4 @@
-"""From an HTTP request to a request message."""
+"""Converts an HTTP request to a protobuf request message."""
 
 import json
 from typing import Any
@@ -21,7 +21,7 @@ async def request_message(route: Route, request: Request) -> Message:
     if fields and not route.has_body:
         raise InvalidArgumentError("This route takes no body. Put its fields in the query string.")
     fields |= _query(route, request) | request.path_params
-    # A browser that reconnects says where it was in a header.
+    # A browser that reconnects sends its position in the stream as a header.
     if "last-event-id" in request.headers and "resume_token" in route.method.input_type.fields_by_name:
         fields["resume_token"] = request.headers["last-event-id"]
     try:
@@ -61,7 +61,10 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _query(route: Route, request: Request) -> dict[str, Any]:
-    """A parameter that is not known is refused, as ignoring a misspelt filter would list everything."""
+    """The fields in the query string.
+
+    An unknown parameter is refused, since ignoring a misspelt filter would list everything.
+    """
     known = {name: field for field in route.query_fields for name in (field.json_name, field.name)}
     fields: dict[str, Any] = {}
     for name, text in request.query_params.multi_items():

@@ -1,4 +1,4 @@
-"""From a reply to JSON. Converting is slow in Python, so each instance's JSON is remembered."""
+"""Converts a protobuf reply to JSON. That is slow in Python, so each instance's JSON is cached."""
 
 import asyncio
 import json
@@ -12,17 +12,17 @@ from google.protobuf.message import Message
 
 from gpufleet_rpc.json_form import to_dict
 
-MAX_REMEMBERED_BYTES = 256 * 2**20
-# Each takes half a millisecond, and a first listing must not hold up the watches.
-_CONVERSIONS_A_TURN = 10
+MAX_CACHE_BYTES = 256 * 2**20
+# A conversion takes half a millisecond, so a long listing yields to the event loop to let watches run.
+_CONVERSIONS_PER_YIELD = 10
 # An instance that was in no reply for this long may have been removed.
-UNASKED_SECONDS = 300.0
+MAX_IDLE_SECONDS = 300.0
 
 
-class _Remembered(NamedTuple):
+class _CacheEntry(NamedTuple):
     fingerprint: int | None = None
     text: bytes = b""
-    asked_at: float = 0
+    used_at: float = 0
 
 
 def dump(value: object) -> bytes:
@@ -30,12 +30,14 @@ def dump(value: object) -> bytes:
 
 
 class Encoder:
-    def __init__(self, max_bytes: int = MAX_REMEMBERED_BYTES) -> None:
-        self._remembered: OrderedDict[tuple[int, str], _Remembered] = OrderedDict()
-        self._room = max_bytes
+    """Encodes replies as JSON, with a least-recently-used cache of each resource's text."""
+
+    def __init__(self, max_bytes: int = MAX_CACHE_BYTES) -> None:
+        self._cache: OrderedDict[tuple[int, str], _CacheEntry] = OrderedDict()
+        self._free_bytes = max_bytes
 
     async def encode(self, reply: Message, view: int = 0) -> bytes:
-        """Empties the reply's lists of resources. Each view of a resource is remembered by itself."""
+        """Returns the reply as JSON, and empties its lists of resources. Each view is cached separately."""
         lists: list[bytes] = []
         names = [field.name for field, _ in reply.ListFields() if _is_list_of_resources(field)]
         for name in names:
@@ -47,35 +49,33 @@ class Encoder:
         return b"".join((b"{", *lists, dump(rest)[1:]))
 
     async def _resources(self, resources: Iterable[Message], view: int) -> list[bytes]:
-        texts, conversions, count_before = [], 0, len(self._remembered)
+        texts, conversions, count_before = [], 0, len(self._cache)
         for resource in resources:
             text, is_new = self._resource(resource, view)
             texts.append(text)
-            if is_new and (conversions := conversions + 1) % _CONVERSIONS_A_TURN == 0:
+            if is_new and (conversions := conversions + 1) % _CONVERSIONS_PER_YIELD == 0:
                 await asyncio.sleep(0)
-        # One out for each that is new, so that a stable fleet is kept however seldom it is listed.
-        long_ago = time.monotonic() - UNASKED_SECONDS
-        while (
-            len(self._remembered) > count_before and next(iter(self._remembered.values())).asked_at < long_ago
-        ):
-            self._forget_oldest()
+        # Evict at most one old entry for each new one, so that a stable fleet stays cached between listings.
+        cutoff = time.monotonic() - MAX_IDLE_SECONDS
+        while len(self._cache) > count_before and next(iter(self._cache.values())).used_at < cutoff:
+            self._evict_oldest()
         return texts
 
     def _resource(self, resource: Any, view: int) -> tuple[bytes, bool]:
-        # A revision would do, until a database is restored from a backup and uses its revisions again.
+        # The revision cannot serve as the key: a database that is restored from a backup reuses revisions.
         fingerprint = hash(resource.SerializeToString())
-        known, text, _ = self._remembered.pop((view, resource.id), _Remembered())
+        known, text, _ = self._cache.pop((view, resource.id), _CacheEntry())
         if known != fingerprint:
-            self._room += len(text)
+            self._free_bytes += len(text)
             text = dump(to_dict(resource))
-            self._room -= len(text)
-        self._remembered[view, resource.id] = _Remembered(fingerprint, text, time.monotonic())
-        while self._room < 0:
-            self._forget_oldest()
+            self._free_bytes -= len(text)
+        self._cache[view, resource.id] = _CacheEntry(fingerprint, text, time.monotonic())
+        while self._free_bytes < 0:
+            self._evict_oldest()
         return text, known != fingerprint
 
-    def _forget_oldest(self) -> None:
-        self._room += len(self._remembered.popitem(last=False)[1].text)
+    def _evict_oldest(self) -> None:
+        self._free_bytes += len(self._cache.popitem(last=False)[1].text)
 
 
 def _is_list_of_resources(field: FieldDescriptor) -> bool:

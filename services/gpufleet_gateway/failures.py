@@ -1,4 +1,4 @@
-"""Errors as HTTP statuses with a JSON body."""
+"""Converts errors to HTTP responses with a JSON body."""
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request

@@ -1,4 +1,4 @@
-"""What every request passes: the Host check, the rate limit, the request id, the log and the count."""
+"""The middleware that every HTTP request passes through first."""
 
 import ipaddress
 import re
@@ -13,7 +13,7 @@ from gpufleet_rpc import limits, logs, request_ids
 from gpufleet_rpc.errors import GpufleetError, PermissionDeniedError, quoted
 from gpufleet_rpc.request_counts import OTHER, RequestCounts
 
-# Below the inventory's, as a request costs more here.
+# Lower than the inventory's limits, since a request costs more here.
 REQUEST_BURST = 20_000
 REQUESTS_PER_SECOND = 250
 _ALWAYS = {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
@@ -22,6 +22,8 @@ log = logs.logger("gateway")
 
 
 class FrontDoor:
+    """Checks a request's Host header and rate limit, gives it a request id, and logs and counts it."""
+
     def __init__(self, app: ASGIApp, allowed_hosts: Iterable[str], counts: RequestCounts) -> None:
         self._app = app
         self._counts = counts
@@ -60,7 +62,7 @@ class FrontDoor:
             self._rate.count((address_of(scope), hash(headers.get("authorization"))))
 
     def _is_allowed(self, host: str) -> bool:
-        """A web page can point its own name at this port, but it cannot claim an IP address."""
+        """Whether the Host is an allowed name or any IP address, which DNS rebinding cannot forge."""
         try:
             ipaddress.ip_address(host.strip("[]"))
         except ValueError:
@@ -73,7 +75,7 @@ def address_of(scope: Scope) -> str:
 
 
 def _route(scope: Scope) -> str:
-    """As it was declared, such as `GET /v1/instances/{name}`, so that callers cannot make up labels."""
+    """The declared route, such as `GET /v1/instances/{name}`, so that callers cannot invent metric labels."""
     route = scope.get("route")
     is_declared = route is not None and scope["method"] in (getattr(route, "methods", None) or ())
     return f"{scope['method']} {scope['route'].path}" if is_declared else OTHER

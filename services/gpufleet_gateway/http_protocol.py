@@ -1,4 +1,4 @@
-"""uvicorn's HTTP parser, with a limit on a request's head, which it would otherwise keep at any length."""
+"""Limits the size of a request's URL and headers, which uvicorn would otherwise buffer at any length."""
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -9,28 +9,30 @@ MAX_HEAD_BYTES = 64 * 2**10
 
 
 class HttpProtocol(HttpToolsProtocol):
-    # How much may still come before the parser must hand something on. That bounds trailers too.
-    _room = MAX_HEAD_BYTES
+    """uvicorn's HTTP protocol, which here answers 431 to an oversized URL and headers."""
+
+    # The bytes that may still arrive before the parser's next callback. This bounds trailers too.
+    _bytes_left = MAX_HEAD_BYTES
 
     def data_received(self, data: bytes) -> None:
         while data and not self.transport.is_closing():
-            if not self._room:
+            if not self._bytes_left:
                 self._refuse()
                 return
-            piece, data = data[: self._room], data[self._room :]
-            self._room -= len(piece)
+            piece, data = data[: self._bytes_left], data[self._bytes_left :]
+            self._bytes_left -= len(piece)
             super().data_received(piece)
 
     def on_headers_complete(self) -> None:
-        self._room = MAX_HEAD_BYTES
+        self._bytes_left = MAX_HEAD_BYTES
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        self._room = MAX_HEAD_BYTES
+        self._bytes_left = MAX_HEAD_BYTES
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._room = MAX_HEAD_BYTES
+        self._bytes_left = MAX_HEAD_BYTES
         super().on_message_complete()
 
     def _refuse(self) -> None:

@@ -1,4 +1,4 @@
-"""`/metrics`: the inventory's figures and the gateway's own, for Prometheus."""
+"""Serves the inventory's metrics and the gateway's own at `/metrics`, for Prometheus."""
 
 from collections.abc import Iterator
 
@@ -27,7 +27,7 @@ async def page(proxy: Proxy, counts: RequestCounts, request: Request) -> Respons
     metrics = [exposition.gauge("gpufleet_inventory_up", "1 if the inventory answers.", (), [((), is_up)])]
     if reply is not None:
         metrics += _of_inventory(reply)
-    # Only the inventory can judge a token.
+    # Only the inventory can check a token, so without its reply the caller may be unauthorized.
     if reply is not None or not proxy.needs_token:
         metrics += exposition.requests("gateway", counts.by_method_and_code)
     return Response(exposition.render(metrics), media_type=exposition.CONTENT_TYPE)
@@ -35,10 +35,9 @@ async def page(proxy: Proxy, counts: RequestCounts, request: Request) -> Respons
 
 def _of_inventory(reply: GetMetricsResponse) -> Iterator[Metric]:
     for gauge in reply.gauges:
-        series = ((each.label_values, each.count) for each in gauge.series)
+        series = ((point.label_values, point.count) for point in gauge.series)
         yield exposition.gauge(gauge.name, gauge.description, gauge.label_names, series)
     tallies = {
-        (each.method, each.code): Tally(list(each.bucket_counts), each.total_seconds)
-        for each in reply.requests
+        (row.method, row.code): Tally(list(row.bucket_counts), row.total_seconds) for row in reply.requests
     }
     yield from exposition.requests("inventory", tallies, reply.bucket_bounds_seconds)

@@ -1,4 +1,4 @@
-"""The OpenAPI document, made from the same protos as the routes."""
+"""Builds the OpenAPI document from the same protos as the routes."""
 
 import functools
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Serves the dashboard's static files. They hold no facts, so they need no token."""
+"""Serves the dashboard's static files. They hold no data about the fleet, so they need no token."""
 
 import functools
 from collections.abc import Iterator

@@ -24,6 +24,8 @@ _Read = Callable[[], Awaitable[bytes]]
 
 
 class Proxy:
+    """Forwards HTTP requests as gRPC calls, and sends streamed replies as server-sent events."""
+
     def __init__(self, upstream: Upstream, *, needs_token: bool) -> None:
         self._upstream = upstream
         self.needs_token = needs_token
@@ -57,7 +59,7 @@ class Proxy:
             return bytes(await channel.unary_unary(grpc_path)(b"", timeout=seconds, metadata=metadata))
 
     def _metadata(self, request: Request) -> tuple[tuple[str, str], ...]:
-        # The inventory judges the token, but it may take the gateway for a neighbour who needs none.
+        # The inventory checks the token, but it may see the gateway as a local caller that needs none.
         if self.needs_token and "authorization" not in request.headers:
             raise errors.UnauthenticatedError(
                 "This needs a token, in the header `Authorization: Bearer TOKEN`."

@@ -1,4 +1,4 @@
-"""The HTTP routes that the inventory's protos declare."""
+"""Reads the HTTP routes that the inventory's protos declare."""
 
 import functools
 import importlib
@@ -18,12 +18,14 @@ _PACKAGE = "gpufleet.inventory."
 
 @dataclass(frozen=True)
 class Route:
+    """An HTTP verb and path, and the gRPC method that serves them."""
+
     method: MethodDescriptor
     verb: str
     path: str
-    # The body is the request, less the fields in the path. Otherwise the query string is.
+    # Whether the fields that are not in the path come from the body. If not, they come from the query string.
     has_body: bool
-    # The field of the reply that stands for all of it.
+    # The field to send in place of the whole reply. Empty to send the whole reply.
     reply_field: str
 
     @property
@@ -45,10 +47,10 @@ class Route:
     @property
     def query_fields(self) -> list[FieldDescriptor]:
         fields = [] if self.has_body else self.method.input_type.fields
-        return [field for field in fields if field not in self.path_fields and _is_one_word(field)]
+        return [field for field in fields if field not in self.path_fields and _fits_query_string(field)]
 
 
-def _is_one_word(field: FieldDescriptor) -> bool:
+def _fits_query_string(field: FieldDescriptor) -> bool:
     return not field.message_type or field.message_type.full_name == "google.protobuf.Timestamp"
 
 

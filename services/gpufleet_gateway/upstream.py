@@ -13,7 +13,10 @@ from gpufleet_rpc.tls import ClientTls, Trust
 
 
 class Upstream:
-    """After a failure it looks again at what the inventory speaks, which a restart may have changed."""
+    """Provides the gRPC channel to the inventory.
+
+    After a failure it checks again whether the inventory uses TLS, which a restart may have changed.
+    """
 
     def __init__(self, address: Address, trust: Trust, stack: AsyncExitStack) -> None:
         self._address = address

@@ -242,5 +242,5 @@ async def test_new_instances_take_the_place_of_those_that_are_listed_no_more(mon
     for number in range(20):
         listed = [Instance(id="lasting"), Instance(id=f"passing-{number}")]
         await encoder.encode(api.ListInstancesResponse(instances=listed))
-        monkeypatch.setattr("gpufleet_gateway.encoding.UNASKED_SECONDS", 0)
-    assert list(encoder._remembered) == [(0, "lasting"), (0, "passing-19")]
+        monkeypatch.setattr("gpufleet_gateway.encoding.MAX_IDLE_SECONDS", 0)
+    assert list(encoder._cache) == [(0, "lasting"), (0, "passing-19")]
