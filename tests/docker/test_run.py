@@ -175,3 +175,31 @@ async def test_logs(shim):
     assert (await following.code()).name == "OK"
     async with refused("NOT_FOUND", "demo"):
         await shim.stub.StreamLogs(StreamLogsRequest(project="demo")).read()
+
+
+@pytest.mark.parametrize("is_removed", [True, False], ids=["down", "exit"])
+async def test_a_stalled_reader_does_not_keep_the_gpu(shim, engine, tmp_path, is_removed):
+    flood = "while head -c 65536 /dev/zero; do echo >>/data/written; done"
+    script = f"({flood}) & until [ -e /data/end ]; do sleep 0.05; done; exit 3"
+    settings = {"Binds": [f"{tmp_path}:/data"], "LogConfig": {"Type": "none"}}
+    written = tmp_path / "written"
+    written.touch()
+    call = shim.start_run(service(script=script, gpus=1, host=settings))
+    news = await read_until(call, b"\0")
+
+    async def is_held_up():
+        before = written.stat().st_size
+        await asyncio.sleep(0.5)
+        return written.stat().st_size == before
+
+    await eventually(is_held_up)
+    if is_removed:
+        async with patiently(lambda: "the removal waits for the reader"):
+            await shim.remove("job")
+    else:
+        (tmp_path / "end").touch()
+    await shim.until_holders({})
+    while news.exit_code is None:
+        news.append((await call.read()).progress)
+    assert (news.exit_code, engine.names()) == (137 if is_removed else 3, [])
+    assert len(news.output()) >= 65536 * written.stat().st_size

@@ -1,5 +1,6 @@
 """`gpufleet run`: one container, with its output and its exit status."""
 
+import asyncio
 import contextlib
 import json
 import time
@@ -30,6 +31,11 @@ from gpufleet_shim.runtimes.docker.labels import ManagedContainer
 
 # How long a request is known as a retry after its container has gone.
 _RECEIPT_SECONDS = 3600
+# How long a reader may take nothing, and the runtime may take to say that the container still runs.
+_STALL_SECONDS = 1.0
+# More than the runtime buffers of a container's output.
+_TAIL_BYTES = 8 * 2**20
+_MOST_UNREAD_BYTES = 8 * _TAIL_BYTES
 
 
 def part_of(host: Host, request: RunContainerRequest) -> Part:
@@ -73,6 +79,7 @@ class Run:
         self._streams = contextlib.AsyncExitStack()
         self._output: AsyncIterator[Output] | None = None
         self._end: transport.Response | None = None
+        self._container_id = ""
 
     async def detached(self) -> None:
         async with self._deployer.lock(self._project, self._progress):
@@ -130,20 +137,48 @@ class Run:
 
     async def _await_end(self, container: str) -> None:
         waiting = self._host.engine.open("POST", f"/containers/{container}/wait", condition="removed")
-        self._end = await self._streams.enter_async_context(waiting)
+        self._end, self._container_id = await self._streams.enter_async_context(waiting), container
 
     async def _follow(self) -> int:
         assert self._output and self._end
         try:
-            async for stderr, data in self._output:
-                self._progress.send(Progress(log=LogChunk(container=self._name, stderr=stderr, data=data)))
-                await self._progress.drain()
+            await self._forward(self._output)
         except EngineRefusalError as error:
             self._progress.send(Progress(note=f"The output of {self._name} cannot be read. {error}"))
         with transport.failures_explained(self._host.engine.url):
             exit_code = int(json.loads(await self._end.read())["StatusCode"])
         self._write_receipt(str(exit_code))
         return exit_code
+
+    async def _forward(self, output: AsyncIterator[Output]) -> None:
+        """Sends the output at the reader's pace, for as long as the container runs.
+
+        Docker cannot finish a container whose output is unread, so the last of it waits in memory.
+        """
+        unread = allowed = 0
+        async for stderr, data in output:
+            self._progress.send(Progress(log=LogChunk(container=self._name, stderr=stderr, data=data)))
+            unread += len(data)
+            while unread > allowed:
+                if await self._is_drained():
+                    unread = allowed = 0
+                elif allowed < _MOST_UNREAD_BYTES and not await self._is_running():
+                    allowed += _TAIL_BYTES
+
+    async def _is_drained(self) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_STALL_SECONDS):
+                await self._progress.drain()
+                return True
+        return False
+
+    async def _is_running(self) -> bool:
+        """Docker answers nothing about a container that it is trying to finish."""
+        with contextlib.suppress(TimeoutError, GpufleetError):
+            async with asyncio.timeout(_STALL_SECONDS):
+                inspected = await self._host.engine.inspect(self._container_id)
+                return bool(inspected and inspected["State"]["Running"])
+        return False
 
     def _has_run(self) -> bool:
         for receipt in self._receipt.parent.glob("*"):
