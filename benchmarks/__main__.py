@@ -25,6 +25,7 @@ BENCHMARKS = {
     "view": listing.basic_view,
     "offers": offers.first_page,
     "run": running.local_image,
+    "logs": running.long_log,
     "apply": applying.again,
 }
 # These share one fleet of each size, in this order.

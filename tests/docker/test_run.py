@@ -203,3 +203,13 @@ async def test_a_stalled_reader_does_not_keep_the_gpu(shim, engine, tmp_path, is
         news.append((await call.read()).progress)
     assert (news.exit_code, engine.names()) == (137 if is_removed else 3, [])
     assert len(news.output()) >= 65536 * written.stat().st_size
+
+
+async def test_logs_send_many_lines_in_a_message(shim):
+    await shim.run(service(script="seq 100000"), detach=True)
+    expected = b"".join(b"%d\n" % number for number in range(1, 100_001))
+    for follow in (True, False):
+        call = shim.stub.StreamLogs(StreamLogsRequest(project="job", follow=follow))
+        messages = [reply.log.data async for reply in call]
+        assert b"".join(messages) == expected
+        assert len(messages) < 10_000

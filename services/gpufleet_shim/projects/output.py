@@ -1,4 +1,4 @@
-"""What a project's containers have printed."""
+"""Streams what a project's containers have printed, many lines to a message."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -6,52 +6,81 @@ from collections.abc import AsyncIterator
 from gpufleet.common.v1.container_pb2 import LogChunk
 from gpufleet_docker.engine import Engine
 from gpufleet_docker.errors import EngineRefusalError
-from gpufleet_rpc.errors import GpufleetError
+from gpufleet_rpc import lifecycle
 from gpufleet_shim.runtimes.docker.labels import ManagedContainer
 
-_MOST_WAITING = 16
+# Reading pauses while this much waits to be sent.
+_BATCH_BYTES = 2**18
+# How long a line waits for others to share its message.
+_LINGER_SECONDS = 0.02
 
 
 async def of(
     engine: Engine, containers: list[ManagedContainer], follow: bool, tail: int | None
 ) -> AsyncIterator[LogChunk]:
-    streams = [_chunks(engine, each, follow, tail) for each in containers]
-    for stream in [_merged(streams)] if follow else streams:
-        async for chunk in stream:
-            yield chunk
+    """Yields the logs of one container after another, or of all at once if they are followed."""
+    for group in [containers] if follow else [[container] for container in containers]:
+        batch = _Batch()
+        readers = {asyncio.create_task(_read(engine, container, follow, tail, batch)) for container in group}
+        for reader in readers:
+            reader.add_done_callback(batch.send_now)
+        try:
+            while readers:
+                await batch.wait_until_due()
+                ended = {reader for reader in readers if reader.done()}
+                for chunk in batch.take():
+                    yield chunk
+                for reader in ended:
+                    reader.result()
+                readers -= ended
+        finally:
+            for reader in readers:
+                reader.cancel()
 
 
-async def _chunks(
-    engine: Engine, container: ManagedContainer, follow: bool, tail: int | None
-) -> AsyncIterator[LogChunk]:
+class _Batch:
+    """Collects output for the next messages. Neighbouring pieces of one stream become one message."""
+
+    def __init__(self) -> None:
+        self._pieces: list[tuple[tuple[str, bool], bytearray]] = []
+        self._size = 0
+        self._due, self._taken = asyncio.Event(), lifecycle.Signal()
+        self._linger: asyncio.TimerHandle | None = None
+
+    async def add(self, container: str, stderr: bool, data: bytes) -> None:
+        while self._size >= _BATCH_BYTES:
+            self.send_now()
+            await self._taken.wait()
+        if not self._pieces:
+            self._linger = asyncio.get_running_loop().call_later(_LINGER_SECONDS, self.send_now)
+        if not self._pieces or self._pieces[-1][0] != (container, stderr):
+            self._pieces.append(((container, stderr), bytearray()))
+        self._pieces[-1][1].extend(data)
+        self._size += len(data)
+
+    def send_now(self, *_: object) -> None:
+        self._due.set()
+
+    async def wait_until_due(self) -> None:
+        await self._due.wait()
+        self._due.clear()
+
+    def take(self) -> list[LogChunk]:
+        pieces, self._pieces, self._size = self._pieces, [], 0
+        if self._linger:
+            self._linger.cancel()
+        self._taken.notify()
+        return [LogChunk(container=name, stderr=stderr, data=bytes(data)) for (name, stderr), data in pieces]
+
+
+async def _read(
+    engine: Engine, container: ManagedContainer, follow: bool, tail: int | None, batch: _Batch
+) -> None:
     try:
         async for stderr, data in engine.logs(
             container.id, has_tty=container.has_tty, follow=follow, tail=tail
         ):
-            yield LogChunk(container=container.name, stderr=stderr, data=data)
+            await batch.add(container.name, stderr, data)
     except EngineRefusalError as error:
         # One container with a log driver that cannot be read must not hide the others.
-        yield LogChunk(container=container.name, stderr=True, data=f"{error}\n".encode())
-
-
-async def _merged(streams: list[AsyncIterator[LogChunk]]) -> AsyncIterator[LogChunk]:
-    queue: asyncio.Queue[LogChunk | GpufleetError | None] = asyncio.Queue(_MOST_WAITING)
-
-    async def pour(stream: AsyncIterator[LogChunk]) -> None:
-        try:
-            async for chunk in stream:
-                await queue.put(chunk)
-        except GpufleetError as error:
-            await queue.put(error)
-        await queue.put(None)
-
-    tasks = [asyncio.create_task(pour(each)) for each in streams]
-    try:
-        for _ in tasks:
-            while (item := await queue.get()) is not None:
-                if isinstance(item, GpufleetError):
-                    raise item
-                yield item
-    finally:
-        for task in tasks:
-            task.cancel()
+        await batch.add(container.name, True, f"{error}\n".encode())
