@@ -1,4 +1,7 @@
-"""Compose files as projects. Nothing is contacted, and no value of the environment reaches a message."""
+"""Loads Docker Compose files as gpufleet projects.
+
+Nothing is contacted, and no value of the environment reaches a message.
+"""
 
 from typing import TYPE_CHECKING, Any
 

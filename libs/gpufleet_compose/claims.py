@@ -1,4 +1,4 @@
-"""Requests for accelerators, however they were spelt, as the claims of one service."""
+"""Converts a service's requests for accelerators, however they were written, to claims."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from gpufleet_rpc.errors import InvalidArgumentError
 
 @dataclass(frozen=True)
 class Wish:
-    """With neither a count nor ids, it is for all."""
+    """One request for accelerators in a Compose file. With neither a count nor ids, it asks for all."""
 
     node: Node
     vendor: str = ""

@@ -1,4 +1,4 @@
-"""A command written as one string, split into words as Docker Compose does. No shell reads it."""
+"""Splits a command string into arguments, as Docker Compose does. No shell reads it."""
 
 import re
 

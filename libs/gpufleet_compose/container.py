@@ -1,4 +1,4 @@
-"""The keys of a service that become one field each of the Engine's create call."""
+"""Translates the service keys that each map to one field of the Engine's create call."""
 
 import json
 

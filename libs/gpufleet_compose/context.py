@@ -1,4 +1,4 @@
-"""What every step of reading one project shares."""
+"""Holds the state that every step of loading one project shares."""
 
 import os
 from collections.abc import Mapping
@@ -15,6 +15,8 @@ MAX_EXPANDED_BYTES = 4 * 2**20
 
 @dataclass
 class Context:
+    """The variables, files, warnings and expansion limit of the project that is being loaded."""
+
     variables: Mapping[str, str]
     # The files that the user named. Their paths all start at the first one's folder.
     files: list[Path] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""The user's logins to image registries, from where `docker login` put them."""
+"""Reads the user's credentials for image registries from where `docker login` put them."""
 
 import base64
 import json

@@ -1,4 +1,4 @@
-"""What a service waits for, and the order that follows."""
+"""Reads a service's dependencies, and refuses dependency cycles."""
 
 import graphlib
 from collections.abc import Collection

@@ -1,4 +1,7 @@
-"""`devices`. An accelerator's node or CDI name is a request for it, and any other passes through."""
+"""Reads a service's `devices`.
+
+An accelerator's device node or CDI name requests it, and any other device is passed through.
+"""
 
 import posixpath
 import re
@@ -37,6 +40,8 @@ _PERMISSIONS = matching(r"[rwm]{1,3}", "written with permissions among r, w and 
 
 @dataclass
 class Devices:
+    """A service's `devices`, sorted into requests for accelerators and devices to pass through."""
+
     wishes: list[Wish] = field(default_factory=list)
     passed: list[Json] = field(default_factory=list)
     gateways: dict[str, Node] = field(default_factory=dict)

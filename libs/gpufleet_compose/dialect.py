@@ -1,4 +1,4 @@
-"""YAML as go-yaml reads it for Docker Compose, and its scalars as Go prints them."""
+"""Parses and prints YAML scalars as Docker Compose does with go-yaml."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Which files, variables and name a project has, when the user does not say."""
+"""Finds a project's files, variables and name when the user does not give them."""
 
 import os
 import re

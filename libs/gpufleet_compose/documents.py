@@ -1,4 +1,4 @@
-"""Several files as one document: interpolated, extended and merged."""
+"""Combines Compose files into one document, applying interpolation, `extends` and merging."""
 
 from dataclasses import replace
 from pathlib import Path

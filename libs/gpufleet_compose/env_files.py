@@ -1,4 +1,4 @@
-"""Files of `NAME=value` lines: `.env`, and those that `env_file` names."""
+"""Parses files of `NAME=value` lines: `.env`, and those that `env_file` names."""
 
 import re
 from collections import ChainMap

@@ -1,4 +1,4 @@
-"""A container's variables, from `env_file` and `environment`."""
+"""Builds a container's environment from `env_file` and `environment`."""
 
 from gpufleet_compose import env_files
 from gpufleet_compose.context import Context

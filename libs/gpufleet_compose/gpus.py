@@ -1,4 +1,4 @@
-"""`gpus`, device reservations and vendors' runtimes, as wishes for accelerators."""
+"""Reads `gpus`, device reservations and vendors' runtimes as requests for accelerators."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""`${VARIABLE:-default}` and its kin."""
+"""Substitutes variables in Compose values, such as `${VARIABLE:-default}`."""
 
 import re
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,4 @@
-"""Limits, replicas and the restart policy, which a service may spell by itself or under `deploy`."""
+"""Reads a service's resource limits, replicas and restart policy, set directly or under `deploy`."""
 
 from dataclasses import dataclass
 
@@ -74,6 +74,8 @@ _CONDITIONS = {"none": "no", "any": "always"} | {
 
 @dataclass(frozen=True)
 class Deploy:
+    """A service's resource limits, restart policy, replica count and device reservations."""
+
     host_config: Json
     replicas: int
     devices: Node | None

@@ -1,4 +1,4 @@
-"""Compose files to a `Project`."""
+"""Loads Compose files into a `Project`."""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -29,6 +29,8 @@ _REFUSED = {
 
 @dataclass(frozen=True)
 class Loaded:
+    """A loaded project, with the warnings about its files."""
+
     project: Project
     warnings: list[str]
 

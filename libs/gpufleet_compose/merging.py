@@ -1,4 +1,4 @@
-"""Compose's rules for laying one file, or one service, over another.
+"""Merges one file or service over another, by Compose's rules.
 
 Lists are joined. Where an item has an identity, as a mount has its target, its reader keeps the last.
 """

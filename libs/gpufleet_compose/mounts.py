@@ -1,4 +1,4 @@
-"""A service's volumes, binds, secrets and configs."""
+"""Translates a service's volumes, binds, secrets and configs to the Engine's mounts."""
 
 import posixpath
 import re
@@ -59,6 +59,8 @@ _WORKING_FOLDER = re.compile(r"\$PWD\b|\$\{PWD\b")
 
 @dataclass
 class Mounts:
+    """Collects one service's binds and mounts in the Engine's format."""
+
     context: Context
     volumes: Resources
     top_level: Fields

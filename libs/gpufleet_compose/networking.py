@@ -1,4 +1,4 @@
-"""The networks that a service joins, and the names that it knows."""
+"""Reads a service's network attachments and extra hosts."""
 
 from gpufleet_compose.ports import ip_address
 from gpufleet_compose.resources import Resources

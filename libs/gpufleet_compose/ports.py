@@ -1,4 +1,4 @@
-"""`ports` and `expose`."""
+"""Translates `ports` and `expose` to the Engine's port settings."""
 
 import ipaddress
 import re

@@ -1,4 +1,4 @@
-"""The top-level networks and volumes."""
+"""Reads the top-level `networks` and `volumes`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -74,7 +74,7 @@ VOLUME: Table = {
 
 @dataclass
 class Resources:
-    """Those of one kind, by their keys in the file."""
+    """The networks or the volumes that a project declares, and which of them its services use."""
 
     declared: dict[str, EngineResource] = field(default_factory=dict)
     used: dict[str, EngineResource] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""One service of the merged document as a `Service`."""
+"""Converts one service of the merged document to a `Service`."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -84,6 +84,8 @@ REFUSED = {
 
 @dataclass(frozen=True)
 class ServiceReader:
+    """Reads each service of a project against its top-level networks, volumes and other sections."""
+
     context: Context
     top_level: Fields
     enabled: Collection[str]

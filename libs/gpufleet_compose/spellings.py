@@ -1,4 +1,4 @@
-"""One shape for each key that has two, so that files merge however they spell it."""
+"""Normalizes keys that have a short and a long syntax, so that files merge whichever they use."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Sizes, durations and CPUs in the Engine's units."""
+"""Converts sizes, durations and CPU counts to the Engine's units."""
 
 import re
 import struct

@@ -1,4 +1,4 @@
-"""Checked values from nodes.
+"""Reads typed values from YAML nodes, with errors that point at the place in the file.
 
 A node's `value` is interpolated and its `written` is not, so messages quote only the second.
 """

@@ -1,4 +1,4 @@
-"""Calls to one Docker Engine."""
+"""Wraps the calls of the Docker Engine API that gpufleet uses."""
 
 import base64
 import json
@@ -25,6 +25,8 @@ READ_SECONDS = 10.0
 
 
 class Engine:
+    """A client of one Docker Engine."""
+
     def __init__(self, url: str) -> None:
         self.url = url
         self.watchdog = Watchdog(url)

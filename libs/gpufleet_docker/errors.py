@@ -1,4 +1,7 @@
-"""How a call to the engine fails. All are refusals, which a caller must not take for a lost reply."""
+"""The errors that a call to the engine raises.
+
+All are refusals, which a caller must not take for a lost reply.
+"""
 
 from gpufleet_rpc.errors import FailedPreconditionError, printable
 

@@ -1,4 +1,4 @@
-"""The names of images."""
+"""Validates image references, and splits them into registry, name and tag."""
 
 import re
 

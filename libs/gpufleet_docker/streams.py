@@ -1,4 +1,4 @@
-"""The engine's two kinds of stream. A read may end anywhere in either."""
+"""Decodes the engine's JSON lines and multiplexed container output, which may be split at any byte."""
 
 import json
 import struct
@@ -10,11 +10,15 @@ _STDOUT = 1
 
 
 class Output(NamedTuple):
+    """A chunk of a container's stdout or stderr."""
+
     stderr: bool
     data: bytes
 
 
 class JsonLines:
+    """An incremental decoder of newline-delimited JSON."""
+
     def __init__(self) -> None:
         self._unfinished = b""
 
@@ -24,7 +28,10 @@ class JsonLines:
 
 
 class Frames:
-    """The output of a container without a terminal. A frame is passed on in pieces, as it arrives."""
+    """An incremental decoder of the multiplexed output of a container without a terminal.
+
+    A frame is passed on in pieces, as it arrives.
+    """
 
     def __init__(self) -> None:
         self._head = b""

@@ -1,4 +1,4 @@
-"""HTTP to the engine, with one connection for each request."""
+"""Sends HTTP requests to the engine, with one connection for each request."""
 
 import asyncio
 import os
@@ -14,6 +14,8 @@ _READ_BYTES = 2**16
 
 
 class Response:
+    """An HTTP response from the engine, whose body is read whole or in chunks."""
+
     def __init__(self, url: str, reader: asyncio.StreamReader, protocol: h11.Connection) -> None:
         self._url, self._reader, self._protocol = url, reader, protocol
         self.status = 0

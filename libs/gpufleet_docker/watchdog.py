@@ -1,4 +1,4 @@
-"""Tells a hung engine from a busy one, which still answers pings."""
+"""Detects a hung engine. A busy one still answers pings."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -12,6 +12,8 @@ PING_SECONDS = 2.0
 
 
 class Watchdog:
+    """Pings the engine, and fails the calls that wait for it when it hangs."""
+
     def __init__(self, url: str) -> None:
         self._url = url
         self._is_hung = False

@@ -1,4 +1,4 @@
-"""Reading the YAML and JSON files that people write.
+"""Reads the YAML and JSON files that people write, with errors that give the line and column.
 
 Whatever is wrong with a file is raised as `FailedPreconditionError`, with its place.
 """

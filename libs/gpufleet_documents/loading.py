@@ -1,4 +1,7 @@
-"""Files to values. JSON is YAML too, but its own parser is hundreds of times faster."""
+"""Loads YAML and JSON files as plain values or as nodes.
+
+JSON is YAML too, but its own parser is hundreds of times faster.
+"""
 
 import json
 import re

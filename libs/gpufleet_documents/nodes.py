@@ -1,4 +1,4 @@
-"""Values that remember where they were written, and say so when they are not what was expected."""
+"""Represents parsed values with their source positions, so that errors can point at them."""
 
 import difflib
 from collections.abc import Callable, Collection
@@ -26,6 +26,8 @@ PLAIN_YAML = Dialect()
 
 @dataclass(frozen=True, slots=True)
 class Place:
+    """A position in a file, for error messages."""
+
     path: Path
     line: int
     column: int
@@ -39,6 +41,8 @@ class Place:
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """A parsed value with its position, and accessors that check its type."""
+
     value: "dict[str, Node] | list[Node] | str | int | float | bool | None"
     place: Place
     # A scalar as it was spelt.

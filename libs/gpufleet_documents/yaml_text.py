@@ -1,4 +1,7 @@
-"""YAML 1.2 to nodes. It is built from the parser's events, so that limits hold before memory is spent."""
+"""Parses YAML 1.2 into nodes.
+
+It works from the parser's events, so that limits apply before memory is spent.
+"""
 
 import re
 import warnings

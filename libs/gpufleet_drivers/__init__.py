@@ -1,1 +1,1 @@
-"""What a driver can run, and which drivers stand out."""
+"""Checks GPU drivers against CUDA versions, image requirements and version ranges."""

@@ -1,4 +1,4 @@
-"""Whether a platform runs programs that were built with one version of CUDA."""
+"""Decides whether a GPU and its driver can run programs built with a given version of CUDA."""
 
 import enum
 import functools
@@ -10,7 +10,10 @@ from gpufleet_drivers.versions import Version, cuda_text, numbers
 
 
 class Fit(enum.IntEnum):
-    """Best first. Each name is one of the API's `Fit`."""
+    """How compatible a platform is with a version of CUDA, best first.
+
+    Each name is one of the API's `Fit`.
+    """
 
     RUNS = enum.auto()
     MINOR_VERSION = enum.auto()
@@ -20,6 +23,8 @@ class Fit(enum.IntEnum):
 
 
 class Verdict(NamedTuple):
+    """The result of a compatibility check, with its reason and the minimum driver version, if any."""
+
     fit: Fit
     # A clause, without a capital or a full stop.
     reason: str

@@ -1,4 +1,4 @@
-"""A card under its driver: all that decides what it can run."""
+"""Extracts a host's platforms: the pairs of GPU model and driver that decide what it can run."""
 
 import re
 from typing import NamedTuple
@@ -22,7 +22,10 @@ _BRANDS = (
 
 
 class Platform(NamedTuple):
-    """It names no host, so like hosts are judged once. Empty is unknown."""
+    """A GPU model with its driver.
+
+    It names no host, so identical hosts are checked once. An empty field is unknown.
+    """
 
     vendor: str = ""
     model: str = ""

@@ -1,4 +1,4 @@
-"""An image's `NVIDIA_REQUIRE_*`, read as the hook of NVIDIA's container toolkit reads it.
+"""Evaluates an image's `NVIDIA_REQUIRE_*` constraints as NVIDIA's container toolkit does.
 
 In an expression a space is OR, and a comma is AND, which binds tighter. None stands for unknown.
 """

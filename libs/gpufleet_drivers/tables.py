@@ -1,4 +1,4 @@
-"""What nvidia.toml says. It is read when it is first needed."""
+"""Looks up NVIDIA's driver, CUDA and architecture tables in nvidia.toml, which is read on first use."""
 
 import functools
 from collections.abc import Sequence
@@ -10,6 +10,8 @@ from gpufleet_drivers.versions import Version, numbers
 
 
 class Architecture(NamedTuple):
+    """An NVIDIA GPU architecture: its compute capabilities, and the CUDA and drivers that support it."""
+
     name: str
     first: str
     below: str

@@ -1,4 +1,4 @@
-"""Keeps a container that needs CUDA on NVIDIA's GPUs."""
+"""Restricts a container that needs CUDA to NVIDIA's GPUs."""
 
 import re
 from collections.abc import Mapping

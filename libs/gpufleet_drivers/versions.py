@@ -1,4 +1,4 @@
-"""Versions as numbers, and ranges of them: `>=570`, `>=535,<580`, `535..570`."""
+"""Parses and compares versions and version ranges, such as `>=570`, `>=535,<580` and `535..570`."""
 
 import operator
 import re
@@ -44,7 +44,10 @@ def parse_cuda(text: str) -> Version:
 
 @dataclass(frozen=True, slots=True)
 class VersionRange:
-    """A bound counts as far as it is written, so `<=570` takes in 570.172.08 and `>570` leaves it out."""
+    """A range of versions.
+
+    A bound is compared only as far as it is written, so `<=570` includes 570.172.08 and `>570` excludes it.
+    """
 
     text: str
     bounds: tuple[tuple[str, tuple[int, ...]], ...]

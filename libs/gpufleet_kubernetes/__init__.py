@@ -1,1 +1,1 @@
-"""Kubernetes nodes as instances."""
+"""Reads a Kubernetes cluster's nodes and reports them as instances."""

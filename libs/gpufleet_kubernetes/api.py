@@ -1,4 +1,4 @@
-"""Lists and watches. Every request is a GET.
+"""Lists and watches objects through the Kubernetes API. Every request is a GET.
 
 lightkube's own watch has no read timeout, so it would wait for ever on a connection that is half open.
 """
@@ -38,6 +38,8 @@ class _GoneError(Exception):
 
 
 class Api:
+    """A read-only client of one cluster's API server."""
+
     def __init__(self, client: httpx2.AsyncClient, server_name: str = "") -> None:
         self._client = client
         self._extensions = {"sni_hostname": server_name} if server_name else {}

@@ -1,4 +1,4 @@
-"""Memory as sold, for nodes whose labels often give no figure."""
+"""Looks up an accelerator model's nominal memory, which node labels often omit."""
 
 import re
 

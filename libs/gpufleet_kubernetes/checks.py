@@ -1,4 +1,4 @@
-"""What is wrong with one vendor's accelerators on a node, or unknown of them."""
+"""Finds what is wrong or unknown about one vendor's accelerators on a node."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The node conditions that report a fault of its accelerators.
+"""Recognizes the node conditions that report an accelerator fault.
 
 Each monitor names its own, so they are told by their words. A fault is a condition that is True and named
 for trouble, as `XIDErrors`, or one that is False and named for health, as `AcceleratedHardwareReady`.

@@ -1,4 +1,4 @@
-"""A kubeconfig user's credential.
+"""Authenticates to a cluster with a kubeconfig user's credentials.
 
 lightkube's own runner of credential plugins refuses their v1 API, has no deadline, and quotes their output.
 """

@@ -1,4 +1,4 @@
-"""One device of a node."""
+"""The record of a node's device, shared by the code that discovers devices and assigns pods to them."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from gpufleet_kubernetes.dialects import Description
 
 @dataclass(frozen=True)
 class Device:
+    """One card or slice on a node, with its health and the pods that hold it."""
+
     id: str
     model: Description
     is_healthy: bool = True

@@ -1,4 +1,4 @@
-"""What each labeller says of a node's accelerators."""
+"""Reads accelerator descriptions from node labels, in each labeller's format."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -26,7 +26,7 @@ _NAME_ONLY = ("skypilot.co/accelerator", "k8s.amazonaws.com/accelerator")
 
 @dataclass(frozen=True)
 class Description:
-    """Like devices, as labels describe them. None is what they leave out."""
+    """A group of identical devices, as node labels describe it. A field that the labels omit is None."""
 
     product: str | None = None
     name: str | None = None

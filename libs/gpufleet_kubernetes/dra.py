@@ -18,7 +18,7 @@ _Holders = Mapping[tuple[str, str, str], list[str]]
 
 @dataclass(frozen=True, slots=True)
 class ResourceClaim:
-    """All that is kept of one."""
+    """The parts of a Kubernetes ResourceClaim that say which pods hold which devices."""
 
     # The pods that it is reserved for, or else the claim itself, as `namespace/name`.
     holders: tuple[str, ...]
@@ -28,7 +28,7 @@ class ResourceClaim:
 
 @dataclass
 class Published:
-    """What DRA tells of one node."""
+    """One node's devices and their use, as Dynamic Resource Allocation reports them."""
 
     # By driver.
     devices: dict[str, list[Device]] = field(default_factory=dict)

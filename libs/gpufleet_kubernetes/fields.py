@@ -1,4 +1,7 @@
-"""Takes fields out of an object of any shape. What has the wrong type reads as absent."""
+"""Reads fields from Kubernetes objects without trusting their shape.
+
+What has the wrong type reads as absent.
+"""
 
 from collections.abc import Mapping
 from typing import Any

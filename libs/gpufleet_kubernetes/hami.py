@@ -1,4 +1,4 @@
-"""The annotations in which HAMi, and Volcano's vGPU plugin that derives from it, tell cards and their use."""
+"""Reads cards and their use from the annotations of HAMi and of Volcano's vGPU plugin, derived from it."""
 
 import json
 import re
@@ -24,7 +24,7 @@ ALL_CORES = 100
 
 @dataclass(frozen=True, slots=True)
 class Share:
-    """What one container was given of one card."""
+    """The memory and cores of one card that are allocated to one container."""
 
     card: str
     memory: int

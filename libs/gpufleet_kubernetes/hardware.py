@@ -1,4 +1,4 @@
-"""One vendor's accelerators on a node, with each card counted once however many resources hand it out."""
+"""Finds one vendor's accelerators on a node, counting each card once however many resources offer it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from gpufleet_kubernetes.pools import Amount, Pool, Source
 
 @dataclass
 class Hardware:
-    """One vendor's part of a node."""
+    """One vendor's accelerators on a node, and the pools that advertise them."""
 
     accelerators: list[Accelerator]
     pools: list[Pool]

@@ -1,4 +1,7 @@
-"""From a kubeconfig to a connection. It blocks, and its errors never quote the file, which has secrets."""
+"""Builds a cluster connection from a kubeconfig.
+
+It blocks, and its errors never quote the file, which has secrets.
+"""
 
 import ipaddress
 import os

@@ -1,4 +1,4 @@
-"""Keeps a copy of a cluster's nodes, their devices and what holds them, and tells what has changed."""
+"""Keeps a local copy of a cluster's nodes, devices and pods, and reports what changes."""
 
 import asyncio
 import contextlib
@@ -37,6 +37,8 @@ log = logs.logger("inventory")
 
 @dataclass(frozen=True)
 class Report:
+    """The nodes that have changed since the last report, or why the cluster cannot be watched."""
+
     # By node name. None is a node that is gone.
     nodes: dict[str, Instance | None] = field(default_factory=dict)
     # Whether every node that is not named is gone too.
@@ -46,6 +48,8 @@ class Report:
 
 
 class Mirror:
+    """Lists and watches one cluster, and reports its changed nodes as instances."""
+
     def __init__(self, cluster: KubernetesCluster, tolerated: Container[str] = ()) -> None:
         self.failure: str | None = None
         self._cluster = cluster

@@ -1,4 +1,4 @@
-"""Nodes, with their pods, slices and claims, from a file as `kubectl get -o json` or `-o yaml` prints."""
+"""Reads nodes, pods, slices and claims from the saved output of `kubectl get -o json` or `-o yaml`."""
 
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A Node object as an instance."""
+"""Converts a Kubernetes Node to an instance."""
 
 import ipaddress
 import re

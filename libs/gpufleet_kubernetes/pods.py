@@ -1,4 +1,4 @@
-"""What a pod holds, counted as the scheduler counts it."""
+"""Computes a pod's resource requests as the Kubernetes scheduler does."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ FINISHED_PHASES = ("Succeeded", "Failed")
 
 @dataclass(frozen=True, slots=True)
 class Claim:
-    """All that is kept of a pod."""
+    """The resources that one pod holds on its node."""
 
     pod: str
     node: str

@@ -21,12 +21,17 @@ _FEWEST_UNLABELLED_SHARES = 3
 
 @dataclass(frozen=True)
 class Amount:
+    """A node's capacity and allocatable count of one resource."""
+
     capacity: int
     allocatable: int
 
 
 class Source(enum.IntEnum):
-    """What advertises a pool. Where two hand out the same cards, the first describes them."""
+    """The kind of plugin or driver that advertises a pool.
+
+    Where two hand out the same cards, the first describes them.
+    """
 
     DRA = enum.auto()
     SHARING_PLUGIN = enum.auto()

@@ -1,4 +1,7 @@
-"""What can be wrong with a node. No message holds a time, because a changed message is a changed node."""
+"""Builds the problems that are reported for a node.
+
+No message holds a time, because a changed message is a changed node.
+"""
 
 from collections.abc import Mapping, Sequence
 

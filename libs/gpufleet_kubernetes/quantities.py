@@ -1,4 +1,4 @@
-"""Kubernetes' way to write a number: `8`, `1k`, `500m`, `64Gi`, `1e3`."""
+"""Parses Kubernetes quantities, such as `8`, `1k`, `500m`, `64Gi` and `1e3`."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""The resource names under which device plugins advertise accelerators."""
+"""Recognizes the resource names under which device plugins advertise accelerators."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Whether the scheduler would put a pod on a node."""
+"""Checks whether the Kubernetes scheduler would put a pod on a node."""
 
 from collections.abc import Collection, Container
 

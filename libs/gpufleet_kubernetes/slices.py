@@ -1,4 +1,4 @@
-"""The accelerators that a driver for Dynamic Resource Allocation (DRA) publishes in a ResourceSlice."""
+"""Reads the accelerators that a Dynamic Resource Allocation (DRA) driver publishes in a ResourceSlice."""
 
 import re
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ class Entry:
 
 @dataclass(frozen=True, slots=True)
 class Slice:
-    """All that is kept of a ResourceSlice."""
+    """The parts of a ResourceSlice that describe a node's accelerators."""
 
     node: str
     driver: str

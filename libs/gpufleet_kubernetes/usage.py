@@ -1,4 +1,7 @@
-"""Puts pods on a pool's devices. Where it is not told which they hold, they fill one after another."""
+"""Works out which of a pool's devices each pod holds.
+
+Where the cluster does not say, pods fill the devices in order.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field

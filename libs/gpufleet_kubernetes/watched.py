@@ -1,4 +1,4 @@
-"""A copy of the objects of a kind that a cluster may withhold, or not have."""
+"""Caches one kind of Kubernetes object, which the cluster may forbid reading or not support."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -18,6 +18,8 @@ _REFUSALS = (errors.PermissionDeniedError, errors.NotFoundError)
 
 @dataclass
 class Watched(Generic[_Kept]):
+    """A cache of one kind of object, kept current by list and watch."""
+
     kind: str
     # What is kept of an object, if anything.
     keep: Callable[[Object], _Kept | None]

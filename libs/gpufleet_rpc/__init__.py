@@ -1,1 +1,4 @@
-"""Servers, channels, credentials, errors, retries and logging. Internal."""
+"""The gRPC code that all services share: servers, channels, credentials, errors, retries and logging.
+
+Internal.
+"""

@@ -1,4 +1,4 @@
-"""Where a service listens: `host:port` or `unix:PATH`."""
+"""Parses the addresses of services: `host:port` or `unix:PATH`."""
 
 import ipaddress
 import os
@@ -18,6 +18,8 @@ _HOST_NAME = re.compile(r"(?:\w[\w-]{0,62}\.)*\w[\w-]{0,62}\.?", re.ASCII)
 
 @dataclass(frozen=True)
 class TcpAddress:
+    """A service's address as a host and a TCP port."""
+
     host: str
     port: int
 
@@ -39,6 +41,8 @@ class TcpAddress:
 
 @dataclass(frozen=True)
 class UnixAddress:
+    """A service's address as the path of a Unix socket."""
+
     path: Path
     is_local = True
 

@@ -1,4 +1,4 @@
-"""Mends a leak in grpc.aio, which frees a batch of operations only if it succeeds while somebody waits.
+"""Works around a memory leak in grpc.aio, which frees a batch only if it succeeds while it is awaited.
 
 Each attempt to watch a host that is down would lose 500 bytes, and each stream that is dropped 100.
 """

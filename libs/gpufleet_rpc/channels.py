@@ -1,4 +1,4 @@
-"""Connections to a gpufleet service, and what their failures mean."""
+"""Opens gRPC channels to gpufleet's services, and converts their failures to gpufleet's errors."""
 
 import re
 from collections.abc import AsyncIterator, Iterator

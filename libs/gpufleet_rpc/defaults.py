@@ -1,4 +1,4 @@
-"""The settings that every part agrees on."""
+"""The default settings that the services and the CLI share."""
 
 import os
 from pathlib import Path

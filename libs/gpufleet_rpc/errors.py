@@ -5,7 +5,10 @@ MAX_MESSAGE_LENGTH = 600
 
 
 class GpufleetError(Exception):
-    """Something failed. The text is for people, and `code` is the name of the gRPC status."""
+    """The base class of gpufleet's errors.
+
+    The text is for people, and `code` is the name of the gRPC status.
+    """
 
     code = "INTERNAL"
 

@@ -1,4 +1,4 @@
-"""Figures in Prometheus's text format."""
+"""Renders metrics in Prometheus's text format."""
 
 import itertools
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""The one JSON form of a message, for the gateway and for `-o json`."""
+"""Converts protobuf messages to the JSON that both the gateway and `-o json` give."""
 
 from typing import Any
 

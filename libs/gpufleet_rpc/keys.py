@@ -1,4 +1,7 @@
-"""Private keys and requests for certificates. Importing this costs memory, so a running shim never does."""
+"""Creates and loads private keys, and makes certificate signing requests.
+
+Importing this costs memory, so a running shim never does.
+"""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Running a service's process: its event loop, its background tasks and its signals."""
+"""Runs a service's event loop, background tasks and signal handling."""
 
 import asyncio
 import concurrent.futures

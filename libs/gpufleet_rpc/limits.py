@@ -1,4 +1,4 @@
-"""How often a caller may ask and how many streams it may hold, so that a runaway one harms no other."""
+"""Limits each caller's request rate and open streams, so that a runaway client harms no other."""
 
 import math
 import re
@@ -29,6 +29,8 @@ _TOO_LARGE = re.compile(r"(?:(SERVER)|CLIENT): Received message larger than max 
 
 
 class Caller(NamedTuple):
+    """The token and the address by which a client is identified for rate limits."""
+
     token_name: str
     address: str
 
@@ -39,7 +41,10 @@ class Caller(NamedTuple):
 
 
 class RequestRate:
-    """A token bucket for each sender, kept as the time at which it is full again."""
+    """A rate limiter with a token bucket for each sender.
+
+    A bucket is kept as the time at which it is full again.
+    """
 
     def __init__(self, burst: int, per_second: float) -> None:
         self._burst = burst
@@ -70,7 +75,10 @@ class RequestRate:
 
 
 class OpenStreams:
-    """Each method is counted apart, so that leaked watches stop no deploy and no health check."""
+    """Limits how many streams each caller holds open.
+
+    Each method is counted separately, so that leaked watches block no deploy and no health check.
+    """
 
     def __init__(self) -> None:
         self._open: Counter[tuple[str, Caller | None]] = Counter()

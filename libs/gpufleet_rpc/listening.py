@@ -1,4 +1,4 @@
-"""Taking an address to listen on, and saying why when it cannot be had."""
+"""Binds a service's listening address, and explains why when that fails."""
 
 import contextlib
 import errno
@@ -35,7 +35,7 @@ def bind(address: TcpAddress) -> list[socket.socket]:
 
 @dataclass(frozen=True)
 class Listen:
-    """Where a service listens, and what the operator said about TLS."""
+    """A service's listening address and TLS flags."""
 
     address: Address
     tls: bool = False

@@ -1,4 +1,4 @@
-"""Structured logs on stderr: for people on a terminal, and JSON anywhere else."""
+"""Writes structured logs to stderr: as text on a terminal, and as JSON anywhere else."""
 
 import contextlib
 import logging

@@ -1,4 +1,7 @@
-"""What may name an instance, a fleet or a token. A plan must choose the name that the inventory would."""
+"""Validates and generates the names of instances, fleets and tokens.
+
+A plan must choose the name that the inventory would.
+"""
 
 import itertools
 import re

@@ -1,4 +1,4 @@
-"""Page sizes and tokens. A token holds the last name sent, so a change between pages skips nothing."""
+"""Splits listings into pages. A token holds the last name sent, so a change between pages skips nothing."""
 
 import base64
 from collections.abc import Mapping
@@ -17,6 +17,8 @@ _Item = TypeVar("_Item")
 
 
 class Request(Protocol):
+    """Any list request that has a page size and a page token."""
+
     page_size: int
     page_token: str
 

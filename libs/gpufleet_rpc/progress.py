@@ -1,4 +1,4 @@
-"""Work that runs in a task of its own and streams its progress, so that it can outlive its caller."""
+"""Runs work in a background task that streams its progress and can outlive its caller."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine
@@ -13,7 +13,7 @@ _Item = TypeVar("_Item")
 
 
 class ProgressStream(Generic[_Item]):
-    """Carries what a task has to tell to its caller, for as long as the caller listens."""
+    """Streams a task's progress to its caller, for as long as the caller listens."""
 
     def __init__(self) -> None:
         self.is_heard = True
@@ -57,7 +57,7 @@ class ProgressStream(Generic[_Item]):
 
 
 class BackgroundTasks:
-    """The tasks of one service that no request waits for to the end."""
+    """Tracks a service's tasks that can outlive the requests that started them."""
 
     def __init__(self, service: str) -> None:
         self._log = logs.logger(service)

@@ -1,4 +1,4 @@
-"""How many requests a server has answered, and how quickly."""
+"""Records a server's request counts and latencies for its metrics."""
 
 import bisect
 import time
@@ -16,13 +16,18 @@ OTHER = "(other)"
 
 @dataclass(slots=True)
 class Tally:
+    """A latency histogram for one method and status code."""
+
     # Not cumulative. The last counts those past every bound.
     bucket_counts: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS_SECONDS) + 1))
     total_seconds: float = 0
 
 
 class RequestCounts:
-    """Methods and codes must come from the server's own short lists, never from a caller."""
+    """Counts and times requests by method and status code.
+
+    Methods and codes must come from the server's own short lists, never from a caller.
+    """
 
     def __init__(self) -> None:
         self.by_method_and_code: dict[tuple[str, str], Tally] = defaultdict(Tally)

@@ -1,4 +1,4 @@
-"""The id that follows one request through the logs of every service."""
+"""Creates and propagates the id that follows a request through the logs of every service."""
 
 import os
 import re

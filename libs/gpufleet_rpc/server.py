@@ -1,4 +1,4 @@
-"""A gRPC server with health and reflection, from its start to a clean stop."""
+"""Runs a gRPC server with health checks and reflection, and stops it gracefully."""
 
 import inspect
 import os

@@ -1,4 +1,4 @@
-"""Who a shim is: its id, and the key and certificates that it has once it has joined an inventory."""
+"""Stores a shim's id, and the key and certificates that it has after joining an inventory."""
 
 import contextlib
 import hashlib
@@ -16,6 +16,8 @@ _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END
 
 @dataclass(frozen=True)
 class ShimIdentity:
+    """The id, key and certificates in one shim's state folder."""
+
     state_dir: Path
 
     @property

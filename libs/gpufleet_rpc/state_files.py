@@ -1,4 +1,4 @@
-"""Private, durable files in a state folder."""
+"""Reads and writes the files of a state folder, atomically and readable only by their owner."""
 
 import fcntl
 import os
@@ -11,6 +11,8 @@ from gpufleet_rpc.errors import FailedPreconditionError
 
 
 class DamagedError(FailedPreconditionError):
+    """A state file is corrupt, and was left as it is."""
+
     def __init__(self, path: Path, remedy: str = "Restore it from a backup.") -> None:
         super().__init__(f"{path} is damaged, and was left as it is. {remedy}")
 

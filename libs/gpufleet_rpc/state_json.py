@@ -1,4 +1,4 @@
-"""Dataclasses as JSON files that carry the number of their format."""
+"""Saves and loads dataclasses as JSON files with a format version."""
 
 import dataclasses
 import json

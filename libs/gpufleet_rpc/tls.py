@@ -1,4 +1,4 @@
-"""TLS for servers and clients. Certificates are made elsewhere; here they are only loaded."""
+"""Loads TLS certificates for servers and clients. They are issued elsewhere."""
 
 import contextlib
 import socket
@@ -21,6 +21,8 @@ _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 
 @dataclass(frozen=True)
 class ClientTls:
+    """The authorities that a TLS client trusts, and its own certificate if it has one."""
+
     authorities: bytes | None
     # A certificate and its key, in one PEM.
     identity: bytes | None = None
@@ -33,7 +35,10 @@ class ClientTls:
 
 @dataclass(frozen=True)
 class ServerTls:
-    """Files that are read again when they change, so that a renewal needs no restart."""
+    """A server's certificate, key and client authority.
+
+    The files are reloaded when they change, so that a renewal needs no restart.
+    """
 
     certificate: Path
     key: Path
@@ -102,7 +107,7 @@ class _Watcher:
 
 @dataclass(frozen=True)
 class Trust:
-    """How a client treats the inventory."""
+    """Decides whether a client uses TLS to reach the inventory, and which authorities it trusts."""
 
     state_dir: Path
     ca_cert: Path | None = None

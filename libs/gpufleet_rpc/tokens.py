@@ -1,3 +1,5 @@
+"""Generates, stores and hashes the secrets of access tokens."""
+
 import hashlib
 import os
 import re

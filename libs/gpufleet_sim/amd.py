@@ -19,6 +19,8 @@ _MODES = {1: "SPX", 2: "DPX", 3: "TPX", 4: "QPX", 8: "CPX"}
 
 @dataclass(frozen=True)
 class Model:
+    """The specifications of a simulated AMD GPU model."""
+
     product: str
     device: int
     revision: int

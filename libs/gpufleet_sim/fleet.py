@@ -1,4 +1,4 @@
-"""The hosts of the demo, and any number of copies for larger fleets."""
+"""Defines the simulated hosts of the demo, and copies them for larger fleets."""
 
 import functools
 import random
@@ -21,6 +21,8 @@ from gpufleet_sim.tree import Tree
 
 @dataclass(frozen=True)
 class Model:
+    """A template for a simulated host: its CPUs, memory and accelerators."""
+
     name: str
     # Writes the host's accelerators.
     equip: Callable[[Tree], object]
@@ -71,7 +73,7 @@ SERVERS = (
 
 @dataclass
 class SimulatedHost:
-    """Stands where a shim's detector stands. It reports what detection found on a model's files."""
+    """Replaces a shim's detector, and reports what detection found in a model's files."""
 
     snapshot: Snapshot
 

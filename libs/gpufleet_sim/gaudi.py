@@ -13,6 +13,8 @@ _FIRST_PID = 43000
 
 @dataclass(frozen=True)
 class Model:
+    """The specifications of a simulated Gaudi model."""
+
     product: str
     device: int
     memory_mib: int

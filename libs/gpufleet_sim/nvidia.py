@@ -1,4 +1,4 @@
-"""A simulated NVIDIA host: its PCI devices, its procfs, and an nvidia-smi in plain shell."""
+"""Simulates NVIDIA GPUs: the PCI bus, procfs and an nvidia-smi in plain shell."""
 
 import shlex
 import uuid
@@ -20,6 +20,8 @@ _CLOCK_EVENTS = (
 
 @dataclass(frozen=True)
 class Model:
+    """The specifications of a simulated NVIDIA GPU model."""
+
     product: str
     device_id: str
     memory_mib: int

@@ -1,4 +1,4 @@
-"""Made-up readings that agree with which accelerators are busy."""
+"""Simulates sensor readings that agree with which accelerators are busy."""
 
 import math
 import random
@@ -16,6 +16,8 @@ _USUAL_WATTS = 300
 
 
 class Figures(NamedTuple):
+    """One simulated accelerator's utilization, memory use, temperature and power."""
+
     utilization_percent: int
     memory_used_mib: int
     temperature_celsius: int
@@ -43,7 +45,7 @@ def add_sensors(tree: Tree, card_folder: str, now: Figures) -> None:
 
 
 class SimulatedMeter:
-    """Stands where a shim's meter stands. Whatever holds an accelerator is taken to work it."""
+    """Replaces a shim's meter, and reports load on every accelerator that is held."""
 
     def read(self, accelerators: Sequence[Accelerator], usage: Usage) -> list[AcceleratorReading]:
         held = {each.accelerator_id for each in usage.accelerators if each.holders}

@@ -14,6 +14,8 @@ _FIRST_PID = 44000
 
 @dataclass(frozen=True)
 class Model:
+    """The specifications of a simulated Tenstorrent board."""
+
     device: int
     card_type: str
     # The part of a board's id that tells its type.

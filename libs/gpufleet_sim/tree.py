@@ -10,6 +10,8 @@ JOB = "python3"
 
 
 class Tree:
+    """Builds a simulated host's root folder, with its sysfs, procfs and vendor tools."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         root.mkdir(parents=True, exist_ok=True)

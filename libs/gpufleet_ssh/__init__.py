@@ -1,4 +1,4 @@
-"""Reaching hosts over SSH, and installing shims on them."""
+"""Connects to hosts over SSH, and installs shims on them."""
 
 import warnings
 

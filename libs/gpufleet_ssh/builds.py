@@ -1,4 +1,4 @@
-"""This very gpufleet as a wheel, made from the installed files, as it is on no package index."""
+"""Builds a wheel of the running gpufleet from its installed files, as it is on no package index."""
 
 import base64
 import functools
@@ -36,6 +36,8 @@ SHIM_DEPENDENCIES = (
 
 @dataclass(frozen=True)
 class Build:
+    """The version and files of one gpufleet build, which can be packed as a wheel."""
+
     version: str
     files: dict[str, bytes]
 

@@ -1,4 +1,4 @@
-"""The user's own SSH connections. Hosts behind one jump host share the connection to it."""
+"""Opens SSH connections as the user. Hosts behind one jump host share the connection to it."""
 
 import asyncio
 from collections import defaultdict
@@ -29,6 +29,8 @@ class _Witness(asyncssh.SSHClient):
 
 
 class Connections:
+    """Connects to hosts along their routes, and reuses the connections to jump hosts."""
+
     def __init__(self, known: host_keys.HostKeys) -> None:
         self._known = known
         self._results: dict[Route, Remote | GpufleetError] = {}

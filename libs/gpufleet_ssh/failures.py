@@ -1,4 +1,4 @@
-"""Why an SSH server could not be reached, in words that stay the same from one attempt to the next."""
+"""Explains SSH connection failures, in words that stay the same from one attempt to the next."""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""The tunnel key's line in authorized_keys.
+"""Manages the line in authorized_keys that lets the inventory's tunnel key in.
 
 sshd reads only the first line that has a key, so one line holds every place that the key may forward to.
 Its comment says which shim needs each, so that removing one host leaves the others theirs.

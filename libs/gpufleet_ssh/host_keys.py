@@ -1,4 +1,4 @@
-"""Which host keys the user trusts. asyncssh has no first use of its own."""
+"""Verifies SSH host keys, and adds the trust on first use that asyncssh lacks."""
 
 import asyncio
 import contextlib
@@ -18,12 +18,16 @@ Ask = Callable[[str, str], Awaitable[bool]]
 
 
 class Trusted(NamedTuple):
+    """The trusted keys, certificate authorities and revoked keys for one SSH server."""
+
     keys: list[asyncssh.SSHKey]
     authorities: list[asyncssh.SSHKey]
     revoked: list[asyncssh.SSHKey]
 
 
 class HostKeys:
+    """Looks up host keys in known_hosts, and decides whether to trust a new one."""
+
     def __init__(self, ask: Ask, earlier: Iterable[SshHost] = ()) -> None:
         """The keys of `earlier` hosts count where known_hosts has none, so that losing it hides no change."""
         self._ask = ask

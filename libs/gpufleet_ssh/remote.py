@@ -1,4 +1,7 @@
-"""Calling the functions of `host.sh` on a host. What the login shell sees is always the same fixed text."""
+"""Runs the functions of `host.sh` on a host over SSH.
+
+What the login shell sees is always the same fixed text.
+"""
 
 import asyncio
 import functools
@@ -22,6 +25,8 @@ _FACT = re.compile(r"gpufleet:(\w+)=(.*)")
 
 
 class Remote:
+    """Calls `host.sh` and uploads files on one host."""
+
     def __init__(self, server: Server, connection: asyncssh.SSHClientConnection) -> None:
         self.server = server
         self.connection = connection

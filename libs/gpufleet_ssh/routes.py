@@ -1,4 +1,4 @@
-"""From a host as its user names it to the servers on the way there, by their SSH config."""
+"""Resolves a host's name through the user's SSH config to the chain of servers that leads to it."""
 
 import getpass
 import re
@@ -19,7 +19,10 @@ _DESTINATION = re.compile(r"(?:(?P<user>.+)@)?(?:\[(?P<ipv6>.+)]|(?P<host>[^:]+)
 
 @dataclass(frozen=True)
 class Login:
-    """What is unset is left to the SSH config. Names reach its ProxyCommand, so they hold no shell text."""
+    """An SSH destination as the user gave it.
+
+    What is unset is left to the SSH config. Names reach its ProxyCommand, so they hold no shell text.
+    """
 
     alias: str
     port: int | None = None
@@ -51,6 +54,8 @@ class Login:
 
 @dataclass(frozen=True)
 class Server:
+    """One SSH server on a route, with its settings resolved from the SSH config."""
+
     login: Login
     hostname: str
     port: int

@@ -1,4 +1,4 @@
-"""A host's shim, as it can be seen and changed over SSH."""
+"""Inspects, installs, starts and uninstalls a host's shim over SSH."""
 
 import contextlib
 import ipaddress
@@ -20,7 +20,7 @@ _STEP_SECONDS = 240.0
 
 @dataclass(frozen=True)
 class Setup:
-    """What a shim is started with."""
+    """The build, address and flags that a shim is started with."""
 
     build: str
     interface: str
@@ -30,6 +30,8 @@ class Setup:
 
 @dataclass(frozen=True)
 class Found:
+    """What a probe found out about a host and its shim."""
+
     # Shared by everything on one running kernel, and so by whatever competes for ports.
     boot_id: str
     folder: str
@@ -47,6 +49,8 @@ class Found:
 
 
 class ShimHost:
+    """Manages the shim of one host over SSH."""
+
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
 

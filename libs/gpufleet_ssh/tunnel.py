@@ -1,4 +1,4 @@
-"""The inventory's way to a shim whose port it cannot reach."""
+"""Opens SSH tunnels from the inventory to shims whose ports it cannot reach directly."""
 
 import asyncio
 import tempfile

@@ -1,4 +1,4 @@
-"""The keys with which the user logs in. They sign here, and are never sent."""
+"""Loads the user's SSH keys for logging in. They sign locally, and are never sent."""
 
 import contextlib
 import functools

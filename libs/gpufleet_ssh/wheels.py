@@ -1,4 +1,4 @@
-"""The wheels that go to a host beside gpufleet's own."""
+"""Collects the wheels of gpufleet's dependencies, to install them on a host."""
 
 import email
 import functools

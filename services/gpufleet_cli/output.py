@@ -1,4 +1,4 @@
-"""Writing to the user: data on stdout, remarks on stderr."""
+"""Writes data to stdout and messages for the user to stderr."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING

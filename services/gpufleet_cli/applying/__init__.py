@@ -1,1 +1,1 @@
-"""What `gpufleet apply` and `gpufleet delete` do: read the file, plan, and carry the plan out."""
+"""Implements `gpufleet apply` and `gpufleet delete`: reads the file, makes a plan and executes it."""

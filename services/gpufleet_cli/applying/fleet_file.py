@@ -1,4 +1,4 @@
-"""The fleet file: dstack's format for SSH fleets, or a Kubernetes cluster."""
+"""Parses and checks a fleet file: dstack's format for SSH fleets, or a Kubernetes cluster."""
 
 import os
 from collections.abc import Iterator

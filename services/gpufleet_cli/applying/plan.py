@@ -1,4 +1,4 @@
-"""What applying a file would do, judged from the inventory alone."""
+"""Plans the changes that applying a fleet file would make, from the inventory's state alone."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

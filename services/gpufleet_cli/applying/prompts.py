@@ -1,4 +1,4 @@
-"""Questions to the user."""
+"""Asks the user to confirm a plan or to trust a host key."""
 
 import asyncio
 import sys

@@ -1,4 +1,4 @@
-"""`gpufleet allocate`, `release` and `allocations`."""
+"""`gpufleet allocate`, `release` and `allocations`, which reserve, free and list accelerators."""
 
 import re
 import shlex

@@ -1,4 +1,4 @@
-"""`gpufleet apply` and `gpufleet delete`."""
+"""`gpufleet apply` and `delete`, which create, update and remove a fleet from its file."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""`gpufleet backup` and `restore`. They run beside the inventory, as private keys never cross its API."""
+"""`gpufleet backup` and `restore`, which save and restore an inventory's state.
+
+They run beside the inventory, as private keys never cross its API.
+"""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`gpufleet completion`."""
+"""`gpufleet completion`, which prints the script for shell completion."""
 
 import click
 from click import shell_completion

@@ -1,4 +1,4 @@
-"""`gpufleet deploy`."""
+"""`gpufleet deploy`, which runs a Compose project on the fleet."""
 
 import functools
 from pathlib import Path

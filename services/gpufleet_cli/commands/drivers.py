@@ -1,4 +1,4 @@
-"""`gpufleet drivers`."""
+"""`gpufleet drivers`, which shows the fleet's driver versions and what they can run."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""`gpufleet events`."""
+"""`gpufleet events`, which lists and follows the fleet's history."""
 
 import contextlib
 import time

@@ -1,4 +1,4 @@
-"""`gpufleet fleet`."""
+"""`gpufleet fleet`, which lists the fleet's instances."""
 
 import contextlib
 import sys

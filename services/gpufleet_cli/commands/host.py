@@ -1,4 +1,4 @@
-"""`gpufleet host`."""
+"""`gpufleet host`, whose subcommands add, show, cordon and remove single hosts."""
 
 from typing import BinaryIO
 

@@ -1,4 +1,7 @@
-"""`gpufleet join`: a host's half of joining an inventory. By hand, the other half is `gpufleet host join`."""
+"""`gpufleet join`, which runs on a host to join it to an inventory.
+
+By hand, the other half is `gpufleet host join`.
+"""
 
 import socket
 from datetime import timedelta

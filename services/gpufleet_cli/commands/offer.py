@@ -1,4 +1,4 @@
-"""`gpufleet offer`."""
+"""`gpufleet offer`, which lists the GPUs that are available for a request."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

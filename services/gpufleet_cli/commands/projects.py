@@ -1,4 +1,4 @@
-"""`gpufleet ps`, `logs` and `down`."""
+"""`gpufleet ps`, `logs` and `down`, which inspect and remove deployed projects."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""`gpufleet run`."""
+"""`gpufleet run`, which runs a container on the fleet without a Compose file."""
 
 import contextlib
 import os

@@ -1,4 +1,7 @@
-"""`gpufleet shim`, `inventory` and `gateway`. Each imports only its own service."""
+"""`gpufleet shim`, `inventory` and `gateway`, which each run one service.
+
+Each imports only its own service.
+"""
 
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from datetime import timedelta

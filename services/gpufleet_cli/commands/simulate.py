@@ -1,4 +1,4 @@
-"""`gpufleet simulate`."""
+"""`gpufleet simulate`, which adds simulated hosts to an inventory."""
 
 import asyncio
 import math

@@ -1,4 +1,7 @@
-"""`gpufleet detect`, `doctor` and `capture`. They need no service, and change no state."""
+"""`gpufleet detect`, `doctor` and `capture`, which inspect this machine's hardware.
+
+They need no service, and change no state.
+"""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""`gpufleet token`."""
+"""`gpufleet token`, which creates, lists and revokes access tokens."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`gpufleet up`."""
+"""`gpufleet up`, which runs an inventory, a gateway and a shim together."""
 
 import asyncio
 from contextlib import AsyncExitStack

@@ -1,1 +1,1 @@
-"""What the commands print for people."""
+"""Formats the commands' output for people."""

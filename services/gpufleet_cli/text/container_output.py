@@ -1,4 +1,4 @@
-"""What containers print: byte for byte in a pipe, and as harmless text on a terminal."""
+"""Prints containers' output: byte for byte in a pipe, and sanitized on a terminal."""
 
 import codecs
 import os

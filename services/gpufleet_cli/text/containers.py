@@ -1,4 +1,4 @@
-"""Containers and plans, as tables and lines."""
+"""Formats containers and deploy plans as tables and lines."""
 
 from collections.abc import Iterable, Iterator
 

@@ -1,4 +1,4 @@
-"""The tables of `gpufleet drivers`."""
+"""Formats the tables of `gpufleet drivers`."""
 
 import textwrap
 from collections.abc import Iterator, Sequence

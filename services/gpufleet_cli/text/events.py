@@ -1,4 +1,4 @@
-"""Events as lines."""
+"""Formats events as a table or as single lines."""
 
 from collections.abc import Iterable, Iterator
 from datetime import UTC

@@ -1,4 +1,4 @@
-"""The fleet's table."""
+"""Formats the table of `gpufleet fleet`."""
 
 import copy
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""The full report on one host."""
+"""Formats the full report on one host."""
 
 from collections.abc import Iterable, Iterator
 

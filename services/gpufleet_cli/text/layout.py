@@ -1,4 +1,4 @@
-"""Tables and paragraphs: fitted and coloured on a terminal, whole and plain in a pipe."""
+"""Lays out tables and paragraphs: fitted and coloured on a terminal, whole and plain in a pipe."""
 
 import itertools
 import os

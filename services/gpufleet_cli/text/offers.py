@@ -1,4 +1,4 @@
-"""The table of offers, and what is said when there are none."""
+"""Formats the table of offers, and the explanation when there are none."""
 
 from collections.abc import Iterator, Sequence
 

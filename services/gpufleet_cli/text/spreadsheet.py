@@ -1,4 +1,4 @@
-"""The fleet as CSV. Scripts rely on the columns, so new ones go at the end."""
+"""Formats the fleet as CSV. Scripts rely on the columns, so new ones go at the end."""
 
 import csv
 import io

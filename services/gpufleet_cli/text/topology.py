@@ -1,4 +1,4 @@
-"""The links between a host's accelerators, as a matrix."""
+"""Draws the links between a host's accelerators as a matrix."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""How values are spelt in tables."""
+"""Formats single values for tables, such as sizes, models and counts."""
 
 from collections import Counter
 from typing import Any
