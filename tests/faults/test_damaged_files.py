@@ -149,10 +149,15 @@ async def test_a_damaged_journal_is_set_aside_and_a_newer_one_stays(host):
     contents = damaged(path.read_bytes()) + [json.dumps(each).encode() for each in with_wrong_values(whole)]
     for content in contents:
         path.write_bytes(content)
-        assert (await journal.commit_or_rollback(host, "demo", []), journal.pending(host)) == ([], set())
+        assert (await journal.commit_or_rollback(host, None, "demo", []), journal.pending(host)) == (
+            [],
+            set(),
+        )
     assert [each.read_bytes() for each in state_files.kept_as_damaged(host.folder.parent)] == contents
     path.write_text(json.dumps(whole))
-    await refuses_to_start(lambda: journal.commit_or_rollback(host, "demo", []), path, [b'{"format": 2}'])
+    await refuses_to_start(
+        lambda: journal.commit_or_rollback(host, None, "demo", []), path, [b'{"format": 2}']
+    )
 
 
 def test_a_damaged_salt_is_not_used(host):

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator
 from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.common.v1.project_pb2 import Progress, Step
-from gpufleet_docker.engine import Json
 from gpufleet_docker.errors import EngineDownError, EngineRefusalError
 from gpufleet_rpc import errors, logs
 from gpufleet_rpc.progress import ProgressStream
@@ -18,19 +17,24 @@ from gpufleet_shim.projects.rollout import BeforeStart, Rollout
 from gpufleet_shim.projects.tracking import Tracker
 from gpufleet_shim.runtimes.docker import engine_config, pulling, resources
 from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.pulling import Image
+from gpufleet_shim.runtimes.docker.runtime import DockerRuntime
+from gpufleet_shim.runtimes.docker.spec import EngineInfo
 
 log = logs.logger("shim")
 
 
 class Deployer:
-    def __init__(self, host: Host, tracker: Tracker) -> None:
-        self._host, self._tracker = host, tracker
+    """Previews, deploys and removes projects."""
+
+    def __init__(self, host: Host, runtime: DockerRuntime, tracker: Tracker) -> None:
+        self._host, self._runtime, self._tracker = host, runtime, tracker
         self._placing = asyncio.Lock()
         self._deploys: dict[str, set[asyncio.Task[object]]] = defaultdict(set)
 
     @contextlib.asynccontextmanager
     async def lock(self, project: str, progress: ProgressStream[Progress]) -> AsyncIterator[None]:
-        """The project's turn for a deploy, which a removal breaks off."""
+        """Holds the project lock for a deploy. A removal of the project cancels the caller."""
         task = asyncio.current_task()
         assert task
         if self._deploys[project]:
@@ -72,7 +76,10 @@ class Deployer:
             or any(each.action != pb.ACTION_KEEP for each in planned.changes)
         ):
             await self._roll_out(
-                Rollout(self._host, name, planned, observed, progress), name, progress, before_start
+                Rollout(self._host, self._runtime, name, planned, observed, progress),
+                name,
+                progress,
+                before_start,
             )
             if observed.containers:
                 wanted = [each.name for each in part.project.networks]
@@ -88,12 +95,12 @@ class Deployer:
         host = self._host
         async with self._tracker.lock(project):
             containers = self._tracker.containers(project)
-            await rollout.stop_in_order(host, containers)
+            await rollout.stop_in_order(self._runtime, containers)
             for each in containers:
-                await host.engine.remove(each.id, volumes=with_volumes or bool(each.record.run))
+                await self._runtime.remove(each.id, volumes=with_volumes or bool(each.record.run))
                 for volume in each.record.inherited if with_volumes else ():
                     with contextlib.suppress(EngineRefusalError):
-                        await host.engine.call("DELETE", f"/volumes/{volume}")
+                        await resources.delete(host, resources.VOLUME, volume)
                 gone = each.message(host.allocator.accelerators)
                 progress.send(Progress(step=Step(action=pb.ACTION_REMOVE, container=gone)))
             for kind in (resources.NETWORK, resources.VOLUME) if with_volumes else (resources.NETWORK,):
@@ -108,7 +115,7 @@ class Deployer:
             await self._host.allocator.prepare_to_choose()
         return plan.make(self._host, part, observed)
 
-    async def _observe(self, part: Part, images: dict[str, Json | None] | None = None) -> Observed:
+    async def _observe(self, part: Part, images: dict[str, Image | None] | None = None) -> Observed:
         engine, project = self._host.engine, part.project
         engine_config.check_engine_knows(project, await engine.version())
         containers = self._tracker.containers(project.name)
@@ -116,7 +123,7 @@ class Deployer:
         # The engine starts several programs to answer this, so it is asked only where it matters.
         needs_info = containers or any(each.gpus for each in services)
         return Observed(
-            info=await self._tracker.watcher.info() if needs_info else {},
+            info=await self._runtime.info() if needs_info else EngineInfo(),
             containers=containers,
             other_names=self._tracker.other_names(project.name),
             images=images or {each.name: await pulling.local_image(engine, each) for each in services},
@@ -125,8 +132,8 @@ class Deployer:
 
     async def _pull(
         self, part: Part, observed: Observed, progress: ProgressStream[Progress]
-    ) -> dict[str, Json | None]:
-        images, pulled = dict(observed.images), dict[tuple[str, str], Json]()
+    ) -> dict[str, Image | None]:
+        images, pulled = dict(observed.images), dict[tuple[str, str], Image]()
         for service in part.project.services:
             source = service.image, service.platform
             if service.replicas and images[service.name] is None and source not in pulled:

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpufleet_docker.engine import Json
 from gpufleet_docker.errors import EngineRefusalError
 from gpufleet_rpc import lifecycle, logs, state_files, state_json
 from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_shim.runtimes.containers import ManagedContainer, Settings
 from gpufleet_shim.runtimes.docker import resources
 from gpufleet_shim.runtimes.docker.host import Host
-from gpufleet_shim.runtimes.docker.labels import ManagedContainer
+from gpufleet_shim.runtimes.runtime import Runtime
 
 FORMAT = 1
 
@@ -32,7 +32,7 @@ class Journal:
     stopped: list[str] = field(default_factory=list)
     started: list[str] = field(default_factory=list)
     # For each old container that it updated, the update that undoes that.
-    settings: dict[str, Json] = field(default_factory=dict)
+    settings: dict[str, Settings] = field(default_factory=dict)
     succeeded: bool = False
 
     def __post_init__(self) -> None:
@@ -55,7 +55,7 @@ def concerns(host: Host, project: str, container_ids: Set[str]) -> bool:
 async def save(host: Host, project: str, journal: Journal) -> None:
     state_files.make_folder(host.folder)
     try:
-        # A cancelled deploy is settled next, and its journal must not appear after that.
+        # A cancelled deploy is rolled back next, and its journal must not appear after that.
         await lifecycle.uninterrupted(
             asyncio.to_thread(state_json.save, _path(host, project), journal, FORMAT)
         )
@@ -63,7 +63,9 @@ async def save(host: Host, project: str, journal: Journal) -> None:
         raise FailedPreconditionError(f"Cannot write to {host.folder}: {error.strerror}.") from None
 
 
-async def commit_or_rollback(host: Host, project: str, containers: list[ManagedContainer]) -> list[str]:
+async def commit_or_rollback(
+    host: Host, runtime: Runtime, project: str, containers: list[ManagedContainer]
+) -> list[str]:
     """Returns what could not be done. If the engine is down, the journal stays for the next try."""
     path, failures = _path(host, project), list[str]()
     try:
@@ -73,7 +75,10 @@ async def commit_or_rollback(host: Host, project: str, containers: list[ManagedC
         log.warning("a deploy's journal is damaged, so its containers stay as they are", kept_as=str(kept))
         return []
     if journal:
-        await (_finish if journal.succeeded else _undo)(host, journal, containers, failures)
+        if journal.succeeded:
+            await _commit(runtime, journal, containers, failures)
+        else:
+            await _rollback(host, runtime, journal, containers, failures)
         if failures or not journal.succeeded:
             log.info("deploy settled", project=project, undone=not journal.succeeded, failures=failures)
         with contextlib.suppress(OSError):
@@ -81,36 +86,36 @@ async def commit_or_rollback(host: Host, project: str, containers: list[ManagedC
     return failures
 
 
-async def _finish(
-    host: Host, journal: Journal, containers: list[ManagedContainer], failures: list[str]
+async def _commit(
+    runtime: Runtime, journal: Journal, containers: list[ManagedContainer], failures: list[str]
 ) -> None:
     for each in containers:
         if each.id in journal.outgoing:
             with _noting(failures, f"{each.name} could not be removed."):
-                await host.engine.remove(each.id)
+                await runtime.remove(each.id)
     for each in containers:
         if each.id not in journal.outgoing and each.name != each.record.name:
             with _noting(failures, f"{each.name} could not be renamed."):
-                await host.engine.call("POST", f"/containers/{each.id}/rename", name=each.record.name)
+                await runtime.rename(each.id, each.record.name)
 
 
-async def _undo(
-    host: Host, journal: Journal, containers: list[ManagedContainer], failures: list[str]
+async def _rollback(
+    host: Host, runtime: Runtime, journal: Journal, containers: list[ManagedContainer], failures: list[str]
 ) -> None:
-    engine, in_order = host.engine, sorted(containers, key=lambda each: each.record.depth)
+    in_order = sorted(containers, key=lambda each: each.record.depth)
     for each in reversed(in_order):
         if each.id not in journal.before:
-            await engine.remove(each.id, volumes=True)
+            await runtime.remove(each.id, volumes=True)
         # The engine goes on with a stop whose caller was killed, and would end what is started below.
         elif each.id in journal.stopped or each.id in journal.started:
-            await engine.stop(each.id)
+            await runtime.stop(each.id)
     for each in in_order:
         if each.id in journal.settings:
             with _noting(failures, f"{each.name} did not get its old settings back."):
-                await engine.update(each.id, journal.settings[each.id])
+                await runtime.update(each.id, journal.settings[each.id])
         if each.id in journal.stopped and not each.strays(host.allocator.accelerators):
             with _noting(failures, f"{each.name} could not be started again."):
-                await engine.start(each.id)
+                await runtime.start(each.id)
     for kind, name in journal.resources:
         await resources.undo(host, kind, name)
 

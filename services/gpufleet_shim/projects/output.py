@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from gpufleet.common.v1.container_pb2 import LogChunk
-from gpufleet_docker.engine import Engine
 from gpufleet_docker.errors import EngineRefusalError
 from gpufleet_rpc import lifecycle
-from gpufleet_shim.runtimes.docker.labels import ManagedContainer
+from gpufleet_shim.runtimes.containers import ManagedContainer
+from gpufleet_shim.runtimes.runtime import Runtime
 
 # Reading pauses while this much waits to be sent.
 _BATCH_BYTES = 2**18
@@ -16,12 +16,12 @@ _LINGER_SECONDS = 0.02
 
 
 async def of(
-    engine: Engine, containers: list[ManagedContainer], follow: bool, tail: int | None
+    runtime: Runtime, containers: list[ManagedContainer], follow: bool, tail: int | None
 ) -> AsyncIterator[LogChunk]:
     """Yields the logs of one container after another, or of all at once if they are followed."""
     for group in [containers] if follow else [[container] for container in containers]:
         batch = _Batch()
-        readers = {asyncio.create_task(_read(engine, container, follow, tail, batch)) for container in group}
+        readers = {asyncio.create_task(_read(runtime, container, follow, tail, batch)) for container in group}
         for reader in readers:
             reader.add_done_callback(batch.send_now)
         try:
@@ -74,10 +74,10 @@ class _Batch:
 
 
 async def _read(
-    engine: Engine, container: ManagedContainer, follow: bool, tail: int | None, batch: _Batch
+    runtime: Runtime, container: ManagedContainer, follow: bool, tail: int | None, batch: _Batch
 ) -> None:
     try:
-        async for stderr, data in engine.logs(
+        async for stderr, data in runtime.logs(
             container.id, has_tty=container.has_tty, follow=follow, tail=tail
         ):
             await batch.add(container.name, stderr, data)

@@ -1,36 +1,27 @@
 """What must happen to each container for a project to be as it is described. It changes nothing."""
 
 import dataclasses
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.project_pb2 import Project, Service
-from gpufleet_docker.engine import Json
 from gpufleet_drivers.platforms import NVIDIA
 from gpufleet_rpc.errors import AlreadyExistsError, FailedPreconditionError
 from gpufleet_shim.devices import keys
 from gpufleet_shim.projects import claims, requirements
 from gpufleet_shim.projects.claims import Claim
-from gpufleet_shim.runtimes.docker import engine_config, isolation, limits, reach, resources
+from gpufleet_shim.runtimes.containers import ManagedContainer, Record
+from gpufleet_shim.runtimes.docker import engine_config, resources
 from gpufleet_shim.runtimes.docker.access import Access, no_toolkit
+from gpufleet_shim.runtimes.docker.creating import WantedContainer
 from gpufleet_shim.runtimes.docker.host import Host
-from gpufleet_shim.runtimes.docker.labels import ManagedContainer, Record
+from gpufleet_shim.runtimes.docker.pulling import Image
 from gpufleet_shim.runtimes.docker.resources import Resource
+from gpufleet_shim.runtimes.docker.spec import EngineInfo, Spec, words
 
 _GPUS = "the device request"
-_WORDS = {
-    "Env": "the environment",
-    "Cmd": "the command",
-    "NetworkingConfig": "the networks",
-    "PortBindings": "the ports",
-    "ExposedPorts": "the ports",
-    "Binds": "the volumes",
-    "Mounts": "the volumes",
-    "NanoCpus": "cpus",
-}
 
 
 @dataclass(frozen=True)
@@ -51,31 +42,27 @@ class Part:
 class Observed:
     """What the engine has."""
 
-    info: Json
+    info: EngineInfo
     containers: list[ManagedContainer]
     # Of containers that are not the project's.
     other_names: set[str]
     # By service. None is an image that is yet to be pulled.
-    images: dict[str, Json | None]
+    images: dict[str, Image | None]
     missing: list[Resource]
 
 
 @dataclass
-class Change:
-    """A container that the project is to have."""
+class Change(WantedContainer):
+    """What is to be done for one of the project's containers, and why."""
 
-    service: Service
-    record: Record
-    body: Json
-    old: ManagedContainer | None
     action: pb.Action.ValueType = pb.ACTION_CREATE
     reason: str = ""
     # It is stopped and started, because what it depends on is new.
     restarts: bool = False
-    # The id of the container that it will be, once there is one.
-    id: str = ""
-    # As in `Access`.
-    stale_spec: str = ""
+
+    @property
+    def service(self) -> Service:
+        return self.spec.service
 
     @property
     def is_new(self) -> bool:
@@ -88,6 +75,8 @@ class Change:
 
 @dataclass
 class Plan:
+    """All that a deploy will do on this host."""
+
     # In the order in which they start.
     changes: list[Change] = field(default_factory=list)
     removals: list[ManagedContainer] = field(default_factory=list)
@@ -114,10 +103,6 @@ class Plan:
 
 def make(host: Host, part: Part, observed: Observed) -> Plan:
     return _Planner(host, part, observed).plan()
-
-
-def words(setting: str) -> str:
-    return _WORDS.get(setting) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", setting).lower()
 
 
 class _Planner:
@@ -183,15 +168,15 @@ class _Planner:
         """Whether a host with several vendors must give it NVIDIA's GPUs."""
         if {each.vendor == NVIDIA for each in self._present} != {True, False}:
             return False
-        body, image = engine_config.config_of(service), self._observed.images[service.name]
+        spec, image = Spec(service), self._observed.images[service.name]
         has_nvidia = old is not None and any(each.vendor == NVIDIA for each in self._gpus_of(old))
         if has_nvidia and not image:
             # Until the pull tells, it is taken to need what it has.
             return True
-        needs_cuda = requirements.needs_cuda(service.image, image, body)
-        if old and old.is_running and not has_nvidia and image and image["Id"] == old.image_id:
+        needs_cuda = requirements.needs_cuda(image, spec)
+        if old and old.is_running and not has_nvidia and image and image.id == old.image_id:
             # What runs on another vendor's GPUs is left alone until it changes.
-            return needs_cuda and old.record.digests != self._digests(service, body)
+            return needs_cuda and old.record.digests != self._digests(spec)
         return needs_cuda
 
     def _claims_digest(self, service: Service) -> str:
@@ -212,9 +197,9 @@ class _Planner:
     def _change(
         self, service: Service, replica: int, old: ManagedContainer | None, own: list[list[Accelerator]]
     ) -> Change:
-        body, image = engine_config.config_of(service), self._observed.images[service.name]
+        spec, image = Spec(service), self._observed.images[service.name]
         gpus = [each for claim in own for each in claim]
-        isolation.check(service.name, body["HostConfig"], gpus, self._present, self._host.files())
+        spec.check_isolation(self._host, gpus)
         record = Record(
             project=self._part.project.name,
             service=service.name,
@@ -223,23 +208,19 @@ class _Planner:
             image=service.image,
             owner=self._part.owner,
             shares=[list(map(keys.key_of, claim)) for claim in own],
-            digests=self._digests(service, body),
+            digests=self._digests(spec),
             depth=self._depth(service),
             run=self._part.run,
         )
-        asked = reach.variables(body)
-        access = Access(self._host, self._observed.info, body, (image or {}).get("Config") or {})
-        access.grant(service.gpus, own)
+        asked = spec.variables
+        access = spec.grant(self._host, self._observed.info, image, own)
         self._plan.notes += [
             f"In {service.name}, gpufleet sets {name} itself, to match the accelerators that it has."
-            for name, value in reach.variables(body).items()
+            for name, value in spec.variables.items()
             if "_VISIBLE_" in name and asked.get(name, value) != value and not (gpus and asked[name] == "all")
         ]
-        listed = {each.get("PathInContainer") for each in body["HostConfig"].get("Devices") or ()}
-        nodes = sorted(listed.intersection(node for each in gpus for node in each.device_nodes))
-        change = Change(
-            service, dataclasses.replace(record, nodes=nodes), body, old, stale_spec=access.stale_spec
-        )
+        nodes = sorted(spec.device_nodes.intersection(node for gpu in gpus for node in gpu.device_nodes))
+        change = Change(spec, dataclasses.replace(record, nodes=nodes), old, stale_spec=access.stale_spec)
         if old:
             self._compare(change, old, access)
         if change.starts:
@@ -255,29 +236,19 @@ class _Planner:
             evidence = "Docker has had no device driver for them since it started."
             raise no_toolkit(name, evidence, access.stale_spec)
         if image:
-            requirements.check(change.service.image, image, change.body, gpus, self._host.allocator.info)
+            requirements.check(image, change.spec, gpus, self._host.allocator.info)
         if change.is_new and access.stale_spec:
             self._plan.notes.append(f"{change.service.name} gets its GPUs without CDI. {access.stale_spec}")
 
-    def _digests(self, service: Service, config: Json) -> dict[str, str]:
-        settings = (
-            config | config["HostConfig"] | {"Env": reach.variables(config), "Platform": service.platform}
-        )
-        digests = {
-            name: self._host.digest(value)
-            for name, value in settings.items()
-            if name not in ("HostConfig", *limits.NAMES) and value not in (None, "", {})
-        }
-        return digests | {_GPUS: self._claims_digest(service)}
+    def _digests(self, spec: Spec) -> dict[str, str]:
+        return spec.digests(self._host) | {_GPUS: self._claims_digest(spec.service)}
 
     def _compare(self, change: Change, old: ManagedContainer, access: Access) -> None:
-        wanted = limits.of(change.body["HostConfig"])
-        differing = limits.differences(old.limits, wanted, self._observed.info)
-        named = [words(each) for each in differing if each != "MemorySwap" or "Memory" not in differing]
+        limits = change.spec.limit_changes(old, self._observed.info)
         reasons = list(self._reasons_to_recreate(change, old))
-        if set(differing) - wanted.keys():
+        if limits.lifts_one:
             reasons.append("Docker cannot lift a limit in place")
-        elif differing and not access.survives_update:
+        elif limits.names and not access.survives_update:
             reasons.append("an update would cut it off from its MIG slice")
         renewed = self._renewed_dependencies(change)
         if old.uses_cdi and not access.uses_cdi and (renewed or not old.is_running):
@@ -287,8 +258,8 @@ class _Planner:
             return
         change.id = old.id
         change.restarts = old.is_running and bool(renewed)
-        if differing:
-            change.action, change.reason = pb.ACTION_UPDATE, f"{', '.join(named)} changed"
+        if limits.names:
+            change.action, change.reason = pb.ACTION_UPDATE, f"{', '.join(limits.names)} changed"
         elif change.restarts or not old.is_running:
             change.action = pb.ACTION_START
             change.reason = f"it restarts with {renewed[0]}" if change.restarts else "it had stopped"
@@ -299,7 +270,7 @@ class _Planner:
         before, after, image = old.record, change.record, self._observed.images[change.service.name]
         settings = sorted(before.digests.keys() | after.digests.keys())
         changed = [words(each) for each in settings if before.digests.get(each) != after.digests.get(each)]
-        if before.image != after.image or (image and image["Id"] != old.image_id):
+        if before.image != after.image or (image and image.id != old.image_id):
             changed.append("the image")
         elif not image:
             yield "if the pull brings a newer image"
@@ -312,7 +283,7 @@ class _Planner:
             yield from [] if _GPUS in changed else ["it gets other accelerators"]
         elif before.nodes != after.nodes:
             yield "its device nodes were renumbered"
-        for name in engine_config.joined_services(change.body).values():
+        for name in change.spec.joined_services:
             if self._plan.of(name)[0].id not in before.joined:
                 yield f"it shares a namespace with {name}, which is new"
         for each in self._observed.missing:
@@ -322,7 +293,7 @@ class _Planner:
             yield "it cannot be started again"
 
     def _renewed_dependencies(self, change: Change) -> list[str]:
-        joined = engine_config.joined_services(change.body).values()
+        joined = change.spec.joined_services
         followed = [each.service for each in change.service.dependencies if each.restart]
         return [
             *(name for name in joined if self._plan.of(name)[0].starts),

@@ -6,7 +6,7 @@ from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
 from gpufleet_accelerators.problems import excerpt
 from gpufleet_docker.errors import EngineDownError, EngineHungError
-from gpufleet_shim.runtimes.docker.labels import ManagedContainer
+from gpufleet_shim.runtimes.containers import ManagedContainer
 
 # What differs from one failed start to the next: times, and the names of ports, endpoints and processes.
 _VARYING = re.compile(r"[0-9]{4}-[0-9-]{5}T[0-9:.Z+-]+|\b[0-9a-f]{64}\b|\bveth\w+|(?<=/proc/)[0-9]+")

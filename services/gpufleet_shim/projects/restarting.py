@@ -8,7 +8,7 @@ from gpufleet_docker.errors import EngineRefusalError
 from gpufleet_rpc import logs
 from gpufleet_rpc.errors import GpufleetError
 from gpufleet_shim.projects.tracking import Tracker
-from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.runtime import Runtime
 
 FIRST_PAUSE_SECONDS = 2.0
 LONGEST_PAUSE_SECONDS = 60.0
@@ -18,7 +18,7 @@ _PAUSE_FRACTION = 0.1
 log = logs.logger("shim")
 
 
-async def keep_restarting(host: Host, tracker: Tracker) -> None:
+async def keep_restarting(runtime: Runtime, tracker: Tracker) -> None:
     while True:
         await tracker.refreshed.wait()
         since = time.monotonic()
@@ -26,15 +26,15 @@ async def keep_restarting(host: Host, tracker: Tracker) -> None:
             for project in sorted(projects):
                 if not tracker.is_locked(project):
                     with contextlib.suppress(GpufleetError):
-                        await _restart(host, tracker, project)
+                        await _restart(runtime, tracker, project)
             pause = (time.monotonic() - since) * _PAUSE_FRACTION
             await asyncio.sleep(min(max(pause, FIRST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS))
 
 
-async def _restart(host: Host, tracker: Tracker, project: str) -> None:
+async def _restart(runtime: Runtime, tracker: Tracker, project: str) -> None:
     async with tracker.lock(project):
         for container in sorted(tracker.failed_restarts(project), key=lambda each: each.record.depth):
             # The engine records why it refuses, and the tracker reports that.
             with contextlib.suppress(EngineRefusalError):
-                await host.engine.start(container.id)
+                await runtime.start(container.id)
                 log.info("container restarted", container=container.name)

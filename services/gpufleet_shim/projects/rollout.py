@@ -12,12 +12,13 @@ from gpufleet.common.v1.project_pb2 import Dependency, Progress
 from gpufleet_docker.errors import EngineRefusalError
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_rpc.progress import ProgressStream
-from gpufleet_shim.projects import creating, journal
+from gpufleet_shim.projects import journal
 from gpufleet_shim.projects.journal import Journal
 from gpufleet_shim.projects.plan import Change, Observed, Plan
-from gpufleet_shim.runtimes.docker import labels, limits
+from gpufleet_shim.runtimes.containers import ManagedContainer
+from gpufleet_shim.runtimes.docker import creating
 from gpufleet_shim.runtimes.docker.host import Host
-from gpufleet_shim.runtimes.docker.labels import ManagedContainer
+from gpufleet_shim.runtimes.runtime import Runtime
 
 # How long a replacement must last before the container that it replaces is given up.
 TRIAL_SECONDS = 2.0
@@ -30,10 +31,18 @@ BeforeStart = Callable[[str], Awaitable[None]]
 
 
 class Rollout:
+    """Carries out one plan, and writes each step to its journal first."""
+
     def __init__(
-        self, host: Host, project: str, plan: Plan, observed: Observed, progress: ProgressStream[Progress]
+        self,
+        host: Host,
+        runtime: Runtime,
+        project: str,
+        plan: Plan,
+        observed: Observed,
+        progress: ProgressStream[Progress],
     ) -> None:
-        self._host, self._engine, self._project = host, host.engine, project
+        self._host, self._runtime, self._project = host, runtime, project
         self._plan, self._observed, self._progress = plan, observed, progress
         self._met: set[tuple[str, int]] = set()
         self.journal = Journal(
@@ -57,7 +66,7 @@ class Rollout:
             if change.old and change.action == pb.ACTION_UPDATE:
                 self.journal.settings[change.id] = change.old.limits
                 await self._save()
-                await self._engine.update(change.id, limits.of(change.body["HostConfig"]))
+                await self._runtime.update(change.id, change.spec.limits)
         self.journal.succeeded = True
         await self._save()
 
@@ -69,14 +78,19 @@ class Rollout:
         for resource in self._observed.missing:
             await resource.create(self._host)
         for leftover in self._plan.leftovers:
-            await self._engine.remove(leftover.id)
+            await self._runtime.remove(leftover.id)
         new = [each for each in self._plan.changes if each.is_new]
         for change in new:
-            image = self._observed.images[change.service.name] or {}
-            for warning in await creating.create(self._host, self._plan, change, image):
+            for warning in await self._create(change):
                 self._progress.send(Progress(note=f"{change.record.name}: {warning}"))
         if any(each.is_running for each in self._plan.outgoing):
             await creating.try_toolkit(self._host, new)
+
+    async def _create(self, change: Change) -> list[str]:
+        plan, image = self._plan, self._observed.images[change.service.name]
+        joined_ids = {name: plan.of(name)[0].id for name in change.spec.joined_services}
+        is_taken = any(old.name == change.record.name for old in plan.outgoing if old not in plan.leftovers)
+        return await creating.create(self._host, change, image, joined_ids, is_name_taken=is_taken)
 
     async def _stop(self, containers: Iterable[ManagedContainer]) -> None:
         gone = {*self.journal.stopped, *(leftover.id for leftover in self._plan.leftovers)}
@@ -86,12 +100,12 @@ class Rollout:
         self.journal.stopped += [each.id for each in due if each.is_running]
         # Or a restart of Docker would bring the old container back beside the new one.
         outgoing = [each for each in due if each.id in self.journal.outgoing]
-        self.journal.settings |= {each.id: {"RestartPolicy": each.restart_policy} for each in outgoing}
+        self.journal.settings |= {each.id: each.restart_policy for each in outgoing}
         await self._save()
         for each in outgoing:
-            if each.restart_policy.get("Name") not in (None, "", "no"):
-                await self._engine.update(each.id, {"RestartPolicy": {"Name": "no"}})
-        await stop_in_order(self._host, due)
+            if each.has_restart_policy:
+                await self._runtime.clear_restart_policy(each.id)
+        await stop_in_order(self._runtime, due)
 
     async def _start(self, change: Change, before_start: BeforeStart | None) -> None:
         in_the_way = [each for each in self._plan.outgoing if self._is_in_the_way(each, change)]
@@ -102,7 +116,7 @@ class Rollout:
         if before_start:
             await before_start(change.id)
         try:
-            await self._engine.start(change.id)
+            await self._runtime.start(change.id)
         except EngineRefusalError as error:
             raise creating.cannot_start(self._host, change, error) from None
 
@@ -110,7 +124,7 @@ class Rollout:
         present = self._host.allocator.accelerators
         needed = change.record.accelerators(present)
         has_its_gpu = any(each in needed for each in old.record.accelerators(present))
-        has_its_port = not old.ports.isdisjoint(labels.ports(change.body["HostConfig"]))
+        has_its_port = not old.ports.isdisjoint(change.spec.ports)
         return old is change.old or has_its_gpu or has_its_port
 
     async def _wait_for(self, dependency: Dependency) -> None:
@@ -146,25 +160,25 @@ class Rollout:
                     raise await self._failure(change, f"exited at once{status}")
 
     async def _inspect(self, change: Change) -> ManagedContainer:
-        inspected = await self._engine.inspect(change.id)
-        if not inspected:
+        container = await self._runtime.inspect(change.id, change.record)
+        if not container:
             raise FailedPreconditionError(f"Someone removed {change.record.name} during the deploy.")
-        return ManagedContainer(change.record, inspected)
+        return container
 
     async def _failure(self, change: Change, what: str) -> FailedPreconditionError:
         """The container is about to go, so its last words are passed on."""
-        name, has_tty = change.record.name, bool(change.body.get("Tty"))
+        name, has_tty = change.record.name, change.spec.has_tty
         with contextlib.suppress(EngineRefusalError):
-            async for stderr, data in self._engine.logs(change.id, has_tty=has_tty, tail=_LAST_LINES):
+            async for stderr, data in self._runtime.logs(change.id, has_tty=has_tty, tail=_LAST_LINES):
                 self._progress.send(Progress(log=LogChunk(container=name, stderr=stderr, data=data)))
         return FailedPreconditionError(f"{name} {what}.")
 
 
-async def stop_in_order(host: Host, containers: Iterable[ManagedContainer]) -> None:
+async def stop_in_order(runtime: Runtime, containers: Iterable[ManagedContainer]) -> None:
     """A service stops before those that it depends on."""
     deepest_first = sorted(containers, key=lambda each: -each.record.depth)
     for _, level in itertools.groupby(deepest_first, lambda each: each.record.depth):
-        await asyncio.gather(*(host.engine.stop(each.id) for each in level))
+        await asyncio.gather(*(runtime.stop(each.id) for each in level))
 
 
 def _verdict(container: ManagedContainer, condition: int) -> str | None:

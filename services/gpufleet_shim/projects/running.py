@@ -2,18 +2,15 @@
 
 import asyncio
 import contextlib
-import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
 from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.container_pb2 import LogChunk
 from gpufleet.common.v1.project_pb2 import Progress, Project, Step
 from gpufleet.shim.v1.workload_service_pb2 import RunContainerRequest
-from gpufleet_docker import engine, transport
 from gpufleet_docker.errors import EngineDownError, EngineRefusalError
-from gpufleet_docker.streams import Output
 from gpufleet_rpc import request_ids, state_files
 from gpufleet_rpc.errors import (
     AlreadyExistsError,
@@ -25,9 +22,11 @@ from gpufleet_rpc.progress import ProgressStream
 from gpufleet_shim.projects.deploying import Deployer
 from gpufleet_shim.projects.plan import Part
 from gpufleet_shim.projects.tracking import Tracker
+from gpufleet_shim.runtimes.containers import ManagedContainer
 from gpufleet_shim.runtimes.docker import engine_config, resources
 from gpufleet_shim.runtimes.docker.host import Host
-from gpufleet_shim.runtimes.docker.labels import ManagedContainer
+from gpufleet_shim.runtimes.docker.spec import Spec
+from gpufleet_shim.runtimes.runtime import Output, Runtime
 
 # How long a request is known as a retry after its container has gone.
 _RECEIPT_SECONDS = 3600
@@ -49,11 +48,9 @@ def part_of(host: Host, request: RunContainerRequest) -> Part:
     settings = service.SerializeToString(deterministic=True).hex()
     digest = host.digest([project.name, request.detach, request.request_id, settings])
     if not request.detach:
-        host_config = engine_config.config_of(service)["HostConfig"]
-        if (host_config.get("RestartPolicy") or {}).get("Name") not in (None, "", "no"):
+        if Spec(service).has_restart_policy:
             raise InvalidArgumentError("A container with a restart policy must be run detached.")
-        # The engine removes it, so that happens even if the shim is gone by then.
-        service.engine_config.update({"HostConfig": host_config | {"AutoRemove": True}})
+        engine_config.remove_on_exit(service)
     planned_ids = frozenset(request.planned_accelerator_ids)
     return Part(
         project, request.owner, request.blocks, planned_ids, run=digest, request_id=request.request_id
@@ -61,25 +58,27 @@ def part_of(host: Host, request: RunContainerRequest) -> Part:
 
 
 class Run:
+    """Serves one request to run a container, which may be a retry of an earlier one."""
+
     def __init__(
-        self, host: Host, tracker: Tracker, deployer: Deployer, part: Part, progress: ProgressStream[Progress]
+        self,
+        host: Host,
+        runtime: Runtime,
+        tracker: Tracker,
+        deployer: Deployer,
+        part: Part,
+        progress: ProgressStream[Progress],
     ) -> None:
-        self._host, self._tracker, self._deployer, self._part, self._progress = (
-            host,
-            tracker,
-            deployer,
-            part,
-            progress,
-        )
+        self._host, self._runtime, self._tracker, self._deployer = host, runtime, tracker, deployer
+        self._part, self._progress = part, progress
         self._project, [service] = part.project.name, part.project.services
         self._name = engine_config.container_name(part.project, service, service.replicas[0])
-        self._has_tty = bool(engine_config.config_of(service).get("Tty"))
+        self._has_tty = Spec(service).has_tty
         # A name may be used again once its container has gone, so only the request's id tells a retry then.
         self._receipt = host.folder / "runs" / (part.run if part.request_id else request_ids.new())
         self._streams = contextlib.AsyncExitStack()
         self._output: AsyncIterator[Output] | None = None
-        self._end: transport.Response | None = None
-        self._container_id = ""
+        self._end: Callable[[], Awaitable[int]] | None = None
 
     async def detached(self) -> None:
         async with self._deployer.lock(self._project, self._progress):
@@ -123,21 +122,18 @@ class Run:
 
     async def _attach(self, container: str) -> None:
         """Before the start, so that nothing is missed of a container that exits at once."""
-        attaching = self._host.engine.open(
-            "POST", f"/containers/{container}/attach", stream=True, stdout=True, stderr=True
-        )
-        self._output = engine.output(await self._streams.enter_async_context(attaching), self._has_tty)
+        attaching = self._runtime.attach(container, has_tty=self._has_tty)
+        self._output = await self._streams.enter_async_context(attaching)
         await self._await_end(container)
         self._write_receipt("")
 
     async def _attach_late(self, container: ManagedContainer) -> None:
         with contextlib.suppress(EngineRefusalError):
             await self._await_end(container.id)
-            self._output = self._host.engine.logs(container.id, has_tty=self._has_tty, follow=True)
+            self._output = self._runtime.logs(container.id, has_tty=self._has_tty, follow=True)
 
     async def _await_end(self, container: str) -> None:
-        waiting = self._host.engine.open("POST", f"/containers/{container}/wait", condition="removed")
-        self._end, self._container_id = await self._streams.enter_async_context(waiting), container
+        self._end = await self._streams.enter_async_context(self._runtime.expect_exit(container))
 
     async def _follow(self) -> int:
         assert self._output and self._end
@@ -145,8 +141,7 @@ class Run:
             await self._forward(self._output)
         except EngineRefusalError as error:
             self._progress.send(Progress(note=f"The output of {self._name} cannot be read. {error}"))
-        with transport.failures_explained(self._host.engine.url):
-            exit_code = int(json.loads(await self._end.read())["StatusCode"])
+        exit_code = await self._end()
         self._write_receipt(str(exit_code))
         return exit_code
 
@@ -176,8 +171,9 @@ class Run:
         """Docker answers nothing about a container that it is trying to finish."""
         with contextlib.suppress(TimeoutError, GpufleetError):
             async with asyncio.timeout(_STALL_SECONDS):
-                inspected = await self._host.engine.inspect(self._container_id)
-                return bool(inspected and inspected["State"]["Running"])
+                for known in self._tracker.containers(self._project):
+                    now = await self._runtime.inspect(known.id, known.record)
+                    return bool(now and now.is_running)
         return False
 
     def _has_run(self) -> bool:

@@ -18,6 +18,7 @@ from gpufleet_shim.projects.tracking import Tracker
 from gpufleet_shim.runtimes import shim_ids
 from gpufleet_shim.runtimes.docker import engine_config
 from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.runtime import DockerRuntime
 
 _BROKEN_OFF = "It was broken off: the project was removed, or the shim is stopping."
 
@@ -27,15 +28,16 @@ class ProjectService:
 
     def __init__(self, allocator: Allocator, settings: Settings, shim_id: str) -> None:
         self._host, self._tasks = Host(allocator, settings, shim_id), BackgroundTasks("shim")
-        self.tracker = Tracker(self._host, self._tasks)
-        self._deployer = Deployer(self._host, self.tracker)
+        self._runtime = DockerRuntime(self._host)
+        self.tracker = Tracker(self._host, self._runtime, self._tasks)
+        self._deployer = Deployer(self._host, self._runtime, self.tracker)
         if self._host.engine_url:
             allocator.expect_foreign()
 
     async def keep_in_step(self) -> None:
         """Runs until it is cancelled, and then undoes the deploys that are under way."""
         try:
-            async with lifecycle.in_background(restarting.keep_restarting(self._host, self.tracker)):
+            async with lifecycle.in_background(restarting.keep_restarting(self._runtime, self.tracker)):
                 await (self.tracker.keep_in_step() if self._host.engine_url else asyncio.Event().wait())
         finally:
             await self._tasks.cancel_all()
@@ -59,7 +61,7 @@ class ProjectService:
         part = running.part_of(self._host, request)
 
         async def run(progress: ProgressStream[Progress]) -> None:
-            one = running.Run(self._host, self.tracker, self._deployer, part, progress)
+            one = running.Run(self._host, self._runtime, self.tracker, self._deployer, part, progress)
             await (one.detached() if request.detach else one.attached())
 
         async for progress in self._tasks.stream(run, _BROKEN_OFF):
@@ -81,7 +83,7 @@ class ProjectService:
     async def GetImageRequirements(
         self, request: api.GetImageRequirementsRequest
     ) -> api.GetImageRequirementsResponse:
-        return await requirements.of_image(self._host.engine, request)
+        return await requirements.of_image(self._host, request)
 
     async def StreamLogs(self, request: api.StreamLogsRequest) -> AsyncIterator[api.StreamLogsResponse]:
         await self.tracker.refresh()
@@ -92,5 +94,5 @@ class ProjectService:
             each for each in containers if not request.services or each.record.service in request.services
         ]
         tail = request.tail if request.HasField("tail") else None
-        async for chunk in output.of(self._host.engine, chosen, request.follow, tail):
+        async for chunk in output.of(self._runtime, chosen, request.follow, tail):
             yield api.StreamLogsResponse(log=chunk)

@@ -7,12 +7,14 @@ from pathlib import Path
 
 from gpufleet_rpc import logs, state_files
 from gpufleet_rpc.errors import GpufleetError
-from gpufleet_shim.runtimes.docker.labels import ManagedContainer
+from gpufleet_shim.runtimes.containers import ManagedContainer
 
 log = logs.logger("shim")
 
 
 class Stops:
+    """The containers that someone stopped, which the shim does not start again."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._stopped: set[str] = set()

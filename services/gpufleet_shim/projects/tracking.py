@@ -14,9 +14,9 @@ from gpufleet_rpc.errors import GpufleetError
 from gpufleet_rpc.progress import BackgroundTasks
 from gpufleet_shim.projects import journal, problems
 from gpufleet_shim.projects.stops import Stops
+from gpufleet_shim.runtimes.containers import ManagedContainer, Survey
 from gpufleet_shim.runtimes.docker.host import Host
-from gpufleet_shim.runtimes.docker.labels import ManagedContainer
-from gpufleet_shim.runtimes.docker.watching import Survey, Watcher
+from gpufleet_shim.runtimes.runtime import Runtime
 
 _RETRY_SECONDS = 5.0
 
@@ -35,10 +35,10 @@ class Report:
 class Tracker:
     """Follows the runtime's containers, and reconciles the projects' holds with them."""
 
-    def __init__(self, host: Host, tasks: BackgroundTasks) -> None:
+    def __init__(self, host: Host, runtime: Runtime, tasks: BackgroundTasks) -> None:
         self.refreshed = lifecycle.Signal()
         self.report = Report(Usage(containers_unknown=bool(host.engine_url)), [])
-        self.watcher = Watcher(host)
+        self._runtime = runtime
         self._host, self._allocator, self._tasks = host, host.allocator, tasks
         self._survey, self._has_surveyed = Survey(), False
         self._stops = Stops(host.folder / "stopped")
@@ -95,14 +95,16 @@ class Tracker:
         if project in journal.pending(self._host):
             await self.refresh(project)
             if not self._awaits_adoption(project):
-                failures = await journal.commit_or_rollback(self._host, project, self.containers(project))
+                failures = await journal.commit_or_rollback(
+                    self._host, self._runtime, project, self.containers(project)
+                )
         await self.refresh(project)
         # The runtime may finish making a container after the deploy that asked for it was rolled back.
         if never_started := [
             container for container in self.containers(project) if container.state == "created"
         ]:
             for container in never_started:
-                await self._host.engine.remove(container.id, volumes=True)
+                await self._runtime.remove(container.id, volumes=True)
             await self.refresh(project)
         return failures
 
@@ -123,7 +125,7 @@ class Tracker:
         await self._allocator.ready()
         async with self._refreshing:
             try:
-                self._survey, self._has_surveyed = await self.watcher.survey(locked), True
+                self._survey, self._has_surveyed = await self._runtime.survey(locked), True
                 self._outage = None
                 await self._reconcile_holds(locked)
                 await self._stop_misplaced()
@@ -137,7 +139,7 @@ class Tracker:
     async def keep_in_step(self) -> None:
         await self._allocator.ready()
         async with (
-            lifecycle.in_background(self.watcher.watch(self._due.set)),
+            lifecycle.in_background(self._runtime.watch(self._due.set)),
             lifecycle.in_background(self._follow_hardware()),
         ):
             while await self._due.wait():
@@ -208,7 +210,7 @@ class Tracker:
                 log.warning(
                     "stopping a container whose device nodes were renumbered", container=container.name
                 )
-                await self._host.engine.stop(container.id, grace_seconds=0)
+                await self._runtime.stop(container.id, grace_seconds=0)
 
     def _publish(self) -> None:
         present, survey = self._allocator.accelerators, self._survey

@@ -91,6 +91,21 @@ def config_of(service: Service) -> Json:
     return config
 
 
+def ports(host_config: Json) -> set[str]:
+    """The host's ports that a container publishes on."""
+    bindings = (host_config.get("PortBindings") or {}).values()
+    return {each["HostPort"] for group in bindings for each in group or () if each.get("HostPort")}
+
+
+def has_restart_policy(host_config: Json) -> bool:
+    return (host_config.get("RestartPolicy") or {}).get("Name") not in (None, "", "no")
+
+
+def remove_on_exit(service: Service) -> None:
+    """Has the engine remove the service's containers, which it does even if the shim is gone by then."""
+    service.engine_config.update({"HostConfig": config_of(service)["HostConfig"] | {"AutoRemove": True}})
+
+
 def plain(value: Any) -> Any:
     """A Struct has only floats, and the engine takes no `1.0` for a whole number."""
     if isinstance(value, Struct):

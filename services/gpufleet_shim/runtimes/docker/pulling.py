@@ -1,6 +1,7 @@
 """Gets a project's images onto the host."""
 
 import time
+from dataclasses import dataclass
 
 from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.project_pb2 import Progress, Project, Pull, Service
@@ -9,17 +10,31 @@ from gpufleet_docker.engine import Engine, Json
 from gpufleet_docker.errors import EngineRefusalError
 from gpufleet_rpc.errors import FailedPreconditionError, NotFoundError
 from gpufleet_rpc.progress import ProgressStream
+from gpufleet_shim.runtimes.docker import reach
 
 _PROGRESS_SECONDS = 0.2
 
 
-async def local_image(engine: Engine, service: Service) -> Json | None:
+@dataclass(frozen=True)
+class Image:
+    """An image that the host has."""
+
+    id: str
+    # The defaults of its containers. Only this folder reads them.
+    config: Json
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return reach.variables(self.config)
+
+
+async def local_image(engine: Engine, service: Service) -> Image | None:
     """None if it is to be pulled."""
     if service.pull_policy == pb.PULL_POLICY_ALWAYS:
         return None
     image = await engine.find(f"/images/{service.image}/json")
     if image and _is_for(image, service.platform):
-        return image
+        return _image(image)
     if service.pull_policy == pb.PULL_POLICY_NEVER:
         raise NotFoundError(
             f"This host lacks the image {service.image}, and the pull policy is `never`. "
@@ -30,7 +45,7 @@ async def local_image(engine: Engine, service: Service) -> Json | None:
 
 async def pull(
     engine: Engine, project: Project, service: Service, progress: ProgressStream[Progress]
-) -> Json:
+) -> Image:
     layers: dict[str, tuple[int, int]] = {}
 
     def tell(done: bool) -> None:
@@ -59,7 +74,11 @@ async def pull(
         ) from None
     image: Json = await engine.call("GET", f"/images/{service.image}/json")
     tell(done=True)
-    return image
+    return _image(image)
+
+
+def _image(inspected: Json) -> Image:
+    return Image(inspected["Id"], inspected.get("Config") or {})
 
 
 def _is_for(image: Json, platform: str) -> bool:

@@ -16,6 +16,8 @@ NETWORK, VOLUME = "network", "volume"
 
 @dataclass(frozen=True)
 class Resource:
+    """A network or a volume that is yet to be made."""
+
     kind: str
     name: str
     body: Json
@@ -45,7 +47,7 @@ async def remove(host: Host, project: str, kind: str, *, but: Collection[str] = 
     for name, written in sorted((await labelled(host, kind, project)).items()):
         if name not in but and (kind == NETWORK or written[labels.SHIM] in host.shim_ids):
             try:
-                await _delete(host, kind, name)
+                await delete(host, kind, name)
             except EngineRefusalError:
                 in_use.append(name)
     return in_use
@@ -55,10 +57,10 @@ async def undo(host: Host, kind: str, name: str) -> None:
     with contextlib.suppress(EngineRefusalError):
         found = await host.engine.find(f"/{kind}s/{name}")
         if found and (found["Labels"] or {}).get(labels.SHIM) in host.shim_ids:
-            await _delete(host, kind, name)
+            await delete(host, kind, name)
 
 
-async def _delete(host: Host, kind: str, name: str) -> None:
+async def delete(host: Host, kind: str, name: str) -> None:
     with _changing(host, kind):
         await host.engine.call("DELETE", f"/{kind}s/{name}")
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.usage_pb2 import UnadoptedProject, Volume
@@ -12,9 +12,9 @@ from gpufleet_docker.engine import Json
 from gpufleet_docker.errors import EngineDownError, EngineHungError
 from gpufleet_rpc import lifecycle
 from gpufleet_rpc.errors import GpufleetError
-from gpufleet_shim.runtimes.docker import labels, reach, resources
+from gpufleet_shim.runtimes.containers import ForeignContainer, ManagedContainer, Record, Survey
+from gpufleet_shim.runtimes.docker import inspecting, labels, reach, resources
 from gpufleet_shim.runtimes.docker.host import Host
-from gpufleet_shim.runtimes.docker.labels import ManagedContainer, Record
 
 FIRST_RETRY_SECONDS = 0.1
 LONGEST_RETRY_SECONDS = 5.0
@@ -22,30 +22,6 @@ _EVENTS = {
     "type": ["container", "volume"],
     "event": ["create", "start", "die", "destroy", "rename", "update", "pause", "unpause", "health_status"],
 }
-
-
-@dataclass(frozen=True)
-class ForeignContainer:
-    """A running container that this shim did not make."""
-
-    name: str
-    # Picks, from the host's accelerators, those that it can use.
-    accelerators: Callable[[list[Accelerator]], list[Accelerator]]
-
-
-@dataclass(frozen=True)
-class Survey:
-    """All that a runtime has at one moment."""
-
-    # This shim's, in order of project, service and replica.
-    containers: list[ManagedContainer] = field(default_factory=list)
-    volumes: list[Volume] = field(default_factory=list)
-    foreign: list[ForeignContainer] = field(default_factory=list)
-    # Of every container, whoever made it.
-    names: set[str] = field(default_factory=set)
-    unadopted: list[UnadoptedProject] = field(default_factory=list)
-    # The ids of those projects' containers.
-    unadopted_ids: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -196,7 +172,7 @@ class Watcher:
         if not (inspected := await self._host.engine.inspect(container_id)):
             return None
         if listed.record and listed.is_own:
-            return _Seen(listed, own=ManagedContainer(listed.record, inspected))
+            return _Seen(listed, own=inspecting.managed_container(listed.record, inspected))
         if not inspected["State"]["Running"]:
             return _Seen(listed)
         # Another shim's record names the hardware itself.

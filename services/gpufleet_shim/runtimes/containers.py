@@ -1,0 +1,136 @@
+"""Describes containers in the shim's own terms, whichever runtime has them."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.common.v1.container_pb2 import Container
+from gpufleet.common.v1.usage_pb2 import UnadoptedProject, Volume
+from gpufleet_shim.devices import keys
+
+# Settings in a runtime's own words. Other code may store them and hand them back, and does not read them.
+Settings = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Record:
+    """How a container was made."""
+
+    project: str
+    service: str
+    replica: int
+    name: str
+    image: str
+    owner: str = ""
+    # For each claim, the keys of its accelerators. The name is that of the stored field.
+    shares: list[list[str]] = field(default_factory=list)
+    # Their own device nodes, as they were numbered then.
+    nodes: list[str] = field(default_factory=list)
+    # Of each setting.
+    digests: dict[str, str] = field(default_factory=dict)
+    # The ids of the containers whose namespaces it shares.
+    joined: list[str] = field(default_factory=list)
+    # Anonymous volumes that it took over, which the engine now takes for named ones.
+    inherited: list[str] = field(default_factory=list)
+    # How many services must start before it, one after another.
+    depth: int = 0
+    # For `gpufleet run`, the digest of the request.
+    run: str = ""
+
+    @property
+    def keys(self) -> list[str]:
+        return list(dict.fromkeys(key for of_claim in self.shares for key in of_claim))
+
+    def accelerators(self, present: list[Accelerator]) -> list[Accelerator]:
+        return [each for key in self.keys if (each := keys.find(key, present))]
+
+    def message(self, present: list[Accelerator]) -> Container:
+        found = {key: keys.find(key, present) for key in self.keys}
+        return Container(
+            name=self.name,
+            project=self.project,
+            service=self.service,
+            replica=self.replica,
+            image=self.image,
+            owner=self.owner,
+            accelerator_ids=[each.id if each else keys.last_id(key) for key, each in found.items()],
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class ManagedContainer:
+    """One of this shim's containers, as last inspected. Its environment is not kept."""
+
+    record: Record
+    id: str
+    name: str
+    image_id: str
+    created: str
+    started: str
+    state: str
+    is_running: bool
+    exit_code: int
+    # Why its last start failed.
+    error: str
+    health: str | None
+    restarts: int
+    # It runs, or its restart policy would have it run.
+    holds_gpus: bool
+    has_restart_policy: bool
+    # The updates that give it its present restart policy, and its present limits.
+    restart_policy: Settings
+    limits: Settings
+    uses_cdi: bool
+    has_tty: bool
+    # The host's ports that it publishes on.
+    ports: set[str]
+    networks: list[str]
+    # The name of the volume at each path.
+    volumes: dict[str, str]
+
+    @property
+    def is_down(self) -> bool:
+        """It has exited, though its restart policy would have it run."""
+        return self.state == "exited" and self.holds_gpus
+
+    def strays(self, present: list[Accelerator]) -> list[Accelerator]:
+        """The accelerators of others that its device nodes lead to, since they were renumbered."""
+        own, nodes = self.record.accelerators(present), set(self.record.nodes)
+        return [each for each in present if nodes.intersection(each.device_nodes) and each not in own]
+
+    def message(self, present: list[Accelerator]) -> Container:
+        message = self.record.message(present)
+        exit_code = self.exit_code if self.state in ("exited", "dead") else None
+        health = self.health if self.is_running else None
+        message.MergeFrom(
+            Container(id=self.id, name=self.name, state=self.state, health=health, exit_code=exit_code)
+        )
+        with contextlib.suppress(ValueError):
+            message.create_time.FromJsonString(self.created)
+        return message
+
+
+@dataclass(frozen=True)
+class ForeignContainer:
+    """A running container that this shim did not make."""
+
+    name: str
+    # Picks, from the host's accelerators, those that it can use.
+    accelerators: Callable[[list[Accelerator]], list[Accelerator]]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """All that a runtime has at one moment."""
+
+    # This shim's, in order of project, service and replica.
+    containers: list[ManagedContainer] = field(default_factory=list)
+    volumes: list[Volume] = field(default_factory=list)
+    foreign: list[ForeignContainer] = field(default_factory=list)
+    # Of every container, whoever made it.
+    names: set[str] = field(default_factory=set)
+    unadopted: list[UnadoptedProject] = field(default_factory=list)
+    # The ids of those projects' containers.
+    unadopted_ids: set[str] = field(default_factory=set)

@@ -1,0 +1,49 @@
+"""Turns what the engine tells of a container into a `ManagedContainer`."""
+
+from gpufleet_accelerators import cdi
+from gpufleet_docker.engine import Json
+from gpufleet_shim.runtimes.containers import ManagedContainer, Record
+from gpufleet_shim.runtimes.docker import engine_config, limits
+
+
+def managed_container(record: Record, inspected: Json) -> ManagedContainer:
+    state, host_config = inspected["State"], inspected["HostConfig"]
+    policy: Json = host_config.get("RestartPolicy") or {}
+    return ManagedContainer(
+        record=record,
+        id=inspected["Id"],
+        name=inspected["Name"].removeprefix("/"),
+        image_id=inspected["Image"],
+        created=inspected["Created"],
+        started=state.get("StartedAt") or "",
+        state=state["Status"],
+        is_running=state["Running"],
+        exit_code=state["ExitCode"],
+        error=state.get("Error") or "",
+        health=(state.get("Health") or {}).get("Status"),
+        restarts=inspected["RestartCount"],
+        holds_gpus=state["Running"] or _would_restart(policy, state["ExitCode"], inspected["RestartCount"]),
+        has_restart_policy=engine_config.has_restart_policy(host_config),
+        restart_policy={"RestartPolicy": policy},
+        limits=limits.of(host_config),
+        uses_cdi=any(
+            name.startswith(f"{cdi.KIND}=")
+            for request in host_config.get("DeviceRequests") or ()
+            for name in request.get("DeviceIDs") or ()
+        ),
+        has_tty=inspected["Config"]["Tty"],
+        ports=engine_config.ports(host_config),
+        networks=list(inspected["NetworkSettings"].get("Networks") or ()),
+        volumes={
+            mount["Destination"]: mount["Name"]
+            for mount in inspected["Mounts"] or ()
+            if mount["Type"] == "volume"
+        },
+    )
+
+
+def _would_restart(policy: Json, exit_code: int, restarts: int) -> bool:
+    """A container that was stopped by hand looks like one that Docker stopped as it shut down."""
+    name, most = policy.get("Name"), policy.get("MaximumRetryCount")
+    retries = name == "on-failure" and exit_code != 0 and (not most or restarts < most)
+    return retries or name in ("always", "unless-stopped")

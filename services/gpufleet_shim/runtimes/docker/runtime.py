@@ -1,0 +1,74 @@
+"""Implements `Runtime` with a Docker Engine."""
+
+import contextlib
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from gpufleet_docker import engine, transport
+from gpufleet_shim.runtimes.containers import ManagedContainer, Record, Settings, Survey
+from gpufleet_shim.runtimes.docker import inspecting
+from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.spec import EngineInfo
+from gpufleet_shim.runtimes.docker.watching import Watcher
+from gpufleet_shim.runtimes.runtime import Output
+
+
+class DockerRuntime:
+    """Controls the containers of the host's engine. `Runtime` says what each method does."""
+
+    def __init__(self, host: Host) -> None:
+        self._host, self._watcher = host, Watcher(host)
+
+    async def info(self) -> EngineInfo:
+        """Asks what the engine can do, which a `Spec` depends on."""
+        return EngineInfo(await self._watcher.info())
+
+    async def survey(self, project: str | None) -> Survey:
+        return await self._watcher.survey(project)
+
+    async def watch(self, on_change: Callable[[], None]) -> None:
+        await self._watcher.watch(on_change)
+
+    async def inspect(self, container_id: str, record: Record) -> ManagedContainer | None:
+        inspected = await self._host.engine.inspect(container_id)
+        return inspecting.managed_container(record, inspected) if inspected else None
+
+    async def start(self, container_id: str) -> None:
+        await self._host.engine.start(container_id)
+
+    async def stop(self, container_id: str, grace_seconds: int | None = None) -> None:
+        await self._host.engine.stop(container_id, grace_seconds)
+
+    async def remove(self, container_id: str, *, volumes: bool = False) -> None:
+        await self._host.engine.remove(container_id, volumes=volumes)
+
+    async def rename(self, container_id: str, name: str) -> None:
+        await self._host.engine.call("POST", f"/containers/{container_id}/rename", name=name)
+
+    async def update(self, container_id: str, settings: Settings) -> None:
+        await self._host.engine.update(container_id, settings)
+
+    async def clear_restart_policy(self, container_id: str) -> None:
+        await self.update(container_id, {"RestartPolicy": {"Name": "no"}})
+
+    @contextlib.asynccontextmanager
+    async def attach(self, container_id: str, *, has_tty: bool) -> AsyncIterator[AsyncIterator[Output]]:
+        path = f"/containers/{container_id}/attach"
+        async with self._host.engine.open("POST", path, stream=True, stdout=True, stderr=True) as response:
+            yield engine.output(response, has_tty)
+
+    @contextlib.asynccontextmanager
+    async def expect_exit(self, container_id: str) -> AsyncIterator[Callable[[], Awaitable[int]]]:
+        path = f"/containers/{container_id}/wait"
+        async with self._host.engine.open("POST", path, condition="removed") as response:
+
+            async def exit_code() -> int:
+                with transport.failures_explained(self._host.engine.url):
+                    return int(json.loads(await response.read())["StatusCode"])
+
+            yield exit_code
+
+    def logs(
+        self, container_id: str, *, has_tty: bool, follow: bool = False, tail: int | None = None
+    ) -> AsyncIterator[Output]:
+        return self._host.engine.logs(container_id, has_tty=has_tty, follow=follow, tail=tail)

@@ -1,0 +1,115 @@
+"""Holds the settings of a container that is yet to be made, and answers a plan's questions about them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gpufleet.common.v1.accelerator_pb2 import Accelerator
+from gpufleet.common.v1.project_pb2 import Service
+from gpufleet_docker.engine import Json
+from gpufleet_drivers.platforms import NVIDIA
+from gpufleet_shim.runtimes.containers import ManagedContainer, Settings
+from gpufleet_shim.runtimes.docker import engine_config, isolation, limits, reach
+from gpufleet_shim.runtimes.docker.access import Access
+from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.pulling import Image
+
+_WORDS = {
+    "Env": "the environment",
+    "Cmd": "the command",
+    "NetworkingConfig": "the networks",
+    "PortBindings": "the ports",
+    "ExposedPorts": "the ports",
+    "Binds": "the volumes",
+    "Mounts": "the volumes",
+    "NanoCpus": "cpus",
+}
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What the engine can do. It is empty if the engine was not asked."""
+
+    reported: Json = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LimitChanges:
+    """How a container's limits differ from those that it is to have."""
+
+    # In a user's words.
+    names: list[str]
+    lifts_one: bool
+
+
+class Spec:
+    """The settings of one container of a service."""
+
+    def __init__(self, service: Service) -> None:
+        self.service = service
+        # Of the call that creates it. Only this folder reads it.
+        self.body = engine_config.config_of(service)
+        self._host_config: Json = self.body["HostConfig"]
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return reach.variables(self.body)
+
+    @property
+    def has_tty(self) -> bool:
+        return bool(self.body.get("Tty"))
+
+    @property
+    def has_restart_policy(self) -> bool:
+        return engine_config.has_restart_policy(self._host_config)
+
+    @property
+    def names_nvidia_runtime(self) -> bool:
+        return str(self._host_config.get("Runtime")).startswith(NVIDIA)
+
+    @property
+    def ports(self) -> set[str]:
+        return engine_config.ports(self._host_config)
+
+    @property
+    def device_nodes(self) -> set[str]:
+        return {device.get("PathInContainer") for device in self._host_config.get("Devices") or ()}
+
+    @property
+    def joined_services(self) -> list[str]:
+        """The services whose namespaces it shares."""
+        return list(engine_config.joined_services(self.body).values())
+
+    @property
+    def limits(self) -> Settings:
+        return limits.of(self._host_config)
+
+    def limit_changes(self, old: ManagedContainer, info: EngineInfo) -> LimitChanges:
+        differing = limits.differences(old.limits, self.limits, info.reported)
+        names = [words(name) for name in differing if name != "MemorySwap" or "Memory" not in differing]
+        return LimitChanges(names, lifts_one=bool(set(differing) - self.limits.keys()))
+
+    def digests(self, host: Host) -> dict[str, str]:
+        """Returns a digest of each setting that cannot be changed in place. Call it before `grant`."""
+        settings = self.body | self._host_config | {"Env": self.variables, "Platform": self.service.platform}
+        return {
+            name: host.digest(value)
+            for name, value in settings.items()
+            if name not in ("HostConfig", *limits.NAMES) and value not in (None, "", {})
+        }
+
+    def check_isolation(self, host: Host, gpus: list[Accelerator]) -> None:
+        isolation.check(self.service.name, self._host_config, gpus, host.allocator.accelerators, host.files())
+
+    def grant(
+        self, host: Host, info: EngineInfo, image: Image | None, granted: Sequence[Sequence[Accelerator]]
+    ) -> Access:
+        """Adds the settings that give it the accelerators of each of its claims."""
+        access = Access(host, info.reported, self.body, image.config if image else {})
+        access.grant(self.service.gpus, granted)
+        return access
+
+
+def words(setting: str) -> str:
+    """Names a setting as a user knows it."""
+    return _WORDS.get(setting) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", setting).lower()
