@@ -74,7 +74,7 @@ async def test_holds_with_any_wrong_value_are_damaged(shim):
     ]:
         path.write_text(json.dumps(wrong))
         with pytest.raises(state_files.DamagedError):
-            checkpoint.load(shim.folder)
+            checkpoint.file_in(shim.folder).load()
 
 
 async def test_damaged_holds_stay_and_nothing_is_handed_out(shim):

@@ -101,7 +101,7 @@ class AllocationService:
             while (snapshot := self._monitor.snapshot) is recorded or snapshot is None:
                 await self._monitor.detected.wait()
             recorded = snapshot
-            # A book that is damaged or cannot be saved is reported elsewhere. The next detection tries again.
+            # A damaged or unsaved checkpoint is reported elsewhere. The next detection tries again.
             with contextlib.suppress(errors.FailedPreconditionError):
                 async with self._allocator.change() as draft:
                     faults.record(draft, snapshot, time.time())

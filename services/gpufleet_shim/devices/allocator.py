@@ -31,15 +31,15 @@ class Allocator:
         # Set if the checkpoint cannot be read.
         self.damage: Problem | None = None
         self._monitor = monitor
-        self._folder = settings.state_dir
+        self._file = checkpoint.file_in(settings.state_dir)
         self._changing = asyncio.Lock()
         self._foreign: Mapping[str, Sequence[Holder]] = {}
         self._knows_foreign = asyncio.Event()
         self._knows_foreign.set()
         try:
-            self.checkpoint = checkpoint.load(self._folder)
+            self.checkpoint = self._file.load() or Checkpoint()
         except state_files.DamagedError:
-            self.checkpoint, self.damage = Checkpoint(), _damaged(str(self._folder / checkpoint.FILE_NAME))
+            self.checkpoint, self.damage = Checkpoint(), _damaged(str(self._file.path))
 
     async def ready(self) -> None:
         await self._monitor.ready()
@@ -139,7 +139,7 @@ class Allocator:
                 await lifecycle.uninterrupted(self._commit(draft))
 
     async def _commit(self, draft: Checkpoint) -> None:
-        await asyncio.to_thread(checkpoint.save, self._folder, draft)
+        await self._file.save(draft)
         self.checkpoint = draft
         self.changed.notify()
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpufleet_rpc import state_json
-from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_shim.state import files
+from gpufleet_shim.state.answers import remember
+from gpufleet_shim.state.files import StateFile
 
 FILE_NAME = "holds.json"
 FORMAT = 1
@@ -21,6 +23,8 @@ _END_OF_TIME = 253402300799
 
 @dataclass(frozen=True)
 class Hold:
+    """The accelerators of one allocation or project."""
+
     owner: str
     keys: list[str]
     create_time: float
@@ -49,6 +53,8 @@ class Answer:
 
 @dataclass(frozen=True)
 class Fault:
+    """One hardware fault of an accelerator."""
+
     time: float
     code: str
     message: str
@@ -61,6 +67,8 @@ class Fault:
 
 @dataclass(frozen=True)
 class FaultHistory:
+    """An accelerator's faults, and what is needed to count each once."""
+
     # Oldest first.
     faults: list[Fault] = field(default_factory=list)
     is_failing: bool = False
@@ -73,6 +81,8 @@ class FaultHistory:
 
 @dataclass
 class Checkpoint:
+    """All that the allocator stores."""
+
     allocations: dict[str, Hold] = field(default_factory=dict)
     projects: dict[str, Hold] = field(default_factory=dict)
     # The reason, by key.
@@ -89,19 +99,12 @@ class Checkpoint:
 
     def answer(self, request_id: str, hold: Hold | None = None, refusal: list[str] | None = None) -> None:
         now = time.time()
-        recent = [item for item in self.answers.items() if item[1].time > now - ANSWER_SECONDS]
-        self.answers = dict([*recent, (request_id, Answer(now, hold, refusal))][-MAX_ANSWERS:])
+        recent = {name: answer for name, answer in self.answers.items() if answer.time > now - ANSWER_SECONDS}
+        self.answers = remember(recent, request_id, Answer(now, hold, refusal), MAX_ANSWERS)
 
 
-def load(state_dir: Path) -> Checkpoint:
-    return state_json.load(state_dir / FILE_NAME, Checkpoint, FORMAT) or Checkpoint()
-
-
-def save(state_dir: Path, checkpoint: Checkpoint) -> None:
-    try:
-        state_json.save(state_dir / FILE_NAME, checkpoint, FORMAT)
-    except OSError as error:
-        raise FailedPreconditionError(f"The shim cannot save who holds what: {error.strerror}.") from None
+def file_in(state_dir: Path) -> StateFile[Checkpoint]:
+    return files.json_file(state_dir / FILE_NAME, Checkpoint, FORMAT)
 
 
 def _check_keys(keys: Iterable[str]) -> None:

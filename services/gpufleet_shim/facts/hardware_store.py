@@ -1,7 +1,7 @@
 """What the shim remembers of its host across restarts."""
 
-import asyncio
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
@@ -11,14 +11,23 @@ from gpufleet_accelerators.known_hardware import KnownHardware
 from gpufleet_accelerators.settings import Settings
 from gpufleet_rpc import state_files
 from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_shim.state.answers import remember
+from gpufleet_shim.state.files import StateFile
 
 _REMEMBERED_REQUESTS = 100
 
 
 class HardwareStore:
+    """Keeps the hardware that was last seen, against which a lost accelerator is noticed."""
+
     def __init__(self, settings: Settings) -> None:
         self._folder = settings.state_dir
-        self._saved = self._load()
+        self._file = StateFile[KnownHardware](
+            self._folder / known_hardware.FILE_NAME,
+            functools.partial(known_hardware.load, self._folder),
+            functools.partial(known_hardware.save, self._folder),
+        )
+        self._saved = self._file.load_or_set_aside() or KnownHardware()
         self._known = dataclasses.replace(self._saved, root=str(settings.root))
         self._save_failure: str | None = None
 
@@ -45,8 +54,8 @@ class HardwareStore:
         info.accelerators.extend(
             each for each in self.previous.accelerators if each.id not in accelerator_ids
         )
-        replies = [*self._known.accepted.items(), *([(request_id, accelerator_ids)] if request_id else [])]
-        known = KnownHardware(self._known.root, info, dict(replies[-_REMEMBERED_REQUESTS:]))
+        replies = remember(self._known.accepted, request_id, accelerator_ids, _REMEMBERED_REQUESTS)
+        known = KnownHardware(self._known.root, info, replies)
         await self._save(known)
         self._known = known
 
@@ -68,18 +77,7 @@ class HardwareStore:
                 fix="Check that every accelerator and container is as it should be, then delete that file.",
             )
 
-    def _load(self) -> KnownHardware:
-        try:
-            return known_hardware.load(self._folder)
-        except state_files.DamagedError:
-            state_files.set_aside(self._folder / known_hardware.FILE_NAME)
-            return KnownHardware()
-
     async def _save(self, known: KnownHardware) -> None:
-        if known == self._saved:
-            return
-        try:
-            await asyncio.to_thread(known_hardware.save, self._folder, known)
-        except OSError as error:
-            raise FailedPreconditionError(f"The shim cannot save its state: {error.strerror}.") from None
-        self._saved = known
+        if known != self._saved:
+            await self._file.save(known)
+            self._saved = known

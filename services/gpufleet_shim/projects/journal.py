@@ -1,18 +1,17 @@
 """A deploy in progress, on disk. Whatever ends it, `commit_or_rollback` finishes it or undoes it."""
 
-import asyncio
 import contextlib
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from gpufleet_docker.errors import EngineRefusalError
-from gpufleet_rpc import lifecycle, logs, state_files, state_json
-from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_rpc import logs, state_files
 from gpufleet_shim.runtimes.containers import ManagedContainer, Settings
 from gpufleet_shim.runtimes.docker import resources
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.runtime import Runtime
+from gpufleet_shim.state import files
+from gpufleet_shim.state.files import StateFile
 
 FORMAT = 1
 
@@ -47,34 +46,22 @@ def pending(host: Host) -> set[str]:
 def concerns(host: Host, project: str, container_ids: Set[str]) -> bool:
     """Whether the project has a journal of a deploy that began with one of these containers."""
     with contextlib.suppress(state_files.DamagedError):
-        if container_ids and (journal := state_json.load(_path(host, project), Journal, FORMAT)):
+        if container_ids and (journal := _file(host, project).load()):
             return not container_ids.isdisjoint(journal.before)
     return False
 
 
 async def save(host: Host, project: str, journal: Journal) -> None:
-    state_files.make_folder(host.folder)
-    try:
-        # A cancelled deploy is rolled back next, and its journal must not appear after that.
-        await lifecycle.uninterrupted(
-            asyncio.to_thread(state_json.save, _path(host, project), journal, FORMAT)
-        )
-    except OSError as error:
-        raise FailedPreconditionError(f"Cannot write to {host.folder}: {error.strerror}.") from None
+    await _file(host, project).save(journal)
 
 
 async def commit_or_rollback(
     host: Host, runtime: Runtime, project: str, containers: list[ManagedContainer]
 ) -> list[str]:
     """Returns what could not be done. If the engine is down, the journal stays for the next try."""
-    path, failures = _path(host, project), list[str]()
-    try:
-        journal = state_json.load(path, Journal, FORMAT)
-    except state_files.DamagedError:
-        kept = state_files.set_aside(path)
-        log.warning("a deploy's journal is damaged, so its containers stay as they are", kept_as=str(kept))
-        return []
-    if journal:
+    file, failures = _file(host, project), list[str]()
+    # If it is damaged, the containers stay as they are.
+    if journal := file.load_or_set_aside():
         if journal.succeeded:
             await _commit(runtime, journal, containers, failures)
         else:
@@ -82,7 +69,7 @@ async def commit_or_rollback(
         if failures or not journal.succeeded:
             log.info("deploy settled", project=project, undone=not journal.succeeded, failures=failures)
         with contextlib.suppress(OSError):
-            path.unlink()
+            file.path.unlink()
     return failures
 
 
@@ -128,5 +115,5 @@ def _noting(failures: list[str], what: str) -> Iterator[None]:
         failures.append(f"{what} {error}")
 
 
-def _path(host: Host, project: str) -> Path:
-    return host.folder / f"{project}.json"
+def _file(host: Host, project: str) -> StateFile[Journal]:
+    return files.json_file(host.folder / f"{project}.json", Journal, FORMAT)

@@ -1,6 +1,5 @@
 """Remembers which containers were stopped on purpose. Docker's API does not tell, once a start has failed."""
 
-import asyncio
 import contextlib
 from collections.abc import Collection
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from gpufleet_rpc import logs, state_files
 from gpufleet_rpc.errors import GpufleetError
 from gpufleet_shim.runtimes.containers import ManagedContainer
+from gpufleet_shim.state.files import StateFile
 
 log = logs.logger("shim")
 
@@ -16,10 +16,14 @@ class Stops:
     """The containers that someone stopped, which the shim does not start again."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._file = StateFile[set[str]](
+            path,
+            lambda: set(path.read_text(errors="replace").split()),
+            lambda stopped: state_files.write_durably(path, "\n".join(stopped).encode()),
+        )
         self._stopped: set[str] = set()
         with contextlib.suppress(OSError):
-            self._stopped = set(path.read_text(errors="replace").split())
+            self._stopped = self._file.load() or set()
 
     def __contains__(self, container: ManagedContainer) -> bool:
         return _key(container) in self._stopped
@@ -34,9 +38,8 @@ class Stops:
         if stopped != self._stopped:
             self._stopped = stopped
             try:
-                state_files.make_folder(self._path.parent)
-                await asyncio.to_thread(state_files.write_durably, self._path, "\n".join(stopped).encode())
-            except (OSError, GpufleetError) as error:
+                await self._file.save(stopped)
+            except GpufleetError as error:
                 log.warning("cannot save which containers were stopped", reason=str(error))
 
 

@@ -6,8 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpufleet_rpc import state_files, state_json
-from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, quoted
+from gpufleet_rpc.errors import InvalidArgumentError, quoted
+from gpufleet_shim.state import files
 
 MAX_ADOPTED_AT_ONCE = 64
 _FORMAT = 1
@@ -25,13 +25,9 @@ class ShimIds:
     def __init__(self, current: str, state_dir: Path) -> None:
         # What new work is marked with.
         self.current = current
-        self._path = state_dir / "adopted.json"
+        self._file = files.json_file(state_dir / "adopted.json", _Adopted, _FORMAT)
         self._saving = asyncio.Lock()
-        try:
-            stored = state_json.load(self._path, _Adopted, _FORMAT)
-        except state_files.DamagedError:
-            stored = None
-            state_files.set_aside(self._path)
+        stored = self._file.load_or_set_aside()
         self._adopted = frozenset(stored.shim_ids if stored else ())
 
     def __contains__(self, shim_id: object) -> bool:
@@ -44,10 +40,7 @@ class ShimIds:
         async with self._saving:
             adopted = self._adopted.union(filter(self.can_adopt, shim_ids))
             if adopted != self._adopted:
-                try:
-                    await asyncio.to_thread(state_json.save, self._path, _Adopted(sorted(adopted)), _FORMAT)
-                except OSError as error:
-                    raise FailedPreconditionError(f"Cannot write {self._path}: {error.strerror}.") from None
+                await self._file.save(_Adopted(sorted(adopted)))
                 self._adopted = adopted
 
 

@@ -1,0 +1,1 @@
+"""Keeps what must outlast a restart of the shim: its state files, and its answers to requests."""

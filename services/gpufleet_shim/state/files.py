@@ -1,0 +1,47 @@
+"""Loads and saves the shim's state files."""
+
+import asyncio
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from gpufleet_rpc import lifecycle, logs, state_files, state_json
+from gpufleet_rpc.errors import FailedPreconditionError
+
+_State = TypeVar("_State")
+
+log = logs.logger("shim")
+
+
+@dataclass(frozen=True)
+class StateFile(Generic[_State]):
+    """One file of the state folder, with the functions that read it and write it durably."""
+
+    path: Path
+    # Returns None if there is no file, and raises `DamagedError` if it makes no sense.
+    load: Callable[[], _State | None]
+    write: Callable[[_State], None]
+
+    def load_or_set_aside(self) -> _State | None:
+        """Takes a damaged file for a missing one. It is kept under another name, and reported."""
+        try:
+            return self.load()
+        except state_files.DamagedError:
+            log.warning("a state file is damaged", kept_as=str(state_files.set_aside(self.path)))
+            return None
+
+    async def save(self, state: _State) -> None:
+        """Returns when it is on disk. A cancelled caller waits too, so that no write lands after it."""
+        state_files.make_folder(self.path.parent)
+        try:
+            await lifecycle.uninterrupted(asyncio.to_thread(self.write, state))
+        except OSError as error:
+            raise FailedPreconditionError(f"The shim cannot save {self.path}: {error.strerror}.") from None
+
+
+def json_file(path: Path, kind: type[_State], file_format: int) -> StateFile[_State]:
+    """Stores a dataclass. A field that is added later needs a default and `state_json.MAY_BE_ABSENT`."""
+    load = functools.partial(state_json.load, path, kind, file_format)
+    return StateFile(path, load, lambda state: state_json.save(path, state, file_format))
