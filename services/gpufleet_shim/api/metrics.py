@@ -1,4 +1,4 @@
-"""The shim's figures, as Prometheus reads them."""
+"""Turns the shim's figures into the text that Prometheus reads."""
 
 from collections.abc import Iterator
 

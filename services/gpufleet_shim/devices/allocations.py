@@ -1,4 +1,4 @@
-"""Allocations and cordons: the WorkloadService's methods that need no container engine."""
+"""Serves allocations and cordons, the methods of `WorkloadService` that need no runtime."""
 
 import asyncio
 import contextlib

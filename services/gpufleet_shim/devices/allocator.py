@@ -1,4 +1,4 @@
-"""The authority on who holds this host's accelerators. A change is on disk before anyone hears of it."""
+"""Decides who holds this host's accelerators. A change is on disk before anyone hears of it."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""The file that says who holds which accelerator, and which are out of use."""
+"""Defines the file that says who holds which accelerator, and which are out of use."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""Names for accelerators that outlast a reboot, which can renumber render nodes and indexes."""
+"""Gives accelerators names that outlast a reboot, which can renumber render nodes and indexes."""
 
 import json
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Who holds each accelerator, from the checkpoint, other people's containers and detection."""
+"""Works out who holds each accelerator, from the checkpoint, other people's containers and detection."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The variables that keep a program outside a container to its own accelerators."""
+"""Builds the variables that keep a program outside a container to its own accelerators."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence

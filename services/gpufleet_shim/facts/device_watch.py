@@ -14,6 +14,8 @@ _OPEN_COUNTS = ("sys/module/nvidia/refcnt", "sys/module/nvidia_uvm/refcnt")
 
 
 class DeviceWatch:
+    """Calls back when a device node is opened or closed."""
+
     def __init__(self, root: Path, on_activity: Callable[[], None]) -> None:
         self._root = root
         self._on_activity = on_activity

@@ -1,4 +1,4 @@
-"""What the shim remembers of its host across restarts."""
+"""Remembers the host's hardware across restarts."""
 
 import dataclasses
 import functools

@@ -22,6 +22,8 @@ BURST_CPU_SECONDS = 2.0
 
 
 class UseTracker:
+    """Reads which processes use the accelerators, when that may have changed."""
+
     def __init__(self, settings: Settings, publish: Callable[[], None], detect: Callable[[], None]) -> None:
         """`detect` asks for a full detection, which finds out why use could not be read."""
         self.usage = Usage()

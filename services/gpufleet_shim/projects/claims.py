@@ -1,4 +1,4 @@
-"""Which accelerators each of a project's containers gets."""
+"""Chooses the accelerators of each of a project's containers."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field

@@ -29,7 +29,7 @@ class Deployer:
 
     def __init__(self, host: Host, runtime: DockerRuntime, tracker: Tracker) -> None:
         self._host, self._runtime, self._tracker = host, runtime, tracker
-        self._placing = asyncio.Lock()
+        self._choosing = asyncio.Lock()
         self._deploys: dict[str, set[asyncio.Task[object]]] = defaultdict(set)
 
     @contextlib.asynccontextmanager
@@ -67,7 +67,7 @@ class Deployer:
             images = await self._pull(part, observed, progress)
             await self._tracker.refresh(name)
             observed = await self._observe(part, images)
-        async with self._placing:
+        async with self._choosing:
             planned = await self._plan(part, observed)
             await allocator.hold(name, part.owner, [*allocator.held_by(name), *planned.accelerators])
         if (

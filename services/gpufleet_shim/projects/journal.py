@@ -1,4 +1,4 @@
-"""A deploy in progress, on disk. Whatever ends it, `commit_or_rollback` finishes it or undoes it."""
+"""Records a deploy's steps on disk, so that `commit_or_rollback` can finish or undo it after any end."""
 
 import contextlib
 from collections.abc import Iterator, Set
@@ -20,7 +20,7 @@ log = logs.logger("shim")
 
 @dataclass
 class Journal:
-    """Each entry is saved before the engine is asked for what it tells of."""
+    """The steps of one deploy. Each is saved before the runtime is asked to take it."""
 
     # The ids of the containers that the project had, and of those that the deploy replaces or removes.
     before: list[str]

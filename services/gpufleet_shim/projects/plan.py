@@ -1,4 +1,4 @@
-"""What must happen to each container for a project to be as it is described. It changes nothing."""
+"""Plans what must happen to each container for a project to be as described. It changes nothing."""
 
 import dataclasses
 from collections.abc import Iterator

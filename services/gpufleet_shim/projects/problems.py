@@ -1,4 +1,4 @@
-"""The problems of the engine and of its containers."""
+"""Words the problems of the engine and of its containers."""
 
 import re
 

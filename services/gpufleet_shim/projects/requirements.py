@@ -1,4 +1,4 @@
-"""What images require of a GPU and its driver. NVIDIA's toolkit checks that only in its hook."""
+"""Checks what images require of a GPU and its driver. NVIDIA's toolkit does that only in its hook."""
 
 from collections.abc import Iterable, Sequence
 

@@ -1,4 +1,4 @@
-"""`gpufleet run`: one container, with its output and its exit status."""
+"""Runs one container for `gpufleet run`, and passes on its output and its exit status."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""The container methods of `WorkloadService`."""
+"""Serves the container methods of `WorkloadService`."""
 
 import asyncio
 import functools

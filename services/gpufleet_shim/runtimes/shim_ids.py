@@ -1,4 +1,4 @@
-"""The shim ids that mark work as this shim's: its own, and those that it has adopted."""
+"""Keeps the shim ids that mark work as this shim's: its own, and those that it has adopted."""
 
 import asyncio
 import re

@@ -1,4 +1,4 @@
-"""What all work on containers needs to know of this host."""
+"""Gives the code that works on containers its access to this host and its engine."""
 
 import functools
 import hmac
@@ -20,6 +20,8 @@ _USUAL_SOCKET = "unix:///var/run/docker.sock"
 
 
 class Host:
+    """This host's allocator, files and Docker Engine."""
+
     def __init__(self, allocator: Allocator, settings: Settings, shim_id: str) -> None:
         self.allocator = allocator
         self.shim_ids = ShimIds(shim_id, settings.state_dir)

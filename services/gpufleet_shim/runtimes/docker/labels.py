@@ -1,4 +1,4 @@
-"""What gpufleet writes on the things that it makes, and reads back from them."""
+"""Writes and reads the labels that mark containers, networks and volumes as gpufleet's."""
 
 import dataclasses
 import json

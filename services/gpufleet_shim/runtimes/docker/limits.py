@@ -1,4 +1,4 @@
-"""The limits on CPU and memory, which the engine can change in place and can never clear."""
+"""Reads and compares limits on CPU and memory, which the engine can change in place and never clear."""
 
 from gpufleet_docker.engine import Json
 

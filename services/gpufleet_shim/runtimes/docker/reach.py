@@ -1,4 +1,4 @@
-"""Which accelerators a container's configuration leads to."""
+"""Finds the accelerators that a container's configuration gives it access to."""
 
 import os
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""A project's networks and named volumes."""
+"""Creates, lists and removes a project's networks and named volumes."""
 
 import contextlib
 from collections.abc import Collection, Iterator
