@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import pytest
 
-from benchmarks import applying, choosing, listing, offers, running, scale, shim, use
+from benchmarks import applying, burst, choosing, listing, offers, running, scale, shim, use
 from benchmarks.harness import Bench, Result
 from benchmarks.large_fleet import LargeFleet
 
@@ -24,6 +24,7 @@ BENCHMARKS = {
     "gateway": listing.gateway,
     "view": listing.basic_view,
     "offers": offers.first_page,
+    "burst": burst.allocations,
     "run": running.local_image,
     "logs": running.long_log,
     "apply": applying.again,

@@ -49,8 +49,8 @@ class LargeFleet:
         self._bench = bench
         self._state_dir = Path(bench.environment["GPUFLEET_STATE_DIR"])
         self._joined = joined
-        self._port = _free_port()
-        self._address = bench.environment["GPUFLEET_SERVER"] = f"127.0.0.1:{_free_port()}"
+        self._port = free_port()
+        self._address = bench.environment["GPUFLEET_SERVER"] = f"127.0.0.1:{free_port()}"
         self.database = bench.stack.enter_context(
             databases.postgresql(server_url) if server_url else databases.sqlite(self._state_dir)
         )
@@ -175,6 +175,6 @@ def _step(data: bytes) -> Any:
     return step
 
 
-def _free_port() -> int:
+def free_port() -> int:
     # By name, as the tests are not typed.
     return int(importlib.import_module("tests.support.ports").free_port())

@@ -26,6 +26,7 @@ from gpufleet.inventory.v1.instance_pb2 import INSTANCE_VIEW_UNSPECIFIED, Instan
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
 from gpufleet.inventory.v1.ssh_pb2 import SshHost
 from gpufleet_rpc import addresses, defaults, request_ids, tls, tokens
+from gpufleet_rpc import errors as _errors
 
 __all__ = ["Client"]
 
@@ -201,6 +202,11 @@ class Client:
         reply = self._write(request, _instances.AcceptInstanceChangesResponse, request_id, _SLOW_SECONDS)
         return list(reply.accelerator_ids)
 
+    def adopt_instance(self, name: str) -> list[str]:
+        """Has a shim whose identity changed take over what it ran, and returns those projects' names."""
+        request = _instances.AdoptInstanceRequest(name=name)
+        return list(self._connection.call(request, _instances.AdoptInstanceResponse, _SLOW_SECONDS).projects)
+
     def list_fleets(self) -> Iterator[_fleets.Fleet]:
         for page in self._pages(_fleets.ListFleetsRequest(), _fleets.ListFleetsResponse):
             yield from page.fleets
@@ -286,13 +292,24 @@ class Client:
         lifetime: timedelta | None = None,
         request_id: str = "",
     ) -> Allocation:
-        """Reserves by id, `all`, or a spec such as `H100:2`. A `request_id` makes it repeatable."""
+        """Reserves by id, `all`, or a spec such as `H100:2`. A `request_id` makes it repeatable.
+
+        The host that this program runs on is preferred.
+        """
         wanted = GpuRequest(
             spec="" if gpu == "all" else gpu, all=gpu == "all", accelerator_ids=_several(accelerator_ids)
         )
         request = _allocations.AllocateRequest(gpu=wanted, instance=instance, fleet=fleet, owner=owner)
         if lifetime is not None:
             request.lifetime.FromTimedelta(lifetime)
+        request.origin.CopyFrom(_origin())
+        try:
+            return self._write(request, _allocations.AllocateResponse, request_id, _SLOW_SECONDS).allocation
+        except FailedPreconditionError as error:
+            if str(error) != _errors.UNKNOWN_FIELDS:
+                raise
+        # An inventory of release 0.1.0 prefers no host.
+        request.ClearField("origin")
         return self._write(request, _allocations.AllocateResponse, request_id, _SLOW_SECONDS).allocation
 
     def release(self, allocation_id: str) -> None:
@@ -340,10 +357,17 @@ class Client:
         return must_be_iterated("run_container", (each.progress for each in replies))
 
     def remove_project(
-        self, name: str, *, volumes: bool = False, validate_only: bool = False, plan_id: str = ""
+        self,
+        name: str,
+        *,
+        volumes: bool = False,
+        instance: str = "",
+        validate_only: bool = False,
+        plan_id: str = "",
     ) -> Generator[_projects.RemoveProjectResponse, None, None]:
+        """With `instance`, it removes only what the project has on that host."""
         request = _projects.RemoveProjectRequest(
-            project=name, volumes=volumes, validate_only=validate_only, plan_id=plan_id
+            project=name, volumes=volumes, instance=instance, validate_only=validate_only, plan_id=plan_id
         )
         replies = self._connection.stream(request, _projects.RemoveProjectResponse)
         return must_be_iterated("remove_project", replies)

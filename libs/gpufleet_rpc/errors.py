@@ -2,6 +2,11 @@
 
 # gRPC hides the status of an error whose text is too long for a header.
 MAX_MESSAGE_LENGTH = 600
+# Clients tell an older server by this text, so it never changes.
+UNKNOWN_FIELDS = (
+    "The request has fields that this server does not know, so nothing was changed. "
+    "Upgrade gpufleet on the server."
+)
 
 
 class GpufleetError(Exception):

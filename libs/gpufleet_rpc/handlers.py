@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 from urllib.parse import unquote
 
 import grpc
@@ -23,6 +23,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 Reply = Message | bytes
 
 _LONGEST_ADDRESS = 64
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 @dataclass(slots=True)
@@ -49,6 +50,12 @@ Guard = Callable[[Call], None]
 
 def is_write(method: MethodDescriptor) -> bool:
     return method.GetOptions().idempotency_level != descriptor_pb2.MethodOptions.NO_SIDE_EFFECTS
+
+
+def cancelled_with_caller(method: _Method) -> _Method:
+    """Marks a write that is cancelled when its caller hangs up, and that guards its own work."""
+    vars(method)["is_cancellable"] = True
+    return method
 
 
 class Handlers:
@@ -92,12 +99,14 @@ class Handlers:
         self, method: MethodDescriptor, function: Callable[[Any], Awaitable[Reply]]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         admit, writes = self._admission(method), is_write(method)
+        is_cancellable = getattr(function, "is_cancellable", False)
 
         async def handle(data: bytes, context: Context) -> Reply:
             try:
                 with self._counts.counting(method.name):
                     request = admit(data, _call(context, method.name, writes))
-                    return await (self._write(function(request)) if writes else function(request))
+                    work = function(request)
+                    return await (self._write(work, is_cancellable) if writes else work)
             except Exception as error:
                 await self._abort(method, context, error)
 
@@ -142,10 +151,7 @@ class Handlers:
             except DecodeError:
                 raise errors.InvalidArgumentError(f"The request is no {method.input_type.name}.") from None
             if writes and _has_unknown_fields(request):
-                raise errors.FailedPreconditionError(
-                    "The request has fields that this server does not know, so nothing was changed. "
-                    "Upgrade gpufleet on the server."
-                )
+                raise errors.FailedPreconditionError(errors.UNKNOWN_FIELDS)
             return request
 
         return admit
@@ -156,7 +162,7 @@ class Handlers:
         address = _forwarded_for(call) or _without_port(call.context.peer())
         return self._streams.holding(call.method, limits.Caller(call.token_name, address))
 
-    async def _write(self, work: Awaitable[Reply]) -> Reply:
+    async def _write(self, work: Awaitable[Reply], is_cancellable: bool) -> Reply:
         """A caller that hangs up cannot stop a write half-way."""
         task = asyncio.ensure_future(work)
         self._writes.add(task)
@@ -165,6 +171,8 @@ class Handlers:
             await asyncio.wait([task])
         except asyncio.CancelledError:
             task.add_done_callback(self._log_unheard)
+            if is_cancellable:
+                task.cancel()
             raise
         return task.result()
 

@@ -32,6 +32,8 @@ from gpufleet_inventory.events import webhook
 from gpufleet_inventory.events.history import History
 from gpufleet_inventory.events.service import Events
 from gpufleet_inventory.fleets.service import Fleets
+from gpufleet_inventory.hosts import restores
+from gpufleet_inventory.hosts.adoption import Adoption
 from gpufleet_inventory.hosts.dialing import Dialer
 from gpufleet_inventory.hosts.own_hosts import OwnHosts
 from gpufleet_inventory.hosts.registry import Registry
@@ -39,8 +41,8 @@ from gpufleet_inventory.hosts.renewals import Renewals
 from gpufleet_inventory.hosts.service import Inventory
 from gpufleet_inventory.metrics.service import Metrics
 from gpufleet_inventory.offers.service import Offers
-from gpufleet_inventory.projects import Projects
-from gpufleet_inventory.scheduling.placing import Placer
+from gpufleet_inventory.projects.service import Projects
+from gpufleet_inventory.scheduling.wiring import Scheduling
 from gpufleet_inventory.store import backups as backups
 from gpufleet_inventory.store import database
 from gpufleet_inventory.store.derived_index import DerivedIndex
@@ -120,16 +122,17 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, StateS
     store = StateStore(transactions, cache, history)
     access = Access(config.state_dir, store, has_tls=has_tls, join_token=config.join_token)
     dialer, fleets, offer_index = Dialer(authority), Fleets(store), DerivedIndex(cache, Index)
-    placer, counts = Placer(cache, offer_index), RequestCounts()
+    scheduling, adoption = Scheduling(store, dialer, offer_index), Adoption(store, dialer)
+    counts = RequestCounts()
     implementations = {
         inventory_service_pb2: Inventory(
-            store, Registry(store, authority, dialer), authority, dialer, intents
+            store, Registry(store, authority, dialer), authority, dialer, intents, adoption
         ),
         fleet_service_pb2: fleets,
         offer_service_pb2: Offers(offer_index),
         driver_service_pb2: Drivers(cache, dialer),
-        allocation_service_pb2: Allocations(store, placer, dialer, intents),
-        project_service_pb2: Projects(store, placer, dialer, intents),
+        allocation_service_pb2: Allocations(store, scheduling, dialer, intents, adoption),
+        project_service_pb2: Projects(store, scheduling, dialer, intents),
         metrics_service_pb2: Metrics(cache, dialer, counts),
         token_service_pb2: Tokens(store, access),
         event_service_pb2: Events(cache, history),
@@ -141,12 +144,15 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, StateS
     }
     endpoints = {config.listen.address: (config.own_tls or authority.server_tls) if has_tls else None}
     endpoints |= {config.socket: None} if config.socket else {}
+    await restores.begin(store)
     await enter(webhook.delivering(config.webhook_url, history, replica))
     await enter(OwnHosts(store, dialer).following())
     await enter(fleets.following())
     await enter(lifecycle.in_background(store.keep_up()))
     await enter(lifecycle.in_background(Renewals(store, authority, dialer).keep_up()))
     await enter(lifecycle.in_background(access.keep_reading_admin_token()))
+    await enter(lifecycle.in_background(adoption.keep_restoring_cordons()))
+    await enter(scheduling.running())
     bound = await enter(server.serving("inventory", services, access.guard, endpoints, counts))
     return bound[0], store
 

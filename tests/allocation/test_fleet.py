@@ -14,7 +14,7 @@ from gpufleet.inventory.v1 import allocation_service_pb2 as api
 from gpufleet.inventory.v1.allocation_service_pb2_grpc import AllocationServiceStub
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
 from gpufleet.shim.v1 import workload_service_pb2 as workload
-from gpufleet_inventory.scheduling import placing
+from gpufleet_inventory.hosts import capabilities
 from gpufleet_rpc.addresses import UnixAddress
 from gpufleet_rpc.errors import FailedPreconditionError
 from tests.support.allocations import add_host as add_host
@@ -90,7 +90,7 @@ async def test_a_definite_refusal_moves_on_to_the_next_host(services, inventory,
 async def test_after_a_timeout_only_the_same_shim_is_asked(
     services, inventory, add_host, monkeypatch, silence
 ):
-    monkeypatch.setattr("gpufleet_inventory.allocations.service.ASKING_SECONDS", 0.3)
+    monkeypatch.setattr("gpufleet_inventory.scheduling.shim_calls.RETRY_SECONDS", 0.3)
     monkeypatch.setattr("gpufleet_inventory.store.instance_cache._CATCH_UP_SECONDS", 0)
     scripted = await Scripted(silence).add_to(services, inventory)
     await add_host("real", count=1)
@@ -120,14 +120,14 @@ async def test_a_host_that_cannot_be_asked_is_named_with_the_fix(services, inven
     node = Instance(name="node", status=INSTANCE_STATUS_ONLINE, kubernetes={"name": "n"})
     for capability, remedy in (("allocate", "a pod"), ("cordon", "`kubectl cordon`")):
         with pytest.raises(FailedPreconditionError, match=f"left to Kubernetes. Use {remedy}"):
-            placing.require(node, capability)
+            capabilities.require(node, capability)
 
 
-async def test_old_placements_go_unless_they_are_held(inventory, add_host, run, monkeypatch):
+async def test_old_request_ids_go_unless_they_are_held(inventory, add_host, run, monkeypatch):
     await add_host("a", count=4)
     held, released = [await allocate(inventory, "1", request_id=name) for name in ("held", "released")]
     await run("release", released.id)
-    monkeypatch.setattr("gpufleet_inventory.allocations.placements.RECEIPT_SECONDS", -5)
+    monkeypatch.setattr("gpufleet_inventory.store.receipts.RECEIPT_SECONDS", -5)
     await allocate(inventory, "1")
     assert await allocate(inventory, "1", request_id="held") == held
     await run("release", released.id, status=1)
@@ -175,7 +175,7 @@ async def test_the_commands(add_host, run):
     assert len(made["accelerator_ids"]) == 8
     await run("release", made["id"])
     repeated = await run(*everything, status=1)
-    assert (repeated.stdout, f"{made['id']}, which was released" in repeated.stderr) == ("", True)
+    assert (repeated.stdout, f"{made['id']}, which was released" in repeated.stderr) == ("false\n", True)
 
 
 async def test_an_allocation_is_released_on_a_host_that_was_removed_and_added_again(inventory, add_host):

@@ -74,7 +74,7 @@ async def vendors(fleet):
 
 
 async def test_the_case_is_refused_or_goes_on_to_nvidia(fleet, add, monkeypatch):
-    monkeypatch.setattr("gpufleet_inventory.projects.searching.MAX_REFUSALS", 0)
+    monkeypatch.setattr("gpufleet_inventory.projects.context.MAX_REFUSALS", 0)
     case = (corpus_file("../cases/compose/cuda-image-any-vendor") / "compose.yaml").read_text()
     await add("a", amd=1)
     with pytest.raises(ResourceExhaustedError, match="serve needs CUDA"):

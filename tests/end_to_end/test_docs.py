@@ -36,9 +36,10 @@ def test_the_api_page(shell, tree):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    http, reading, writing = (run("sh", "-e", "-c", block) for block in blocks("api.md", "sh"))
+    http, basic, reading, writing = (run("sh", "-e", "-c", block) for block in blocks("api.md", "sh"))
     listed, one = map(json.loads, http.splitlines())
     assert [each["name"] for each in listed["instances"]] == ["sim-h100-1", "sim-h100-2"]
+    assert any(each.get("accelerator_summary") for each in json.loads(basic)["instances"])
     assert one["gpu_driver"]["version"] == "6.12.12"
     for expected in ("gpufleet.shim.v1.HealthService", "shim_version", "HEALTH_STATUS_", "SERVING", "MI300X"):
         assert expected in reading.replace("shimVersion", "shim_version")

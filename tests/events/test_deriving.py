@@ -13,17 +13,17 @@ from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT, AcceleratorUsage, Holder, Usage
 from gpufleet.inventory.v1 import event_service_pb2 as api
 from gpufleet.inventory.v1.allocation_service_pb2 import Placement
+from gpufleet.inventory.v1.assignment_pb2 import Assignment
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE as ONLINE
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_PENDING as PENDING
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE as UNREACHABLE
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.inventory_service_pb2 import RemoveInstanceRequest
-from gpufleet_inventory.allocations.placements import Placements
 from gpufleet_inventory.auth import intents
 from gpufleet_inventory.events import flapping
 from gpufleet_inventory.events.service import Events
-from gpufleet_inventory.store import database, event_log
+from gpufleet_inventory.store import database, event_log, receipts
 from gpufleet_inventory.store.event_kinds import Kind
 from gpufleet_inventory.store.transactions import Change, Transactions
 from gpufleet_rpc.errors import UnavailableError
@@ -202,6 +202,7 @@ async def test_a_database_of_the_first_schema_opens_whole(tmp_path):
         store = open_store(upgraded)
         assert (list(store.cache), store.cache.revision, store.records(Fleet)) == ([old], 7, {"lab": fleet})
         assert Transactions(upgraded).earlier_replies([request]) == [b"reply"]
-        assert await Placements(store, bool).of_allocation("alloc-1") == placed
+        stored = await store.run(lambda session: receipts.reply_about(session, "alloc-1"))
+        assert Assignment.FromString(stored).name == "alloc-1"
         assert await listed(store, instance="one") == []
         assert [each.from_value for each in await live_through(store, host("580.2"))] == ["570.1"]

@@ -125,9 +125,21 @@ async def test_a_joiner_cannot_take_over_another_host(services, inventory, run, 
         async with refused("INVALID_ARGUMENT", "join auto"):
             await ask(keys.certificate_request(own_key, before.shim_id, address))
     for number, name in enumerate((before.name, before.id)):
-        reply = await ask(keys.certificate_request(stranger, str(number) * 32, elsewhere), name=name)
+        reply = await ask(keys.certificate_request(keys.new_key(), str(number) * 32, elsewhere), name=name)
         assert reply.name == f"{name}-2"
     assert await inventory.get("a") == before
+
+
+async def test_a_host_whose_id_has_changed_stays_the_same_instance(inventory, join, host):
+    before = await inventory.get("a")
+    await host.shim.stop()
+    # The id is a digest of this file and /etc/machine-id.
+    (host.identity.state_dir / "shim.id").write_text("0" * 32)
+    assert (await join(host)).stdout == "Joined as a.\n"
+    await host.start()
+    assert (
+        await inventory.when("a", lambda now: online(now) and now.shim_id != before.shim_id)
+    ).id == host.id
 
 
 async def test_a_host_that_never_joined_cannot_be_claimed(services, inventory, run, join):

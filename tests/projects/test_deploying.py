@@ -102,11 +102,11 @@ async def test_a_lost_reply_is_asked_again_of_the_same_shim_and_never_of_another
     await fleet.host("b")
     real, asked = ShimClient.stream, []
 
-    async def losing_every_change(shim, method, request, reply_type):
+    async def losing_every_change(shim, method, request):
         if not getattr(request, "validate_only", False):
             asked.append(shim._peer)
             raise errors.DeadlineExceededError("No answer.")
-        async for reply in real(shim, method, request, reply_type):
+        async for reply in real(shim, method, request):
             yield reply
 
     with monkeypatch.context() as patched:

@@ -1,69 +1,38 @@
 """Placement as a pure function, over hosts that are only messages."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
-from gpufleet.common.v1.container_pb2 import Container
-from gpufleet.common.v1.project_pb2 import Project, Service
-from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT, Holder
-from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
-from gpufleet.inventory.v1.project_service_pb2 import HostPlacement, Origin
-from gpufleet_inventory.projects.fitting import Situation
-from gpufleet_inventory.projects.footprints import Footprint, containers_on
-from gpufleet_inventory.projects.placement import Choices, place
-from gpufleet_inventory.projects.shares import share_of
+from gpufleet.common.v1.project_pb2 import Project
+from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE
+from gpufleet.inventory.v1.project_service_pb2 import HostPlacement, Origin, ProjectPlacement
+from gpufleet_inventory.hosts import identity
+from gpufleet_inventory.projects.parts import project_for
+from gpufleet_inventory.scheduling import planner
+from gpufleet_inventory.scheduling.requests import ProjectRequest
 from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError
+from tests.support.planning import host, service, snapshot
 
 DATA = {"Binds": ["app_data:/data"]}
 
 
-def host(name, gpus=4, running=(), **fields):
-    """`running` has a service's name and its GPUs' indexes for each container of the project `app`."""
-    made = Instance(id=name, name=name, status=INSTANCE_STATUS_ONLINE, address="unix:/shim.sock")
-    made.MergeFrom(Instance(**fields))
-    made.info.capabilities.append("containers")
-    made.info.boot_id = f"boot-{name}"
-    for index in range(gpus):
-        made.info.accelerators.append(
-            Accelerator(id=f"{name}{index}", index=index, vendor="nvidia", name="H100", allocatable=True)
-        )
-    for service, indexes in running:
-        ids = [f"{name}{index}" for index in indexes]
-        made.usage.containers.append(
-            Container(project="app", service=service, replica=1, accelerator_ids=ids)
-        )
-        for each in ids:
-            made.usage.accelerators.add(
-                accelerator_id=each, holders=[Holder(kind=HOLDER_KIND_PROJECT, name="app")]
-            )
-    return made
-
-
-def service(name, gpus=None, replicas=1, after=(), config=None, **fields):
-    made = Service(name=name, image="busybox", replicas=range(1, replicas + 1), **fields)
-    if gpus:
-        made.gpus.add(request=GpuRequest(spec=str(gpus)) if isinstance(gpus, int) else gpus)
-    for each in after:
-        made.dependencies.add(service=each)
-    made.engine_config.update({"HostConfig": config or {}})
-    return made
-
-
-def lay_out(hosts, *services, records=None, refusals=None, is_here=False, disabled=()):
-    footprints = {
-        each.name: Footprint(each, list(containers_on(each)), (records or {}).get(each.name, HostPlacement()))
-        for each in hosts
-    }
+def lay_out(hosts, *services, records=None, refusals=None, is_here=False, disabled=(), unconfirmed=()):
+    placement = ProjectPlacement(name="app")
+    for name, record in (records or {}).items():
+        placement.hosts.add(shim_id=name).MergeFrom(record)
     project = Project(name="app", services=services, disabled_services=disabled)
-    situation = Situation(
-        project, footprints, Origin(boot_id="boot-b", hostname="desk"), is_here, refusals or {}
+    request = ProjectRequest("r", project, "", Origin(boot_id="boot-b", hostname="desk"), refusals or {})
+    fleet = snapshot(
+        hosts, placements={"app": placement}, boot_id="boot-b" if is_here else "", unconfirmed=unconfirmed
     )
-    choices = {
-        each.name: Choices([h for h in hosts if h.name in each.machines or not each.machines])
-        for each in services
-    }
-    return place(situation, choices)
+    [outcome] = planner.plan(fleet, [request])
+    if isinstance(outcome, Exception):
+        raise outcome
+    replicas = {part.host.name: part.replicas for part in outcome.parts if part.replicas}
+    return SimpleNamespace(replicas=replicas, notes=outcome.notes)
 
 
 def seats(*given, **options):
@@ -190,7 +159,8 @@ def test_hosts_that_run_no_containers_are_never_chosen(fields, why):
 def test_a_refusal_is_the_first_reason_given():
     hosts = [host("a", simulated=True), host("b", simulated=True), host("c")]
     refusals = {"c": FailedPreconditionError("On c: Docker is down.")}
-    assert refusal(hosts, service("x"), refusals=refusals).startswith("On c: Docker is down.")
+    told = refusal(hosts, service("x"), refusals=refusals)
+    assert told.startswith("No host can take this. On c: Docker is down. a is simulated")
 
 
 def test_a_host_is_sent_only_what_its_own_containers_need():
@@ -205,7 +175,7 @@ def test_a_host_is_sent_only_what_its_own_containers_need():
         credentials=[{"registry": "registry.example", "password": "secret"}],
     )
     layout = lay_out([host("a", 1), host("b", 2)], private, public)
-    on_a, on_b = (share_of(project, layout.replicas[name]) for name in "ab")
+    on_a, on_b = (project_for(project, layout.replicas[name]) for name in "ab")
     assert [len(each) for each in (on_a.services, on_a.networks, on_a.volumes, on_a.credentials)] == [
         2,
         2,
@@ -219,3 +189,36 @@ def test_a_host_is_sent_only_what_its_own_containers_need():
 def test_a_few_reasons_do_not_pass_for_all():
     with pytest.raises(GpufleetError, match=r"^No host can take this\. a is simulated"):
         lay_out([host(name, simulated=True) for name in "abc"], service("web"))
+
+
+def test_more_replicas_than_one_shim_takes_are_spread():
+    spread = lay_out([host("a", 0), host("b", 0)], service("web", replicas=1200))
+    assert sorted(map(len, spread.replicas.values())) == [200, 1000]
+
+
+def test_a_refusal_does_not_hide_that_the_other_hosts_are_full():
+    hosts = [host("a", 1), host("b", 1)]
+    hosts[1].usage.accelerators.add(accelerator_id="b0").holders.add(kind=HOLDER_KIND_PROJECT, name="other")
+    told = refusal(hosts, service("x", 1), refusals={"a": FailedPreconditionError("On a: Docker is down.")})
+    assert "On a: Docker is down." in told
+    assert "project other" in told
+
+
+def test_after_a_restore_only_a_report_shows_that_a_silent_host_lacks_the_data():
+    hosts, db = [host("a"), host("b", status=INSTANCE_STATUS_UNREACHABLE)], service("db", config=DATA)
+    for records in ({}, {"a": HostPlacement(volumes=["app_data"])}):
+        assert "b has not told its containers" in refusal(hosts, db, records=records, unconfirmed=hosts[1:])
+    hosts[0].usage.volumes.add(name="app_data", project="app")
+    assert seats(hosts, db, unconfirmed=hosts[1:]) == {"a": ["db/1"]}
+
+
+@pytest.mark.parametrize("has_rejoined", [True, False])
+def test_a_bound_path_under_an_earlier_shim_id_must_be_adopted(has_rejoined):
+    hosts, records = [host("a"), host("b")], {"b": HostPlacement(anchored_replicas=["db/1"])}
+    if has_rejoined:
+        identity.rejoin(hosts[1], "new", [ProjectPlacement(hosts=[HostPlacement(shim_id="b")])])
+    else:
+        hosts[1].shim_id = "new"
+        hosts[1].usage.unadopted_projects.add(name="app", shim_id="b", containers=["app-db-1"])
+    db = service("db", config={"Binds": ["/srv:/data"]})
+    assert "gpufleet host adopt b" in refusal(hosts, db, records=records)

@@ -1,4 +1,5 @@
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -26,3 +27,33 @@ async def test_replicas_take_turns_and_one_breaks_off_the_others_deploy(fleet, o
     with pytest.raises(errors.FailedPreconditionError, match="broken off"):
         await deploying
     await eventually(fleet.is_empty)
+
+
+async def test_a_burst_of_every_kind_across_two_replicas_takes_every_idle_gpu(fleet, other):  # noqa: F811
+    # The callers would otherwise use up the threads that the inventories in this process need.
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(32))
+    for name in "ab":
+        await fleet.host(name, gpus=3)
+    await shows(other, "ab")
+    there = Rig(fleet.services, fleet.shell, fleet.engines)
+    there.use(other)
+
+    def named(name):
+        project = fleet.project(compose(x="x-gpu: '1', network_mode: none"))
+        project.name = name
+        return project
+
+    await asyncio.gather(
+        *(rig.call("allocate", "1") for rig in (fleet, there)),
+        *(
+            rig.call("run_container", named(name), detach=True)
+            for rig, name in ((fleet, "r1"), (there, "r2"))
+        ),
+        *(rig.call("deploy_project", named(name)) for rig, name in ((fleet, "d1"), (there, "d2"))),
+    )
+
+    async def all_are_held():
+        return len(await fleet.held()) == 6
+
+    await eventually(all_are_held)
+    assert all(len(use.holders) == 1 for host in await other.instances() for use in host.usage.accelerators)

@@ -21,7 +21,7 @@ SOURCES = {
     "A page": "rpc.paging:DEFAULT_PAGE_SIZE MAX_PAGE_SIZE",
     "A reply": "rpc.channels:MAX_MESSAGE_BYTES",
     "A name of an instance, a fleet or a token": "rpc.names:MAX_LENGTH",
-    "A name of a project or a service": "inventory.projects.checking:MAX_NAME_LENGTH",
+    "A name of a project or a service": "inventory.projects.validation:MAX_NAME_LENGTH",
     "A request id": "rpc.request_ids:MAX_LENGTH",
     "A GPU spec": "offers.spec:MAX_LENGTH",
     "Tolerations of a request or a fleet": "offers.tolerations:MAX_TOLERATIONS",
@@ -87,8 +87,8 @@ def test_the_page_and_the_code_agree():
 
 def test_a_limit_that_two_parts_check_is_the_same_in_both():
     for twins in (
-        "compose.loading:MAX_CONTAINERS inventory.projects.checking:MAX_CONTAINERS",
-        "shim.devices.allocations:MAX_OWNER_LENGTH inventory.projects.checking:MAX_OWNER_LENGTH",
+        "compose.loading:MAX_CONTAINERS inventory.projects.validation:MAX_CONTAINERS",
+        "shim.devices.allocations:MAX_OWNER_LENGTH inventory.projects.validation:MAX_OWNER_LENGTH",
         "compose.gpus:MAX_GPUS offers.choosing:MAX_IDS",
         "gateway.decoding:MAX_BODY_BYTES rpc.server:MAX_REQUEST_BYTES",
     ):

@@ -21,7 +21,7 @@ class Database:
             return result.all() if result.returns_rows else None
 
     def contents(self):
-        tables = ("instance", "record", "counter", "receipt", "placement", "event", "baseline")
+        tables = ("instance", "record", "counter", "receipt", "event", "baseline")
         return {name: sorted(map(tuple, self.execute(f"SELECT * FROM {name}"))) for name in tables}
 
     def shares(self):

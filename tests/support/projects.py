@@ -34,7 +34,7 @@ def engines():
 
 @pytest.fixture
 async def fleet(services, inventory, shell, engines, monkeypatch):
-    monkeypatch.setattr("gpufleet_inventory.projects.hosts.PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr("gpufleet_inventory.scheduling.shim_calls.RETRY_SECONDS", 0)
     rig = Rig(services, shell, engines)
     rig.use(inventory)
     shell.environment["DOCKER_CONFIG"] = str(shell.folder / "docker")

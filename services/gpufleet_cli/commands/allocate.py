@@ -1,9 +1,13 @@
 """`gpufleet allocate`, `release` and `allocations`, which reserve, free and list accelerators."""
 
+import contextlib
 import re
 import shlex
+import sys
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
 import click
 
@@ -15,10 +19,40 @@ from gpufleet_cli.output import print_json, print_lines, print_message, remark
 from gpufleet_cli.text import layout, words
 from gpufleet_offers.spec import parse_gpu
 from gpufleet_rpc import request_ids
-from gpufleet_rpc.errors import DeadlineExceededError, FailedPreconditionError, UnavailableError, printable
+from gpufleet_rpc.errors import (
+    DeadlineExceededError,
+    FailedPreconditionError,
+    GpufleetError,
+    UnavailableError,
+    printable,
+)
 
 
-@click.command()
+class _EvaluatedCommand(click.Command):
+    """A command whose output is for `eval`. That takes no output for success, so a failure prints `false`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _failing_eval(as_json=not {"json", "-ojson", "--output=json"}.isdisjoint(args)):
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with _failing_eval(as_json=ctx.params["output"] == "json"):
+            return super().invoke(ctx)
+
+
+@contextlib.contextmanager
+def _failing_eval(*, as_json: bool) -> Iterator[None]:
+    try:
+        yield
+    except click.exceptions.Exit:
+        raise
+    except BaseException:
+        if not as_json and not sys.stdout.isatty():
+            click.echo("false")
+        raise
+
+
+@click.command(cls=_EvaluatedCommand)
 @click.option(
     "--gpu", type=options.Text(), default="", metavar="SPEC", help="Such as 2, H100:4, 24GB.. or all"
 )
@@ -45,7 +79,8 @@ def allocate(
 ) -> None:
     """Reserve idle GPUs of one host.
 
-    What it prints is shell text: on that host, use `eval "$(gpufleet allocate --gpu 2)"`.
+    It prefers the host that you are on. What it prints is shell text: use
+    `eval "$(gpufleet allocate --gpu 2)"`, which fails if nothing was allocated.
     """
     if not gpu and not gpu_id:
         raise click.UsageError("Say what to allocate, with --gpu SPEC or --gpu-id ID.")
@@ -76,7 +111,10 @@ def allocate(
         print_message(made)
     else:
         print_lines(_as_shell(made))
-        remark(f"Give it back with `gpufleet release {made.id}`.")
+        count = words.plural(len(made.accelerator_ids), "GPU")
+        remark(f"Reserved {count} on {made.instance}. Give it back with `gpufleet release {made.id}`.")
+        if _is_another_machine(client, made.instance):
+            remark(f"Warning: {made.instance} is not this machine. The variables work only there.")
 
 
 @click.command()
@@ -102,6 +140,14 @@ def allocations(client: Client, output: str) -> None:
         print_json(allocations=held)
     else:
         print_lines(_table(held) if held else ["Nothing is allocated. Try `gpufleet allocate --gpu 1`."])
+
+
+def _is_another_machine(client: Client, name: str) -> bool:
+    """False if that cannot be told. The allocation is made, so nothing here may fail the command."""
+    with contextlib.suppress(GpufleetError, OSError):
+        own_boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return client.get_instance(name).info.boot_id not in ("", own_boot_id)
+    return False
 
 
 def _as_shell(made: Allocation) -> Iterator[str]:

@@ -6,7 +6,11 @@ import click
 
 from gpufleet.client import Client
 from gpufleet.inventory.v1.allocation_service_pb2 import SetCordonResponse
-from gpufleet.inventory.v1.inventory_service_pb2 import AcceptInstanceChangesResponse, RemoveInstanceResponse
+from gpufleet.inventory.v1.inventory_service_pb2 import (
+    AcceptInstanceChangesResponse,
+    AdoptInstanceResponse,
+    RemoveInstanceResponse,
+)
 from gpufleet.shim.v1.instance_info_service_pb2 import AcceptChangesRequest
 from gpufleet.shim.v1.instance_info_service_pb2_grpc import InstanceInfoServiceStub
 from gpufleet_cli import options, waiting
@@ -120,6 +124,24 @@ def accept(client: Client, name: str | None, output: str) -> None:
             [f"Forgot {printable(accelerator_id)}." for accelerator_id in forgotten]
             or ["No accelerator is missing."]
         )
+
+
+@host.command()
+@click.argument("name", type=options.InstanceName())
+@options.output
+@options.client
+def adopt(client: Client, name: str, output: str) -> None:
+    """Have a shim whose identity changed take over what it ran.
+
+    That is needed after its state folder was lost, or /etc/machine-id has changed.
+    """
+    projects = client.adopt_instance(name)
+    if output == "json":
+        print_message(AdoptInstanceResponse(projects=projects))
+    elif projects:
+        click.echo(printable(f"{name} has taken over {', '.join(projects)}."))
+    else:
+        click.echo(f"{name} has no container or volume to take over.")
 
 
 @host.command()

@@ -67,16 +67,20 @@ def logs(
 @click.command()
 @click.argument("project", type=options.Text())
 @click.option("-v", "--volumes", is_flag=True, help="Delete its volumes too, with their data.")
+@click.option("--host", type=options.InstanceName(), default="", help="Only what it has on this instance.")
 @options.yes
 @options.output
 @options.client
-def down(client: Client, project: str, volumes: bool, yes: bool, output: str) -> None:
+def down(client: Client, project: str, volumes: bool, host: str, yes: bool, output: str) -> None:
     """Stop and remove a project's containers. Their GPUs are given back."""
-    call = functools.partial(client.remove_project, project, volumes=volumes)
-    plan = Change(project, call, f"Remove {project}?", output == "json").execute(yes=yes)
+    call = functools.partial(client.remove_project, project, volumes=volumes, instance=host)
+    there = f" on {host}" if host else ""
+    plan = Change(project, call, f"Remove {project}{there}?", output == "json").execute(yes=yes)
     if output == "json":
         print_json(plan=plan)
     elif plan.instances:
-        click.echo(f"{project} is down.")
+        click.echo(f"{project} is down{there}.")
     else:
-        click.echo(printable(" ".join([f"No project named {project} is on the fleet.", *plan.notes])))
+        click.echo(
+            printable(" ".join([f"No project named {project} is on {host or 'the fleet'}.", *plan.notes]))
+        )

@@ -6,16 +6,14 @@ from typing import NamedTuple
 
 from gpufleet.inventory.v1.driver_service_pb2 import CheckImageRequest
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet.shim.v1.workload_service_pb2 import GetImageRequirementsRequest, GetImageRequirementsResponse
+from gpufleet.shim.v1.workload_service_pb2 import GetImageRequirementsRequest
 from gpufleet_docker import images
+from gpufleet_inventory.hosts import capabilities
 from gpufleet_inventory.hosts.dialing import Dialer, Route
-from gpufleet_inventory.scheduling import placing
 from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_rpc import errors
 
-CAPABILITY = "image_requirements"
 SEARCH_SECONDS = 30.0
-PULL_SECONDS = 1800.0
 _AT_ONCE = 32
 _MOST_PULLS = 3
 
@@ -23,14 +21,6 @@ _MOST_PULLS = 3
 class Reading(NamedTuple):
     instance: str
     requirements: list[str]
-
-
-async def ask(
-    dialer: Dialer, host: Instance, request: GetImageRequirementsRequest
-) -> GetImageRequirementsResponse:
-    seconds = PULL_SECONDS if request.pull else None
-    async with dialer.connect(Route.to(host)) as shim:
-        return await shim.call("GetImageRequirements", request, GetImageRequirementsResponse, seconds)
 
 
 class ImageSearch:
@@ -41,7 +31,10 @@ class ImageSearch:
             )
         self._dialer = dialer
         self._request = request
-        self._hosts = sorted(filter(_can_be_asked, cache), key=self._unlikeliness)
+        self._hosts = sorted(
+            (host for host in cache if not capabilities.why_not(host, capabilities.IMAGE_REQUIREMENTS)),
+            key=self._unlikeliness,
+        )
         self._lacking: list[Instance] = []
         self._failure = ""
 
@@ -86,7 +79,8 @@ class ImageSearch:
             image=self._request.image, pull=pull, credentials=self._request.credentials if pull else ()
         )
         try:
-            reply = await ask(self._dialer, host, request)
+            async with self._dialer.connect(Route.to(host)) as shim:
+                reply = await shim.image_requirements(request)
         except errors.GpufleetError as error:
             if isinstance(error, errors.NotFoundError) and not pull:
                 self._lacking.append(host)
@@ -99,11 +93,3 @@ class ImageSearch:
         runs_it = any(each.image == self._request.image for each in host.usage.containers)
         is_of_fleet = self._request.fleet in ("", host.fleet)
         return not runs_it, not is_of_fleet, host.gpu_driver.vendor != "nvidia", host.name
-
-
-def _can_be_asked(host: Instance) -> bool:
-    try:
-        placing.require(host, CAPABILITY)
-    except errors.GpufleetError:
-        return False
-    return not host.simulated

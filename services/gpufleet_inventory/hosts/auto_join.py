@@ -25,7 +25,7 @@ def read_request_for(address: TcpAddress, text: str) -> tuple[str, str]:
     )
 
 
-def own_instance(cache: InstanceCache, shim_id: str, public_key: str) -> Instance | None:
+def own_instance(cache: InstanceCache, address: TcpAddress, shim_id: str, public_key: str) -> Instance | None:
     """A copy of the instance that this shim is already. Anyone can claim a name, an address or an id."""
     known = cache.with_shim(shim_id)
     if known and known.certificate.public_key != public_key:
@@ -33,4 +33,6 @@ def own_instance(cache: InstanceCache, shim_id: str, public_key: str) -> Instanc
             f"This shim has the id of {known.name}, and not a key that it has joined with. "
             f"If it is that host, have an admin run `gpufleet host rm {known.name}`."
         )
-    return copy.deepcopy(known)
+    # A new /etc/machine-id changes the id and not the key. A clone has the key too, at another address.
+    there = cache.at_address(str(address))
+    return copy.deepcopy(known or (there if there and there.certificate.public_key == public_key else None))

@@ -13,6 +13,7 @@ from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
 from gpufleet.common.v1.usage_pb2 import Usage
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
 from gpufleet_accelerators.main_driver import main_driver
+from gpufleet_inventory.hosts import identity
 
 # A shim keeps to a lower limit for each vendor, so only a faulty one comes here.
 MAX_ACCELERATORS = 1024
@@ -54,14 +55,22 @@ def observed(instance: Instance, observation: Observation) -> Instance:
     result = Instance()
     result.CopyFrom(instance)
     if facts := observation.facts:
+        if facts.info and facts.info.shim_id:
+            identity.change(result, facts.info.shim_id)
+        usage = facts.usage
+        if usage and usage.containers_unknown:
+            known = result.usage
+            usage = Usage(
+                containers=known.containers,
+                volumes=known.volumes,
+                unadopted_projects=known.unadopted_projects,
+            )
+            usage.MergeFrom(facts.usage or Usage())
         for name in ("info", "health", "usage", "gpu_driver"):
             result.ClearField(name)
         driver = main_driver(facts.info) if facts.info else None
-        result.MergeFrom(Instance(info=facts.info, health=facts.health, usage=facts.usage, gpu_driver=driver))
-        if result.usage.containers_unknown:
-            result.usage.containers.extend(instance.usage.containers)
-        if result.info.shim_id:
-            result.shim_id = result.info.shim_id
+        result.MergeFrom(Instance(info=facts.info, health=facts.health, usage=usage, gpu_driver=driver))
+        identity.mark(result)
         result.simulated |= result.info.simulated
     result.status = INSTANCE_STATUS_UNREACHABLE if observation.failure else INSTANCE_STATUS_ONLINE
     if result.status != instance.status:

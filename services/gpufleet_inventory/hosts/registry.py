@@ -9,9 +9,10 @@ from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.inventory.v1 import instance_pb2
 from gpufleet.inventory.v1 import inventory_service_pb2 as api
 from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.project_service_pb2 import ProjectPlacement
 from gpufleet.inventory.v1.ssh_pb2 import SshHost
 from gpufleet_inventory.auth.authority import Authority, read_request
-from gpufleet_inventory.hosts import auto_join
+from gpufleet_inventory.hosts import auto_join, identity
 from gpufleet_inventory.hosts.dialing import Dialer, Route
 from gpufleet_inventory.store.receipts import Receipt
 from gpufleet_inventory.store.state_store import StateStore
@@ -35,6 +36,7 @@ class Registry:
         self._cache = store.cache
         self._authority = authority
         self._dialer = dialer
+        self._placements = store.records(ProjectPlacement)
 
     async def add(self, request: api.AddInstanceRequest) -> Reply:
         address = _check(request)
@@ -82,7 +84,7 @@ class Registry:
         shim_id, public_key = auto_join.read_request_for(address, request.certificate_request)
 
         async def join() -> api.AutoJoinInstanceResponse:
-            known = auto_join.own_instance(self._cache, shim_id, public_key)
+            known = auto_join.own_instance(self._cache, address, shim_id, public_key)
             instance = known or _new(self._free_name(request.name, address), request.fleet, address)
             instance.address, instance.observe_only = str(address), request.observe_only
             instance.ClearField("status_message")
@@ -125,7 +127,8 @@ class Registry:
     def _certify(self, instance: Instance, shim_id: str, public_key: str) -> str:
         """Returns what the host must store."""
         issued = self._authority.certify_shim(public_key)
-        instance.MergeFrom(Instance(shim_id=shim_id, certificate=issued.record))
+        identity.rejoin(instance, shim_id, self._placements.values())
+        instance.certificate.CopyFrom(issued.record)
         return issued.pem + self._authority.pem.decode()
 
     def _again(self, request: api.JoinInstanceRequest, address: Address) -> Instance:

@@ -3,16 +3,16 @@
 import asyncio
 import itertools
 from collections.abc import Iterable
+from dataclasses import replace
 
 import tenacity
 
 from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT, Usage
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE, Instance
-from gpufleet_inventory.hosts import expectations
+from gpufleet_inventory.hosts import expectations, restores
 from gpufleet_inventory.hosts.observations import Facts, Observation, observed
 from gpufleet_inventory.store.state_store import StateStore
-from gpufleet_inventory.store.transactions import Change
 from gpufleet_rpc import errors, logs
 
 # Bounds the writes that a shim can cause by flooding.
@@ -87,8 +87,10 @@ class Reports:
                     after = observed(before, self._once_a_machine(before, observation, claimed))
                     after = expectations.marked(after, self._fleets)
                     changes += [(before, after)] if after != before else []
-            if changes:
-                await self._store.commit(Change(updated=[after for _, after in changes]))
+            reported = {key: one.facts.usage or Usage() for key, one in batch.items() if one.facts}
+            confirming = restores.confirming(self._store, reported)
+            if changes or confirming.records:
+                await self._store.commit(replace(confirming, updated=[after for _, after in changes]))
             for instance_id, observation in batch.items():
                 waiting = self._unstored.pop(instance_id)
                 if waiting[0] is observation:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from gpufleet.inventory.v1 import inventory_service_pb2 as api
 from gpufleet_inventory.auth.authority import Authority
 from gpufleet_inventory.auth.intents import Intents
+from gpufleet_inventory.hosts.adoption import Adoption
 from gpufleet_inventory.hosts.dialing import Dialer, Route
 from gpufleet_inventory.hosts.queries import Queries
 from gpufleet_inventory.hosts.registry import Registry
@@ -16,7 +17,13 @@ from gpufleet_rpc.handlers import Reply
 
 class Inventory:
     def __init__(
-        self, store: StateStore, registry: Registry, authority: Authority, dialer: Dialer, intents: Intents
+        self,
+        store: StateStore,
+        registry: Registry,
+        authority: Authority,
+        dialer: Dialer,
+        intents: Intents,
+        adoption: Adoption,
     ) -> None:
         self._cache = store.cache
         self._queries = Queries(store.cache)
@@ -24,6 +31,7 @@ class Inventory:
         self._registry = registry
         self._authority = authority
         self._dialer = dialer
+        self._adoption = adoption
 
     async def ListInstances(self, request: api.ListInstancesRequest) -> Reply:
         return await self._queries.list_page(request)
@@ -60,3 +68,6 @@ class Inventory:
         ):
             forgotten = await shim.accept_changes(request.request_id)
         return api.AcceptInstanceChangesResponse(accelerator_ids=forgotten)
+
+    async def AdoptInstance(self, request: api.AdoptInstanceRequest) -> Reply:
+        return api.AdoptInstanceResponse(projects=await self._adoption.adopt(request.name))

@@ -1,162 +1,208 @@
-"""Talking to one shim, of any age."""
+"""Calls one shim, of any release, through the generated stubs."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+import contextlib
+import functools
+from collections.abc import AsyncGenerator, Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import grpc
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import DecodeError
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from gpufleet.common.v1.readings_pb2 import Readings
-from gpufleet.inventory.v1.inventory_service_pb2 import ListInstancesRequest, ListInstancesResponse
+from gpufleet.inventory.v1.inventory_service_pb2 import ListInstancesRequest
+from gpufleet.inventory.v1.inventory_service_pb2_grpc import InventoryServiceStub
 from gpufleet.shim.v1 import instance_info_service_pb2 as info_api
-from gpufleet.shim.v1.certificate_service_pb2 import RenewCertificateRequest, RenewCertificateResponse
-from gpufleet.shim.v1.health_service_pb2 import GetHealthRequest, GetHealthResponse
-from gpufleet.shim.v1.readings_service_pb2 import GetReadingsRequest, GetReadingsResponse
+from gpufleet.shim.v1.certificate_service_pb2 import RenewCertificateRequest
+from gpufleet.shim.v1.certificate_service_pb2_grpc import CertificateServiceStub
+from gpufleet.shim.v1.health_service_pb2 import GetHealthRequest
+from gpufleet.shim.v1.health_service_pb2_grpc import HealthServiceStub
+from gpufleet.shim.v1.instance_info_service_pb2_grpc import InstanceInfoServiceStub
+from gpufleet.shim.v1.readings_service_pb2 import GetReadingsRequest
+from gpufleet.shim.v1.readings_service_pb2_grpc import ReadingsServiceStub
+from gpufleet.shim.v1.workload_service_pb2 import GetImageRequirementsRequest, GetImageRequirementsResponse
+from gpufleet.shim.v1.workload_service_pb2_grpc import WorkloadServiceStub
 from gpufleet_inventory.hosts.observations import Facts
 from gpufleet_rpc import channels, errors, request_ids
+
+if TYPE_CHECKING:
+    from gpufleet.shim.v1.workload_service_pb2_grpc import WorkloadServiceAsyncStub
 
 CALL_SECONDS = 10.0
 # A shim that has just started answers once its first detection is over, which takes up to 25 s.
 FIRST_REPORT_SECONDS = 30.0
-_HEALTH = "/grpc.health.v1.Health/Check"
-_WORKLOAD = "/gpufleet.shim.v1.WorkloadService"
-_INFO = "/gpufleet.shim.v1.InstanceInfoService"
+PULL_SECONDS = 1800.0
 
-_Reply = TypeVar("_Reply", bound=Message)
+_Request = TypeVar("_Request")
+_Reply = TypeVar("_Reply")
 
 
 class ShimClient:
-    """Replies are decoded here, as gRPC would only log one that is garbage."""
+    """One connection to a shim. Its failures are gpufleet's errors, in plain words."""
 
     def __init__(self, channel: grpc.aio.Channel, peer: str) -> None:
-        self._channel: Any = channel
+        self._channel = cast(grpc.aio.Channel, _QuietChannel(channel))
         self._peer = peer
 
-    async def watch(self) -> AsyncIterator[Facts]:
-        call = self._channel.unary_stream(f"{_INFO}/WatchInstanceInfo")(b"", metadata=request_ids.metadata())
+    @property
+    def workloads(self) -> "WorkloadServiceAsyncStub":
+        """The methods to pass to `call` and `stream`."""
+        return WorkloadServiceStub(self._channel)
+
+    async def call(
+        self,
+        method: "grpc.aio.UnaryUnaryMultiCallable[_Request, _Reply]",
+        request: _Request,
+        seconds: float | None = None,
+    ) -> _Reply:
+        """Calls a method. The shim's refusal keeps its status."""
+        with self._as_refusals():
+            return await self._unary(method, request, seconds)
+
+    async def stream(
+        self, method: "grpc.aio.UnaryStreamMultiCallable[_Request, _Reply]", request: _Request
+    ) -> AsyncGenerator[_Reply, None]:
+        call = method(request, metadata=request_ids.metadata())
+        try:
+            with self._as_refusals(), channels.explained(self._peer):
+                async for reply in call:
+                    yield self._readable(reply)
+        finally:
+            call.cancel()
+
+    async def watch(self) -> AsyncGenerator[Facts, None]:
+        call = InstanceInfoServiceStub(self._channel).WatchInstanceInfo(
+            info_api.WatchInstanceInfoRequest(), metadata=request_ids.metadata()
+        )
         try:
             with channels.explained(self._peer):
                 async with asyncio.timeout(FIRST_REPORT_SECONDS) as first_report:
-                    async for data in call:
+                    # Iterating over the call would keep every host's last report in memory.
+                    while (reply := await call.read()) is not grpc.aio.EOF:
                         first_report.reschedule(None)
-                        yield self._facts(data)
+                        yield _facts(self._readable(reply), reply)
+                        del reply
         except TimeoutError:
             raise errors.DeadlineExceededError(f"No report came from {self._peer}.") from None
         finally:
             call.cancel()
 
     async def poll(self) -> Facts:
-        info = await self._ask(
-            f"{_INFO}/GetInstanceInfo", info_api.GetInstanceInfoRequest(), info_api.GetInstanceInfoResponse
-        )
+        get_info = InstanceInfoServiceStub(self._channel).GetInstanceInfo
+        info = await self._if_known(get_info, info_api.GetInstanceInfoRequest())
         try:
-            health = await self._ask(
-                "/gpufleet.shim.v1.HealthService/GetHealth", GetHealthRequest(), GetHealthResponse
-            )
+            health = await self._if_known(HealthServiceStub(self._channel).GetHealth, GetHealthRequest())
         except errors.GpufleetError:
             health = None
         if info is None:
             await self._check_is_a_live_shim()
-        return Facts(_part(info, "info"), _part(health, "health"), _part(info, "usage"))
+        return _facts(info, health)
 
-    async def ping(self, seconds: float) -> None:
-        await self._ask(_HEALTH, HealthCheckRequest(), HealthCheckResponse, seconds)
+    async def ping(self, seconds: float | None = None) -> HealthCheckResponse | None:
+        stub: Any = HealthStub(cast(grpc.Channel, self._channel))
+        return await self._if_known(stub.Check, HealthCheckRequest(), seconds)
 
     async def renew_certificate(self, certificate: str) -> None:
-        method = "/gpufleet.shim.v1.CertificateService/RenewCertificate"
-        request = RenewCertificateRequest(certificate=certificate)
-        if await self._ask(method, request, RenewCertificateResponse) is None:
+        renew = CertificateServiceStub(self._channel).RenewCertificate
+        if await self._if_known(renew, RenewCertificateRequest(certificate=certificate)) is None:
             raise errors.FailedPreconditionError(f"Upgrade {self._peer}: it cannot renew its certificate.")
 
     async def accept_changes(self, request_id: str) -> list[str]:
+        accept = InstanceInfoServiceStub(self._channel).AcceptChanges
         request = info_api.AcceptChangesRequest(request_id=request_id)
-        reply = await self._ask(
-            f"{_INFO}/AcceptChanges", request, info_api.AcceptChangesResponse, FIRST_REPORT_SECONDS
-        )
-        if reply is None:
+        if (reply := await self._if_known(accept, request, FIRST_REPORT_SECONDS)) is None:
             raise errors.FailedPreconditionError(f"Upgrade {self._peer}: it is too old to accept changes.")
         return list(reply.accelerator_ids)
 
     async def readings(self) -> Readings:
-        method = "/gpufleet.shim.v1.ReadingsService/GetReadings"
-        reply = await self._ask(method, GetReadingsRequest(), GetReadingsResponse)
+        reply = await self._if_known(ReadingsServiceStub(self._channel).GetReadings, GetReadingsRequest())
         return reply.readings if reply else Readings()
 
-    async def call(
-        self, method: str, request: Message, reply_type: type[_Reply], seconds: float | None = None
-    ) -> _Reply:
-        """A method of WorkloadService. A refusal keeps its status."""
-        with self._workload_errors():
-            call = self._channel.unary_unary(f"{_WORKLOAD}/{method}")
-            data = await call(
-                request.SerializeToString(), timeout=seconds or CALL_SECONDS, metadata=request_ids.metadata()
-            )
-        return self._decode(reply_type, data)
-
-    async def stream(self, method: str, request: Message, reply_type: type[_Reply]) -> AsyncIterator[_Reply]:
-        """A streaming method of WorkloadService."""
-        call = self._channel.unary_stream(f"{_WORKLOAD}/{method}")(
-            request.SerializeToString(), metadata=request_ids.metadata()
+    async def image_requirements(self, request: GetImageRequirementsRequest) -> GetImageRequirementsResponse:
+        return await self.call(
+            self.workloads.GetImageRequirements, request, PULL_SECONDS if request.pull else None
         )
-        try:
-            with self._workload_errors():
-                async for data in call:
-                    yield self._decode(reply_type, data)
-        finally:
-            call.cancel()
-
-    def _facts(self, data: bytes) -> Facts:
-        """Apart from `watch`, whose variables would keep every host's last report in memory."""
-        reply = self._decode(info_api.WatchInstanceInfoResponse, data)
-        return Facts(_part(reply, "info"), _part(reply, "health"), _part(reply, "usage"))
-
-    @contextmanager
-    def _workload_errors(self) -> Iterator[None]:
-        try:
-            with channels.explained(self._peer):
-                yield
-        except (errors.UnimplementedError, errors.PermissionDeniedError) as error:
-            # To the inventory's caller, these would seem to be about the inventory.
-            raise errors.FailedPreconditionError(str(error)) from None
 
     async def _check_is_a_live_shim(self) -> None:
         """UNIMPLEMENTED reads the same from an old shim as from the wrong port."""
-        process = await self._ask(_HEALTH, HealthCheckRequest(), HealthCheckResponse)
+        process = await self.ping()
         if process and process.status != HealthCheckResponse.SERVING:
             raise errors.UnavailableError(f"Cannot reach {self._peer}: it says that it is not serving.")
-        listing = "/gpufleet.inventory.v1.InventoryService/ListInstances"
-        if await self._ask(listing, ListInstancesRequest(page_size=1), ListInstancesResponse) is not None:
+        listing = InventoryServiceStub(self._channel).ListInstances
+        if await self._if_known(listing, ListInstancesRequest(page_size=1)) is not None:
             raise errors.FailedPreconditionError("That address is an inventory. A shim's usual port is 7412.")
 
-    async def _ask(
-        self, method: str, request: Message, reply_type: type[_Reply], seconds: float | None = None
+    async def _if_known(
+        self,
+        method: "grpc.aio.UnaryUnaryMultiCallable[_Request, _Reply]",
+        request: _Request,
+        seconds: float | None = None,
     ) -> _Reply | None:
-        """None if the shim does not know the method."""
-        call = self._channel.unary_unary(method)
+        """Calls a method, and returns None if the shim does not know it."""
         try:
-            with channels.explained(self._peer):
-                data = await call(
-                    request.SerializeToString(),
-                    timeout=seconds or CALL_SECONDS,
-                    metadata=request_ids.metadata(),
-                )
+            return await self._unary(method, request, seconds)
         except errors.UnimplementedError:
             return None
-        except (errors.UnavailableError, errors.DeadlineExceededError):
+        except (errors.UnavailableError, errors.DeadlineExceededError, _UnreadableError):
             raise
         except errors.GpufleetError as error:
             # To the inventory's caller, a shim's refusal says nothing about its own request or token.
             raise errors.FailedPreconditionError(f"The answer of {self._peer} is an error: {error}") from None
-        return self._decode(reply_type, data)
 
-    def _decode(self, reply_type: type[_Reply], data: bytes) -> _Reply:
+    async def _unary(
+        self,
+        method: "grpc.aio.UnaryUnaryMultiCallable[_Request, _Reply]",
+        request: _Request,
+        seconds: float | None,
+    ) -> _Reply:
+        with channels.explained(self._peer):
+            reply = await method(request, timeout=seconds or CALL_SECONDS, metadata=request_ids.metadata())
+        return self._readable(reply)
+
+    def _readable(self, reply: _Reply | None) -> _Reply:
+        if reply is None:
+            raise _UnreadableError(f"What {self._peer} sent cannot be read.")
+        return reply
+
+    @contextlib.contextmanager
+    def _as_refusals(self) -> Iterator[None]:
         try:
-            return reply_type.FromString(data)
-        except DecodeError:
-            raise errors.GpufleetError(f"What {self._peer} sent cannot be read.") from None
+            yield
+        except (errors.UnimplementedError, errors.PermissionDeniedError) as error:
+            # To the inventory's caller, these would seem to be about the inventory.
+            raise errors.FailedPreconditionError(str(error)) from None
+
+
+class _UnreadableError(errors.GpufleetError):
+    pass
+
+
+class _QuietChannel:
+    """A channel for stubs on which a reply that is garbage becomes None. gRPC would log a traceback too."""
+
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self._channel = channel
+
+    def unary_unary(self, path: str, request_serializer: Any, response_deserializer: Any, **_: Any) -> Any:
+        decode = functools.partial(_decode, response_deserializer)
+        return self._channel.unary_unary(path, request_serializer, decode)
+
+    def unary_stream(self, path: str, request_serializer: Any, response_deserializer: Any, **_: Any) -> Any:
+        decode = functools.partial(_decode, response_deserializer)
+        return self._channel.unary_stream(path, request_serializer, decode)
+
+
+def _decode(deserialize: Callable[[bytes], _Reply], data: bytes) -> _Reply | None:
+    try:
+        return deserialize(data)
+    except DecodeError:
+        return None
+
+
+def _facts(with_info: Any, with_health: Any) -> Facts:
+    return Facts(_part(with_info, "info"), _part(with_health, "health"), _part(with_info, "usage"))
 
 
 def _part(reply: Any, name: str) -> Any:

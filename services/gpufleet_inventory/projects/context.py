@@ -1,44 +1,34 @@
 """What every call about a project works with."""
 
-import asyncio
-import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
-from gpufleet.common.v1.project_pb2 import Project
-from gpufleet.inventory.v1.project_service_pb2 import Origin
-from gpufleet_inventory.projects.choices import choices_for
-from gpufleet_inventory.projects.fitting import Situation
-from gpufleet_inventory.projects.footprints import Footprints
-from gpufleet_inventory.projects.hosts import Hosts
-from gpufleet_inventory.projects.placement import Layout, place
-from gpufleet_inventory.projects.turns import Turns
-from gpufleet_inventory.scheduling.placing import Placer
+from gpufleet.common.v1.project_pb2 import Progress
+from gpufleet.inventory.v1.project_service_pb2 import Plan
+from gpufleet_inventory.projects.anchors import Anchors
+from gpufleet_inventory.projects.locks import ProjectLocks
+from gpufleet_inventory.scheduling.assignments import Assignments
+from gpufleet_inventory.scheduling.dispatcher import Dispatcher
+from gpufleet_inventory.scheduling.footprints import Footprint
+from gpufleet_inventory.scheduling.shim_calls import ShimCalls
 from gpufleet_inventory.store.instance_cache import InstanceCache
-from gpufleet_rpc.errors import GpufleetError
+from gpufleet_rpc.progress import ProgressStream
+
+# What a change to a project tells its caller.
+Updates = ProgressStream[Plan | Progress]
+# A mistyped image is refused by every host, each after a pull.
+MAX_REFUSALS = 8
 
 
 @dataclass(frozen=True)
 class Context:
+    """The parts of the inventory that the calls about projects use."""
+
     cache: InstanceCache
-    placer: Placer
-    footprints: Footprints
-    hosts: Hosts
-    turns: Turns
-
-    async def lay_out(
-        self, project: Project, origin: Origin, refusals: Mapping[str, GpufleetError]
-    ) -> Layout:
-        choices = await choices_for(project, self.cache, self.placer, refusals)
-        footprints = self.footprints.of(project.name)
-        situation = Situation(project, footprints, origin, origin.boot_id == _boot_id(), refusals)
-        layout = await asyncio.to_thread(place, situation, choices)
-        layout.notes += (f"{name} is passed over. {refusal}" for name, refusal in refusals.items())
-        return layout
-
-
-def _boot_id() -> str | None:
-    with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return None
+    dispatcher: Dispatcher
+    assignments: Assignments
+    calls: ShimCalls
+    # By project, and then by instance name.
+    footprints: Callable[[str], dict[str, Footprint]]
+    anchors: Anchors
+    locks: ProjectLocks

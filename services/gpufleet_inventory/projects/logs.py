@@ -7,9 +7,11 @@ from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import StreamLogsRequest, StreamLogsResponse
 from gpufleet.shim.v1 import workload_service_pb2 as workloads
-from gpufleet_inventory.projects.context import Context
-from gpufleet_inventory.projects.fitting import require_engine
-from gpufleet_inventory.projects.footprints import containers_on
+from gpufleet_inventory.hosts import capabilities
+from gpufleet_inventory.hosts.dialing import Dialer, Route
+from gpufleet_inventory.scheduling.footprints import containers_on
+from gpufleet_inventory.scheduling.shim_calls import naming
+from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_rpc import errors, lifecycle
 from gpufleet_rpc.errors import quoted
 
@@ -17,12 +19,14 @@ from gpufleet_rpc.errors import quoted
 _MOST_WAITING = 16
 
 
-async def stream_logs(context: Context, request: StreamLogsRequest) -> AsyncIterator[StreamLogsResponse]:
+async def stream_logs(
+    cache: InstanceCache, dialer: Dialer, request: StreamLogsRequest
+) -> AsyncIterator[StreamLogsResponse]:
     by_host: dict[tuple[str, str], list[Container]] = {}
-    for each in _wanted([each for host in context.cache for each in containers_on(host)], request):
+    for each in _wanted([each for host in cache for each in containers_on(host)], request):
         by_host.setdefault((each.instance, each.project), []).append(each)
     # Each host's last item is how it ended.
-    news = asyncio.Queue[StreamLogsResponse | Exception | None](_MOST_WAITING)
+    queue = asyncio.Queue[StreamLogsResponse | Exception | None](_MOST_WAITING)
 
     async def read(host: Instance, containers: list[Container]) -> None:
         names, services = {each.name for each in containers}, {each.service for each in containers}
@@ -33,20 +37,22 @@ async def stream_logs(context: Context, request: StreamLogsRequest) -> AsyncIter
             tail=request.tail if request.HasField("tail") else None,
         )
         try:
-            require_engine(host)
-            async for reply in context.hosts.stream(host, asked):
-                if reply.log.container in names or request.project == asked.project:
-                    await news.put(StreamLogsResponse(log=reply.log))
+            capabilities.require(host, capabilities.CONTAINERS)
+            with naming(host):
+                async with dialer.connect(Route.to(host)) as shim:
+                    async for reply in shim.stream(shim.workloads.StreamLogs, asked):
+                        if reply.log.container in names or request.project == asked.project:
+                            await queue.put(StreamLogsResponse(log=reply.log))
         except Exception as error:
-            await news.put(error)
+            await queue.put(error)
         else:
-            await news.put(None)
+            await queue.put(None)
 
-    readers = [lifecycle.spawn(read(context.cache.find(name), each)) for (name, _), each in by_host.items()]
+    readers = [lifecycle.spawn(read(cache.find(name), each)) for (name, _), each in by_host.items()]
     try:
         failed = 0
         for _ in readers:
-            while isinstance(item := await news.get(), StreamLogsResponse):
+            while isinstance(item := await queue.get(), StreamLogsResponse):
                 yield item
             if item:
                 failed += 1

@@ -2,68 +2,98 @@
 
 from collections.abc import AsyncIterator
 
+from gpufleet.common.v1.project_pb2 import Progress
 from gpufleet.inventory.v1 import project_service_pb2 as api
 from gpufleet_inventory.auth.intents import Intents
+from gpufleet_inventory.hosts import restores
 from gpufleet_inventory.hosts.dialing import Dialer
-from gpufleet_inventory.projects import checking, plans
-from gpufleet_inventory.projects.context import Context
-from gpufleet_inventory.projects.deploying import Deploy
-from gpufleet_inventory.projects.footprints import Footprints, containers_on
-from gpufleet_inventory.projects.hosts import Hosts
+from gpufleet_inventory.projects import plans, validation
+from gpufleet_inventory.projects.anchors import Anchors
+from gpufleet_inventory.projects.context import Context, Updates
+from gpufleet_inventory.projects.deploy import Deploy
+from gpufleet_inventory.projects.locks import ProjectLocks
 from gpufleet_inventory.projects.logs import stream_logs
-from gpufleet_inventory.projects.removing import Removal
-from gpufleet_inventory.projects.running import Run
-from gpufleet_inventory.projects.turns import Turns
-from gpufleet_inventory.scheduling.placing import Placer
+from gpufleet_inventory.projects.removal import Removal
+from gpufleet_inventory.projects.run import Run
+from gpufleet_inventory.scheduling.footprints import containers_on
+from gpufleet_inventory.scheduling.wiring import Scheduling
 from gpufleet_inventory.store.event_kinds import Kind
 from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_rpc import paging
+from gpufleet_rpc.errors import InvalidArgumentError
 from gpufleet_rpc.handlers import Reply
-
-_DEPLOY_KINDS = (Kind.GPUS_TAKEN, Kind.GPUS_RETURNED)
+from gpufleet_rpc.progress import ProgressStream
 
 
 class Projects:
-    def __init__(self, store: StateStore, placer: Placer, dialer: Dialer, intents: Intents) -> None:
-        hosts = Hosts(store.cache, dialer)
-        self._context = Context(store.cache, placer, Footprints(store), hosts, Turns(store))
-        self._intents = intents
+    """Checks each request, and runs it in a task that can outlive its caller."""
+
+    def __init__(self, store: StateStore, scheduling: Scheduling, dialer: Dialer, intents: Intents) -> None:
+        self._store, self._dialer, self._intents, self._tasks = store, dialer, intents, scheduling.tasks
+        self._context = Context(
+            store.cache,
+            scheduling.dispatcher,
+            scheduling.assignments,
+            scheduling.calls,
+            scheduling.scheduler.footprints,
+            Anchors(store),
+            ProjectLocks(store),
+        )
 
     async def ListContainers(self, request: api.ListContainersRequest) -> Reply:
         by_place = {
-            f"{each.project} {each.service} {each.replica:010} {each.instance} {each.id}": each
-            for host in self._context.cache
-            for each in containers_on(host, request.project)
+            f"{one.project} {one.service} {one.replica:010} {one.instance} {one.id}": one
+            for host in self._store.cache
+            for one in containers_on(host, request.project)
         }
         containers, token = paging.page(by_place, request)
         return api.ListContainersResponse(containers=containers, next_page_token=token)
 
     async def DeployProject(self, request: api.DeployProjectRequest) -> AsyncIterator[Reply]:
-        checking.check_project(request.project, request.owner)
-        deploy, reply = Deploy(self._context, request), api.DeployProjectResponse
-        name, kinds = request.project.name, () if request.validate_only else _DEPLOY_KINDS
-        async with self._intents.during(name, *kinds):
-            async for news in self._context.turns.take(name, deploy.carry_out, is_breakable=True):
-                yield reply(plan=news) if isinstance(news, api.Plan) else reply(progress=news)
+        validation.check_project(request.project, request.owner)
+        name, reply = request.project.name, api.DeployProjectResponse
+
+        async def deploy(updates: Updates) -> None:
+            kinds = () if request.validate_only else (Kind.GPUS_TAKEN, Kind.GPUS_RETURNED)
+            async with self._intents.during(name, *kinds):
+                await Deploy(self._context, request, updates).dispatch()
+
+        async for update in self._tasks.stream(deploy, _broken_off(name)):
+            yield reply(plan=update) if isinstance(update, api.Plan) else reply(progress=update)
 
     async def RunContainer(self, request: api.RunContainerRequest) -> AsyncIterator[Reply]:
-        checking.check_project(request.project, request.owner)
-        async with self._intents.during(request.project.name, Kind.GPUS_TAKEN):
-            async for progress in Run(self._context, request).carry_out():
-                yield api.RunContainerResponse(progress=progress)
+        validation.check_project(request.project, request.owner)
+        if [len(service.replicas) for service in request.project.services] != [1]:
+            raise InvalidArgumentError("To run a container, send one service with one replica.")
+
+        async def run(progress: ProgressStream[Progress]) -> None:
+            async with self._intents.during(request.project.name, Kind.GPUS_TAKEN):
+                await Run(self._context, request, progress).dispatch()
+
+        async for progress in self._tasks.stream(run, _broken_off(request.project.name)):
+            yield api.RunContainerResponse(progress=progress)
 
     async def RemoveProject(self, request: api.RemoveProjectRequest) -> AsyncIterator[Reply]:
-        checking.check_name(request.project)
+        validation.check_name(request.project)
+        await restores.wait_for_reports(self._store)
+        await self._store.catch_up()
         removal, reply = Removal(self._context, request), api.RemoveProjectResponse
         plan = removal.plan()
         plans.check_current(plan, request.plan_id)
         if request.validate_only:
             yield reply(plan=plan)
             return
-        await self._context.turns.break_off(request.project)
-        async with self._intents.during(request.project, Kind.GPUS_RETURNED):
-            async for news in self._context.turns.take(request.project, removal.carry_out):
-                yield reply(plan=news) if isinstance(news, api.Plan) else reply(progress=news)
+
+        async def remove(updates: Updates) -> None:
+            async with self._intents.during(request.project, Kind.GPUS_RETURNED):
+                await removal.carry_out(updates)
+
+        async for update in self._tasks.stream(remove, "The inventory is stopping. Run this again."):
+            yield reply(plan=update) if isinstance(update, api.Plan) else reply(progress=update)
 
     def StreamLogs(self, request: api.StreamLogsRequest) -> AsyncIterator[Reply]:
-        return stream_logs(self._context, request)
+        return stream_logs(self._store.cache, self._dialer, request)
+
+
+def _broken_off(project: str) -> str:
+    return f"This was broken off, as {project} is being removed or the inventory is stopping."

@@ -38,6 +38,8 @@ class InstanceCache:
         self._id_by_address: dict[str, str] = {}
         self._id_by_shim: dict[str, str] = {}
         self._names: list[str] = []
+        # Each allocation's id and its instance's, sorted.
+        self._allocations: list[tuple[str, str]] = []
         self._removals: deque[tuple[int, str]] = deque()
         self._removals_known_after = revision
         for instance in instances:
@@ -69,6 +71,14 @@ class InstanceCache:
         positions = range(bisect.bisect_right(self._names, name), len(self._names))
         return (self._by_id[self._id_by_name[self._names[position]]] for position in positions)
 
+    def allocations_from(self, prefix: str) -> Iterator[tuple[str, Instance]]:
+        """The held allocations whose ids start so, each with its host. A clone has its original's."""
+        for position in range(bisect.bisect_left(self._allocations, (prefix, "")), len(self._allocations)):
+            allocation_id, instance_id = self._allocations[position]
+            if not allocation_id.startswith(prefix):
+                return
+            yield allocation_id, self._by_id[instance_id].instance
+
     def changed_after(self, revision: int) -> list[Entry]:
         latest_first = reversed(self._by_id.values())
         return list(itertools.takewhile(lambda entry: entry.instance.revision > revision, latest_first))[::-1]
@@ -80,12 +90,16 @@ class InstanceCache:
         removals = itertools.takewhile(lambda removal: removal[0] > revision, reversed(self._removals))
         return [instance_id for _, instance_id in removals]
 
-    async def until(self, instance_id: str, condition: Callable[[Instance], bool]) -> None:
+    async def until(
+        self, instance_id: str, condition: Callable[[Instance], bool], seconds: float | None = None
+    ) -> bool:
         """Gives a shim's watch a moment to bring a change, so that whoever made it reads it next."""
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_CATCH_UP_SECONDS):
+            async with asyncio.timeout(seconds or _CATCH_UP_SECONDS):
                 while (instance := self.by_id(instance_id)) and not condition(instance):
                     await self.changed.wait()
+                return True
+        return False
 
     def advance(self, revision: int, instances: Sequence[Instance], removed_ids: Iterable[str]) -> None:
         for removed_id in removed_ids:
@@ -107,11 +121,15 @@ class InstanceCache:
         data = instance.SerializeToString()
         self._by_id[instance.id] = Entry(Instance.FromString(data), data)
         bisect.insort(self._names, instance.name)
+        for allocation in instance.usage.allocations:
+            bisect.insort(self._allocations, (allocation.id, instance.id))
         for index, key in self._keys(instance):
             index[key] = instance.id
 
     def _unindex(self, instance: Instance) -> None:
         del self._names[bisect.bisect_left(self._names, instance.name)]
+        for allocation in instance.usage.allocations:
+            del self._allocations[bisect.bisect_left(self._allocations, (allocation.id, instance.id))]
         for index, key in self._keys(instance):
             index.pop(key, None)
 

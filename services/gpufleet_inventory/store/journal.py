@@ -33,6 +33,12 @@ def last(session: Session) -> Position:
     return Position(*session.exec(newest).first() or ())
 
 
+def ends_in_restore(session: Session) -> bool:
+    return bool(
+        session.exec(select(JournalRow.is_restore).order_by(col(JournalRow.number).desc()).limit(1)).first()
+    )
+
+
 def append(
     session: Session,
     previous: Position,

@@ -35,6 +35,8 @@ class Lock(enum.IntEnum):
     LISTENING = 0x67707503
     SHARD = 0x67707504
     CLAIM = 0x67707505
+    # Shared. The second key tells a replica's id, by which the others find its assignments abandoned.
+    ALIVE = 0x67707506
 
 
 OUR_LOCKS = f"""

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import json
 import math
-import os
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -57,7 +56,6 @@ class _PostgresReplica(Replica):
         self.may_join = True
         self._server = server
         self._authority = authority
-        self._id = os.urandom(8).hex()
         self._session: sa.Connection | None = None
         self._has_changed = asyncio.Event()
         self._rebalance_due = 0.0
@@ -104,6 +102,11 @@ class _PostgresReplica(Replica):
             await self._ask(
                 f"SELECT pg_advisory_unlock({Lock.WRITING}, 0){notify}", payload=self._payload(_CHANGED, None)
             )
+
+    async def live_among(self, replica_ids: set[str]) -> set[str]:
+        asking = self._ask(f"SELECT key FROM ({OUR_LOCKS}) AS locks WHERE kind = {Lock.ALIVE}")
+        keys = {key for (key,) in await lifecycle.uninterrupted(asking)}
+        return {replica_id for replica_id in replica_ids if key_of(replica_id.encode()) in keys}
 
     async def claim(self, name: str) -> bool:
         async with self.session_lock:
@@ -164,15 +167,15 @@ class _PostgresReplica(Replica):
     def _hear(self, payload: str) -> None:
         try:
             sender, topic, message = json.loads(payload)
-            if sender != self._id and topic == _CHANGED:
+            if sender != self.id and topic == _CHANGED:
                 self._has_changed.set()
-            elif sender != self._id and topic in self.on_message:
+            elif sender != self.id and topic in self.on_message:
                 self.on_message[topic](message)
         except (ValueError, TypeError, KeyError):
             log.warning("a notification that no replica would send was passed over")
 
     def _payload(self, topic: str, message: object) -> str:
-        return json.dumps([self._id, topic, message])
+        return json.dumps([self.id, topic, message])
 
     async def _hold(self, shards: frozenset[int]) -> None:
         if shards != self._shards:
@@ -195,6 +198,7 @@ class _PostgresReplica(Replica):
             self._session = self.engine.connect()
         self._execute(postgres.ending_when_silent("idle_session_timeout"))
         self._execute(f"SELECT pg_advisory_lock_shared({Lock.MEMBER}, {key_of(self._authority)})")
+        self._execute(f"SELECT pg_advisory_lock_shared({Lock.ALIVE}, {key_of(self.id.encode())})")
         if self._execute(postgres.members_without(self._authority)):
             self.leave()
             # If it was a member before, a restore has put other keys into its folder.

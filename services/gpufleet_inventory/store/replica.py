@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import zlib
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
@@ -24,6 +25,7 @@ def shard_of(key: str) -> int:
 class Replica:
     def __init__(self, engine: sa.Engine) -> None:
         self.engine = engine
+        self.id = os.urandom(8).hex()
         # Held for every use of `session`, and while the shards change.
         self.session_lock = asyncio.Lock()
         # By topic.
@@ -57,6 +59,10 @@ class Replica:
 
     async def unlock_writes(self, *, has_written: bool) -> None:
         """Call it while holding `session_lock`."""
+
+    async def live_among(self, replica_ids: set[str]) -> set[str]:
+        """Which of these other replicas are running. Call it while holding `session_lock`."""
+        return set()
 
     async def claim(self, name: str) -> bool:
         """Keeps a name from the other replicas, unless one of them has it."""

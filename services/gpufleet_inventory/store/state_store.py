@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 from google.protobuf.message import Message
 from sqlmodel import Session
 
+from gpufleet.inventory.v1.assignment_pb2 import Assignment
 from gpufleet_inventory.store import event_log, receipts
 from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_inventory.store.journal import READING_ANEW, SupersededError
@@ -49,6 +50,11 @@ class StateStore:
         self._transactions = transactions
         self._running = asyncio.Lock()
         self._records: dict[type[Any], dict[str, Any]] = {}
+
+    @property
+    def was_just_restored(self) -> bool:
+        """Whether nothing has been written since a restore."""
+        return self._transactions.restore_position == self._transactions.position
 
     def records(self, kind: type[_Resource]) -> Mapping[str, _Resource]:
         """By name, and kept up to date. The first call blocks, so it is for the start."""
@@ -140,11 +146,16 @@ class StateStore:
         revision = self.cache.revision + (len(instances) or bool(change.removed_ids))
         entry = self.history.entry_for(change)
         try:
-            await asyncio.to_thread(self._transactions.apply, change, revision, entry)
+            await asyncio.to_thread(self._transactions.apply, change, revision, entry, self._may_be_held)
         except errors.UnavailableError as error:
             log.error("a change could not be stored", reason=str(error))
             raise
         await self._show(Stored(change, revision, entry))
+
+    def _may_be_held(self, allocation_id: str) -> bool:
+        return allocation_id in self._records.get(Assignment, ()) or any(
+            self.cache.allocations_from(allocation_id)
+        )
 
     async def _catch_up(self) -> None:
         if self.is_superseded.is_set():

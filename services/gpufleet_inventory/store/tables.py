@@ -50,17 +50,8 @@ class ReceiptRow(SQLModel, table=True):
     request_type: str
     request: bytes
     reply: bytes
+    allocation_id: str | None = Field(index=True)
     unix_time: int = Field(sa_type=BigInteger, index=True)
-
-
-class PlacementRow(SQLModel, table=True):
-    __tablename__ = "placement"
-
-    request_id: str = Field(primary_key=True)
-    allocation_id: str = Field(index=True)
-    unix_time: int = Field(sa_type=BigInteger, index=True)
-    # The whole `Placement` as binary protobuf.
-    data: bytes
 
 
 class EventRow(SQLModel, table=True):

@@ -20,6 +20,10 @@ from gpufleet_rpc.errors import FailedPreconditionError, quoted
 _ADD_INSTANCE = insert(InstanceRow)
 _UPDATE_INSTANCE = update(InstanceRow).where(col(InstanceRow.id) == sa.bindparam("key"))
 _REMOVE_INSTANCE = delete(InstanceRow).where(col(InstanceRow.id) == sa.bindparam("key"))
+_ADD_RECORD = insert(Record)
+_REMOVE_RECORD = delete(Record).where(
+    col(Record.type) == sa.bindparam("kind"), col(Record.name) == sa.bindparam("key")
+)
 _SET_REVISION = update(Counter).where(col(Counter.name) == counters.REVISION)
 _Resource = TypeVar("_Resource", bound=Message)
 _Result = TypeVar("_Result")
@@ -36,6 +40,8 @@ class Change:
     saved_records: Sequence[Any] = ()
     deleted_records: Sequence[Any] = ()
     receipts: Sequence[Receipt] = ()
+    # The ids of allocations that were never made, and whose receipts go.
+    voided_receipts: Sequence[str] = ()
 
     @property
     def records(self) -> list[Any]:
@@ -59,6 +65,8 @@ class Transactions:
         self._engine = engine
         # Of the last change that it has read or written.
         self.position = self.run(journal.last)
+        # The position of the restore that was the last change when it started.
+        self.restore_position = self.position if self.run(journal.ends_in_restore) else None
 
     def load(self) -> tuple[list[Instance], int]:
         """Every instance in order of revision, and the revision of the last change."""
@@ -85,7 +93,13 @@ class Transactions:
         self.position = journal.Position(rows[-1].number, rows[-1].stamp)
         return Stored(Change((), updated, removed_ids, saved, deleted), revision, history)
 
-    def apply(self, change: Change, revision: int, history: event_log.Entry | None = None) -> None:
+    def apply(
+        self,
+        change: Change,
+        revision: int,
+        history: event_log.Entry | None = None,
+        may_be_held: Callable[[str], bool] = bool,
+    ) -> None:
         keys = [(each.DESCRIPTOR.full_name, each.name) for each in change.records]
         with _transaction(self.replica.session()) as session:
             position = journal.append(session, self.position, change.removed_ids, keys)
@@ -97,13 +111,12 @@ class Transactions:
                 run(_ADD_INSTANCE, [{"id": each.id, **_columns(each)} for each in change.added])
             if change.updated:
                 run(_UPDATE_INSTANCE, [{"key": each.id, **_columns(each)} for each in change.updated])
-            for kind, name in keys:
-                session.exec(delete(Record).where(col(Record.type) == kind, col(Record.name) == name))
-            for each in change.saved_records:
-                session.add(
-                    Record(type=each.DESCRIPTOR.full_name, name=each.name, data=each.SerializeToString())
-                )
-            receipts.write(session, change.receipts)
+            if keys:
+                run(_REMOVE_RECORD, [{"kind": kind, "key": name} for kind, name in keys])
+            if change.saved_records:
+                run(_ADD_RECORD, list(map(_record_row, change.saved_records)))
+            receipts.void(session, change.voided_receipts)
+            receipts.write(session, change.receipts, may_be_held)
             if history:
                 event_log.write(session, history)
             run(_SET_REVISION, {"value": revision})
@@ -145,6 +158,10 @@ def _records_now(
 
 def _columns(instance: Instance) -> dict[str, object]:
     return {"name": instance.name, "revision": instance.revision, "data": instance.SerializeToString()}
+
+
+def _record_row(record: Any) -> dict[str, object]:
+    return {"type": record.DESCRIPTOR.full_name, "name": record.name, "data": record.SerializeToString()}
 
 
 def _decode(kind: type[_Resource], name: str, data: bytes) -> _Resource:

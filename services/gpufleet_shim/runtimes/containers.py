@@ -72,6 +72,8 @@ class ManagedContainer:
     state: str
     is_running: bool
     exit_code: int
+    # Named, anonymous or bound.
+    has_volumes: bool
     # Why its last start failed.
     error: str
     health: str | None
@@ -107,6 +109,7 @@ class ManagedContainer:
         message.MergeFrom(
             Container(id=self.id, name=self.name, state=self.state, health=health, exit_code=exit_code)
         )
+        message.has_volumes = self.has_volumes
         with contextlib.suppress(ValueError):
             message.create_time.FromJsonString(self.created)
         return message

@@ -38,6 +38,7 @@ class Container(_message.Message):
     ACCELERATOR_IDS_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
+    HAS_VOLUMES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The engine's id."""
     name: _builtins.str
@@ -60,6 +61,8 @@ class Container(_message.Message):
     """Its exit status, once it has exited."""
     owner: _builtins.str
     """Who started it, as the caller said."""
+    has_volumes: _builtins.bool
+    """Whether it mounts a volume or a path of its host. Unset if its shim does not tell."""
     @_builtins.property
     def accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The accelerators that it was given."""
@@ -84,17 +87,22 @@ class Container(_message.Message):
         accelerator_ids: _abc.Iterable[_builtins.str] | None = ...,
         owner: _builtins.str = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
+        has_volumes: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_health", b"_health", "create_time", b"create_time", "exit_code", b"exit_code", "health", b"health"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_has_volumes", b"_has_volumes", "_health", b"_health", "create_time", b"create_time", "exit_code", b"exit_code", "has_volumes", b"has_volumes", "health", b"health"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_health", b"_health", "accelerator_ids", b"accelerator_ids", "create_time", b"create_time", "exit_code", b"exit_code", "health", b"health", "id", b"id", "image", b"image", "instance", b"instance", "name", b"name", "owner", b"owner", "project", b"project", "replica", b"replica", "service", b"service", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_has_volumes", b"_has_volumes", "_health", b"_health", "accelerator_ids", b"accelerator_ids", "create_time", b"create_time", "exit_code", b"exit_code", "has_volumes", b"has_volumes", "health", b"health", "id", b"id", "image", b"image", "instance", b"instance", "name", b"name", "owner", b"owner", "project", b"project", "replica", b"replica", "service", b"service", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
+    _WhichOneofReturnType__has_volumes: _TypeAlias = _typing.Literal["has_volumes"]  # noqa: Y015
+    _WhichOneofArgType__has_volumes: _TypeAlias = _typing.Literal["_has_volumes", b"_has_volumes"]  # noqa: Y015
     _WhichOneofReturnType__health: _TypeAlias = _typing.Literal["health"]  # noqa: Y015
     _WhichOneofArgType__health: _TypeAlias = _typing.Literal["_health", b"_health"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__has_volumes) -> _WhichOneofReturnType__has_volumes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__health) -> _WhichOneofReturnType__health | None: ...
 

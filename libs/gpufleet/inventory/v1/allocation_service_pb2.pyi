@@ -10,6 +10,7 @@ from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from gpufleet.common.v1 import allocation_pb2 as _allocation_pb2
+from gpufleet.inventory.v1 import project_service_pb2 as _project_service_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -87,6 +88,7 @@ class AllocateRequest(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     LIFETIME_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
     instance: _builtins.str
     """Only this instance, by name or id."""
     fleet: _builtins.str
@@ -103,6 +105,10 @@ class AllocateRequest(_message.Message):
     def lifetime(self) -> _duration_pb2.Duration:
         """How long it lasts. Unset is until it is released."""
 
+    @_builtins.property
+    def origin(self) -> _project_service_pb2.Origin:
+        """The caller's machine, which is preferred if it can take the request. A repeat may come from another."""
+
     def __init__(
         self,
         *,
@@ -112,10 +118,11 @@ class AllocateRequest(_message.Message):
         owner: _builtins.str = ...,
         lifetime: _duration_pb2.Duration | None = ...,
         request_id: _builtins.str = ...,
+        origin: _project_service_pb2.Origin | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "lifetime", b"lifetime"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "lifetime", b"lifetime", "origin", b"origin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fleet", b"fleet", "gpu", b"gpu", "instance", b"instance", "lifetime", b"lifetime", "owner", b"owner", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fleet", b"fleet", "gpu", b"gpu", "instance", b"instance", "lifetime", b"lifetime", "origin", b"origin", "owner", b"owner", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -241,7 +248,7 @@ Global___SetCordonResponse: _TypeAlias = SetCordonResponse  # noqa: Y015
 
 @_typing.final
 class Placement(_message.Message):
-    """Which shim was asked for an allocation. The inventory stores it before it asks. It is in no reply."""
+    """Which shim was asked for an allocation, as release 0.1.0 stored it. It is in no reply."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

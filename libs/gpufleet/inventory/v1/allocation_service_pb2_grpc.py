@@ -71,14 +71,15 @@ class AllocationServiceServicer:
     def Allocate(self, request, context):
         """Reserves all that is asked or nothing. RESOURCE_EXHAUSTED says that too little is idle, unless
         it has the trailer `retry-after`, which marks a limit on requests. After UNAVAILABLE or
-        DEADLINE_EXCEEDED it may have been made: repeat the request with the same id.
+        DEADLINE_EXCEEDED it may have been made: repeat the request with the same id. If the caller
+        hangs up before a shim was asked, nothing is made.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Release(self, request, context):
-        """Gives an allocation back. It is safe to repeat.
+        """Gives an allocation back, on every host that has it. It is safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -38,10 +38,11 @@ class AllocationServiceStub:
     Allocate: _grpc.UnaryUnaryMultiCallable[_allocation_service_pb2.AllocateRequest, _allocation_service_pb2.AllocateResponse]
     """Reserves all that is asked or nothing. RESOURCE_EXHAUSTED says that too little is idle, unless
     it has the trailer `retry-after`, which marks a limit on requests. After UNAVAILABLE or
-    DEADLINE_EXCEEDED it may have been made: repeat the request with the same id.
+    DEADLINE_EXCEEDED it may have been made: repeat the request with the same id. If the caller
+    hangs up before a shim was asked, nothing is made.
     """
     Release: _grpc.UnaryUnaryMultiCallable[_allocation_service_pb2.ReleaseRequest, _allocation_service_pb2.ReleaseResponse]
-    """Gives an allocation back. It is safe to repeat."""
+    """Gives an allocation back, on every host that has it. It is safe to repeat."""
     SetCordon: _grpc.UnaryUnaryMultiCallable[_allocation_service_pb2.SetCordonRequest, _allocation_service_pb2.SetCordonResponse]
     """Takes an instance or one of its accelerators out of use, or puts it back. What holds it keeps it."""
 
@@ -55,10 +56,11 @@ class AllocationServiceAsyncStub(AllocationServiceStub):
     Allocate: _aio.UnaryUnaryMultiCallable[_allocation_service_pb2.AllocateRequest, _allocation_service_pb2.AllocateResponse]  # type: ignore[assignment]
     """Reserves all that is asked or nothing. RESOURCE_EXHAUSTED says that too little is idle, unless
     it has the trailer `retry-after`, which marks a limit on requests. After UNAVAILABLE or
-    DEADLINE_EXCEEDED it may have been made: repeat the request with the same id.
+    DEADLINE_EXCEEDED it may have been made: repeat the request with the same id. If the caller
+    hangs up before a shim was asked, nothing is made.
     """
     Release: _aio.UnaryUnaryMultiCallable[_allocation_service_pb2.ReleaseRequest, _allocation_service_pb2.ReleaseResponse]  # type: ignore[assignment]
-    """Gives an allocation back. It is safe to repeat."""
+    """Gives an allocation back, on every host that has it. It is safe to repeat."""
     SetCordon: _aio.UnaryUnaryMultiCallable[_allocation_service_pb2.SetCordonRequest, _allocation_service_pb2.SetCordonResponse]  # type: ignore[assignment]
     """Takes an instance or one of its accelerators out of use, or puts it back. What holds it keeps it."""
 
@@ -81,7 +83,8 @@ class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_allocation_service_pb2.AllocateResponse, _abc.Awaitable[_allocation_service_pb2.AllocateResponse]]:
         """Reserves all that is asked or nothing. RESOURCE_EXHAUSTED says that too little is idle, unless
         it has the trailer `retry-after`, which marks a limit on requests. After UNAVAILABLE or
-        DEADLINE_EXCEEDED it may have been made: repeat the request with the same id.
+        DEADLINE_EXCEEDED it may have been made: repeat the request with the same id. If the caller
+        hangs up before a shim was asked, nothing is made.
         """
 
     @_abc_1.abstractmethod
@@ -90,7 +93,7 @@ class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _allocation_service_pb2.ReleaseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_allocation_service_pb2.ReleaseResponse, _abc.Awaitable[_allocation_service_pb2.ReleaseResponse]]:
-        """Gives an allocation back. It is safe to repeat."""
+        """Gives an allocation back, on every host that has it. It is safe to repeat."""
 
     @_abc_1.abstractmethod
     def SetCordon(

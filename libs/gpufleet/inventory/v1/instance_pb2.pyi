@@ -114,6 +114,7 @@ class Instance(_message.Message):
     KUBERNETES_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     OBSERVE_ONLY_FIELD_NUMBER: _builtins.int
+    FORMER_SHIM_FIELD_NUMBER: _builtins.int
     ACCELERATOR_SUMMARY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Made by the inventory. It never changes, and is never used again."""
@@ -178,6 +179,10 @@ class Instance(_message.Message):
         """Set if it is a Kubernetes node, which has no shim."""
 
     @_builtins.property
+    def former_shim(self) -> Global___FormerShim:
+        """Set from when its shim answers under a new id until AdoptInstance is called."""
+
+    @_builtins.property
     def accelerator_summary(self) -> Global___AcceleratorSummary:
         """Set in the basic view alone, in place of `info.accelerators` and `usage.accelerators`."""
 
@@ -204,11 +209,12 @@ class Instance(_message.Message):
         kubernetes: _kubernetes_pb2.KubernetesNode | None = ...,
         blocks: _builtins.int | None = ...,
         observe_only: _builtins.bool = ...,
+        former_shim: Global___FormerShim | None = ...,
         accelerator_summary: Global___AcceleratorSummary | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "_shim_id", b"_shim_id", "_status_message", b"_status_message", "accelerator_summary", b"accelerator_summary", "blocks", b"blocks", "certificate", b"certificate", "create_time", b"create_time", "gpu_driver", b"gpu_driver", "health", b"health", "info", b"info", "kubernetes", b"kubernetes", "shim_id", b"shim_id", "ssh", b"ssh", "status_message", b"status_message", "status_time", b"status_time", "usage", b"usage"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "_shim_id", b"_shim_id", "_status_message", b"_status_message", "accelerator_summary", b"accelerator_summary", "blocks", b"blocks", "certificate", b"certificate", "create_time", b"create_time", "former_shim", b"former_shim", "gpu_driver", b"gpu_driver", "health", b"health", "info", b"info", "kubernetes", b"kubernetes", "shim_id", b"shim_id", "ssh", b"ssh", "status_message", b"status_message", "status_time", b"status_time", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "_shim_id", b"_shim_id", "_status_message", b"_status_message", "accelerator_summary", b"accelerator_summary", "address", b"address", "blocks", b"blocks", "certificate", b"certificate", "create_time", b"create_time", "fleet", b"fleet", "gpu_driver", b"gpu_driver", "health", b"health", "id", b"id", "info", b"info", "kubernetes", b"kubernetes", "name", b"name", "observe_only", b"observe_only", "revision", b"revision", "shim_id", b"shim_id", "simulated", b"simulated", "ssh", b"ssh", "status", b"status", "status_message", b"status_message", "status_time", b"status_time", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "_shim_id", b"_shim_id", "_status_message", b"_status_message", "accelerator_summary", b"accelerator_summary", "address", b"address", "blocks", b"blocks", "certificate", b"certificate", "create_time", b"create_time", "fleet", b"fleet", "former_shim", b"former_shim", "gpu_driver", b"gpu_driver", "health", b"health", "id", b"id", "info", b"info", "kubernetes", b"kubernetes", "name", b"name", "observe_only", b"observe_only", "revision", b"revision", "shim_id", b"shim_id", "simulated", b"simulated", "ssh", b"ssh", "status", b"status", "status_message", b"status_message", "status_time", b"status_time", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__blocks: _TypeAlias = _typing.Literal["blocks"]  # noqa: Y015
     _WhichOneofArgType__blocks: _TypeAlias = _typing.Literal["_blocks", b"_blocks"]  # noqa: Y015
@@ -320,6 +326,102 @@ class UsageGroup(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UsageGroup: _TypeAlias = UsageGroup  # noqa: Y015
+
+@_typing.final
+class FormerShim(_message.Message):
+    """What a host had before its shim's id changed, as when its state folder was lost."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHIM_IDS_FIELD_NUMBER: _builtins.int
+    PROJECTS_FIELD_NUMBER: _builtins.int
+    LOST_CORDONS_FIELD_NUMBER: _builtins.int
+    ALLOCATION_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def shim_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids that its shim has had."""
+
+    @_builtins.property
+    def projects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The projects that had containers or volumes under those ids."""
+
+    @_builtins.property
+    def lost_cordons(self) -> _containers.RepeatedCompositeFieldContainer[Global___Cordon]:
+        """The cordons that the shim has lost. They stay in force, and the inventory sets them again."""
+
+    @_builtins.property
+    def allocation_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The allocations that it had."""
+
+    def __init__(
+        self,
+        *,
+        shim_ids: _abc.Iterable[_builtins.str] | None = ...,
+        projects: _abc.Iterable[_builtins.str] | None = ...,
+        lost_cordons: _abc.Iterable[Global___Cordon] | None = ...,
+        allocation_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_ids", b"allocation_ids", "lost_cordons", b"lost_cordons", "projects", b"projects", "shim_ids", b"shim_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FormerShim: _TypeAlias = FormerShim  # noqa: Y015
+
+@_typing.final
+class Cordon(_message.Message):
+    """A host or an accelerator that was taken out of use."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACCELERATOR_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    accelerator_id: _builtins.str
+    """As in `SetCordonRequest`. Empty is the whole host."""
+    reason: _builtins.str
+    """Why, for people."""
+    def __init__(
+        self,
+        *,
+        accelerator_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_id", b"accelerator_id", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Cordon: _TypeAlias = Cordon  # noqa: Y015
+
+@_typing.final
+class Restore(_message.Message):
+    """What the inventory must remember after a restore. It is in no reply."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    UNCONFIRMED_INSTANCE_IDS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Always empty."""
+    @_builtins.property
+    def unconfirmed_instance_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The instances whose facts are still those of the backup."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        unconfirmed_instance_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "unconfirmed_instance_ids", b"unconfirmed_instance_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Restore: _TypeAlias = Restore  # noqa: Y015
 
 @_typing.final
 class Certificate(_message.Message):

@@ -82,6 +82,11 @@ class InventoryServiceStub:
                 request_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AcceptInstanceChangesRequest.SerializeToString,
                 response_deserializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AcceptInstanceChangesResponse.FromString,
                 _registered_method=True)
+        self.AdoptInstance = channel.unary_unary(
+                '/gpufleet.inventory.v1.InventoryService/AdoptInstance',
+                request_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AdoptInstanceRequest.SerializeToString,
+                response_deserializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AdoptInstanceResponse.FromString,
+                _registered_method=True)
 
 
 class InventoryServiceServicer:
@@ -154,6 +159,14 @@ class InventoryServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AdoptInstance(self, request, context):
+        """Has an instance's shim take over the containers and volumes that it made under an earlier id, and
+        clears `Instance.former_shim`. It is safe to repeat.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InventoryServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -201,6 +214,11 @@ def add_InventoryServiceServicer_to_server(servicer, server):
                     servicer.AcceptInstanceChanges,
                     request_deserializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AcceptInstanceChangesRequest.FromString,
                     response_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AcceptInstanceChangesResponse.SerializeToString,
+            ),
+            'AdoptInstance': grpc.unary_unary_rpc_method_handler(
+                    servicer.AdoptInstance,
+                    request_deserializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AdoptInstanceRequest.FromString,
+                    response_serializer=gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AdoptInstanceResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -449,6 +467,33 @@ class InventoryService:
             '/gpufleet.inventory.v1.InventoryService/AcceptInstanceChanges',
             gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AcceptInstanceChangesRequest.SerializeToString,
             gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AcceptInstanceChangesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AdoptInstance(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/gpufleet.inventory.v1.InventoryService/AdoptInstance',
+            gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AdoptInstanceRequest.SerializeToString,
+            gpufleet_dot_inventory_dot_v1_dot_inventory__service__pb2.AdoptInstanceResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -56,6 +56,10 @@ class InventoryServiceStub:
     """Forgets an instance, and trusts its certificate no longer. Its shim keeps running."""
     AcceptInstanceChanges: _grpc.UnaryUnaryMultiCallable[_inventory_service_pb2.AcceptInstanceChangesRequest, _inventory_service_pb2.AcceptInstanceChangesResponse]
     """Has an instance's shim forget the accelerators that are gone."""
+    AdoptInstance: _grpc.UnaryUnaryMultiCallable[_inventory_service_pb2.AdoptInstanceRequest, _inventory_service_pb2.AdoptInstanceResponse]
+    """Has an instance's shim take over the containers and volumes that it made under an earlier id, and
+    clears `Instance.former_shim`. It is safe to repeat.
+    """
 
 @_typing.type_check_only
 class InventoryServiceAsyncStub(InventoryServiceStub):
@@ -85,6 +89,10 @@ class InventoryServiceAsyncStub(InventoryServiceStub):
     """Forgets an instance, and trusts its certificate no longer. Its shim keeps running."""
     AcceptInstanceChanges: _aio.UnaryUnaryMultiCallable[_inventory_service_pb2.AcceptInstanceChangesRequest, _inventory_service_pb2.AcceptInstanceChangesResponse]  # type: ignore[assignment]
     """Has an instance's shim forget the accelerators that are gone."""
+    AdoptInstance: _aio.UnaryUnaryMultiCallable[_inventory_service_pb2.AdoptInstanceRequest, _inventory_service_pb2.AdoptInstanceResponse]  # type: ignore[assignment]
+    """Has an instance's shim take over the containers and volumes that it made under an earlier id, and
+    clears `Instance.former_shim`. It is safe to repeat.
+    """
 
 class InventoryServiceServicer(metaclass=_abc_1.ABCMeta):
     """The fleet's hosts and their last known facts. Reads come from memory and never wait for a host.
@@ -165,5 +173,15 @@ class InventoryServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inventory_service_pb2.AcceptInstanceChangesResponse, _abc.Awaitable[_inventory_service_pb2.AcceptInstanceChangesResponse]]:
         """Has an instance's shim forget the accelerators that are gone."""
+
+    @_abc_1.abstractmethod
+    def AdoptInstance(
+        self,
+        request: _inventory_service_pb2.AdoptInstanceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inventory_service_pb2.AdoptInstanceResponse, _abc.Awaitable[_inventory_service_pb2.AdoptInstanceResponse]]:
+        """Has an instance's shim take over the containers and volumes that it made under an earlier id, and
+        clears `Instance.former_shim`. It is safe to repeat.
+        """
 
 def add_InventoryServiceServicer_to_server(servicer: InventoryServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

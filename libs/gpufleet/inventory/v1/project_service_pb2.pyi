@@ -228,6 +228,7 @@ class RemoveProjectRequest(_message.Message):
     VOLUMES_FIELD_NUMBER: _builtins.int
     VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
     PLAN_ID_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
     project: _builtins.str
     """The project's name."""
     volumes: _builtins.bool
@@ -236,6 +237,8 @@ class RemoveProjectRequest(_message.Message):
     """Only sends the plan."""
     plan_id: _builtins.str
     """If set, the call is refused unless its plan has this id."""
+    instance: _builtins.str
+    """Only what the project has on this instance, by name or id."""
     def __init__(
         self,
         *,
@@ -243,10 +246,11 @@ class RemoveProjectRequest(_message.Message):
         volumes: _builtins.bool = ...,
         validate_only: _builtins.bool = ...,
         plan_id: _builtins.str = ...,
+        instance: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["plan_id", b"plan_id", "project", b"project", "validate_only", b"validate_only", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance", b"instance", "plan_id", b"plan_id", "project", b"project", "validate_only", b"validate_only", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -354,7 +358,7 @@ Global___StreamLogsResponse: _TypeAlias = StreamLogsResponse  # noqa: Y015
 
 @_typing.final
 class Origin(_message.Message):
-    """The machine that a request's relative paths are of."""
+    """The machine that a request comes from, and that its relative paths are of."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -460,7 +464,7 @@ class HostPlacement(_message.Message):
     """The host's `Instance.shim_id`, which outlasts being removed and added again."""
     @_builtins.property
     def asked_replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Replicas that its shim was asked to run, with an outcome that is not known yet."""
+        """What release 0.1.0 stored in place of an `Assignment`. It is always empty now."""
 
     @_builtins.property
     def anchored_replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

@@ -77,7 +77,7 @@ class ProjectServiceServicer:
 
     def DeployProject(self, request, context):
         """Makes the fleet's containers of a project match it. Every shim concerned checks its part before any
-        changes anything. It goes on if the caller hangs up, and is safe to repeat.
+        changes anything. Once a shim was asked, it goes on if the caller hangs up. It is safe to repeat.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -39,7 +39,7 @@ class ProjectServiceStub:
     """Lists containers as the shims last reported them, in order of project, service and replica."""
     DeployProject: _grpc.UnaryStreamMultiCallable[_project_service_pb2.DeployProjectRequest, _project_service_pb2.DeployProjectResponse]
     """Makes the fleet's containers of a project match it. Every shim concerned checks its part before any
-    changes anything. It goes on if the caller hangs up, and is safe to repeat.
+    changes anything. Once a shim was asked, it goes on if the caller hangs up. It is safe to repeat.
     """
     RunContainer: _grpc.UnaryStreamMultiCallable[_project_service_pb2.RunContainerRequest, _project_service_pb2.RunContainerResponse]
     """Runs one container. While its name is in use, a repeat gets ALREADY_EXISTS. Hanging up does not stop
@@ -63,7 +63,7 @@ class ProjectServiceAsyncStub(ProjectServiceStub):
     """Lists containers as the shims last reported them, in order of project, service and replica."""
     DeployProject: _aio.UnaryStreamMultiCallable[_project_service_pb2.DeployProjectRequest, _project_service_pb2.DeployProjectResponse]  # type: ignore[assignment]
     """Makes the fleet's containers of a project match it. Every shim concerned checks its part before any
-    changes anything. It goes on if the caller hangs up, and is safe to repeat.
+    changes anything. Once a shim was asked, it goes on if the caller hangs up. It is safe to repeat.
     """
     RunContainer: _aio.UnaryStreamMultiCallable[_project_service_pb2.RunContainerRequest, _project_service_pb2.RunContainerResponse]  # type: ignore[assignment]
     """Runs one container. While its name is in use, a repeat gets ALREADY_EXISTS. Hanging up does not stop
@@ -96,7 +96,7 @@ class ProjectServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_project_service_pb2.DeployProjectResponse], _abc.AsyncIterator[_project_service_pb2.DeployProjectResponse]]:
         """Makes the fleet's containers of a project match it. Every shim concerned checks its part before any
-        changes anything. It goes on if the caller hangs up, and is safe to repeat.
+        changes anything. Once a shim was asked, it goes on if the caller hangs up. It is safe to repeat.
         """
 
     @_abc_1.abstractmethod

@@ -34,6 +34,7 @@ def managed_container(record: Record, inspected: Json) -> ManagedContainer:
         has_tty=inspected["Config"]["Tty"],
         ports=engine_config.ports(host_config),
         networks=list(inspected["NetworkSettings"].get("Networks") or ()),
+        has_volumes=any(mount["Type"] in ("volume", "bind") for mount in inspected["Mounts"] or ()),
         volumes={
             mount["Destination"]: mount["Name"]
             for mount in inspected["Mounts"] or ()

@@ -2,6 +2,8 @@
 
 import re
 
+from google.protobuf.json_format import MessageToDict
+
 from gpufleet.common.v1.project_pb2 import Project
 from gpufleet_offers.spec import parse_gpu
 from gpufleet_rpc.errors import InvalidArgumentError, quoted
@@ -38,5 +40,9 @@ def check_project(project: Project, owner: str) -> None:
             raise InvalidArgumentError(f"{service.name} names no image.")
         if 0 in service.replicas or len(set(service.replicas)) < len(service.replicas):
             raise InvalidArgumentError(f"The replicas of {service.name} need numbers of their own, from 1.")
+        try:
+            MessageToDict(service.engine_config)
+        except ValueError:
+            raise InvalidArgumentError(f"A number in the settings of {service.name} is not finite.") from None
         for spec in filter(None, (claim.request.spec for claim in service.gpus)):
             parse_gpu(spec)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gpufleet.common.v1.project_pb2 import Project, Service
-from gpufleet_inventory.projects.engine_config import Ties, ties_of
+from gpufleet_inventory.scheduling.engine_config import Ties, ties_of
 
 
 def replica_key(service: str, number: int) -> str:

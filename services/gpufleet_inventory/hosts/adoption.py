@@ -1,0 +1,113 @@
+"""Gives a shim whose id has changed its cordons back, and on request the work that it ran."""
+
+import asyncio
+import contextlib
+import copy
+
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
+from gpufleet.inventory.v1.project_service_pb2 import HostPlacement, ProjectPlacement
+from gpufleet.shim.v1.workload_service_pb2 import AdoptRequest, SetCordonRequest
+from gpufleet_inventory.hosts import capabilities, identity
+from gpufleet_inventory.hosts.dialing import Dialer, Route
+from gpufleet_inventory.store.state_store import StateStore
+from gpufleet_inventory.store.transactions import Change
+from gpufleet_rpc import logs
+from gpufleet_rpc.errors import GpufleetError
+
+_RETRY_SECONDS = 1.0
+_ADOPT_SECONDS = 50.0
+
+log = logs.logger("inventory")
+
+
+class Adoption:
+    """Acts on what `identity` has recorded."""
+
+    def __init__(self, store: StateStore, dialer: Dialer) -> None:
+        self._store, self._cache, self._dialer = store, store.cache, dialer
+        self._placements = store.records(ProjectPlacement)
+        self._with_lost_cordons = {host.id for host in store.cache if host.former_shim.lost_cordons}
+        self._is_due = asyncio.Event()
+        store.on_change.append(self._notice)
+
+    async def adopt(self, name: str) -> list[str]:
+        """Returns the names of the projects that were taken over."""
+        host = self._cache.find(name)
+        if host.status != INSTANCE_STATUS_ONLINE:
+            capabilities.require(host, capabilities.ADOPT)
+        route, unadopted = Route.to(host), host.usage.unadopted_projects
+        # Without a former shim on record, it was wiped before it was added, or the record was restored away.
+        shim_ids = set(host.former_shim.shim_ids) or {project.shim_id for project in unadopted}
+        shim_ids = {shim_id for shim_id in shim_ids if not self._cache.with_shim(shim_id)}
+        projects = sorted({project.name for project in unadopted if project.shim_id in shim_ids})
+        await self.restore_cordons(host)
+        if shim_ids and (projects or host.former_shim.projects):
+            capabilities.require(host, capabilities.ADOPT)
+            request = AdoptRequest(shim_ids=sorted(shim_ids)[: identity.MAX_FORMER_IDS])
+            async with self._dialer.connect(route) as shim:
+                await shim.call(shim.workloads.Adopt, request, _ADOPT_SECONDS)
+            await self._cache.until(
+                host.id, lambda now: all(p.shim_id not in shim_ids for p in now.usage.unadopted_projects)
+            )
+        await self._forget_former_shim(host.id, shim_ids)
+        log.info("instance adopted", instance=host.name, projects=projects)
+        return projects
+
+    async def restore_cordons(self, host: Instance) -> None:
+        """Sets the cordons that the shim has lost, if it takes writes."""
+        cordons = identity.cordons_to_set(host)
+        if cordons and not capabilities.why_not(host, capabilities.CORDON):
+            async with self._dialer.connect(Route.to(host)) as shim:
+                for cordon in cordons:
+                    request = SetCordonRequest(
+                        accelerator_id=cordon.accelerator_id, cordoned=True, reason=cordon.reason
+                    )
+                    await shim.call(shim.workloads.SetCordon, request)
+            await self._cache.until(host.id, lambda now: not identity.cordons_to_set(now))
+
+    async def keep_restoring_cordons(self) -> None:
+        """Runs until it is cancelled."""
+        while True:
+            self._is_due.clear()
+            hosts = filter(None, map(self._cache.by_id, self._with_lost_cordons))
+            waiting = [host for host in hosts if host.former_shim.lost_cordons]
+            self._with_lost_cordons = {host.id for host in waiting}
+            await asyncio.gather(*(self._try_to_restore(host) for host in waiting))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._is_due.wait(), _RETRY_SECONDS if waiting else None)
+
+    async def _try_to_restore(self, host: Instance) -> None:
+        if self._store.replica.covers(host.id):
+            with contextlib.suppress(GpufleetError):
+                await self.restore_cordons(host)
+
+    async def _notice(self, change: Change) -> None:
+        if ids := {host.id for host in change.updated if host.former_shim.lost_cordons}:
+            self._with_lost_cordons |= ids
+            self._is_due.set()
+
+    async def _forget_former_shim(self, instance_id: str, shim_ids: set[str]) -> None:
+        async with self._store.writing():
+            before = self._cache.find(instance_id)
+            identity.clear(after := copy.deepcopy(before))
+            moved = [
+                _handed_over(placement, shim_ids, before.shim_id)
+                for placement in self._placements.values()
+                if any(host.shim_id in shim_ids for host in placement.hosts)
+            ]
+            if moved or after != before:
+                await self._store.commit(
+                    Change(updated=[after] if after != before else [], saved_records=moved)
+                )
+
+
+def _handed_over(placement: ProjectPlacement, former_ids: set[str], shim_id: str) -> ProjectPlacement:
+    own = [host for host in placement.hosts if host.shim_id in (*former_ids, shim_id)]
+    merged = HostPlacement(
+        shim_id=shim_id,
+        anchored_replicas=sorted({key for host in own for key in host.anchored_replicas}),
+        volumes=sorted({name for host in own for name in host.volumes}),
+    )
+    return ProjectPlacement(
+        name=placement.name, hosts=[*(h for h in placement.hosts if h not in own), merged]
+    )

@@ -1,0 +1,128 @@
+"""What the inventory remembers of a host whose shim has come back under another id.
+
+That happens when the shim's state folder is lost, or `/etc/machine-id` changes. The containers and volumes
+that the shim made are still there, but it takes them for another shim's.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from gpufleet.common.v1 import usage_pb2
+from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
+from gpufleet.common.v1.usage_pb2 import AcceleratorUsage, Usage
+from gpufleet.inventory.v1.instance_pb2 import Cordon, FormerShim, Instance
+from gpufleet.inventory.v1.project_service_pb2 import ProjectPlacement
+from gpufleet_offers import choosing
+
+# A shim that keeps no state has a new id at every start.
+MAX_FORMER_IDS = 64
+
+
+def rejoin(instance: Instance, shim_id: str, placements: Iterable[ProjectPlacement]) -> None:
+    """Gives a host that joins again its id. That was asked for, so it is a problem only if work is left."""
+    usage = instance.usage
+    has_data = any(host.shim_id == instance.shim_id for placement in placements for host in placement.hosts)
+    if has_data or usage.containers or usage.volumes or usage.allocations or any(_cordons(instance)):
+        change(instance, shim_id)
+    instance.shim_id = shim_id
+
+
+def change(instance: Instance, shim_id: str) -> None:
+    """Gives the instance the id that its shim reports. Call it before the last facts are replaced."""
+    if instance.shim_id not in ("", shim_id):
+        former, usage = instance.former_shim, instance.usage
+        ids = [each for each in (*former.shim_ids, instance.shim_id) if each != shim_id]
+        projects = {container.project for container in usage.containers} | {v.project for v in usage.volumes}
+        cordons = {cordon.accelerator_id: cordon for cordon in (*former.lost_cordons, *_cordons(instance))}
+        allocation_ids = {allocation.id for allocation in usage.allocations}
+        remembered = FormerShim(
+            shim_ids=ids[-MAX_FORMER_IDS:],
+            projects=sorted(projects.union(former.projects)),
+            lost_cordons=cordons.values(),
+            allocation_ids=sorted(allocation_ids.union(former.allocation_ids)),
+        )
+        former.CopyFrom(remembered)
+        # They were the former shim's, and must not pass for the new one's while its Docker is silent.
+        del usage.containers[:], usage.volumes[:]
+    instance.shim_id = shim_id
+
+
+def mark(instance: Instance) -> None:
+    """Adds the problem and the lost cordons to fresh facts."""
+    if not instance.HasField("former_shim") or not instance.HasField("info"):
+        return
+    lost = instance.former_shim.lost_cordons
+    for position in reversed(range(len(lost))):
+        targets = _targets(instance, lost[position])
+        if targets and all(target.HasField("cordon_reason") for target in targets):
+            del lost[position]
+    for cordon in lost:
+        for target in _targets(instance, cordon):
+            target.cordon_reason = cordon.reason
+    _update_states(instance.usage)
+    problems = instance.info.problems
+    problems.insert(sum(problem.severity >= SEVERITY_WARNING for problem in problems), _problem(instance))
+
+
+def clear(instance: Instance) -> None:
+    """Forgets the former shim, with the cordons that could not be set again."""
+    for cordon in instance.former_shim.lost_cordons:
+        for target in _targets(instance, cordon):
+            target.ClearField("cordon_reason")
+    _update_states(instance.usage)
+    instance.ClearField("former_shim")
+    for position in reversed(range(len(instance.info.problems))):
+        if instance.info.problems[position].code == "shim_identity_changed":
+            del instance.info.problems[position]
+
+
+def cordons_to_set(instance: Instance) -> list[Cordon]:
+    """The lost cordons, but for those of accelerators that are not there now."""
+    return [cordon for cordon in instance.former_shim.lost_cordons if _targets(instance, cordon)]
+
+
+def _cordons(instance: Instance) -> Iterator[Cordon]:
+    if instance.usage.HasField("cordon_reason"):
+        yield Cordon(reason=instance.usage.cordon_reason)
+    reasons = {use.accelerator_id: use.cordon_reason for use in instance.usage.accelerators}
+    for accelerator in instance.info.accelerators:
+        if (reason := reasons.get(accelerator.id)) and not reasons.get(accelerator.parent_id):
+            # A reboot may renumber ids. The partitions of a card may all have its hardware id.
+            lasting = "" if accelerator.HasField("partition") else accelerator.hardware_id
+            yield Cordon(accelerator_id=lasting or accelerator.id, reason=reason)
+
+
+def _targets(instance: Instance, cordon: Cordon) -> list[Usage | AcceleratorUsage]:
+    if not cordon.accelerator_id:
+        return [instance.usage]
+    present = instance.info.accelerators
+    named = {accelerator.id for accelerator in choosing.named(present, cordon.accelerator_id)}
+    covered = {accelerator.id for accelerator in present if named & {accelerator.id, accelerator.parent_id}}
+    return [use for use in instance.usage.accelerators if use.accelerator_id in covered]
+
+
+def _update_states(usage: Usage) -> None:
+    idle, cordoned = usage_pb2.ACCELERATOR_STATE_IDLE, usage_pb2.ACCELERATOR_STATE_CORDONED
+    for use in usage.accelerators:
+        if use.state in (idle, cordoned):
+            use.state = cordoned if usage.HasField("cordon_reason") or use.HasField("cordon_reason") else idle
+
+
+def _problem(instance: Instance) -> Problem:
+    former = instance.former_shim
+    lost = sorted(set(former.allocation_ids) - {allocation.id for allocation in instance.usage.allocations})
+    sentences = ["The shim has a new identity."]
+    if former.projects:
+        sentences.append(f"It no longer manages what it ran of {_some(list(former.projects))}.")
+    if lost:
+        sentences.append(f"It has forgotten the allocations {_some(lost)}.")
+    return Problem(
+        code="shim_identity_changed",
+        severity=SEVERITY_WARNING,
+        message=" ".join(sentences),
+        cause="Its state folder was lost, /etc/machine-id has changed, or another machine has its address.",
+        fix=f"Run `gpufleet host adopt {instance.name}`, which takes over its containers and volumes.",
+    )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")

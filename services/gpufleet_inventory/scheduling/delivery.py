@@ -1,0 +1,190 @@
+"""Takes one decision's assignments to their shims, and records what came of each."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from gpufleet.common.v1.allocation_pb2 import Allocation
+from gpufleet.common.v1.project_pb2 import Progress, Project
+from gpufleet.inventory.v1.allocation_service_pb2 import AllocateRequest
+from gpufleet.shim.v1 import workload_service_pb2 as workloads
+from gpufleet_inventory.hosts.capabilities import PLANNED_ACCELERATORS
+from gpufleet_inventory.hosts.shim_client import ShimClient
+from gpufleet_inventory.scheduling.assignments import Assignments, Outcome
+from gpufleet_inventory.scheduling.requests import Decision, Part
+from gpufleet_inventory.scheduling.shim_calls import OnProgress, ShimCalls, is_silence, naming, progress_on
+from gpufleet_inventory.store.instance_cache import InstanceCache
+from gpufleet_rpc import errors, lifecycle, request_ids
+
+PING_SECONDS = 3.0
+# Only these prove that a shim has made no allocation, and never will.
+_DEFINITE = ("FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED")
+
+_Result = TypeVar("_Result")
+
+
+class Delivery:
+    """The only code that asks a shim for accelerators. The dispatcher makes one for each decision."""
+
+    def __init__(
+        self,
+        decision: Decision,
+        calls: ShimCalls,
+        assignments: Assignments,
+        cache: InstanceCache,
+        is_wanted: Callable[[], bool],
+    ) -> None:
+        self.parts, self.notes = decision.parts, decision.notes
+        self._calls, self._assignments, self._cache = calls, assignments, cache
+        self._is_repeat, self._is_wanted = decision.is_repeat, is_wanted
+        self._outcomes = dict.fromkeys(self.parts, Outcome.IN_DOUBT if self._is_repeat else Outcome.NOT_SENT)
+        self._closing: asyncio.Task[None] | None = None
+
+    @property
+    def is_closing(self) -> bool:
+        return self._closing is not None
+
+    def outcome(self, part: Part) -> Outcome:
+        return self._outcomes[part]
+
+    async def allocate(self, part: Part, asked: AllocateRequest) -> Allocation:
+        request = workloads.AllocateRequest(
+            allocation_id=part.assignment.name,
+            gpu=asked.gpu,
+            owner=asked.owner,
+            lifetime=asked.lifetime if asked.HasField("lifetime") else None,
+            blocks=part.host.blocks,
+            planned_accelerator_ids=_planned(part),
+        )
+        try:
+            reply = await self._send(
+                part, lambda shim: shim.call(shim.workloads.Allocate, request), lambda _: None
+            )
+        except errors.GpufleetError as error:
+            if error.code in _DEFINITE and self._outcomes[part] is Outcome.IN_DOUBT:
+                self._outcomes[part] = Outcome.REFUSED
+            raise
+        made = reply.allocation
+        if made.ended or await self._cache.until(
+            part.host.id, lambda now: any(allocation.id == made.id for allocation in now.usage.allocations)
+        ):
+            self._outcomes[part] = Outcome.REPORTED
+        return made
+
+    async def check(self, part: Part, project: Project) -> list[Progress]:
+        """What the shim would do with its part of a project. Nothing changes."""
+        return await self._calls.check(part.host, _applying(part, project))
+
+    async def apply(self, part: Part, project: Project, on_progress: OnProgress) -> None:
+        async def call(shim: ShimClient) -> None:
+            replies = shim.stream(shim.workloads.ApplyProject, _applying(part, project))
+            async for progress in progress_on(part.host, replies):
+                on_progress(progress)
+
+        with naming(part.host):
+            await self._send_and_confirm(part, call, on_progress)
+
+    async def run(
+        self,
+        part: Part,
+        project: Project,
+        on_progress: Callable[[Progress], Awaitable[None]],
+        *,
+        detach: bool,
+    ) -> None:
+        """Runs a container. Without `detach` it returns when that has exited."""
+        request = workloads.RunContainerRequest(
+            project=project,
+            owner=part.assignment.owner,
+            blocks=part.host.blocks,
+            detach=detach,
+            request_id=request_ids.new(),
+            planned_accelerator_ids=_planned(part),
+        )
+
+        async def call(shim: ShimClient) -> None:
+            replies = progress_on(part.host, shim.stream(shim.workloads.RunContainer, request))
+            async with contextlib.aclosing(replies):
+                async for progress in replies:
+                    if progress.HasField("step") and not detach and not self._closing:
+                        # The container is there, and may run for days. Its output need not wait for this.
+                        self._closing = lifecycle.spawn(self._confirm_and_close(part))
+                    await on_progress(progress)
+
+        with naming(part.host):
+            await self._send_and_confirm(part, call, lambda _: None)
+
+    async def close(self) -> None:
+        """Deletes the assignments, or marks them as in doubt. It is safe to repeat."""
+        self._closing = self._closing or lifecycle.spawn(self._close())
+        await lifecycle.uninterrupted(self._closing)
+
+    async def _send(
+        self, part: Part, call: Callable[[ShimClient], Awaitable[_Result]], on_progress: OnProgress
+    ) -> _Result:
+        def is_sent() -> bool:
+            return self._outcomes[part] is not Outcome.NOT_SENT
+
+        async def attempt(shim: ShimClient) -> _Result:
+            if not is_sent():
+                # Once a shim is asked there is no going elsewhere, so one that is down is found out before.
+                await shim.ping(PING_SECONDS)
+                if not self._is_wanted():
+                    raise asyncio.CancelledError
+                self._outcomes[part] = Outcome.IN_DOUBT
+            return await call(shim)
+
+        try:
+            # Asking again for a container that is there would repeat its output.
+            return await self._calls.call_with_retry(
+                part.host, attempt, on_progress, may_retry=lambda: is_sent() and not self._closing
+            )
+        except errors.GpufleetError as error:
+            if is_sent():
+                raise
+            nothing = "Nothing was changed." if part.assignment.project else "Nothing was allocated."
+            raise errors.FailedPreconditionError(f"{nothing} {error}") from None
+
+    async def _send_and_confirm(
+        self, part: Part, call: Callable[[ShimClient], Awaitable[None]], on_progress: OnProgress
+    ) -> None:
+        """A shim that fails may have left some containers too, so its report is awaited either way."""
+        try:
+            await self._send(part, call, on_progress)
+        except errors.GpufleetError as error:
+            if self._outcomes[part] is not Outcome.NOT_SENT and not is_silence(error):
+                await self._confirm(part)
+            raise
+        await self._confirm(part)
+
+    async def _confirm(self, part: Part) -> None:
+        if await self._calls.wait_for_report(part.host, part.assignment.project):
+            self._outcomes[part] = Outcome.REPORTED
+
+    async def _confirm_and_close(self, part: Part) -> None:
+        await self._confirm(part)
+        await self._close()
+
+    async def _close(self) -> None:
+        # If the database fails, the reconciler finds them abandoned.
+        with contextlib.suppress(errors.UnavailableError):
+            await self._assignments.end(
+                (part.assignment, outcome) for part, outcome in self._outcomes.items()
+            )
+
+
+def _applying(part: Part, project: Project) -> workloads.ApplyProjectRequest:
+    return workloads.ApplyProjectRequest(
+        project=project,
+        owner=part.assignment.owner,
+        blocks=part.host.blocks,
+        planned_accelerator_ids=_planned(part),
+    )
+
+
+def _planned(part: Part) -> list[str]:
+    """A shim refuses a field that it does not know."""
+    return (
+        list(part.assignment.accelerator_ids) if PLANNED_ACCELERATORS in part.host.info.capabilities else []
+    )

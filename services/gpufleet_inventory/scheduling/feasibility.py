@@ -1,0 +1,115 @@
+"""Whether one host can take some replicas of a project, as far as the inventory knows."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from gpufleet.common.v1.allocation_pb2 import GpuRequest
+from gpufleet.common.v1.project_pb2 import Service
+from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_drivers import vendors
+from gpufleet_inventory.hosts import capabilities
+from gpufleet_inventory.scheduling.footprints import Footprint
+from gpufleet_inventory.scheduling.groups import Replica
+from gpufleet_inventory.scheduling.requests import ProjectRequest
+from gpufleet_inventory.scheduling.snapshot import ProposedFleet
+from gpufleet_offers.choosing import choose, spec_of
+from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, quoted
+
+# Of one project. A shim refuses more.
+MAX_CONTAINERS_A_HOST = 1000
+_NOTHING = Footprint()
+
+
+def for_nvidia(request: GpuRequest) -> GpuRequest:
+    return vendors.for_nvidia(request, spec_of(request).vendor)
+
+
+@dataclass(frozen=True)
+class Feasibility:
+    """Judges hosts for one request."""
+
+    request: ProjectRequest
+    hosts: ProposedFleet
+    # By instance name.
+    footprints: Mapping[str, Footprint]
+
+    def check(self, host: Instance, planned: Sequence[Replica], more: Sequence[Replica]) -> None:
+        """Raises unless the host can have more replicas beside those that have passed this check."""
+        capabilities.require(host, capabilities.CONTAINERS)
+        for service in {replica.service.name: replica.service for replica in more}.values():
+            self._check_allowed(host, service)
+        if len(planned) + len(more) > MAX_CONTAINERS_A_HOST:
+            raise FailedPreconditionError(
+                f"{host.name} takes at most {MAX_CONTAINERS_A_HOST} containers of one project."
+            )
+        if not self.footprints.get(host.name, _NOTHING).replicas.issuperset(replica.key for replica in more):
+            self._check_open(host)
+        if any(replica.service.gpus for replica in more):
+            self.accelerators(host, [*planned, *more])
+
+    def accelerators(self, host: Instance, replicas: Sequence[Replica]) -> set[str]:
+        """The ids that the replicas could have together. The shim has the last word."""
+        footprint, disabled = self.footprints.get(host.name, _NOTHING), self.request.project.disabled_services
+        left_alone = [container for container in footprint.containers if container.service in disabled]
+        kept = {id_ for container in left_alone for id_ in container.accelerator_ids}
+        own = _own_ids(host, self.request.project.name, footprint)
+        requests = [claim.request for replica in replicas for claim in replica.service.gpus]
+
+        def ids(request: GpuRequest, taken: set[str]) -> set[str]:
+            try:
+                chosen = choose(host, request, own=own, taken=taken)
+            except GpufleetError as error:
+                # On a host with several vendors, only the shim knows whether it must choose among NVIDIA's.
+                try:
+                    chosen = choose(host, for_nvidia(request), own=own, taken=taken)
+                except GpufleetError:
+                    raise error from None
+            return {accelerator.id for accelerator in chosen}
+
+        named = [ids(request, set()) for request in _distinct(r for r in requests if r.accelerator_ids)]
+        private: set[str] = set()
+        for request in requests:
+            if not (request.all or request.accelerator_ids):
+                private |= ids(request, private.union(kept, *named))
+        the_rest = [ids(request, private | kept) for request in _distinct(r for r in requests if r.all)]
+        return private.union(*named, *the_rest)
+
+    def _check_allowed(self, host: Instance, service: Service) -> None:
+        if service.machines and not {host.name, host.id} & set(service.machines):
+            raise FailedPreconditionError(f"{host.name} is not among the x-machines of {service.name}.")
+        if service.relative_binds and not self._is_origin(host):
+            origin = self.request.origin.hostname or "the machine that you are on"
+            raise FailedPreconditionError(
+                f"{service.name} mounts {quoted(service.relative_binds[0])}, a path on {origin}, "
+                f"so it cannot run on {host.name}. Copy the files to {host.name} and give their "
+                "absolute path there, or use a named volume."
+            )
+
+    def _check_open(self, host: Instance) -> None:
+        if host.name in self.request.refusals:
+            raise self.request.refusals[host.name]
+        if host.usage.HasField("cordon_reason"):
+            why = f" ({host.usage.cordon_reason})" if host.usage.cordon_reason else ""
+            raise FailedPreconditionError(f"{host.name} is cordoned{why}, and takes nothing new.")
+
+    def _is_origin(self, host: Instance) -> bool:
+        """A shim that is reached by its socket is on the inventory's machine."""
+        boot_id = self.request.origin.boot_id
+        is_local = host.address.startswith("unix:") and boot_id == self.hosts.snapshot.boot_id
+        return bool(boot_id) and (is_local or host.info.boot_id == boot_id)
+
+
+def _own_ids(host: Instance, project: str, footprint: Footprint) -> set[str]:
+    """The accelerators of its containers. One that has exited has given its own back, perhaps to another."""
+    ids = {id_ for container in footprint.containers for id_ in container.accelerator_ids}
+    for use in host.usage.accelerators:
+        if any(holder.kind == HOLDER_KIND_PROJECT and holder.name == project for holder in use.holders):
+            ids.add(use.accelerator_id)
+        elif use.holders:
+            ids.discard(use.accelerator_id)
+    return ids
+
+
+def _distinct(requests: Iterable[GpuRequest]) -> Iterable[GpuRequest]:
+    return {request.SerializeToString(): request for request in requests}.values()

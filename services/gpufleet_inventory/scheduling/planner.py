@@ -1,0 +1,126 @@
+"""Decides which hosts and accelerators each request gets. It reads no clock, and does no I/O."""
+
+import contextlib
+from collections.abc import Iterable
+
+from gpufleet.inventory.v1.assignment_pb2 import DESIRED_STATE_RUNNING, OBSERVED_STATE_IN_FLIGHT, Assignment
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.project_service_pb2 import Origin
+from gpufleet_inventory.hosts import capabilities
+from gpufleet_inventory.hosts.capabilities import ALLOCATE, CONTAINERS
+from gpufleet_inventory.scheduling import layout
+from gpufleet_inventory.scheduling.feasibility import Feasibility
+from gpufleet_inventory.scheduling.footprints import Footprint, how_to_adopt
+from gpufleet_inventory.scheduling.ranking import Ranking, accelerators_for
+from gpufleet_inventory.scheduling.reasons import explained
+from gpufleet_inventory.scheduling.requests import AllocationRequest, Decision, Part, ProjectRequest, Request
+from gpufleet_inventory.scheduling.snapshot import ProposedFleet, Snapshot
+from gpufleet_rpc.errors import AlreadyExistsError, FailedPreconditionError, quoted
+
+
+def plan(snapshot: Snapshot, requests: Iterable[Request]) -> list[Decision | Exception]:
+    """One decision or refusal for each request, in order. What one is given, the next finds taken."""
+    hosts = ProposedFleet(snapshot)
+    outcomes: list[Decision | Exception] = []
+    for request in requests:
+        try:
+            if isinstance(request, AllocationRequest):
+                decision = _plan_allocation(hosts, request)
+            else:
+                decision = _plan_project(hosts, request)
+        # Even a fault of the planner fails only the request that met it.
+        except Exception as refusal:
+            outcomes.append(refusal)
+        else:
+            outcomes.append(decision)
+            for part in decision.parts if takes_effect(request) else ():
+                hosts.book(part.assignment)
+    return outcomes
+
+
+def takes_effect(request: Request) -> bool:
+    return isinstance(request, AllocationRequest) or not request.is_dry_run
+
+
+def _plan_allocation(hosts: ProposedFleet, request: AllocationRequest) -> Decision:
+    asked = request.asked
+    host = _named_host(hosts, request) if asked.instance else _best_host(hosts, request)
+    assignment = _assignment(request.allocation_id, host, asked.owner)
+    assignment.accelerator_ids.extend(accelerators_for(host, asked.gpu, ALLOCATE))
+    return Decision([Part(host, assignment)])
+
+
+def _named_host(hosts: ProposedFleet, request: AllocationRequest) -> Instance:
+    host, fleet = hosts.find(request.asked.instance), request.asked.fleet
+    if fleet not in ("", host.fleet):
+        raise FailedPreconditionError(f"{host.name} is not in the fleet {quoted(fleet)}.")
+    if host.name in request.refusals:
+        raise request.refusals[host.name]
+    return host
+
+
+def _best_host(hosts: ProposedFleet, request: AllocationRequest) -> Instance:
+    ranking = Ranking(hosts, request.asked.gpu, ALLOCATE, request.asked.fleet, request.refusals)
+    if own := {host.id for host in _callers_hosts(hosts.snapshot, request.origin)}:
+        with contextlib.suppress(StopIteration):
+            return next(ranking.best_first(lambda host: host.id in own))
+    if host := next(ranking.best_first(), None):
+        return host
+    raise explained(request.refusals.values(), filter(None, [ranking.shortage()]))
+
+
+def _callers_hosts(snapshot: Snapshot, origin: Origin) -> list[Instance]:
+    """The host that the caller is on. Its name must do where the boot id finds none, as in a sandbox."""
+    by_boot = (
+        [host for host in snapshot.hosts if host.info.boot_id == origin.boot_id] if origin.boot_id else []
+    )
+    by_name = (host for host in snapshot.hosts if origin.hostname and host.info.hostname == origin.hostname)
+    return by_boot or list(by_name)
+
+
+def _plan_project(hosts: ProposedFleet, request: ProjectRequest) -> Decision:
+    footprints = hosts.footprints(request.project.name)
+    _check_footprints(request, footprints.values())
+    if next(iter(hosts), None) is None:
+        raise FailedPreconditionError("The fleet has no hosts. Add one with `gpufleet host add`.")
+    feasibility = Feasibility(request, hosts, footprints)
+    laid_out = layout.lay_out(feasibility)
+    occupied = {name for name, footprint in footprints.items() if footprint.replicas}
+    parts = []
+    for name in sorted(occupied | laid_out.replicas.keys()):
+        host, replicas = hosts.find(name), laid_out.replicas.get(name, [])
+        assignment = _assignment(f"{request.id}/{host.id}", host, request.owner)
+        assignment.project = request.project.name
+        assignment.replicas.extend(replica.key for replica in replicas)
+        assignment.accelerator_ids.extend(sorted(feasibility.accelerators(host, replicas)))
+        parts.append(Part(host, assignment, replicas, footprints.get(name) or Footprint(host)))
+    passed_over = (f"{name} is passed over. {refusal}" for name, refusal in request.refusals.items())
+    return Decision(parts, [*laid_out.notes, *passed_over])
+
+
+def _check_footprints(request: ProjectRequest, footprints: Iterable[Footprint]) -> None:
+    """Refuses a project that may be running where it cannot be changed."""
+    name = request.project.name
+    for footprint in footprints:
+        host = footprint.host
+        if footprint.is_unadopted:
+            raise FailedPreconditionError(f"Nothing was changed. {how_to_adopt(name, host)}")
+        if footprint.replicas and request.must_be_new:
+            raise AlreadyExistsError(
+                f"The name {name} is in use. Choose another, or run `gpufleet down {name}`."
+            )
+        if footprint.replicas and (why := capabilities.why_not(host, CONTAINERS)):
+            raise FailedPreconditionError(
+                f"{name} has containers on {host.name}, which may still run, so nothing was changed. "
+                f"{why} {capabilities.if_gone_for_good(host)}"
+            )
+
+
+def _assignment(name: str, host: Instance, owner: str) -> Assignment:
+    return Assignment(
+        name=name,
+        instance_id=host.id,
+        owner=owner,
+        desired_state=DESIRED_STATE_RUNNING,
+        observed_state=OBSERVED_STATE_IN_FLIGHT,
+    )

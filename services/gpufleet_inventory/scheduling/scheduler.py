@@ -1,0 +1,104 @@
+"""Runs the planner under the write lock, and stores the assignments that it makes."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpufleet.inventory.v1.assignment_pb2 import DESIRED_STATE_RUNNING, OBSERVED_STATE_IN_FLIGHT, Assignment
+from gpufleet.inventory.v1.project_service_pb2 import ProjectPlacement
+from gpufleet_inventory.hosts import restores
+from gpufleet_inventory.scheduling import allocation_ids, planner
+from gpufleet_inventory.scheduling.assignments import Assignments
+from gpufleet_inventory.scheduling.footprints import Footprint, footprints_of
+from gpufleet_inventory.scheduling.requests import AllocationRequest, Decision, Part, Request
+from gpufleet_inventory.scheduling.snapshot import Snapshot
+from gpufleet_inventory.store.batching import Batcher
+from gpufleet_inventory.store.derived_index import DerivedIndex
+from gpufleet_inventory.store.receipts import Earlier, Receipt
+from gpufleet_inventory.store.state_store import StateStore
+from gpufleet_offers.index import Index
+
+# So that hosts' reports are stored between the batches of a long burst.
+MAX_BATCH = 200
+
+
+@dataclass(frozen=True)
+class _Waiting:
+    request: Request
+    is_wanted: Callable[[], bool]
+
+
+class Scheduler:
+    """Plans the requests that have arrived together, in one transaction. One replica does so at a time."""
+
+    def __init__(self, store: StateStore, assignments: Assignments, offers: DerivedIndex[Index]) -> None:
+        self._store, self._cache = store, store.cache
+        self._assignments, self._offers = assignments, offers
+        self._placements = store.records(ProjectPlacement)
+        self._batcher = Batcher(store, self._plan, MAX_BATCH)
+        self._boot_id = ""
+        with contextlib.suppress(OSError):
+            self._boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+    async def assign(self, request: Request, is_wanted: Callable[[], bool]) -> Decision | None:
+        """Raises if no host can take it. None if it was no longer wanted by the time it came up."""
+        await restores.wait_for_reports(self._store)
+        # A large fleet's first index takes long, and is better built without the lock.
+        await self._offers.current()
+        return await self._batcher.submit(_Waiting(request, is_wanted))
+
+    def footprints(self, project: str) -> dict[str, Footprint]:
+        return footprints_of(project, self._cache, self._placements.get(project), self._assignments.all())
+
+    async def _plan(self, batch: Sequence[_Waiting]) -> list[Decision | Exception | None]:
+        wanted = {number: waiting.request for number, waiting in enumerate(batch) if waiting.is_wanted()}
+        outcomes = await self._repeats(wanted)
+        fresh = {number: request for number, request in wanted.items() if number not in outcomes}
+        snapshot = Snapshot(
+            self._cache,
+            await self._offers.current(),
+            self._assignments.all(),
+            self._placements,
+            restores.unconfirmed(self._store),
+            self._boot_id,
+        )
+        outcomes |= zip(fresh, await asyncio.to_thread(planner.plan, snapshot, fresh.values()), strict=True)
+        assignments, receipts = [], []
+        for number, outcome in outcomes.items():
+            request = wanted[number]
+            if isinstance(outcome, Decision) and planner.takes_effect(request):
+                assignments += [part.assignment for part in outcome.parts]
+                if isinstance(request, AllocationRequest):
+                    receipts.append(Receipt(request.asked, assignments[-1], assignments[-1].name))
+        await self._assignments.add(assignments, receipts)
+        return [outcomes.get(number) for number in range(len(batch))]
+
+    async def _repeats(self, requests: dict[int, Request]) -> dict[int, Decision | Exception]:
+        """The requests whose id was seen before. Each goes to the host that it went to then."""
+        allocations = {
+            n: request for n, request in requests.items() if isinstance(request, AllocationRequest)
+        }
+        earlier = await self._store.earlier_replies([request.asked for request in allocations.values()])
+        found = zip(allocations, map(self._repeat, allocations.values(), earlier), strict=True)
+        return {number: outcome for number, outcome in found if outcome}
+
+    def _repeat(self, request: AllocationRequest, earlier: Earlier) -> Decision | Exception | None:
+        if isinstance(earlier, Exception):
+            return earlier
+        stored = Assignment.FromString(earlier or b"")
+        asked = [(stored.name, host) for host in [self._cache.by_id(stored.instance_id)] if host]
+        holding = self._cache.allocations_from(stored.name or allocation_ids.prefix(request.asked))
+        for name, host in asked or holding:
+            in_flight = self._assignments.get(name)
+            assignment = Assignment(
+                name=name,
+                instance_id=host.id,
+                owner=request.asked.owner,
+                accelerator_ids=in_flight.accelerator_ids if in_flight else (),
+                desired_state=DESIRED_STATE_RUNNING,
+                observed_state=OBSERVED_STATE_IN_FLIGHT,
+            )
+            return Decision([Part(host, assignment)], is_repeat=True)
+        return None

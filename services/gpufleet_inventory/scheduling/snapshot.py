@@ -1,0 +1,111 @@
+"""The fleet as the planner sees it: what the hosts report, and on top of that the assignments in flight."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_ALLOCATION, HOLDER_KIND_PROJECT, Holder, Usage
+from gpufleet.inventory.v1.assignment_pb2 import OBSERVED_STATE_IN_FLIGHT, Assignment
+from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.project_service_pb2 import ProjectPlacement
+from gpufleet_inventory.scheduling.footprints import Footprint, footprints_of
+from gpufleet_inventory.store.instance_cache import InstanceCache
+from gpufleet_offers import search
+from gpufleet_offers.capacity import Capacity
+from gpufleet_offers.index import Index
+from gpufleet_offers.spec import Demand
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that the planner knows. Nobody changes any of it while the planner runs."""
+
+    hosts: InstanceCache
+    # Of those hosts.
+    offers: Index
+    assignments: Sequence[Assignment] = ()
+    # Where projects have had volumes, by project.
+    placements: Mapping[str, ProjectPlacement] = field(default_factory=dict)
+    # The hosts that have not reported since a restore.
+    unconfirmed: Sequence[Instance] = ()
+    # Of the inventory's own machine.
+    boot_id: str = ""
+
+
+class ProposedFleet:
+    """The hosts as they will be once every assignment in flight has been delivered."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        # How many containers each host is about to get, by instance id.
+        self.planned_containers: Counter[str] = Counter()
+        self._assignments: list[Assignment] = []
+        # Copies of the hosts that have accelerators booked, by name, and their offers.
+        self._booked: dict[str, Instance] = {}
+        self._booked_offers = Index()
+        for assignment in snapshot.assignments:
+            self.book(assignment)
+
+    def __iter__(self) -> Iterator[Instance]:
+        """In order of name."""
+        return (self.proposed(entry.instance) for entry in self.snapshot.hosts.after_name(""))
+
+    def find(self, name_or_id: str) -> Instance:
+        return self.proposed(self.snapshot.hosts.find(name_or_id))
+
+    def proposed(self, host: Instance) -> Instance:
+        return self._booked.get(host.name, host)
+
+    def footprints(self, project: str) -> dict[str, Footprint]:
+        placement = self.snapshot.placements.get(project)
+        return footprints_of(project, self.snapshot.hosts, placement, self._assignments)
+
+    def matches(self, fleet: str, demand: Demand) -> Iterator[tuple[Capacity, int, Iterator[Instance]]]:
+        """Each capacity that satisfies the demand, how many of it that takes, and the hosts that have it."""
+        for capacity, count, entries in search.matches(self._booked_offers.by_kind(fleet), demand):
+            yield capacity, count, (self._booked[entry.instance] for entry in entries)
+        for capacity, count, entries in search.matches(self.snapshot.offers.by_kind(fleet), demand):
+            yield (
+                capacity,
+                count,
+                (self.find(one.instance) for one in entries if one.instance not in self._booked),
+            )
+
+    def book(self, assignment: Assignment) -> None:
+        """Counts an assignment's accelerators as taken, unless its host reports them so already."""
+        self._assignments.append(assignment)
+        reported = self.snapshot.hosts.by_id(assignment.instance_id)
+        if reported is None or assignment.observed_state != OBSERVED_STATE_IN_FLIGHT:
+            return
+        self.planned_containers[reported.id] += len(assignment.replicas)
+        holder = Holder(
+            kind=HOLDER_KIND_PROJECT if assignment.project else HOLDER_KIND_ALLOCATION,
+            name=assignment.project or assignment.name,
+            user=assignment.owner or None,
+        )
+        # An older shim is not told which were planned, and may have taken as many others.
+        if len(held_by(reported.usage, holder)) >= len(assignment.accelerator_ids):
+            return
+        host = self._booked[reported.name] = copy.deepcopy(self.proposed(reported))
+        uses = {use.accelerator_id: use for use in host.usage.accelerators}
+        taken = {id_ for id_, use in uses.items() if any(one.name != holder.name for one in use.holders)}
+        spare = (
+            accelerator.id
+            for accelerator in host.info.accelerators
+            if accelerator.allocatable and accelerator.id not in {*taken, *assignment.accelerator_ids}
+        )
+        for planned_id in assignment.accelerator_ids:
+            # If that has gone to someone else, the shim will give another in its place.
+            accelerator_id = next(spare, planned_id) if planned_id in taken else planned_id
+            use = uses.get(accelerator_id) or host.usage.accelerators.add(accelerator_id=accelerator_id)
+            use.holders.append(holder)
+        self._booked_offers.put(host.id, host)
+
+
+def held_by(usage: Usage, holder: Holder) -> set[str]:
+    return {
+        use.accelerator_id
+        for use in usage.accelerators
+        if any((one.kind, one.name) == (holder.kind, holder.name) for one in use.holders)
+    }

@@ -1,0 +1,86 @@
+"""A project with a volume never starts again on another host, on empty data."""
+
+import shutil
+
+import pytest
+
+from gpufleet_rpc import errors
+from tests.support.projects import actions, compose
+
+
+def with_data(keys=""):
+    return compose(db=f"volumes: ['data:/data'], {keys}") + "volumes: {data: {}}\n"
+
+
+@pytest.fixture
+async def two_hosts(fleet):
+    """Left to itself, the planner chooses a."""
+    await fleet.host("a")
+    await fleet.host("b")
+    assert actions(await fleet.deploy(with_data(), validate_only=True)) == ["create app-db-1 on a"]
+
+
+@pytest.mark.parametrize("is_down", [False, True])
+async def test_after_a_restore_of_an_older_backup(fleet, two_hosts, services, is_down):
+    where = ("--database", services.database_url or "")
+    await fleet.run("backup", "old.zip", *where)
+    await fleet.deploy(with_data("x-machines: [b]"))
+    if is_down:
+        await fleet.call("remove_project", "app")
+    await fleet.inventory.stop()
+    await fleet.run("restore", "old.zip", "--force", *where)
+    fleet.use(await services.inventory())
+    await fleet.deploy(with_data())
+    assert (await fleet.places(), fleet.engines["a"].volumes()) == ({"app-db-1": "b"}, [])
+
+
+async def test_after_a_restore_while_the_hosts_docker_is_down(fleet, two_hosts, services):
+    where = ("--database", services.database_url or "")
+    await fleet.run("backup", "old.zip", *where)
+    await fleet.deploy(with_data("x-machines: [b], x-gpu: '1'"))
+    await fleet.stop("b")
+    await fleet.start("b", docker_host=f"unix://{services.folder}/no-docker.sock")
+    await fleet.inventory.when("b", lambda now: "docker_unreachable" in [p.code for p in now.info.problems])
+    await fleet.inventory.stop()
+    await fleet.run("restore", "old.zip", "--force", *where)
+    fleet.use(await services.inventory())
+    with pytest.raises(errors.FailedPreconditionError, match="b has not told its containers"):
+        await fleet.deploy(with_data())
+
+
+@pytest.mark.parametrize("loss", ["the state folder", "the id"])
+async def test_after_a_shims_identity_has_changed(fleet, two_hosts, loss):
+    await fleet.deploy(with_data("x-machines: [b], x-gpu: '1'"))
+    [before], state_dir = (await fleet.containers()).values(), fleet.shims["b"].state_dir
+    await fleet.stop("b")
+    if loss == "the id":
+        # The id is a digest of this file and /etc/machine-id.
+        (state_dir / "shim.id").write_text("0" * 32)
+    else:
+        shutil.rmtree(state_dir)
+    await fleet.start("b")
+    with pytest.raises(errors.FailedPreconditionError, match="gpufleet host adopt b"):
+        await fleet.deploy(with_data("x-gpu: '1'"))
+    await fleet.inventory.when("b", lambda now: now.usage.unadopted_projects)
+
+    assert "b has taken over app." in (await fleet.run("host", "adopt", "b")).stdout
+    [after] = (await fleet.containers()).values()
+    assert (after.id, await fleet.held()) == (before.id, set(before.accelerator_ids))
+    await fleet.deploy(with_data("x-gpu: '1'"))
+    assert (await fleet.places(), fleet.engines["a"].volumes()) == ({"app-db-1": "b"}, [])
+
+
+async def test_one_hosts_old_copy_can_be_dropped(fleet, two_hosts):
+    await fleet.deploy(with_data("x-machines: [b]"))
+    await fleet.stop("b")
+    assert "gpufleet host rm --force b" in (await fleet.run("down", "-y", "app", status=1)).stderr
+    await fleet.inventory.remove("b", force=True)
+    await fleet.deploy(with_data())
+    await fleet.start("b", is_new=True)
+    await fleet.inventory.when("b", lambda now: now.usage.containers)
+    with pytest.raises(errors.FailedPreconditionError, match="down --volumes --host HOST app"):
+        await fleet.deploy(with_data())
+
+    assert "app is down on b." in (await fleet.run("down", "-y", "--volumes", "--host", "b", "app")).stdout
+    assert [fleet.engines[name].volumes() for name in "ab"] == [["app_data"], []]
+    assert actions(await fleet.deploy(with_data())) == ["keep app-db-1 on a"]
