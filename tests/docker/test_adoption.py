@@ -53,6 +53,14 @@ async def test_volumes_are_reported_as_they_come_and_go(shim, engine):
     await shim.until_facts(lambda facts: not facts.usage.volumes)
 
 
+async def test_a_container_tells_whether_it_mounts_data(shim, tmp_path):
+    bound = service("bound", host={"Binds": [f"{tmp_path}:/data"]})
+    await shim.apply(stack(bound, service("scratch", host={"Tmpfs": {"/data": ""}})))
+    containers = (await shim.facts()).usage.containers
+    told = {one.service: one.has_volumes for one in containers if one.HasField("has_volumes")}
+    assert told == {"app": True, "bound": True, "scratch": False}
+
+
 @pytest.mark.parametrize(("lose_id", "action"), [(new_id, "keep"), (shutil.rmtree, "recreate")])
 async def test_what_was_made_under_an_earlier_id_is_adopted(start_shim, host, engine, lose_id, action):
     shim, wanted = await start_shim(host, engine.url), stack(service("done", "true"))
