@@ -34,6 +34,7 @@ AT_EACH_SIZE = {
     "following": scale.at_rest,
     "change": scale.change,
     "restart": scale.restart,
+    "adding": scale.adding,
     "silence": scale.silence,
 }
 _ROW = "{:48}{:>12}  {:32}{:>8}{:>8}  {}"
@@ -55,7 +56,7 @@ _ROW = "{:48}{:>12}  {:32}{:>8}{:>8}  {}"
     "--joined", is_flag=True, help="Have the hosts join, so that they are followed over mutual TLS."
 )
 def main(names: tuple[str, ...], sizes: tuple[int, ...], database: str | None, joined: bool) -> None:
-    """Run the named benchmarks, or all. `scale` is the last four, which are what the options apply to."""
+    """Run the named benchmarks, or all. `scale` is the last five, which are what the options apply to."""
     # So that what it has started is stopped.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     names = names or (*BENCHMARKS, "scale")

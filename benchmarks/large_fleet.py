@@ -1,5 +1,6 @@
 """An inventory and a gateway over any number of real shims, and a bare program to compare them with."""
 
+import asyncio
 import contextlib
 import http.client
 import importlib
@@ -10,25 +11,35 @@ import signal
 import sys
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import grpc
 import psutil
+import uvloop
 
 from benchmarks import databases
 from benchmarks.harness import ANY_PORT, GPUFLEET, Bench, Started, wait_until
 from benchmarks.many_shims import ALL_WATCHED, Host
 from gpufleet.client import Client
-from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_PENDING, Instance
+from gpufleet.inventory.v1.instance_pb2 import (
+    INSTANCE_STATUS_ONLINE,
+    INSTANCE_STATUS_PENDING,
+    INSTANCE_STATUS_UNREACHABLE,
+    Instance,
+)
+from gpufleet.inventory.v1.inventory_service_pb2 import AddInstanceRequest, RemoveInstanceRequest
+from gpufleet.inventory.v1.inventory_service_pb2_grpc import InventoryServiceStub
 from gpufleet.shim.v1.workload_service_pb2 import SetCordonRequest
 from gpufleet.shim.v1.workload_service_pb2_grpc import WorkloadServiceStub
 from gpufleet_inventory.auth.authority import DEFAULT_LIFETIME, Authority, read_request
-from gpufleet_rpc import defaults, keys
+from gpufleet_rpc import channels, defaults, keys
+from gpufleet_rpc.addresses import parse_address
 from gpufleet_rpc.shim_identity import ShimIdentity
 
+CALLS_AT_ONCE = 200
 # A shim holds four files open.
 _SHIMS_A_PROCESS = 2500
 _BARE_FOLLOWER = (sys.executable, Path(__file__).with_name("bare_follower.py"))
@@ -48,7 +59,7 @@ class LargeFleet:
         self.hosts = [Host(number) for number in range(1, size + 1)]
         self._bench = bench
         self._state_dir = Path(bench.environment["GPUFLEET_STATE_DIR"])
-        self._joined = joined
+        self.joined = joined
         self._port = free_port()
         self._address = bench.environment["GPUFLEET_SERVER"] = f"127.0.0.1:{free_port()}"
         self.database = bench.stack.enter_context(
@@ -77,7 +88,7 @@ class LargeFleet:
 
     def kill_inventory(self) -> None:
         self._inventory.kill()
-        self._wait_until_shims_rest()
+        self.wait_until_shims_rest()
 
     @contextlib.contextmanager
     def reconnecting(self) -> Iterator[None]:
@@ -98,6 +109,45 @@ class LargeFleet:
         socket_path = self._bench.folder / host.name / defaults.SHIM_SOCKET
         with grpc.insecure_channel(f"unix:{socket_path}", [("grpc.default_authority", "shim")]) as channel:
             WorkloadServiceStub(channel).SetCordon(SetCordonRequest(cordoned=True, reason=reason), timeout=60)
+
+    def add_all(self, *, named: bool) -> None:
+        self._call_all(
+            "AddInstance",
+            [
+                AddInstanceRequest(address=str(host.address(self._port)), name=host.name if named else "")
+                for host in self.hosts
+            ],
+        )
+
+    def remove_all(self) -> None:
+        instances = self.client.list_instances()
+        self._call_all("RemoveInstance", [RemoveInstanceRequest(name=instance.id) for instance in instances])
+
+    def wait_until_all_online(self) -> None:
+        statuses: dict[str, int] = {}
+        with contextlib.closing(self.client.watch_instances()) as steps:
+            for step in steps:
+                statuses |= {instance.id: instance.status for instance in step.instances}
+                if INSTANCE_STATUS_UNREACHABLE in statuses.values():
+                    raise RuntimeError("A host that was added is unreachable.")
+                if list(statuses.values()) == [INSTANCE_STATUS_ONLINE] * len(self.hosts):
+                    return
+
+    def _call_all(self, method: str, requests: Sequence[AddInstanceRequest | RemoveInstanceRequest]) -> None:
+        token = (self._state_dir / defaults.ADMIN_TOKEN).read_text().strip()
+        waiting = iter(requests)
+
+        async def keep_calling(call: Any) -> None:
+            for request in waiting:
+                request.request_id = uuid.uuid4().hex
+                await call(request, metadata=[("authorization", f"Bearer {token}")], timeout=120)
+
+        async def call_all() -> None:
+            async with channels.connect(parse_address(self._address)) as channel:
+                call = getattr(InventoryServiceStub(channel), method)
+                await asyncio.gather(*(keep_calling(call) for _ in range(CALLS_AT_ONCE)))
+
+        uvloop.run(call_all())
 
     @contextlib.contextmanager
     def frozen(self) -> Iterator[None]:
@@ -127,12 +177,12 @@ class LargeFleet:
             yield (instance for step in steps for instance in step["instances"])
 
     def _instances(self) -> Iterator[Instance]:
-        """As `host add` or `host join` leaves them. One write each would take minutes."""
+        """As `host add` or `host join` leaves them."""
         authority = Authority(self._state_dir, DEFAULT_LIFETIME)
         for revision, host in enumerate(self.hosts, start=1):
             instance = Instance(id=str(uuid.uuid4()), name=host.name, fleet="default", revision=revision)
             instance.address, instance.status = str(host.address(self._port)), INSTANCE_STATUS_PENDING
-            if self._joined:
+            if self.joined:
                 identity = ShimIdentity(self._bench.folder / host.name)
                 request = keys.certificate_request(keys.load_or_make(identity.tls.key), identity.shim_id())
                 issued = authority.certify_shim(read_request(request)[1])
@@ -155,15 +205,15 @@ class LargeFleet:
         (listing := self._bench.folder / "addresses").write_text(
             "\n".join(str(host.address(self._port)) for host in hosts)
         )
-        folder_of_keys = [self._state_dir / "keys"] if self._joined else []
+        folder_of_keys = [self._state_dir / "keys"] if self.joined else []
         start = time.monotonic()
         follower = self._bench.start(*_BARE_FOLLOWER, listing, *folder_of_keys, until="(following)")
         cost = time.monotonic() - start, psutil.Process(follower.pid).memory_info().rss
         follower.kill()
-        self._wait_until_shims_rest()
+        self.wait_until_shims_rest()
         return cost
 
-    def _wait_until_shims_rest(self) -> None:
+    def wait_until_shims_rest(self) -> None:
         """Closing thousands of connections keeps them busy for a moment."""
         processes = [psutil.Process(each.pid) for each in self._shims]
         wait_until(lambda: all(each.cpu_percent(0.1) <= 10 for each in processes))

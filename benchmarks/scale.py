@@ -77,6 +77,28 @@ def restart(fleet: LargeFleet) -> Iterator[Result]:
     yield Result("Restart, all reconnected", reconnected, sweep, "bare sweep", "s", _at_full_size(fleet, 4))
 
 
+def adding(fleet: LargeFleet) -> Iterator[Result]:
+    """Removes every host and adds it again, with and without a name. Joined shims cannot be added."""
+    sweep, target = fleet.sweep.seconds, _at_full_size(fleet, 4)
+    for named in () if fleet.joined else (True, False):
+        start = time.monotonic()
+        fleet.remove_all()
+        if named:
+            yield Result("Removing all", time.monotonic() - start, sweep, "bare sweep", "s", None)
+        fleet.wait_until_shims_rest()
+        start = time.monotonic()
+        fleet.add_all(named=named)
+        fleet.wait_until_all_online()
+        seconds = time.monotonic() - start
+        if [instance.name for instance in fleet.client.list_instances()] != [
+            host.name for host in fleet.hosts
+        ]:
+            raise RuntimeError("Some hosts did not get their own names.")
+        yield Result(
+            f"Adding all {'with' if named else 'without'} names", seconds, sweep, "bare sweep", "s", target
+        )
+
+
 def silence(fleet: LargeFleet) -> Iterator[Result]:
     """The worst case: every host at once, and one of them just after it was last heard."""
     waiting = {host.name for host in fleet.hosts}

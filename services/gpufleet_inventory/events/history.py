@@ -77,7 +77,7 @@ class History:
             after = baselines.filled_in(state, before) if state.id else state
             if after is not state or instance_id in self._baselines:
                 entry.baselines[instance_id] = None if after is state else after
-            for event in self._events(before, after, caller):
+            for event in self._events(before, after, change.actors.get(instance_id, caller)):
                 event.sequence = self.sequence + len(entry.events) + 1
                 entry.events.append(event)
         return entry

@@ -1,9 +1,11 @@
-"""Which shims are instances: adding, joining and removing them."""
+"""Adds, joins and removes the instances that have a shim."""
 
 import asyncio
 import contextlib
 import copy
 import uuid
+
+from google.protobuf.message import Message
 
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.inventory.v1 import instance_pb2
@@ -14,11 +16,11 @@ from gpufleet.inventory.v1.ssh_pb2 import SshHost
 from gpufleet_inventory.auth.authority import Authority, read_request
 from gpufleet_inventory.hosts import auto_join, identity
 from gpufleet_inventory.hosts.dialing import Dialer, Route
-from gpufleet_inventory.store.receipts import Receipt
+from gpufleet_inventory.hosts.instance_writer import Action, Decision, InstanceWriter, IsTaken
+from gpufleet_inventory.hosts.watching import CONNECTS_PER_SECOND, RateLimiter
 from gpufleet_inventory.store.state_store import StateStore
-from gpufleet_inventory.store.transactions import Change
 from gpufleet_offers import holders
-from gpufleet_rpc import errors, logs, names
+from gpufleet_rpc import errors, names
 from gpufleet_rpc.addresses import Address, TcpAddress, parse_address
 from gpufleet_rpc.handlers import Reply
 
@@ -27,12 +29,13 @@ INTRODUCTION_SECONDS = 3.0
 MAX_HOPS = 8
 MAX_SSH_BYTES = 2**15
 
-log = logs.logger("inventory")
-
 
 class Registry:
+    """Checks each request to add, join or remove a host, and decides what it changes."""
+
     def __init__(self, store: StateStore, authority: Authority, dialer: Dialer) -> None:
-        self._store = store
+        self._writer = InstanceWriter(store)
+        self._introductions = RateLimiter(CONNECTS_PER_SECOND)
         self._cache = store.cache
         self._authority = authority
         self._dialer = dialer
@@ -42,17 +45,18 @@ class Registry:
         address = _check(request)
         info = InstanceInfo() if request.simulated and request.name else await self._introduction(address)
 
-        async def add() -> api.AddInstanceResponse:
-            instance = _new(request.name or self._free_name(info.hostname, address), request.fleet, address)
+        def add(is_taken: IsTaken) -> Decision:
+            instance = _new(
+                request.name or _free_name(info.hostname, address, is_taken), request.fleet, address
+            )
             instance.simulated = request.simulated
             if info.shim_id:
                 instance.shim_id = info.shim_id
             reply = api.AddInstanceResponse(instance=instance)
             self._check_unique(instance)
-            await self._enter(reply.instance, Receipt(request, reply))
-            return reply
+            return self._enter(reply.instance, reply)
 
-        return await self._store.once(request, add)
+        return await self._writer.once(request, add)
 
     async def join(self, request: api.JoinInstanceRequest) -> Reply:
         address = _check_joining(request)
@@ -61,11 +65,11 @@ class Registry:
         _check_ssh(request.ssh)
         shim_id, public_key = read_request(request.certificate_request)
 
-        async def join() -> api.JoinInstanceResponse:
+        def join(is_taken: IsTaken) -> Decision:
             if request.instance_id:
                 instance = self._again(request, address)
             else:
-                instance = _new(request.name or self._free_name("", address), request.fleet, address)
+                instance = _new(request.name or _free_name("", address, is_taken), request.fleet, address)
             certificates = self._certify(instance, shim_id, public_key)
             if request.HasField("ssh"):
                 instance.ssh.CopyFrom(request.ssh)
@@ -73,56 +77,44 @@ class Registry:
                 instance.blocks = request.blocks
             reply = api.JoinInstanceResponse(instance=instance, certificates=certificates)
             self._check_unique(instance)
-            await self._enter(reply.instance, Receipt(request, reply))
-            return reply
+            return self._enter(reply.instance, reply)
 
-        return await self._store.once(request, join)
+        return await self._writer.once(request, join)
 
     async def auto_join(self, request: api.AutoJoinInstanceRequest) -> Reply:
         """The address may be one that another instance had. Only that one's key can answer for it there."""
         address = _check_joining(request)
         shim_id, public_key = auto_join.read_request_for(address, request.certificate_request)
 
-        async def join() -> api.AutoJoinInstanceResponse:
+        def join(is_taken: IsTaken) -> Decision:
             known = auto_join.own_instance(self._cache, address, shim_id, public_key)
-            instance = known or _new(self._free_name(request.name, address), request.fleet, address)
+            instance = known or _new(_free_name(request.name, address, is_taken), request.fleet, address)
             instance.address, instance.observe_only = str(address), request.observe_only
             instance.ClearField("status_message")
             certificates = self._certify(instance, shim_id, public_key)
             reply = api.AutoJoinInstanceResponse(
                 name=instance.name, instance_id=instance.id, certificates=certificates
             )
-            await self._enter(instance, Receipt(request, reply))
-            return reply
+            return self._enter(instance, reply)
 
-        return await self._store.once(request, join)
+        return await self._writer.once(request, join)
 
     async def remove(self, request: api.RemoveInstanceRequest) -> Reply:
-        async def remove() -> api.RemoveInstanceResponse:
+        def remove(_is_taken: IsTaken) -> Decision:
             instance = self._cache.find(request.name)
             _check_removable(instance, force=request.force)
-            reply = api.RemoveInstanceResponse()
-            await self._store.commit(Change(removed_ids=[instance.id], receipts=[Receipt(request, reply)]))
-            log.info("instance removed", instance=instance.name)
-            return reply
+            return Decision(Action.REMOVED, instance, api.RemoveInstanceResponse())
 
-        return await self._store.once(request, remove)
+        return await self._writer.once(request, remove)
 
     async def _introduction(self, address: Address) -> InstanceInfo:
         """What the shim says of itself, if it is quick."""
+        # Unpaced, a burst would keep the inventory so busy that the shims seemed slow, and lost their names.
+        await self._introductions.acquire()
         with contextlib.suppress(errors.GpufleetError, TimeoutError):
             async with asyncio.timeout(INTRODUCTION_SECONDS), self._dialer.connect(Route(address)) as shim:
                 return (await shim.poll()).info or InstanceInfo()
         return InstanceInfo()
-
-    def _free_name(self, wanted: str, address: Address) -> str:
-        """The wanted name, or else one made from the address, numbered if it is taken."""
-        from_address = (
-            f"{address.host}-{address.port}" if isinstance(address, TcpAddress) else address.path.parent.name
-        )
-        return names.first_free(
-            names.tidy(wanted) or names.tidy(from_address) or "host", self._cache.is_taken
-        )
 
     def _certify(self, instance: Instance, shim_id: str, public_key: str) -> str:
         """Returns what the host must store."""
@@ -139,17 +131,12 @@ class Registry:
         instance.MergeFrom(Instance(name=request.name, fleet=request.fleet, address=str(address)))
         return instance
 
-    async def _enter(self, instance: Instance, receipt: Receipt) -> None:
-        """Stores an instance that is new or has joined again. Being pending has it followed afresh."""
+    def _enter(self, instance: Instance, reply: Message) -> Decision:
+        """For an instance that is new or has joined again. It is made pending, so it is followed afresh."""
         instance.status = instance_pb2.INSTANCE_STATUS_PENDING
         instance.status_time.GetCurrentTime()
-        is_new = self._cache.by_id(instance.id) is None
-        added, updated = ([instance], []) if is_new else ([], [instance])
-        await self._store.commit(Change(added, updated, receipts=[receipt]))
-        log.info(
-            "instance added" if is_new else "instance joined again",
-            instance=instance.name,
-            address=instance.address,
+        return Decision(
+            Action.JOINED_AGAIN if self._cache.by_id(instance.id) else Action.ADDED, instance, reply
         )
 
     def _check_unique(self, instance: Instance) -> None:
@@ -163,6 +150,14 @@ class Registry:
                 raise errors.AlreadyExistsError(
                     f"The shim at {instance.address} is already added, as {twin.name}."
                 )
+
+
+def _free_name(wanted: str, address: Address, is_taken: IsTaken) -> str:
+    """The wanted name, or else one made from the address, numbered if it is taken."""
+    from_address = (
+        f"{address.host}-{address.port}" if isinstance(address, TcpAddress) else address.path.parent.name
+    )
+    return names.first_free(names.tidy(wanted) or names.tidy(from_address) or "host", is_taken)
 
 
 def _new(name: str, fleet: str, address: Address) -> Instance:
@@ -198,8 +193,9 @@ def _check_removable(instance: Instance, *, force: bool) -> None:
         raise errors.FailedPreconditionError(
             f"{instance.name} is a Kubernetes node. Change the selector in the file of {instance.fleet}."
         )
-    work = [holders.describe(holder) for each in instance.usage.accelerators for holder in each.holders]
-    work += [f"container {each.name}" for each in instance.usage.containers if each.state != "exited"]
+    usage = instance.usage
+    work = [holders.describe(holder) for accelerator in usage.accelerators for holder in accelerator.holders]
+    work += [f"container {container.name}" for container in usage.containers if container.state != "exited"]
     if work and not force:
         raise errors.FailedPreconditionError(
             f"{instance.name} is running work, such as {work[0]}. Stop it first, or pass --force."

@@ -1,6 +1,7 @@
 """Group commit: writes that arrive together share one hold of the write lock, and one transaction."""
 
 import asyncio
+import contextvars
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, TypeVar
 
@@ -34,7 +35,8 @@ class Batcher(Generic[_Item, _Result]):
         future: asyncio.Future[_Result] = asyncio.get_running_loop().create_future()
         self._waiting[future] = item
         if self._writer is None or self._writer.done():
-            self._writer = lifecycle.spawn(self._write_all())
+            # An empty context, or the first caller's token and request id would stand for all.
+            self._writer = contextvars.Context().run(lifecycle.spawn, self._write_all())
         try:
             return await future
         finally:

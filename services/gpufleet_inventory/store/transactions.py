@@ -1,8 +1,8 @@
 """Reads and writes the database. Every method blocks, and is one transaction."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -42,6 +42,8 @@ class Change:
     receipts: Sequence[Receipt] = ()
     # The ids of allocations that were never made, and whose receipts go.
     voided_receipts: Sequence[str] = ()
+    # By instance id, the name of the token that asked for its change, where several callers share this one.
+    actors: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def records(self) -> list[Any]:
