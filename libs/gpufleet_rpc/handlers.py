@@ -78,6 +78,8 @@ class Handlers:
             for part in parts
             if (function := getattr(part, method.name, None))
         }
+        if missing := [method.name for method in service.methods if method.name not in handlers]:
+            raise NotImplementedError(f"Nothing implements {', '.join(missing)} of {service.full_name}.")
         return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
     @asynccontextmanager

@@ -26,7 +26,7 @@ from gpufleet_rpc.request_counts import RequestCounts
 from gpufleet_rpc.server import serving
 from gpufleet_rpc.tls import ClientTls
 from tests.support.joining import Host
-from tests.support.services import ANY_PORT, info_of, refused
+from tests.support.services import ANY_PORT, completed, info_of, refused
 from tests.support.waiting import eventually
 
 LIST, WATCH = api.ListInstancesRequest(), api.WatchInstancesRequest()
@@ -197,7 +197,9 @@ async def test_a_stream_that_ends_gives_its_place_back(few_streams, is_sending):
 
     counts = RequestCounts()
     service = info_api.DESCRIPTOR.services_by_name["InstanceInfoService"]
-    server = serving("test", {service: Watched()}, lambda _call: None, {ANY_PORT: None}, counts)
+    server = serving(
+        "test", {service: completed(service, Watched())}, lambda _call: None, {ANY_PORT: None}, counts
+    )
     async with server as [address], channels.connect(address) as channel:
         stub = InstanceInfoServiceStub(channel)
         for _ in range(3):

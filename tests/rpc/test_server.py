@@ -18,13 +18,13 @@ from gpufleet_rpc.errors import (
 )
 from gpufleet_rpc.listening import Listen
 from gpufleet_rpc.server import serving
-from tests.support.services import ANY_PORT, refused
+from tests.support.services import ANY_PORT, completed, refused
 
 SERVICE = api.DESCRIPTOR.services_by_name["InstanceInfoService"]
 
 
 def serve(address, implementation=None):
-    return serving("test", {SERVICE: implementation}, lambda _call: None, {address: None})
+    return serving("test", {SERVICE: completed(SERVICE, implementation)}, lambda _call: None, {address: None})
 
 
 async def is_serving(address, service=""):
@@ -42,6 +42,14 @@ async def test_two_servers_never_share_an_address(tmp_path):
                 async with serve(address):
                     pass
             assert await is_serving(address, SERVICE.full_name)
+
+
+async def test_a_servicer_that_lacks_a_method_does_not_start():
+    with pytest.raises(
+        NotImplementedError, match=r"GetInstanceInfo.* of gpufleet.shim.v1.InstanceInfoService"
+    ):
+        async with serving("test", {SERVICE: object()}, lambda _call: None, {ANY_PORT: None}):
+            pass
 
 
 async def test_a_port_that_allows_sharing_is_not_shared():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from types import SimpleNamespace
 
 import grpc
 import httpx
@@ -19,6 +20,7 @@ from gpufleet_gateway import app as gateway
 from gpufleet_inventory import app as inventory
 from gpufleet_rpc import channels, lifecycle
 from gpufleet_rpc.addresses import TcpAddress
+from gpufleet_rpc.errors import UnimplementedError
 from gpufleet_rpc.listening import Listen
 from gpufleet_rpc.tls import ClientTls, Trust
 from gpufleet_shim import app as shim
@@ -43,6 +45,16 @@ def info_of(vendor="nvidia", name="H100", driver="570.86.15", count=1, hostname=
 def unknown_field(number=999):
     """A varint field that only a newer release knows."""
     return bytes([(number << 3) & 0x7F | 0x80, number >> 4, 42])
+
+
+def completed(service, part):
+    """The part, with the service's other methods as stand-ins that refuse."""
+
+    def refuse(_request):
+        raise UnimplementedError("This server lacks that method.")
+
+    lacking = (method.name for method in service.methods if not hasattr(part, method.name))
+    return part, SimpleNamespace(**dict.fromkeys(lacking, refuse))
 
 
 class Running:
