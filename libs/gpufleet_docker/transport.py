@@ -27,8 +27,17 @@ class Response:
         self.status, self.headers = event.status_code, dict(event.headers)
 
     async def chunks(self) -> AsyncIterator[bytes]:
-        while isinstance(event := await self._next_event(), h11.Data):
-            yield bytes(event.data)
+        """Yields together all of the body that has arrived, as the engine sends a chunk for each line."""
+        event = await self._next_event()
+        while isinstance(event, h11.Data):
+            arrived = bytearray()
+            with failures_explained(self._url):
+                while isinstance(event, h11.Data):
+                    arrived += event.data
+                    event = self._protocol.next_event()
+            yield bytes(arrived)
+            if event is h11.NEED_DATA:
+                event = await self._next_event()
 
     async def read(self) -> bytes:
         return b"".join([chunk async for chunk in self.chunks()])
