@@ -11,9 +11,6 @@ from typing import Any, TypeVar
 from gpufleet_rpc import state_files
 from gpufleet_rpc.errors import FailedPreconditionError
 
-# The metadata of a field that an earlier release did not write.
-MAY_BE_ABSENT = {"may_be_absent": True}
-
 _Stored = TypeVar("_Stored")
 
 
@@ -24,7 +21,7 @@ def save(path: Path, stored: object, file_format: int) -> None:
 
 
 def load(path: Path, kind: type[_Stored], file_format: int) -> _Stored | None:
-    """None if there is no file. Every field must be there, and `__post_init__` may raise ValueError."""
+    """None if there is no file. Fields with defaults may be absent. `__post_init__` may raise ValueError."""
     try:
         stored = json.loads(path.read_bytes())
         if _read(stored.get("format", 1), int) > file_format:
@@ -45,10 +42,9 @@ def _read(value: Any, kind: Any) -> Any:
     if shape is types.UnionType:
         return None if value is None else _read(value, parts[0])
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        due = (
-            each for each in dataclasses.fields(kind) if each.name in value or each.metadata != MAY_BE_ABSENT
-        )
-        return kind(**{each.name: _read(value[each.name], each.type) for each in due})
+        stored = _read(value, dict[str, Any])
+        present = (field for field in dataclasses.fields(kind) if field.name in stored)
+        return kind(**{field.name: _read(stored[field.name], field.type) for field in present})
     if shape is float and type(value) in (int, float) and math.isfinite(value):
         return value
     if type(value) is not shape or shape is float:

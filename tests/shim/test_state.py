@@ -7,7 +7,6 @@ import threading
 
 import pytest
 
-from gpufleet_rpc import state_json
 from gpufleet_shim.devices import checkpoint
 from gpufleet_shim.state import files
 
@@ -34,7 +33,7 @@ def holds_path(tmp_path):
 
 
 def test_the_released_holds_open(holds_path):
-    """If this fails, give the new field a default and `state_json.MAY_BE_ABSENT`."""
+    """If this fails, give the new field a default."""
     loaded = checkpoint.file_in(holds_path.parent).load()
     assert loaded.allocations["a"] == loaded.answers["b"].hold == checkpoint.Hold(**HOLD)
     assert loaded.faults[KEY].faults == [checkpoint.Fault(**FAULT)]
@@ -43,7 +42,7 @@ def test_the_released_holds_open(holds_path):
 async def test_a_file_gains_a_field_and_still_opens_without_it(holds_path):
     @dataclasses.dataclass
     class Later(checkpoint.Checkpoint):
-        jobs: list[str] = dataclasses.field(default_factory=list, metadata=state_json.MAY_BE_ABSENT)
+        jobs: list[str] = dataclasses.field(default_factory=list)
 
     file = files.json_file(holds_path, Later, checkpoint.FORMAT)
     assert (file.load().jobs, file.load().cordons) == ([], {KEY: "fan"})

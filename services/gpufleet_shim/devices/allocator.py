@@ -37,9 +37,9 @@ class Allocator:
         self._knows_foreign = asyncio.Event()
         self._knows_foreign.set()
         try:
-            self.checkpoint = self._file.load() or Checkpoint()
+            self.checkpoint = self._file.load() or Checkpoint.empty()
         except state_files.DamagedError:
-            self.checkpoint, self.damage = Checkpoint(), _damaged(str(self._file.path))
+            self.checkpoint, self.damage = Checkpoint.empty(), _damaged(str(self._file.path))
 
     async def ready(self) -> None:
         await self._monitor.ready()

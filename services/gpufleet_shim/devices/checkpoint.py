@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpufleet_rpc import state_json
 from gpufleet_shim.state import files
 from gpufleet_shim.state.answers import remember
 from gpufleet_shim.state.files import StateFile
@@ -83,16 +82,21 @@ class FaultHistory:
 class Checkpoint:
     """All that the allocator stores."""
 
-    allocations: dict[str, Hold] = field(default_factory=dict)
-    projects: dict[str, Hold] = field(default_factory=dict)
+    # These have no default, so that a file without them is damaged and frees nothing.
+    allocations: dict[str, Hold]
+    projects: dict[str, Hold]
     # The reason, by key.
-    cordons: dict[str, str] = field(default_factory=dict)
+    cordons: dict[str, str]
     answers: dict[str, Answer] = field(default_factory=dict)
     # By key. They are here so that a fault and the quarantine that follows from it are saved together.
-    faults: dict[str, FaultHistory] = field(default_factory=dict, metadata=state_json.MAY_BE_ABSENT)
+    faults: dict[str, FaultHistory] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         _check_keys(self.cordons.keys() - {HOST} | self.faults.keys())
+
+    @classmethod
+    def empty(cls) -> "Checkpoint":
+        return cls(allocations={}, projects={}, cordons={})
 
     def copy(self) -> "Checkpoint":
         return Checkpoint(**{name: dict(entries) for name, entries in vars(self).items()})

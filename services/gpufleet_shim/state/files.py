@@ -42,6 +42,6 @@ class StateFile(Generic[_State]):
 
 
 def json_file(path: Path, kind: type[_State], file_format: int) -> StateFile[_State]:
-    """Stores a dataclass. A field that is added later needs a default and `state_json.MAY_BE_ABSENT`."""
+    """Stores a dataclass. A field that is added later needs a default."""
     load = functools.partial(state_json.load, path, kind, file_format)
     return StateFile(path, load, lambda state: state_json.save(path, state, file_format))
