@@ -1,1 +1,1 @@
-"""The inventory: knows the fleet. Internal."""
+"""The inventory service, which tracks the fleet's hosts and schedules work on them. Internal."""

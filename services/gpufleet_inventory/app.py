@@ -1,4 +1,4 @@
-"""The inventory's entry point."""
+"""Assembles and runs the inventory."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -65,6 +65,8 @@ log = logs.logger("inventory")
 
 @dataclass(frozen=True)
 class Config:
+    """The settings that an inventory is started with."""
+
     state_dir: Path
     listen: Listen
     # It may hold a password.

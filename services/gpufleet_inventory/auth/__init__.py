@@ -1,1 +1,1 @@
-"""Who may do what: tokens, and the certificate authority."""
+"""Authentication and authorization: tokens, and the certificate authority."""

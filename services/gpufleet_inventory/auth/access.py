@@ -1,4 +1,4 @@
-"""Who may do what in the inventory."""
+"""Authenticates and authorizes the calls to the inventory."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,8 @@ _SHORTEST_JOIN_TOKEN = 32
 
 
 class Access:
+    """Checks each call's token, and keeps track of the valid tokens."""
+
     def __init__(self, state_dir: Path, store: StateStore, *, has_tls: bool, join_token: str | None) -> None:
         self.given = [] if join_token is None else [_join_token(join_token)]
         self._file = state_dir / defaults.ADMIN_TOKEN

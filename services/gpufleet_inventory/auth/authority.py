@@ -1,4 +1,4 @@
-"""The inventory's own certificate authority, and the keys that it keeps beside it."""
+"""Issues TLS certificates from the inventory's own certificate authority, and keeps its keys."""
 
 import contextlib
 import ctypes
@@ -34,11 +34,15 @@ log = logs.logger("inventory")
 
 @dataclass(frozen=True)
 class Issued:
+    """A newly issued certificate as PEM, and its record."""
+
     pem: str
     record: Certificate
 
 
 class Authority:
+    """The certificate authority that signs the inventory's certificates and the shims'."""
+
     def __init__(self, state_dir: Path, lifetime: timedelta, server_names: Sequence[str] = ()) -> None:
         own_certificate, self._server_file = (
             state_dir / defaults.AUTHORITY,

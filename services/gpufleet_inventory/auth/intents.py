@@ -1,4 +1,7 @@
-"""Which token asked for a change. A shim makes it, and the inventory learns of it from a later report."""
+"""Attributes a change to the token that requested it.
+
+A shim makes the change, and the inventory learns of it from a later report.
+"""
 
 import os
 import time
@@ -29,7 +32,10 @@ class _Intent:
 
 
 class Intents:
-    """A subject is an allocation's id, a project's name, or else an instance's id."""
+    """Remembers which token has recently asked for a change to each subject.
+
+    A subject is an allocation's id, a project's name, or else an instance's id.
+    """
 
     def __init__(self, replica: Replica) -> None:
         self._replica = replica

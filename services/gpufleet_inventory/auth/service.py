@@ -1,4 +1,4 @@
-"""The inventory's TokenService."""
+"""Implements TokenService, which creates, lists and revokes access tokens."""
 
 import copy
 import re
@@ -16,6 +16,8 @@ log = logs.logger("inventory")
 
 
 class Tokens:
+    """The gRPC servicer of TokenService."""
+
     def __init__(self, store: StateStore, access: Access) -> None:
         self._store = store
         self._access = access

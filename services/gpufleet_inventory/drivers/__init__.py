@@ -1,1 +1,1 @@
-"""The fleet's drivers: their drift, what they run, and what is expected of them."""
+"""Reports the fleet's driver versions, their drift, and what they can run."""

@@ -1,4 +1,4 @@
-"""What each instance has to do with drivers, worked out once for each of its revisions."""
+"""Extracts each instance's driver facts, and caches them until the instance changes."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -14,6 +14,8 @@ REBOOT_CODE = "driver_library_mismatch"
 
 
 class Trouble(NamedTuple):
+    """A driver-related problem on a host."""
+
     code: str
     message: str
     # Empty if it is the whole host's.
@@ -21,6 +23,8 @@ class Trouble(NamedTuple):
 
 
 class Host(NamedTuple):
+    """One host's GPU platforms and driver problems."""
+
     name: str
     fleet: str
     # How many cards of each.

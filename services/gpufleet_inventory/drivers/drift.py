@@ -1,4 +1,4 @@
-"""Hosts in groups by their driver, and what deserves a look in each."""
+"""Detects driver drift by grouping hosts by driver version and comparing the groups."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,6 +16,8 @@ _SEVERITIES = {"odd_driver": SEVERITY_INFO, "reboot_needed": SEVERITY_ERROR}
 
 
 class Key(NamedTuple):
+    """What the hosts of one driver group have in common."""
+
     fleet: str
     vendor: str
     model: str
@@ -32,6 +34,8 @@ class Key(NamedTuple):
 
 
 class Drift:
+    """Groups hosts by fleet, GPU model and driver version, and finds what stands out in each group."""
+
     def __init__(self, hosts: Iterable[Host]) -> None:
         self._hosts: dict[Key, dict[str, Host]] = defaultdict(dict)
         self._platforms: dict[Key, Counter[Platform]] = defaultdict(Counter)

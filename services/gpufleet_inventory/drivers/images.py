@@ -1,4 +1,4 @@
-"""Finds a shim that can tell what an image requires."""
+"""Finds a shim that can read an image's requirements."""
 
 import asyncio
 import contextlib
@@ -19,11 +19,15 @@ _MOST_PULLS = 3
 
 
 class Reading(NamedTuple):
+    """An image's requirements, and the instance that read them."""
+
     instance: str
     requirements: list[str]
 
 
 class ImageSearch:
+    """Asks shims for one image's requirements, the likeliest to have the image first."""
+
     def __init__(self, cache: InstanceCache, dialer: Dialer, request: CheckImageRequest) -> None:
         if not images.is_valid(request.image):
             raise errors.InvalidArgumentError(

@@ -1,4 +1,4 @@
-"""The inventory's DriverService."""
+"""Implements DriverService, which lists drivers and checks CUDA versions and images against them."""
 
 import functools
 from collections import defaultdict
@@ -25,6 +25,8 @@ _Judge = Callable[[Platform], Verdict]
 
 
 class Drivers:
+    """The gRPC servicer of DriverService."""
+
     def __init__(self, cache: InstanceCache, dialer: Dialer) -> None:
         self._cache = cache
         self._dialer = dialer

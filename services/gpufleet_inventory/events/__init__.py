@@ -1,1 +1,1 @@
-"""The fleet's history: derived from each change, stored with it, and then read, watched and sent."""
+"""Derives events from each change to the fleet, stores them with it, and delivers them."""

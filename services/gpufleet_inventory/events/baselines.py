@@ -1,4 +1,7 @@
-"""What was last known of an instance. Events compare these, so a spell of not knowing hides no change."""
+"""Keeps an instance's last known facts as a baseline for events.
+
+Events compare baselines, so a gap in a host's reports hides no change.
+"""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""Which accelerator of one report is which of the next. A reboot can change ids and render nodes."""
+"""Matches the accelerators of one report with those of the next. A reboot can change ids and render nodes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -10,6 +10,8 @@ from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 
 @dataclass(frozen=True, eq=False)
 class Card:
+    """An accelerator in a report, and whether it is lost."""
+
     device: Accelerator
     is_lost: bool
 

@@ -30,6 +30,8 @@ class _Run:
 
 
 class Flapping:
+    """Folds a run of back-and-forth changes into one event with a count."""
+
     def __init__(self) -> None:
         # Oldest first.
         self._runs: dict[tuple[str, ...], _Run] = {}

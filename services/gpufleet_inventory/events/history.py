@@ -37,7 +37,7 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class Step:
-    """The events that follow a place in the history, and the place after them."""
+    """A batch of events for a reader, and the sequence number to continue from."""
 
     events: list[Event]
     sequence: int
@@ -45,6 +45,8 @@ class Step:
 
 
 class History:
+    """Derives the events of each change, and serves them to readers in order."""
+
     def __init__(
         self, transactions: Transactions, cache: InstanceCache, known_intents: intents.Intents
     ) -> None:

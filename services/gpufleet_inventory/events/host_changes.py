@@ -1,4 +1,4 @@
-"""What happened to a host and its hardware between two of its states."""
+"""Derives the events about a host and its hardware from two of its states."""
 
 from collections.abc import Iterator
 

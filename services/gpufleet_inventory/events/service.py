@@ -1,4 +1,4 @@
-"""The inventory's EventService."""
+"""Implements EventService, which lists and streams the fleet's events."""
 
 import itertools
 import re
@@ -19,6 +19,8 @@ _LATEST_NS = 2**63 - 1
 
 
 class Events:
+    """The gRPC servicer of EventService."""
+
     def __init__(self, cache: InstanceCache, history: History) -> None:
         self._cache = cache
         self._history = history

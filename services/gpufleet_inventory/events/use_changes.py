@@ -1,4 +1,4 @@
-"""Who took, gave back or cordoned a host's accelerators between two of its states."""
+"""Derives the events about taking, releasing and cordoning accelerators from two states of a host."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator

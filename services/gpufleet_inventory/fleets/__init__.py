@@ -1,1 +1,1 @@
-"""The fleets that were applied, and the Kubernetes clusters behind them."""
+"""Manages the applied fleets, and follows their Kubernetes clusters."""

@@ -1,4 +1,4 @@
-"""Keeps one fleet's instances equal to its cluster's nodes."""
+"""Keeps one fleet's instances in sync with its Kubernetes cluster's nodes."""
 
 import asyncio
 import copy
@@ -24,6 +24,8 @@ log = logs.logger("inventory")
 
 
 class ClusterNodes:
+    """Follows one cluster, and stores the changes to its nodes as changes to instances."""
+
     def __init__(self, store: StateStore, fleet: str) -> None:
         self._store = store
         self._fleet = fleet

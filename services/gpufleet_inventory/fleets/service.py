@@ -1,4 +1,4 @@
-"""The fleets that were applied, and the clusters behind them."""
+"""Implements the calls that apply, list and remove fleets."""
 
 import asyncio
 import contextlib
@@ -30,6 +30,8 @@ log = logs.logger("inventory")
 
 
 class Fleets:
+    """Serves the calls about fleets, and follows each fleet's Kubernetes cluster."""
+
     def __init__(self, store: StateStore) -> None:
         self._store = store
         self._fleets = store.records(Fleet)

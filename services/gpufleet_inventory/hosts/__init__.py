@@ -1,1 +1,1 @@
-"""The fleet's hosts: adding them, watching their shims, and calling those."""
+"""Adds and removes the fleet's hosts, and watches and calls their shims."""

@@ -1,4 +1,4 @@
-"""Gives a shim whose id has changed its cordons back, and on request the work that it ran."""
+"""Restores the cordons of a shim whose id has changed, and on request the work that it ran."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ log = logs.logger("inventory")
 
 
 class Adoption:
-    """Acts on what `identity` has recorded."""
+    """Hands a former shim's cordons and projects, as `identity` recorded them, to its successor."""
 
     def __init__(self, store: StateStore, dialer: Dialer) -> None:
         self._store, self._cache, self._dialer = store, store.cache, dialer

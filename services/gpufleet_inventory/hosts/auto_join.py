@@ -1,4 +1,7 @@
-"""What a host must prove when it joins by itself. A join token says that it may join, and not who it is."""
+"""Verifies the identity of a host that joins by itself.
+
+A join token says that it may join, and not who it is.
+"""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""The basic view of an instance: what a table of the fleet needs, with like accelerators in groups."""
+"""Builds an instance's basic view: what a fleet table needs, with identical accelerators grouped."""
 
 import itertools
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""Whether a host's shim can be asked for something now."""
+"""Checks whether a host's shim is available and has the capability that a call needs."""
 
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
 from gpufleet_rpc.errors import FailedPreconditionError

@@ -1,4 +1,4 @@
-"""Reaching a shim: plainly, over mutual TLS, or over mutual TLS inside an SSH tunnel."""
+"""Connects to a shim: without TLS, over mutual TLS, or over mutual TLS inside an SSH tunnel."""
 
 import contextlib
 import copy
@@ -21,6 +21,8 @@ DIRECT_SECONDS = 3.0
 
 @dataclass(frozen=True, slots=True)
 class Route:
+    """How to reach a shim: its address, the name in its certificate, and any SSH hops."""
+
     address: Address
     certificate_name: str = ""
     hops: tuple[SshHop, ...] = ()
@@ -35,6 +37,8 @@ class Route:
 
 
 class Dialer:
+    """Opens connections to shims with the inventory's credentials."""
+
     def __init__(self, authority: Authority) -> None:
         self._authority = authority
         self._tunnel_key = authority.folder / "tunnel.key"

@@ -1,4 +1,4 @@
-"""What fleets expect of their instances, and the problems of those that differ."""
+"""Checks instances against their fleet's expected driver and GPUs, and reports mismatches."""
 
 import copy
 import functools
@@ -22,7 +22,10 @@ CODES = ("unexpected_driver", "unexpected_gpus")
 
 
 class Expected:
-    """One fleet's expectation. A malformed one is refused."""
+    """One fleet's parsed expectation, which adds problems to the instances that differ.
+
+    A malformed expectation is refused.
+    """
 
     def __init__(self, expect: Expectation) -> None:
         self._driver = parse_range(expect.driver) if expect.driver else None

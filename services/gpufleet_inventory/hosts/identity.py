@@ -1,4 +1,4 @@
-"""What the inventory remembers of a host whose shim has come back under another id.
+"""Records the former identity of a host whose shim has come back under another id.
 
 That happens when the shim's state folder is lost, or `/etc/machine-id` changes. The containers and volumes
 that the shim made are still there, but it takes them for another shim's.

@@ -1,4 +1,4 @@
-"""What was learnt of a shim, and how that changes its instance."""
+"""Applies a shim's report, or a failure to reach it, to its instance."""
 
 import functools
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ MAX_ACCELERATORS = 1024
 
 @dataclass(frozen=True)
 class Facts:
-    """What a shim said. None is what it cannot tell."""
+    """The hardware, health and usage that a shim reported. A part that it cannot report is None."""
 
     info: InstanceInfo | None = None
     health: Health | None = None
@@ -41,6 +41,8 @@ class Facts:
 
 @dataclass(frozen=True)
 class Observation:
+    """The result of contacting a shim: its facts, or why it is unreachable."""
+
     # None keeps the last known facts.
     facts: Facts | None
     # Why the shim is unreachable. None if it answers.

@@ -1,4 +1,4 @@
-"""Follows just those shims that are in this replica's shards."""
+"""Watches the shims that are in this replica's shards."""
 
 import asyncio
 import contextlib
@@ -14,6 +14,8 @@ from gpufleet_rpc import lifecycle
 
 
 class OwnHosts:
+    """Starts and stops the shims' watchers as instances and shards change."""
+
     def __init__(self, store: StateStore, dialer: Dialer) -> None:
         self._store = store
         self._reports = Reports(store)

@@ -19,6 +19,8 @@ log = logs.logger("inventory")
 
 
 class Renewals:
+    """The background loop that renews certificates."""
+
     def __init__(self, store: StateStore, authority: Authority, dialer: Dialer) -> None:
         self._store = store
         self._authority = authority

@@ -26,6 +26,8 @@ log = logs.logger("inventory")
 
 
 class Reports:
+    """Queues and coalesces the shims' reports, and stores them in batches."""
+
     def __init__(self, store: StateStore) -> None:
         self._store = store
         self._fleets = store.records(Fleet)

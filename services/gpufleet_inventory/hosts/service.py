@@ -1,4 +1,4 @@
-"""The inventory's InventoryService."""
+"""Implements InventoryService, which lists, watches, adds and removes instances."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -16,6 +16,8 @@ from gpufleet_rpc.handlers import Reply
 
 
 class Inventory:
+    """The gRPC servicer of InventoryService."""
+
     def __init__(
         self,
         store: StateStore,

@@ -29,7 +29,10 @@ _TICK_SECONDS = 0.02
 
 
 class RateLimiter:
-    """Lets so many callers pass each second. Time that a busy event loop has missed is not made up for."""
+    """Limits how many callers proceed each second.
+
+    Time that a busy event loop has missed is not made up for.
+    """
 
     def __init__(self, per_second: float) -> None:
         self._tokens = asyncio.Semaphore(math.ceil(per_second * _TICK_SECONDS))
@@ -40,6 +43,8 @@ class RateLimiter:
 
 
 class Watchers:
+    """The tasks that watch shims, one for each instance."""
+
     def __init__(self, dialer: Dialer, observe: Callable[[str, Observation], None]) -> None:
         self._dialer = dialer
         self._observe = observe

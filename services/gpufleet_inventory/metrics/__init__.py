@@ -1,1 +1,1 @@
-"""The fleet's counts, and the readings of its hosts."""
+"""Serves the fleet's metrics and its hosts' sensor readings."""

@@ -1,4 +1,4 @@
-"""What is counted of the fleet, and what one instance adds to each count."""
+"""Defines the fleet's gauges, and what one instance contributes to each."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,6 +27,8 @@ _SEVERITIES = _words([*problem_pb2.Severity.items()], "SEVERITY_")
 
 @dataclass(frozen=True, eq=False)
 class Definition:
+    """A gauge's name, description and labels."""
+
     name: str
     description: str
     # Hosts and users choose the values of these, so they are capped.
@@ -58,7 +60,7 @@ ALL = (INSTANCES, HEALTH, GPUS, DRIVERS, PROBLEMS)
 
 
 class Mark(NamedTuple):
-    """One more of something."""
+    """An increment of one to a gauge, with its label values."""
 
     gauge: Definition
     open_values: tuple[str, ...]

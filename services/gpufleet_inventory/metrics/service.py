@@ -1,4 +1,4 @@
-"""The inventory's MetricsService."""
+"""Implements MetricsService, which returns the fleet's gauges and a host's sensor readings."""
 
 from gpufleet.inventory.v1 import metrics_service_pb2 as api
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
@@ -11,6 +11,8 @@ from gpufleet_rpc.request_counts import BOUNDS_SECONDS, RequestCounts
 
 
 class Metrics:
+    """The gRPC servicer of MetricsService."""
+
     def __init__(self, cache: InstanceCache, dialer: Dialer, counts: RequestCounts) -> None:
         self._cache = cache
         self._dialer = dialer

@@ -1,4 +1,4 @@
-"""The fleet's counts. They catch up when someone asks, so they cost nothing at rest."""
+"""Totals the fleet's gauges. They are updated when they are read, so they cost nothing at rest."""
 
 import asyncio
 from collections import Counter, defaultdict

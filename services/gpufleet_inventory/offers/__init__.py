@@ -1,1 +1,1 @@
-"""What the fleet could give a request."""
+"""Finds the hosts that could satisfy a request for accelerators."""

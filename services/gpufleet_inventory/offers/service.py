@@ -1,4 +1,4 @@
-"""The inventory's OfferService."""
+"""Implements OfferService, which lists the hosts that could satisfy a request."""
 
 from gpufleet.inventory.v1.offer_service_pb2 import ListOffersRequest
 from gpufleet_inventory.store.derived_index import DerivedIndex

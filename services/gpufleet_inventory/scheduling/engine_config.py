@@ -14,6 +14,8 @@ _OF_SERVICE = "service:"
 
 @dataclass(frozen=True)
 class Ties:
+    """The services, networks and volumes that tie a service to a host or to other services."""
+
     # The services that it waits for, or whose namespaces or volumes it uses.
     services: frozenset[str]
     networks: frozenset[str]

@@ -13,6 +13,8 @@ def replica_key(service: str, number: int) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Replica:
+    """One container of a service that is to be placed."""
+
     service: Service
     number: int
     ties: Ties

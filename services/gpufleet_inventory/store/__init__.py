@@ -1,1 +1,1 @@
-"""What the inventory stores in SQLite or PostgreSQL, and its copy of that in memory."""
+"""Stores the inventory's state in SQLite or PostgreSQL, and caches it in memory."""

@@ -1,4 +1,7 @@
-"""The database's counters. Every function blocks, and runs inside its caller's transaction."""
+"""Reads and raises the database's counters.
+
+Every function blocks, and runs inside its caller's transaction.
+"""
 
 from sqlmodel import Session, select
 

@@ -4,6 +4,8 @@ from enum import StrEnum, auto
 
 
 class Kind(StrEnum):
+    """The kind of an event."""
+
     HOST_ADDED = auto()
     HOST_REMOVED = auto()
     HOST_RENAMED = auto()

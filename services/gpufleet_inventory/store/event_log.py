@@ -1,4 +1,7 @@
-"""The history's rows. Every function blocks, and runs inside its caller's transaction."""
+"""Reads and writes events in the database.
+
+Every function blocks, and runs inside its caller's transaction.
+"""
 
 import time
 from collections.abc import Collection, Iterable

@@ -1,4 +1,7 @@
-"""The fleet in memory. Every read is answered from here, and only what is stored gets here."""
+"""Caches the fleet's instances in memory.
+
+Every read is answered from here, and only what is stored gets here.
+"""
 
 import asyncio
 import bisect
@@ -19,13 +22,15 @@ _CATCH_UP_SECONDS = 2.0
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """An instance that nobody changes, beside its serialized form."""
+    """A cached instance, which must not be modified, and its serialized form."""
 
     instance: Instance
     data: bytes
 
 
 class InstanceCache:
+    """The stored instances, indexed for lookups, listings and watches."""
+
     def __init__(self, instances: Iterable[Instance], revision: int) -> None:
         """The instances come in order of revision."""
         self.changed = Signal()

@@ -1,4 +1,7 @@
-"""The latest changes, by which an inventory finds what others have written. Every function blocks."""
+"""Journals recent changes, so that a replica can catch up with what others have written.
+
+Every function blocks.
+"""
 
 import secrets
 from collections.abc import Sequence
@@ -20,10 +23,12 @@ _FROM = select(JournalRow).where(JournalRow.number >= sa.bindparam("first")).ord
 
 
 class SupersededError(UnavailableError):
-    """What is in memory cannot be brought up to date, as after a restore or more changes than are kept."""
+    """The cache cannot catch up from the journal, as after a restore or more changes than are kept."""
 
 
 class Position(NamedTuple):
+    """A position in the journal: a change's number and its stamp."""
+
     number: int = 0
     stamp: int = 0
 

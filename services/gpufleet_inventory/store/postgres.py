@@ -1,4 +1,4 @@
-"""Connections to PostgreSQL that never hang, and the advisory locks that gpufleet takes there."""
+"""Opens PostgreSQL connections with timeouts, and defines gpufleet's advisory locks."""
 
 import enum
 import itertools
@@ -25,7 +25,10 @@ Settings = Mapping[str, str]
 
 
 class Lock(enum.IntEnum):
-    """A lock's first key. These must never change, as replicas of two releases may meet."""
+    """The kinds of advisory lock, each used as a lock's first key.
+
+    These must never change, as replicas of two releases may meet.
+    """
 
     MIGRATING = 0x67707500
     WRITING = 0x67707501

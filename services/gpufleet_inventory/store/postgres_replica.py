@@ -1,4 +1,4 @@
-"""A replica on PostgreSQL.
+"""Coordinates the replicas that share a PostgreSQL database: membership, shards and locks.
 
 One session holds its shards, as advisory locks, and makes all its writes. So a replica that has lost its
 shards has lost the means to write as well, and it drops what it knew of them before it gets a new session.

@@ -1,4 +1,4 @@
-"""An inventory's place among those that use one database. This one is alone, as it is on SQLite."""
+"""Defines how an inventory coordinates with the other replicas that use its database."""
 
 import asyncio
 import contextlib
@@ -23,6 +23,8 @@ def shard_of(key: str) -> int:
 
 
 class Replica:
+    """A replica's shards, locks and messages. This base class is for a sole replica, as on SQLite."""
+
     def __init__(self, engine: sa.Engine) -> None:
         self.engine = engine
         self.id = os.urandom(8).hex()

@@ -1,4 +1,4 @@
-"""An SQLite file: its connections, its one inventory, and its damage."""
+"""Opens an SQLite database, locks it for one inventory, and detects corruption."""
 
 import sqlite3
 from contextlib import AbstractContextManager, closing

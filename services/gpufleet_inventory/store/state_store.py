@@ -1,4 +1,4 @@
-"""The inventory's state, and the one way to change it: a change is stored first, and then shown."""
+"""Holds the inventory's state, and commits every change before it becomes visible."""
 
 import asyncio
 import contextlib

@@ -4,6 +4,8 @@ from sqlmodel import JSON, BigInteger, Field, SQLModel
 
 
 class InstanceRow(SQLModel, table=True):
+    """An instance, serialized, with the columns that it is looked up by."""
+
     __tablename__ = "instance"
 
     id: str = Field(primary_key=True)
@@ -23,12 +25,14 @@ class Record(SQLModel, table=True):
 
 
 class Counter(SQLModel, table=True):
+    """A named counter, such as the latest revision."""
+
     name: str = Field(primary_key=True)
     value: int = Field(sa_type=BigInteger)
 
 
 class JournalRow(SQLModel, table=True):
-    """One change. The instances that it added or updated are found by their revisions."""
+    """One change in the journal. The instances that it added or updated are found by their revisions."""
 
     __tablename__ = "journal"
 
@@ -42,7 +46,7 @@ class JournalRow(SQLModel, table=True):
 
 
 class ReceiptRow(SQLModel, table=True):
-    """A write that was done, so that its retry gets the same reply."""
+    """A completed write's request and reply, kept so that a retry gets the same reply."""
 
     __tablename__ = "receipt"
 
@@ -55,6 +59,8 @@ class ReceiptRow(SQLModel, table=True):
 
 
 class EventRow(SQLModel, table=True):
+    """An event, serialized, with the columns that it is filtered by."""
+
     __tablename__ = "event"
 
     sequence: int = Field(primary_key=True, sa_type=BigInteger, sa_column_kwargs={"autoincrement": False})
@@ -68,7 +74,7 @@ class EventRow(SQLModel, table=True):
 
 
 class Baseline(SQLModel, table=True):
-    """An `Instance` with its last known facts filled in, for as long as its host leaves some untold."""
+    """An `Instance` with its last known facts filled in, kept while its host's reports omit some."""
 
     instance_id: str = Field(primary_key=True)
     data: bytes

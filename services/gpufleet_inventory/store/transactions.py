@@ -31,7 +31,7 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class Change:
-    """What one transaction does."""
+    """The writes that one transaction makes."""
 
     added: Sequence[Instance] = ()
     updated: Sequence[Instance] = ()
@@ -52,7 +52,7 @@ class Change:
 
 @dataclass(frozen=True)
 class Stored:
-    """A change that the database holds."""
+    """A committed change, with its revision and its events."""
 
     change: Change
     revision: int

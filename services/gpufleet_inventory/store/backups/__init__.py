@@ -1,4 +1,4 @@
-"""Backups of an inventory: its database, of either kind, and its keys."""
+"""Backs up and restores an inventory's database, of either kind, and its keys."""
 
 from gpufleet_inventory.store.backups.copying import Summary, back_up, restore
 

@@ -1,4 +1,7 @@
-"""A backup's file: a zip of an SQLite database and the keys. The database's migrations serve it too."""
+"""Reads and writes backup files, each a zip of an SQLite database and the keys.
+
+The database's migrations apply to a backup too.
+"""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""Copies a fleet out of a database and into one, while inventories serve from it. Every function blocks."""
+"""Backs up and restores a database while inventories serve from it. Every function blocks."""
 
 import os
 import secrets
@@ -29,6 +29,8 @@ _NOT_COPIED = ("alembic_version", "journal")
 
 @dataclass(frozen=True)
 class Summary:
+    """What a backup or a restore has copied."""
+
     database: str
     instances: int
     events: int

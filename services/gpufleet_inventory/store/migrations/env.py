@@ -1,4 +1,4 @@
-"""Run by Alembic, on the connection that the store hands it."""
+"""Runs Alembic's migrations on the connection that the store provides."""
 
 from alembic import context
 

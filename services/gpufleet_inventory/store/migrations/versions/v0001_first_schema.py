@@ -1,4 +1,4 @@
-"""Instances, other resources, the revision counter and receipts."""
+"""Creates the tables for instances, other resources, the revision counter and receipts."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,4 +1,4 @@
-"""Events, the baselines that they are derived from, and their counters."""
+"""Adds events, the baselines that they are derived from, and their counters."""
 
 import secrets
 

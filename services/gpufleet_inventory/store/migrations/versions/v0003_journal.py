@@ -1,4 +1,4 @@
-"""The journal, and the index by which a replica finds the instances that have changed."""
+"""Adds the journal, and the index by which a replica finds the instances that have changed."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,4 +1,4 @@
-"""A table for placements, which were records."""
+"""Moves placements from the records to a table of their own."""
 
 import sqlalchemy as sa
 from alembic import op

@@ -1,4 +1,4 @@
-"""Placements become receipts, and the replicas that shims were asked for become assignments."""
+"""Converts placements to receipts, and the replicas that shims were asked for to assignments."""
 
 import sqlalchemy as sa
 from alembic import op
