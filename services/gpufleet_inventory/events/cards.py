@@ -1,11 +1,13 @@
 """Matches the accelerators of one report with those of the next. A reboot can change ids and render nodes."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet_offers.identity import Identity
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,18 +17,20 @@ class Card:
     device: Accelerator
     is_lost: bool
 
-    @property
-    def serial(self) -> str:
-        """Splitting a card anew changes its partitions' hardware ids."""
-        return "" if self.device.HasField("partition") else self.device.hardware_id
+    @functools.cached_property
+    def identity(self) -> Identity:
+        """Of the whole card. Splitting it anew changes its partitions' hardware ids."""
+        device = self.device
+        hardware_id = "" if device.HasField("partition") else device.hardware_id
+        return Identity(hardware_id, device.pci_address, None, f"{device.vendor} {key(device)}")
 
 
-# The surest first. A card with no driver tells no hardware id, and keeps its address.
-_LIKENESSES: tuple[Callable[[Card], Hashable], ...] = (
-    lambda card: card.serial and (card.serial, card.device.pci_address),
-    lambda card: card.serial,
-    lambda card: card.device.pci_address,
-    lambda card: not card.device.pci_address and (card.device.vendor, key(card.device)),
+# Where to look for a card's twin, the likeliest place first.
+_LOOKUPS: tuple[Callable[[Identity], Hashable], ...] = (
+    lambda identity: identity.hardware_id and (identity.hardware_id, identity.pci_address),
+    lambda identity: identity.hardware_id,
+    lambda identity: identity.pci_address,
+    lambda identity: identity.id,
 )
 
 
@@ -42,23 +46,19 @@ def key(device: Accelerator) -> str:
 def paired(before: InstanceInfo, after: InstanceInfo) -> Iterator[tuple[Card | None, Card | None]]:
     """Each card as it was and as it is. None where it is not listed."""
     old, new = _cards(before), _cards(after)
-    for likeness in _LIKENESSES:
+    for lookup in _LOOKUPS:
         alike = defaultdict(list)
         for card in old:
-            alike[likeness(card) or card].append(card)
+            alike[lookup(card.identity) or card].append(card)
         for card in list(new):
-            candidates = alike[likeness(card) or card]
-            if twin := next((each for each in candidates if not _differ(each, card)), None):
+            candidates = alike[lookup(card.identity) or card]
+            if twin := next((one for one in candidates if one.identity.is_same(card.identity)), None):
                 candidates.remove(twin)
                 old.remove(twin)
                 new.remove(card)
                 yield twin, card
     yield from ((card, None) for card in old)
     yield from ((None, card) for card in new)
-
-
-def _differ(one: Card, other: Card) -> bool:
-    return bool(one.serial and other.serial) and one.serial != other.serial
 
 
 def _cards(info: InstanceInfo) -> list[Card]:
