@@ -74,7 +74,7 @@ def main(names: tuple[str, ...], sizes: tuple[int, ...], database: str | None, j
     for size in sorted(set(sizes)) if chosen else ():
         with _bench() as bench:
             fleet = LargeFleet(bench, size, server_url=database, joined=joined)
-            by_size[size] = _shown((each for run in chosen for each in run(fleet)), f", {size:,} hosts")
+            by_size[size] = _shown((result for run in chosen for result in run(fleet)), f", {size:,} hosts")
             results += by_size[size]
     if len(by_size) > 1:
         _print_growth(by_size)
@@ -109,7 +109,7 @@ def _row(result: Result) -> str:
 def _print_growth(by_size: dict[int, list[Result]]) -> None:
     print(f"\n{'HOW COST GROWS, BY HOSTS':36}", *(f"{size:>12,}" for size in by_size), f"{'GROWTH':>10}")
     for results in zip(*by_size.values(), strict=True):
-        figures = (f"{each.measured:.4g} {each.unit}".rjust(12) for each in results)
+        figures = (f"{result.measured:.4g} {result.unit}".rjust(12) for result in results)
         growth = f"x {results[-1].measured / results[0].measured:.3g}" if results[0].measured else ""
         print(f"{results[0].what:36}", *figures, f"{growth:>10}")
 

@@ -25,7 +25,8 @@ def four_of_sixteen(bench: Bench) -> Iterator[Result]:
     ids = [f"GPU-{number:036}" for number in range(16)]
     info = InstanceInfo(
         accelerators=[
-            pb.Accelerator(id=each, vendor="nvidia", name="A100", allocatable=True) for each in ids
+            pb.Accelerator(id=accelerator_id, vendor="nvidia", name="A100", allocatable=True)
+            for accelerator_id in ids
         ],
         links=[
             pb.Link(type=link, accelerator_ids=ids[start : start + size])
@@ -34,9 +35,9 @@ def four_of_sixteen(bench: Bench) -> Iterator[Result]:
         ],
     )
     instance, request = Instance(info=info), GpuRequest(spec="A100:4")
-    for each in ids:
-        instance.usage.accelerators.add(accelerator_id=each)
-    if [each.id for each in choose(instance, request)] != ids[:4]:
+    for accelerator_id in ids:
+        instance.usage.accelerators.add(accelerator_id=accelerator_id)
+    if [accelerator.id for accelerator in choose(instance, request)] != ids[:4]:
         raise RuntimeError("The choice is not one switch's GPUs.")
     (bench.folder / "reply").write_text(",".join(ids[:4]))
     bare = bench.start(sys.executable, Path(__file__).with_name("bare_server.py"), bench.folder / "reply")

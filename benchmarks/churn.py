@@ -41,7 +41,7 @@ class Churn:
         names = ("replica a", "replica b") if database_url else ("inventory",)
         # Those that last the whole time.
         self.processes = {name: self._start("inventory", *database) for name in names}
-        self._servers = [each.said for each in self.processes.values()]
+        self._servers = [service.said for service in self.processes.values()]
         self.processes["gateway"] = self._start("gateway", "--server", self._servers[0])
         self._trees = {name: Tree(bench.folder / name) for name in ("joined", "local", "restarting")}
         for name, tree in self._trees.items():

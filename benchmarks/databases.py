@@ -51,7 +51,7 @@ def postgresql(server_url: str) -> Iterator[Database]:
         rows = sql.SQL("SELECT count(*), sum(xmin::text::bigint) FROM {}")
         with psycopg.connect(url) as connection:
             tables = connection.execute("SELECT relname FROM pg_stat_user_tables ORDER BY 1").fetchall()
-            return [connection.execute(rows.format(sql.Identifier(*each))).fetchone() for each in tables]
+            return [connection.execute(rows.format(sql.Identifier(*table))).fetchone() for table in tables]
 
     with psycopg.connect(server_url, autocommit=True) as connection:
         connection.execute(f"CREATE DATABASE {name}")

@@ -71,8 +71,8 @@ class LargeFleet:
         self.kill_inventory()
         databases.fill(self.database.url, self._state_dir, list(self._instances()))
         self._shims = [self._start_shims(first) for first in range(1, size + 1, _SHIMS_A_PROCESS)]
-        for each in self._shims:
-            each.wait_for("(serving)")
+        for shims in self._shims:
+            shims.wait_for("(serving)")
         self.sweep = self._bare_sweep()
         self.client = bench.stack.enter_context(
             Client(self._address, state_dir=self._state_dir, token="", timeout=120)
@@ -96,9 +96,9 @@ class LargeFleet:
 
         The stored status says nothing here, as it is `online` all along.
         """
-        earlier = [len(re.findall(ALL_WATCHED, each.log.read_text())) for each in self._shims]
+        earlier = [len(re.findall(ALL_WATCHED, shims.log.read_text())) for shims in self._shims]
         yield
-        last = [each.wait_for(ALL_WATCHED, skip) for each, skip in zip(self._shims, earlier, strict=True)]
+        last = [shims.wait_for(ALL_WATCHED, skip) for shims, skip in zip(self._shims, earlier, strict=True)]
         hosts, reason = [Host(int(number)) for number in last], uuid.uuid4().hex
         for host in hosts:
             self.cordon(host, reason)
@@ -153,12 +153,12 @@ class LargeFleet:
     def frozen(self) -> Iterator[None]:
         """The shims' connections stay open, and the kernel still accepts new ones."""
         try:
-            for each in self._shims:
-                each.process.send_signal(signal.SIGSTOP)
+            for shims in self._shims:
+                shims.process.send_signal(signal.SIGSTOP)
             yield
         finally:
-            for each in self._shims:
-                each.process.send_signal(signal.SIGCONT)
+            for shims in self._shims:
+                shims.process.send_signal(signal.SIGCONT)
 
     @contextlib.contextmanager
     def http_get(self, path: str) -> Iterator[http.client.HTTPResponse]:
@@ -215,8 +215,8 @@ class LargeFleet:
 
     def wait_until_shims_rest(self) -> None:
         """Closing thousands of connections keeps them busy for a moment."""
-        processes = [psutil.Process(each.pid) for each in self._shims]
-        wait_until(lambda: all(each.cpu_percent(0.1) <= 10 for each in processes))
+        processes = [psutil.Process(shims.pid) for shims in self._shims]
+        wait_until(lambda: all(process.cpu_percent(0.1) <= 10 for process in processes))
 
 
 def _step(data: bytes) -> Any:

@@ -63,5 +63,7 @@ def _listing(bench: Bench) -> Callable[[str, str], bytes]:
 def _fleet(bench: Bench, hosts: int) -> ListInstancesResponse:
     with Client(bench.inventory()) as client:
         bench.start(GPUFLEET, "simulate", "--hosts", str(hosts), until="(Simulating)")
-        wait_until(lambda: sum(len(each.info.accelerators) for each in client.list_instances()) == 8 * hosts)
+        wait_until(
+            lambda: sum(len(instance.info.accelerators) for instance in client.list_instances()) == 8 * hosts
+        )
         return ListInstancesResponse(instances=client.list_instances())

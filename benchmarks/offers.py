@@ -59,6 +59,6 @@ def _instances(folder: Path) -> Iterator[Instance]:
         instance.kubernetes.schedulable = chance.random() > 0.02
         instance.info.cpu_count, memory_gib = chance.choice([(96, 768), (128, 1024), (224, 2048)])
         instance.info.memory_mib = memory_gib * 1000 + chance.randrange(32)
-        for each in chance.sample(list(instance.info.accelerators), chance.randrange(9)):
-            instance.usage.accelerators.add(accelerator_id=each.id).holders.add(name="train")
+        for accelerator in chance.sample(list(instance.info.accelerators), chance.randrange(9)):
+            instance.usage.accelerators.add(accelerator_id=accelerator.id).holders.add(name="train")
         yield instance

@@ -68,7 +68,7 @@ def restart(fleet: LargeFleet) -> Iterator[Result]:
         fleet.start_inventory()
         instances = fleet.client.list_instances()
         first, first_listed = next(instances), time.monotonic() - start
-        if sum(len(each.info.accelerators) for each in (first, *instances)) != 8 * len(fleet.hosts):
+        if sum(len(instance.info.accelerators) for instance in (first, *instances)) != 8 * len(fleet.hosts):
             raise RuntimeError("The first listing after a restart lacks stored facts.")
         listed = time.monotonic() - start
     reconnected = time.monotonic() - start

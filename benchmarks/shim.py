@@ -46,7 +46,7 @@ def at_rest(bench: Bench) -> Iterator[Result]:
     cpu = sum(process.cpu_times()[:4]) - cpu_before
     if runs.read_text() == runs_before:
         raise RuntimeError("No probe ran while the shim was measured.")
-    memory = [each.memory_info().rss / 2**20 for each in (process, baseline)]
+    memory = [measured.memory_info().rss / 2**20 for measured in (process, baseline)]
     yield Result("Shim at rest, memory", memory[0], memory[1], "import grpc", "MiB", 1.75)
     yield Result("Shim at rest, CPU with its probes", cpu, REST_SECONDS, "one core", "s", 0.005)
 

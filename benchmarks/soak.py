@@ -60,18 +60,20 @@ def main(minutes: int, cold: bool) -> None:
             for database, fleet in fleets.items()
             for name, service in fleet.processes.items()
         }
-        rounds = ({name: Use.of(each) for name, each in services.items()} for _ in _play(*fleets.values()))
+        rounds = (
+            {name: Use.of(service) for name, service in services.items()} for _ in _play(*fleets.values())
+        )
         for fleet in () if cold else fleets.values():
             fleet.fill_removals()
         use_before = _medians(list(itertools.islice(rounds, 10 if cold else _WARM_UP_ROUNDS)))
-        heap_before = {name: Heap.of(each) for name, each in services.items()}
+        heap_before = {name: Heap.of(service) for name, service in services.items()}
         made_before = {name: fleet.allocations_made for name, fleet in fleets.items()}
         start, samples = time.monotonic(), []
         while time.monotonic() < start + 60 * minutes:
             samples.append(next(rounds))
             if len(samples) % _ROUNDS_A_SAMPLE == 0:
                 _compare(f"After {len(samples)} rounds", use_before, _medians(samples), _USE_MARGIN)
-        heap = {name: Heap.of(each) for name, each in services.items()}
+        heap = {name: Heap.of(service) for name, service in services.items()}
         heap_margin = Heap(int(_OBJECTS_MARGIN_A_ROUND * len(samples)), _MALLOC_MARGIN_MB)
         made = {name: fleet.allocations_made - made_before[name] for name, fleet in fleets.items()}
         print(f"\nAllocations made, which half the rounds must: {made}")
@@ -109,7 +111,7 @@ def _play(*fleets: Churn) -> Iterator[None]:
 def _medians(samples: list[dict[str, Use]]) -> dict[str, Use]:
     latest = samples[-_ROUNDS_A_SAMPLE:]
     return {
-        name: Use(*map(statistics.median, zip(*(each[name] for each in latest), strict=True)))
+        name: Use(*map(statistics.median, zip(*(sample[name] for sample in latest), strict=True)))
         for name in latest[0]
     }
 

@@ -354,7 +354,7 @@ class Client:
         """`project` has one service with one replica."""
         request = _projects.RunContainerRequest(project=project, owner=owner, origin=_origin(), detach=detach)
         replies = self._connection.stream(request, _projects.RunContainerResponse)
-        return must_be_iterated("run_container", (each.progress for each in replies))
+        return must_be_iterated("run_container", (reply.progress for reply in replies))
 
     def remove_project(
         self,

@@ -29,14 +29,14 @@ class Wish:
     @property
     def is_for_nodes(self) -> bool:
         """Render nodes are AMD's or Intel's, whichever vendor the rest of the service names."""
-        return any(each.startswith("/") for each in self.ids)
+        return any(device_id.startswith("/") for device_id in self.ids)
 
 
 def by_ids(node: Node, vendor: str, names: list[str]) -> Wish:
-    ids = tuple(dict.fromkeys(each.strip() for name in names for each in name.split(",")))
-    if any(re.fullmatch(r"[0-9]+:[0-9]+", each) for each in ids):
+    ids = tuple(dict.fromkeys(part.strip() for name in names for part in name.split(",")))
+    if any(re.fullmatch(r"[0-9]+:[0-9]+", device_id) for device_id in ids):
         raise node.place.error("Name a MIG slice by its UUID, which `gpufleet host show` lists.")
-    if not all(re.fullmatch(r"[!-~]{1,200}", each) for each in ids):
+    if not all(re.fullmatch(r"[!-~]{1,200}", device_id) for device_id in ids):
         raise node.expected("GPU ids or indexes")
     return Wish(node, vendor, ids=() if "all" in ids else ids)
 
@@ -77,8 +77,8 @@ def _union(first: Wish, second: Wish) -> Wish:
 def _narrowed(wish: Wish | None, x_gpu: Node) -> GpuClaim:
     spec = _spec(x_gpu)
     parts = spelt(x_gpu).replace(" ", "").split(":")
-    kind = [each for each in parts if parse_gpu(each) != GpuSpec(count=spec.count)]
-    count = next((each for each in parts if each not in kind), "")
+    kind = [part for part in parts if parse_gpu(part) != GpuSpec(count=spec.count)]
+    count = next((part for part in parts if part not in kind), "")
     if wish is None:
         return GpuClaim(request=GpuRequest(spec=":".join(parts)), capabilities=["gpu"])
     if spec.vendor and wish.vendor not in ("", spec.vendor):

@@ -52,11 +52,11 @@ def _healthcheck(node: Node) -> Json:
 
 
 def _tmpfs(node: Node) -> dict[str, str]:
-    return {target: options for target, _, options in (each.partition(":") for each in texts(node))}
+    return {target: options for target, _, options in (item.partition(":") for item in texts(node))}
 
 
 def _capabilities(node: Node) -> list[str]:
-    names = {each.upper().removeprefix("CAP_") for each in texts(node)}
+    names = {item.upper().removeprefix("CAP_") for item in texts(node)}
     return sorted(name if name == "ALL" else f"CAP_{name}" for name in names)
 
 

@@ -58,7 +58,9 @@ def _dependency(name: str, node: Node) -> Dependency:
 
 
 def refuse_circles(services: Collection[Service], nodes: Fields) -> None:
-    graph = {service.name: [each.service for each in service.dependencies] for service in services}
+    graph = {
+        service.name: [dependency.service for dependency in service.dependencies] for service in services
+    }
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:

@@ -48,8 +48,8 @@ class Devices:
     companions: list[Node] = field(default_factory=list)
 
     def host_config(self) -> Json:
-        paths = [each for each in self.passed if each["PathOnHost"].startswith("/")]
-        names = [each["PathOnHost"] for each in self.passed if not each["PathOnHost"].startswith("/")]
+        paths = [device for device in self.passed if device["PathOnHost"].startswith("/")]
+        names = [device["PathOnHost"] for device in self.passed if not device["PathOnHost"].startswith("/")]
         return {"Devices": paths, "DeviceRequests": [{"Driver": "cdi", "DeviceIDs": names}] if names else []}
 
     def completed(self, wishes: list[Wish]) -> list[Wish]:

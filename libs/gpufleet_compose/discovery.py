@@ -34,7 +34,7 @@ def open_context(
 
 
 def listed(variables: Mapping[str, str], name: str, separator: str = ",") -> list[str]:
-    return [each.strip() for each in variables.get(name, "").split(separator) if each.strip()]
+    return [piece.strip() for piece in variables.get(name, "").split(separator) if piece.strip()]
 
 
 def project_name(chosen: str | None, documents: list[Node], context: Context) -> str:
@@ -42,7 +42,9 @@ def project_name(chosen: str | None, documents: list[Node], context: Context) ->
         if chosen != _normalized(chosen) or len(chosen) > MAX_NAME_LENGTH:
             raise FailedPreconditionError(f"The project's name must be {_NAME_RULE}.")
         return chosen
-    written = [interpolated(node, context) for each in documents if (node := entries(each).get("name"))]
+    written = [
+        interpolated(node, context) for document in documents if (node := entries(document).get("name"))
+    ]
     folder = context.path(Node(".", documents[0].place))
     names = [folder.name, *(spelt(node) for node in written if node.value)]
     name = _normalized(names[-1])

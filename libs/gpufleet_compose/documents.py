@@ -46,7 +46,7 @@ class _Extender:
         if not (section := entries(document).get("services")):
             return document
         services = {
-            name: self._service(each, entries(section), ()) for name, each in entries(section).items()
+            name: self._service(child, entries(section), ()) for name, child in entries(section).items()
         }
         return replace(document, value=entries(document) | {"services": replace(section, value=services)})
 
@@ -80,7 +80,7 @@ class _Extender:
 
 def _size(node: Node) -> int:
     if isinstance(node.value, dict):
-        return VALUE_BYTES + sum(len(key) + _size(each) for key, each in node.value.items())
+        return VALUE_BYTES + sum(len(key) + _size(child) for key, child in node.value.items())
     if isinstance(node.value, list):
         return VALUE_BYTES + sum(map(_size, node.value))
     return VALUE_BYTES + len(str(node.value))

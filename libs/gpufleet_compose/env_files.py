@@ -62,9 +62,9 @@ def _end_of_comments(content: str, start: int) -> int:
 
 def _template(statement: re.Match[str]) -> str | None:
     if statement["single"] is not None:
-        return _ESCAPE.sub(lambda each: "'" if each[1] == "'" else each[0], statement["single"]).replace(
-            "$", "$$"
-        )
+        return _ESCAPE.sub(
+            lambda escape: "'" if escape[1] == "'" else escape[0], statement["single"]
+        ).replace("$", "$$")
     if statement["double"] is not None:
         return _ESCAPE.sub(_unescaped, statement["double"])
     return statement["bare"] and statement["bare"].partition(" #")[0].rstrip()

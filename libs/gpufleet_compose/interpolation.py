@@ -19,9 +19,9 @@ _BRACE = re.compile(r"[{}]")
 def interpolated(node: Node, context: Context) -> Node:
     context.spend(node.place, VALUE_BYTES + len(node.key.written if node.key else ""))
     if isinstance(node.value, dict):
-        return replace(node, value={name: interpolated(each, context) for name, each in node.value.items()})
+        return replace(node, value={name: interpolated(child, context) for name, child in node.value.items()})
     if isinstance(node.value, list):
-        return replace(node, value=[interpolated(each, context) for each in node.value])
+        return replace(node, value=[interpolated(child, context) for child in node.value])
     if isinstance(node.value, str):
         return replace(node, value=substitute(node.value, node.place, context.variables, context))
     return node

@@ -28,7 +28,7 @@ _OR_UNLIMITED = integer(-1)
 
 
 def _ulimits(node: Node) -> list[Json]:
-    return [_ulimit(name, each) for name, each in sorted(fields(node, _ULIMITS.split()).items())]
+    return [_ulimit(name, child) for name, child in sorted(fields(node, _ULIMITS.split()).items())]
 
 
 def _ulimit(name: str, node: Node) -> Json:

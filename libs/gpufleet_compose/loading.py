@@ -83,7 +83,7 @@ def _project(name: str, document: Node, profiles: Collection[str], context: Cont
 
 def _enabled(nodes: Fields, chosen: Collection[str], section: Node, context: Context) -> Fields:
     profiles = {name: texts(entries(node).get("profiles")) for name, node in nodes.items()}
-    known = {profile for each in profiles.values() for profile in each}
+    known = {profile for wanted_by in profiles.values() for profile in wanted_by}
     for unknown in sorted(set(chosen) - known - {"*"}):
         context.warn(
             key_place(section), f"A chosen profile has no service. {suggestion(unknown, known)}".strip()

@@ -21,8 +21,8 @@ def merged(base: Node, over: Node, trail: Trail = ()) -> Node:
         return over
     if isinstance(base.value, dict) and isinstance(over.value, dict):
         laid = {
-            key: merged(base.value[key], each, (*trail, key)) if key in base.value else each
-            for key, each in over.value.items()
+            key: merged(base.value[key], child, (*trail, key)) if key in base.value else child
+            for key, child in over.value.items()
         }
         return replace(over, value=base.value | laid)
     if isinstance(base.value, list) and isinstance(over.value, list):
@@ -33,16 +33,16 @@ def merged(base: Node, over: Node, trail: Trail = ()) -> Node:
 def settled(node: Node) -> Node:
     """Without its tags, and without what `!reset` took out."""
     if isinstance(node.value, dict):
-        kept = {key: settled(each) for key, each in node.value.items() if each.tag != RESET}
+        kept = {key: settled(child) for key, child in node.value.items() if child.tag != RESET}
         return replace(node, value=kept, tag="")
     if isinstance(node.value, list):
-        return replace(node, value=[settled(each) for each in node.value if each.tag != RESET], tag="")
+        return replace(node, value=[settled(child) for child in node.value if child.tag != RESET], tag="")
     return replace(node, tag="") if node.tag else node
 
 
 def _is_replaced(base: Node, over: Node, within: Trail) -> bool:
     if within == ("logging",):
-        drivers = [each.value.get("driver") for each in (base, over) if isinstance(each.value, dict)]
+        drivers = [side.value.get("driver") for side in (base, over) if isinstance(side.value, dict)]
         return len({str(driver.value) for driver in drivers if driver}) > 1
     is_entry = len(within) == 2 and within[0] in _EMPTY_IS_A_VALUE
     return is_entry or within in _REPLACED_WHOLE or (len(within) == 1 and within[0].startswith("x-"))

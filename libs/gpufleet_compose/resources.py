@@ -28,9 +28,9 @@ _RESERVED_LABELS = ("gpufleet.", "com.docker.compose.")
 
 
 def labels(node: Node) -> dict[str, str]:
-    for name, each in entries(node).items():
+    for name, child in entries(node).items():
         if name.startswith(_RESERVED_LABELS):
-            raise key_place(each).error(
+            raise key_place(child).error(
                 f"Labels that start with {' or '.join(_RESERVED_LABELS)} are reserved. Rename it."
             )
     return text_map(node)

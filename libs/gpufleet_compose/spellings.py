@@ -37,7 +37,7 @@ def _dependencies(node: Node) -> Node:
     if isinstance(node.value, dict):
         return node
     defaults = {"condition": Node("service_started", node.place), "required": Node(True, node.place)}
-    return replace(node, value={name: replace(each, value=defaults) for name, each in _names(node).items()})
+    return replace(node, value={name: replace(child, value=defaults) for name, child in _names(node).items()})
 
 
 def _hosts(node: Node) -> Node:
@@ -68,14 +68,14 @@ def assignments(node: Node) -> Node:
 def unified(document: Node) -> Node:
     sections = dict(entries(document))
     for section in sections.keys() & {"services", "networks", "volumes"}:
-        members = {name: _member(each) for name, each in entries(sections[section]).items()}
+        members = {name: _member(child) for name, child in entries(sections[section]).items()}
         sections[section] = replace(sections[section], value=members)
     return replace(document, value=sections)
 
 
 def _member(node: Node) -> Node:
     shaped = {
-        key: _SHAPES[key](each) if key in _SHAPES and each.value is not None else each
-        for key, each in entries(node).items()
+        key: _SHAPES[key](child) if key in _SHAPES and child.value is not None else child
+        for key, child in entries(node).items()
     }
     return replace(node, value=shaped)

@@ -110,7 +110,7 @@ def texts(node: Node | None) -> list[str]:
 
 
 def text_map(node: Node | None) -> dict[str, str]:
-    return {name: "" if each.value is None else text(each) for name, each in entries(node).items()}
+    return {name: "" if child.value is None else text(child) for name, child in entries(node).items()}
 
 
 def flag(node: Node) -> bool:

@@ -83,7 +83,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _check_depth(document: Any) -> None:
     level = [document] if isinstance(document, dict | list) else []
     for _ in range(MAX_DEPTH + 1):
-        children = (each.values() if type(each) is dict else each for each in level)
+        children = (parent.values() if type(parent) is dict else parent for parent in level)
         level = [child for values in children for child in values if type(child) in (dict, list)]
     if level:
         raise RecursionError

@@ -74,7 +74,7 @@ class Platform(NamedTuple):
 
 
 def platform_of(card: Accelerator, info: InstanceInfo) -> Platform:
-    driver = next((each for each in info.drivers if each.vendor == card.vendor), GpuDriver())
+    driver = next((driver for driver in info.drivers if driver.vendor == card.vendor), GpuDriver())
     return Platform(
         card.vendor,
         card.name,
@@ -88,6 +88,6 @@ def platform_of(card: Accelerator, info: InstanceInfo) -> Platform:
 
 def cards(info: InstanceInfo) -> list[Accelerator]:
     """Each card once, however it is split, without a display's integrated GPU."""
-    for_work = [each for each in info.accelerators if each.allocatable or not each.integrated]
-    whole = [each for each in for_work if not (each.parent_id or (each.profile and each.vendor == NVIDIA))]
-    return list({(each.profile and each.pci_address) or each.id: each for each in whole or for_work}.values())
+    for_work = [gpu for gpu in info.accelerators if gpu.allocatable or not gpu.integrated]
+    whole = [gpu for gpu in for_work if not (gpu.parent_id or (gpu.profile and gpu.vendor == NVIDIA))]
+    return list({(gpu.profile and gpu.pci_address) or gpu.id: gpu for gpu in whole or for_work}.values())

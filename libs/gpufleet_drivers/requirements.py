@@ -54,7 +54,7 @@ def of_environment(variables: Mapping[str, str]) -> list[str]:
 def check(platform: Platform, expressions: Sequence[str]) -> Verdict:
     """What the hook would say: RUNS, CANNOT or UNKNOWN."""
     try:
-        outcomes = {each: _holds(each, platform) for each in expressions}
+        outcomes = {expression: _holds(expression, platform) for expression in expressions}
     except _MalformedError:
         reason = "an NVIDIA_REQUIRE_* variable is malformed, where a term is like `cuda>=12.8`"
         return Verdict(Fit.CANNOT, reason)
@@ -73,8 +73,8 @@ def judge(platform: Platform, expressions: Sequence[str]) -> Verdict:
     if platform.vendor != NVIDIA:
         return cuda.NOT_NVIDIA if expressions else Verdict(Fit.RUNS, "it requires nothing")
     verdict = check(platform, expressions)
-    minimums = (each for each in _terms(expressions) if each.key == "cuda" and each.sign == ">=")
-    built_with = max((numbers(each.value) for each in minimums), default=())
+    minimums = (term for term in _terms(expressions) if term.key == "cuda" and term.sign == ">=")
+    built_with = max((numbers(term.value) for term in minimums), default=())
     if built_with in tables.least_drivers() and (limit := cuda.too_new_for_card(platform, built_with)):
         return limit
     if verdict.fit is not Fit.RUNS and built_with > max(platform.cuda, *tables.least_drivers()):
@@ -108,7 +108,12 @@ def _term(text: str) -> _Term:
 
 
 def _terms(expressions: Sequence[str]) -> Iterator[_Term]:
-    return (_term(text) for each in expressions for text in re.split("[ ,]", each) if _TERM.fullmatch(text))
+    return (
+        _term(text)
+        for expression in expressions
+        for text in re.split("[ ,]", expression)
+        if _TERM.fullmatch(text)
+    )
 
 
 def _term_holds(term: _Term, platform: Platform) -> bool | None:
@@ -147,13 +152,13 @@ def _found(expression: str, platform: Platform) -> str:
 
 
 def _least_driver(platform: Platform, expressions: Sequence[str]) -> str:
-    floors = (each.value for each in _terms(expressions) if each.key == "driver" and each.sign in (">=", "="))
+    floors = (term.value for term in _terms(expressions) if term.key == "driver" and term.sign in (">=", "="))
     named = list(dict.fromkeys(floors))[:_MAX_NAMED_DRIVERS]
     for driver in sorted([*tables.least_drivers().values(), *named], key=numbers):
         upgraded = platform._replace(driver=driver, reported_cuda="", wsl=False)
         try:
             if numbers(driver) > numbers(platform.driver) and all(
-                _holds(each, upgraded) for each in expressions
+                _holds(expression, upgraded) for expression in expressions
             ):
                 return platform.upgrade_to(driver)
         except _MalformedError:

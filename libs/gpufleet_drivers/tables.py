@@ -59,10 +59,10 @@ def has_forward_compatibility(driver: Version, cuda: Version) -> bool:
 
 
 def architecture(capability: str, model: str) -> Architecture | None:
-    known = (Architecture(**each) for each in _data()["architectures"])
+    known = (Architecture(**row) for row in _data()["architectures"])
     if version := numbers(capability):
-        return next((each for each in known if numbers(each.first) <= version < numbers(each.below)), None)
-    return next((each for each in known if model in each.models), None)
+        return next((row for row in known if numbers(row.first) <= version < numbers(row.below)), None)
+    return next((row for row in known if model in row.models), None)
 
 
 def end_of_life(driver: Version, today: date) -> str | None:
@@ -72,7 +72,7 @@ def end_of_life(driver: Version, today: date) -> str | None:
     branch, months = driver[0], _data()["end_of_life"]
     if month := months.get(str(branch)):
         return f"Branch R{branch} reached its end of life in {month}." if month < f"{today:%Y-%m}" else None
-    branches = [numbers(each)[0] for each in least_drivers().values()]
+    branches = [numbers(driver)[0] for driver in least_drivers().values()]
     if branch < max(branches):
         return f"Branch R{branch} is past its end of life: newer branches have replaced it."
     return None

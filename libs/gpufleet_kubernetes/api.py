@@ -57,7 +57,7 @@ class Api:
             document = self._parse(page)
             if "items" not in document:
                 raise self._not_kubernetes()
-            pairs = ((fields.name_of(each), keep(each)) for each in fields.entries(document, "items"))
+            pairs = ((fields.name_of(item), keep(item)) for item in fields.entries(document, "items"))
             return {name: kept for name, kept in pairs if name and kept}, fields.section(document, "metadata")
 
         path = await self._path(kind)
@@ -105,10 +105,10 @@ class Api:
             return f"api/v1/{kind}"
         async with self._get(_DRA_GROUP, kind, {}, ANSWER_SECONDS) as response:
             served = [
-                each.get("version")
-                for each in fields.entries(self._parse(await response.aread()), "versions")
+                entry.get("version")
+                for entry in fields.entries(self._parse(await response.aread()), "versions")
             ]
-        if version := next((each for each in _DRA_VERSIONS if each in served), None):
+        if version := next((version for version in _DRA_VERSIONS if version in served), None):
             return f"{_DRA_GROUP}/{version}/{kind}"
         raise self._refusal(kind, HTTPStatus.NOT_FOUND, {})
 

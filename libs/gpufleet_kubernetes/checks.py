@@ -23,9 +23,9 @@ def findings(
             missing = problems.gpu_resource_missing(pool.resource.name)
             found.report(problems.gpu_resource_unread(unread[0]) if unread else missing)
     is_unknown = {
-        "model": any(not each.name for each in hardware.accelerators),
+        "model": any(not accelerator.name for accelerator in hardware.accelerators),
         "number": not all(pool.is_counted for pool in hardware.pools),
-        "memory": any(not each.nominal_memory_gb for each in hardware.accelerators),
+        "memory": any(not accelerator.nominal_memory_gb for accelerator in hardware.accelerators),
         "driver version": vendor in ("nvidia", "amd") and not (driver and driver.version),
     }
     unknown = [what for what, holds in is_unknown.items() if holds]

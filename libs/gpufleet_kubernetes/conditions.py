@@ -36,7 +36,7 @@ _HEALTH_CHECK = re.compile(r"(?i)health(?:check)?$")
 def of(node: Object) -> list[dict[str, str]]:
     """Without their times and messages, which change while the condition does not."""
     conditions = map(fields.texts, fields.entries(fields.section(node, "status"), "conditions"))
-    return [{key: each.get(key, "") for key in ("type", "status", "reason")} for each in conditions]
+    return [{key: condition.get(key, "") for key in ("type", "status", "reason")} for condition in conditions]
 
 
 def is_fault(condition: Mapping[str, str]) -> bool:

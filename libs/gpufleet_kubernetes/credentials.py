@@ -53,7 +53,7 @@ def authenticate(config: SingleConfig, user: User, tls: ssl.SSLContext) -> dict[
 
 def _run(plugin: UserExec, config: SingleConfig) -> Object:
     request = {"apiVersion": plugin.apiVersion, "kind": "ExecCredential", "spec": {"interactive": False}}
-    variables = {each.name: each.value for each in plugin.env or ()}
+    variables = {variable.name: variable.value for variable in plugin.env or ()}
     command = str(config.abs_file(plugin.command)) if os.sep in plugin.command else plugin.command
     try:
         done = subprocess.run(

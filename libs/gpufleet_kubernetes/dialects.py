@@ -59,8 +59,8 @@ def describe(labels: Labels, vendor: str, *, is_main: bool) -> list[Description]
     found += _karpenter(labels, vendor, is_main)
     found += (Description(*_named(labels.get(key), vendor)) for key in _NAME_ONLY if is_main)
     merged = Description()
-    for each in found:
-        merged = merged.filled_from(each)
+    for model in found:
+        merged = merged.filled_from(model)
     return [merged]
 
 
@@ -148,7 +148,7 @@ def _gfd_version(labels: Labels, prefix: str) -> str | None:
         [f"{prefix}.{part}" for part in ("major", "minor", "rev")],
     )
     versions = (".".join(labels.get(key, "") for key in keys).rstrip(".") for keys in spellings)
-    return next((each for each in versions if re.fullmatch(r"[0-9]+(\.[0-9]+)+", each)), None)
+    return next((version for version in versions if re.fullmatch(r"[0-9]+(\.[0-9]+)+", version)), None)
 
 
 def _cloud_name(product: str | None) -> Description:
@@ -169,7 +169,9 @@ def _amd(labels: Labels) -> Iterator[Description]:
     def paired(choices: dict[str, int | None], model: str) -> str | None:
         if choices is models:
             return model or None
-        alike = [each for each, count in choices.items() if len(choices) == 1 or count == models.get(model)]
+        alike = [
+            choice for choice, count in choices.items() if len(choices) == 1 or count == models.get(model)
+        ]
         return alike[0] if len(alike) == 1 else None
 
     for model in models or [""]:

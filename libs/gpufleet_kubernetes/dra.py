@@ -43,13 +43,13 @@ def claim_of(item: Object) -> ResourceClaim | None:
     status = fields.section(item, "status")
     results = map(fields.texts, fields.entries(fields.section(status, "allocation", "devices"), "results"))
     devices = tuple(
-        (each["driver"], each.get("pool", ""), each.get("device", ""))
-        for each in results
-        if each.get("driver") in VENDORS and each.get("adminAccess") != "true"
+        (result["driver"], result.get("pool", ""), result.get("device", ""))
+        for result in results
+        if result.get("driver") in VENDORS and result.get("adminAccess") != "true"
     )
     metadata = fields.section(item, "metadata")
-    users = ({**metadata, "name": each.get("name")} for each in fields.entries(status, "reservedFor"))
-    holders = tuple(fields.name_of({"metadata": each}) for each in users) or (fields.name_of(item),)
+    users = ({**metadata, "name": consumer.get("name")} for consumer in fields.entries(status, "reservedFor"))
+    holders = tuple(fields.name_of({"metadata": user}) for user in users) or (fields.name_of(item),)
     return ResourceClaim(holders, devices) if devices else None
 
 
@@ -65,17 +65,20 @@ def by_node(
         for device in claim.devices:
             holders[device] += claim.holders
     pools = defaultdict(list)
-    for each in slices:
-        if each.node in nodes:
-            pools[each.node, each.driver, each.pool].append(each)
+    for resource_slice in slices:
+        if resource_slice.node in nodes:
+            pools[resource_slice.node, resource_slice.driver, resource_slice.pool].append(resource_slice)
     found: dict[str, Published] = {}
     for (node, driver, _), pool in sorted(pools.items()):
         # While a driver replaces its slices, those of the last generation are still there.
-        newest = max(each.generation for each in pool)
-        current = [each for each in pool if each.generation == newest]
+        newest = max(resource_slice.generation for resource_slice in pool)
+        current = [resource_slice for resource_slice in pool if resource_slice.generation == newest]
         own = found.setdefault(node, Published(is_use_known=claims is not None, why_unknown=why_unknown))
         own.devices.setdefault(driver, []).extend(_devices(current, holders))
-        own.gpu_driver = next((each.gpu_driver for each in current if each.gpu_driver), own.gpu_driver)
+        own.gpu_driver = next(
+            (resource_slice.gpu_driver for resource_slice in current if resource_slice.gpu_driver),
+            own.gpu_driver,
+        )
     return found
 
 
@@ -85,17 +88,19 @@ def _devices(pool: list[Slice], holders: _Holders) -> Iterator[Device]:
         replace(
             entry, device=replace(entry.device, holders=_unique(holders.get((driver, pool_name, name), [])))
         )
-        for name, entry in {entry.name: entry for each in pool for entry in each.entries}.items()
+        for name, entry in {
+            entry.name: entry for resource_slice in pool for entry in resource_slice.entries
+        }.items()
     ]
     entries.sort(key=lambda entry: (len(entry.name), entry.name))
-    counters = {key: amount for each in pool for key, amount in each.counters.items()}
+    counters = {key: amount for resource_slice in pool for key, amount in resource_slice.counters.items()}
     chosen = _disjoint(entries, counters)
     whole = {
-        each.card: each.device
-        for each in entries
-        if not (each.device.model.profile or each.device.is_for_vms)
+        candidate.card: candidate.device
+        for candidate in entries
+        if not (candidate.device.model.profile or candidate.device.is_for_vms)
     }
-    for entry in (each for each in entries if each.name in chosen):
+    for entry in (candidate for candidate in entries if candidate.name in chosen):
         model = entry.device.model
         if model.profile and entry.card and VENDORS[driver] == "nvidia":
             unlisted = Device(f"{driver}/{entry.card[:63]}", Description(model.product, model.name))

@@ -18,7 +18,7 @@ def section(value: object, *keys: str) -> Object:
 
 def entries(parent: Object, key: str) -> list[Object]:
     value = parent.get(key)
-    return [each for each in value if isinstance(each, Mapping)] if isinstance(value, list) else []
+    return [item for item in value if isinstance(item, Mapping)] if isinstance(value, list) else []
 
 
 def text(value: object) -> str:
@@ -33,7 +33,7 @@ def text(value: object) -> str:
 
 def texts(value: Object) -> dict[str, str]:
     """Without the empty ones, which CoreWeave writes on nodes that have no GPU."""
-    return {text(key): spelt for key, each in value.items() if (spelt := text(each))}
+    return {text(key): spelt for key, item in value.items() if (spelt := text(item))}
 
 
 def name_of(item: Object) -> str:

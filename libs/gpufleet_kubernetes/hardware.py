@@ -44,11 +44,11 @@ def find(
     ]
     for driver, devices in published.devices.items():
         found += pools.of_driver(driver, devices, models) if slices.VENDORS[driver] == vendor else []
-    is_labelled = any(each.product or each.name or each.count for each in models)
+    is_labelled = any(model.product or model.name or model.count for model in models)
     if not (found or is_labelled or (vendor == "nvidia" and labels.get("nvidia.com/gpu.present") == "true")):
         return None
     is_for_vms = dialects.is_for_vms(labels, vendor)
-    labelled = sum(each.count or 0 for each in models)
+    labelled = sum(model.count or 0 for model in models)
     found = _merged(_without_retired(found, is_for_vms=is_for_vms), labelled)
     usual = resources.USUAL[vendor]
     if not found:
@@ -83,7 +83,9 @@ def _merged(found: list[Pool], labelled: int) -> list[Pool]:
 
 def _hardware(vendor: str, found: list[Pool], models: list[Description], labelled: int) -> Hardware:
     sliced = [pool for pool in found if pool.resource.sharing == api.SHARING_MIG_MIXED]
-    cards = list({each.card.id: each.card for pool in sliced for each in pool.named if each.card}.values())
+    cards = list(
+        {device.card.id: device.card for pool in sliced for device in pool.named if device.card}.values()
+    )
     unclaimed = max(0, labelled - len(cards) - sum(pool.count for pool in found if pool not in sliced))
     if sliced and not models[0].profile:
         cards += pools.numbered("nvidia.com/mig", models, unclaimed)
@@ -93,11 +95,11 @@ def _hardware(vendor: str, found: list[Pool], models: list[Description], labelle
     for pool in found:
         pool.list_devices(MAX_ACCELERATORS - len(accelerators))
         for device in pool.devices:
-            accelerators[device.id] = each = _accelerator(vendor, device)
-            each.allocatable = device.is_usable and not pool.is_for_vms
+            accelerators[device.id] = accelerator = _accelerator(vendor, device)
+            accelerator.allocatable = device.is_usable and not pool.is_for_vms
             # With several split cards, a device plugin does not tell which has which slices.
             if card := device.card or (cards[0] if len(cards) == 1 and pool in sliced else None):
-                each.parent_id = card.id
+                accelerator.parent_id = card.id
     return Hardware(list(accelerators.values()), found, len(cards) + sum(pool.count for pool in found))
 
 

@@ -28,7 +28,7 @@ _DRA_RETRY_FACTOR = 6
 _CONNECT_SECONDS = 20.0
 _HOLDING_PODS = {
     "fieldSelector": ",".join(
-        ["spec.nodeName!=", *(f"status.phase!={each}" for each in pods.FINISHED_PHASES)]
+        ["spec.nodeName!=", *(f"status.phase!={phase}" for phase in pods.FINISHED_PHASES)]
     )
 }
 
@@ -99,7 +99,11 @@ class Mirror:
         claims, resource_claims = self._pods.snapshot(), self._resource_claims.snapshot()
         why_no_pods, why_no_claims = self._pods.refusal, self._resource_claims.refusal
         all_slices = self._slices.snapshot() or []
-        self._changed_nodes |= {each.node for each in all_slices if (each.driver, each.pool) in pools}
+        self._changed_nodes |= {
+            resource_slice.node
+            for resource_slice in all_slices
+            if (resource_slice.driver, resource_slice.pool) in pools
+        }
         names, self._changed_nodes = self._nodes.keys() if is_complete else self._changed_nodes, set()
         changed = {name: self._nodes.get(name) for name in names}
 
@@ -130,8 +134,8 @@ class Mirror:
                 if self._nodes_version is None:
                     await self._list(api)
                 watches = [
-                    asyncio.create_task(each)
-                    for each in (
+                    asyncio.create_task(watch)
+                    for watch in (
                         self._watch_nodes(api),
                         self._pods.follow(api, LONGEST_RETRY_SECONDS),
                         self._slices.follow(api, LONGEST_RETRY_SECONDS * _DRA_RETRY_FACTOR),
@@ -167,8 +171,8 @@ class Mirror:
 
     async def _list(self, api: "Api") -> None:
         """What holds devices comes first, so that no busy node is ever reported as idle."""
-        for each in (self._pods, self._resource_claims, self._slices):
-            await each.load(api)
+        for watched in (self._pods, self._resource_claims, self._slices):
+            await watched.load(api)
         await self._list_nodes(api)
 
     async def _list_nodes(self, api: "Api") -> None:

@@ -58,7 +58,8 @@ def to_instance(
     amounts = _amounts(capacity, allocatable)
     found = dict(_hardware(amounts, labels, fields.section(node, "metadata", "annotations"), published))
     pools = sorted(
-        (pool for each in found.values() for pool in each.pools), key=lambda pool: pool.resource.name
+        (pool for found_hardware in found.values() for pool in found_hardware.pools),
+        key=lambda pool: pool.resource.name,
     )
     instance = Instance(status=INSTANCE_STATUS_ONLINE, info=_host(status, allocatable | capacity))
     own_taints = {*amounts, *(resources.USUAL[vendor] for vendor in found)}
@@ -73,13 +74,13 @@ def to_instance(
         general.append(problems.claims_unreadable(published.why_unknown))
     instance.kubernetes.resources.extend(pool.resource for pool in pools)
     unread = [
-        each
-        for each in sorted(allocatable)
-        if resources.is_unread(each) and quantities.count(allocatable[each])
+        resource_name
+        for resource_name in sorted(allocatable)
+        if resources.is_unread(resource_name) and quantities.count(allocatable[resource_name])
     ]
     vendors = [
-        checks.findings(name, vendor, each, _driver(vendor, labels, published), unread)
-        for vendor, each in found.items()
+        checks.findings(name, vendor, found_hardware, _driver(vendor, labels, published), unread)
+        for vendor, found_hardware in found.items()
     ]
     _fill(instance, vendors, general)
     limits.cap_text(instance.info)
@@ -94,7 +95,11 @@ def essentials(node: Object) -> Object:
         return {key: source[key] for key in keys if key in source}
 
     metadata, status = fields.section(node, "metadata"), fields.section(node, "status")
-    telling = [each for each in conditions.of(node) if each["type"] == "Ready" or conditions.is_fault(each)]
+    telling = [
+        condition
+        for condition in conditions.of(node)
+        if condition["type"] == "Ready" or conditions.is_fault(condition)
+    ]
     return {
         "metadata": part(metadata, "name", "labels")
         | {"annotations": part(fields.section(metadata, "annotations"), *hami.NODE_ANNOTATIONS)},
@@ -107,7 +112,7 @@ def _amounts(capacity: Mapping[str, str], allocatable: Mapping[str, str]) -> dic
     """A resource that a plugin no longer serves stays on the node as zero, and is left out."""
     amounts = {}
     for name in sorted(filter(resources.vendor_of, {*capacity, *allocatable}))[: limits.MAX_ACCELERATORS]:
-        total, healthy = (quantities.count(each.get(name, "")) or 0 for each in (capacity, allocatable))
+        total, healthy = (quantities.count(listed.get(name, "")) or 0 for listed in (capacity, allocatable))
         if (total or healthy) and len(name) < limits.MAX_NAME // 2:
             amounts[name] = Amount(max(total, healthy), healthy)
     return amounts
@@ -129,10 +134,12 @@ def _hardware(
 
 def _host(status: Object, capacity: Mapping[str, str]) -> InstanceInfo:
     system = fields.texts(fields.section(status, "nodeInfo"))
-    addresses = [fields.texts(each) for each in fields.entries(status, "addresses")]
-    ips = dict.fromkeys(filter(_is_ip, (each.get("address", "") for each in addresses)))
+    addresses = [fields.texts(entry) for entry in fields.entries(status, "addresses")]
+    ips = dict.fromkeys(filter(_is_ip, (address.get("address", "") for address in addresses)))
     return InstanceInfo(
-        hostname=next((each.get("address") for each in addresses if each.get("type") == "Hostname"), None),
+        hostname=next(
+            (address.get("address") for address in addresses if address.get("type") == "Hostname"), None
+        ),
         cpu_count=quantities.count(capacity.get("cpu", "")) or None,
         memory_mib=quantities.count(capacity.get("memory", ""), 2**20) or None,
         disk_mib=quantities.count(capacity.get("ephemeral-storage", ""), 2**20) or None,
@@ -156,14 +163,14 @@ def _note_faults(node: Object, noted: KubernetesNode, found: Collection[Hardware
     """A condition does not tell which accelerator is at fault, so all are out."""
     # On a node that never had an accelerator, a condition such as `GPUReady` is rightly False.
     faults = [
-        each
-        for each in conditions.of(node)
-        if conditions.is_fault(each) and (found or each["status"] == "True")
+        condition
+        for condition in conditions.of(node)
+        if conditions.is_fault(condition) and (found or condition["status"] == "True")
     ][:_MAX_LISTED]
-    noted.fault_conditions.extend(f"{each['type']}={each['status']}" for each in faults)
-    for accelerator in (each for own in found for each in own.accelerators):
+    noted.fault_conditions.extend(f"{fault['type']}={fault['status']}" for fault in faults)
+    for accelerator in (gpu for own in found for gpu in own.accelerators):
         accelerator.allocatable &= not faults
-    return [problems.gpu_fault_condition(fields.name_of(node), each) for each in faults]
+    return [problems.gpu_fault_condition(fields.name_of(node), fault) for fault in faults]
 
 
 def _note_use(
@@ -188,8 +195,8 @@ def _driver(vendor: str, labels: Labels, published: Published) -> GpuDriver | No
 def _malformed(labels: Labels, *amounts: Mapping[str, str]) -> list[str]:
     bad = {key: text for key, text in labels.items() if _NUMERIC_LABEL.fullmatch(key)}
     bad = {key: text for key, text in bad.items() if values.number(text) is None}
-    for each in amounts:
-        for name, text in each.items():
+    for listed in amounts:
+        for name, text in listed.items():
             is_read = name in ("cpu", "memory") or resources.vendor_of(name)
             if is_read and quantities.count(text, 2**20 if name == "memory" else 1) is None:
                 bad[name] = text

@@ -85,13 +85,13 @@ class Pool:
         """Sets `devices` and the resource's ids. In those, the healthy and the held come first."""
         resource = self.resource
         unnamed = numbered(resource.name, self.models, self.count)[len(self.named) :]
-        devices = {each.id: each for each in [*self.named, *unnamed][:limit]}
-        for number, each in enumerate(
-            sorted(devices.values(), key=lambda each: (not each.is_usable, not each.holders))
+        devices = {device.id: device for device in [*self.named, *unnamed][:limit]}
+        for number, ranked in enumerate(
+            sorted(devices.values(), key=lambda device: (not device.is_usable, not device.holders))
         ):
-            resource.accelerator_ids.append(each.id)
-            if each.is_usable and number * resource.replicas >= resource.allocatable:
-                devices[each.id] = replace(each, is_healthy=False)
+            resource.accelerator_ids.append(ranked.id)
+            if ranked.is_usable and number * resource.replicas >= resource.allocatable:
+                devices[ranked.id] = replace(ranked, is_healthy=False)
         self.devices = list(devices.values())
 
 
@@ -124,19 +124,19 @@ def of_driver(driver: str, devices: list[Device], models: list[Description]) -> 
     """The pools of a DRA driver: one for whole cards, one for each profile, and one for virtual machines."""
     is_nvidia = slices.VENDORS[driver] == "nvidia"
     by_kind = defaultdict(list)
-    for each in devices:
-        profile = each.model.profile
-        if each.is_for_vms:
+    for device in devices:
+        profile = device.model.profile
+        if device.is_for_vms:
             kind = f"{driver}/vfio", api.SHARING_VIRTUAL_MACHINES
         elif profile and is_nvidia:
             kind = f"{driver}/mig-{profile}", api.SHARING_MIG_MIXED
         elif profile:
             kind = f"{driver}/{profile.lower()}", api.SHARING_PARTITIONS
         else:
-            kind = driver, api.SHARING_VGPU if each.model.virtual else api.SHARING_NONE
-        by_kind[kind].append(_labelled(each, models))
+            kind = driver, api.SHARING_VGPU if device.model.virtual else api.SHARING_NONE
+        by_kind[kind].append(_labelled(device, models))
     for (name, sharing), named in sorted(by_kind.items()):
-        usable = sum(each.is_usable for each in named)
+        usable = sum(device.is_usable for device in named)
         resource = NodeResource(
             name=name, capacity=len(named), allocatable=usable, replicas=1, sharing=sharing
         )
@@ -145,11 +145,13 @@ def of_driver(driver: str, devices: list[Device], models: list[Description]) -> 
 
 def numbered(prefix: str, models: list[Description], count: int) -> list[Device]:
     """GPU Feature Discovery labels one model a node, so devices beyond its count are of another."""
-    each = itertools.chain(
+    descriptions = itertools.chain(
         *(itertools.repeat(model, model.count or MAX_ACCELERATORS) for model in models),
         itertools.repeat(Description()),
     )
-    return [Device(f"{prefix}#{number}", next(each)) for number in range(min(count, MAX_ACCELERATORS))]
+    return [
+        Device(f"{prefix}#{number}", next(descriptions)) for number in range(min(count, MAX_ACCELERATORS))
+    ]
 
 
 def _models(
@@ -164,7 +166,7 @@ def _models(
         model = Description(profile=None if profile == "spx" else profile.upper(), replicas=1)
         if len(amounts) == len(models) == 1:
             return [replace(models[0], profile=model.profile)]
-        if len({each.name for each in models}) == 1:
+        if len({description.name for description in models}) == 1:
             return [replace(model, product=models[0].product, name=models[0].name)]
         return [model]
     return [Description(name=model.name, profile="NeuronCore")] if name == resources.NEURON_CORES else models
@@ -181,7 +183,9 @@ def _is_current(cards: list[Device], capacity: int, model: Description) -> bool:
 def _labelled(device: Device, models: list[Description]) -> Device:
     """Adds what the labels tell of a named device's model."""
     own = device.model
-    alike = [each for each in models if own.name in (None, each.name) and each.profile in (None, own.profile)]
+    alike = [
+        model for model in models if own.name in (None, model.name) and model.profile in (None, own.profile)
+    ]
     return replace(
         device,
         model=own.filled_from(alike[0]) if len(alike) == 1 else own,

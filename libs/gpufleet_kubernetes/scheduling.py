@@ -15,7 +15,9 @@ def note(
 ) -> list[Problem]:
     """Fills in `noted`. Pods that ask for an accelerator tolerate the taints with `own_keys`."""
     name, spec = fields.name_of(node), fields.section(node, "spec")
-    ready = next((each for each in conditions.of(node) if each["type"] == "Ready"), {"status": "True"})
+    ready = next(
+        (condition for condition in conditions.of(node) if condition["type"] == "Ready"), {"status": "True"}
+    )
     noted.not_ready = ready["status"].lower() != "true"
     noted.cordoned = fields.text(spec.get("unschedulable")).lower() == "true"
     ignored = {*own_keys, *(_SAID_BY_CONDITIONS if noted.not_ready or noted.cordoned else ())}

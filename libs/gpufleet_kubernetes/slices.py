@@ -60,13 +60,13 @@ def slice_of(item: Object) -> Slice | None:
     pool_name = pool.get("name", "")
     prefix = driver if pool_name == node else f"{driver}/{pool_name[-100:]}"
     # v1beta1 has all but the name under `basic`.
-    devices = [{**each, **fields.section(each, "basic")} for each in fields.entries(spec, "devices")]
+    devices = [{**device, **fields.section(device, "basic")} for device in fields.entries(spec, "devices")]
     return Slice(
         node,
         driver,
         pool_name,
         values.number(pool.get("generation"), bits=63) or 0,
-        tuple(filter(None, (_entry(each, prefix, VENDORS[driver]) for each in devices))),
+        tuple(filter(None, (_entry(device, prefix, VENDORS[driver]) for device in devices))),
         _counters(spec, "sharedCounters", "name"),
         _nvidia_driver(_by_name(devices[0], "attributes"))
         if devices and VENDORS[driver] == "nvidia"
@@ -136,9 +136,9 @@ def _major_minor(version: str | None) -> str | None:
 
 def _counters(parent: Object, key: str, set_key: str) -> dict[tuple[str, str], Fraction]:
     return {
-        (fields.text(each.get(set_key)), name): quantities.parse(amount) or Fraction(0)
-        for each in fields.entries(parent, key)
-        for name, amount in _by_name(each, "counters").items()
+        (fields.text(entry.get(set_key)), name): quantities.parse(amount) or Fraction(0)
+        for entry in fields.entries(parent, key)
+        for name, amount in _by_name(entry, "counters").items()
     }
 
 

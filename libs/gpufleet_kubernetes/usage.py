@@ -44,8 +44,10 @@ def assign(
     resource = pool.resource
     devices = {device.id: device for device in pool.devices}
     uses = {
-        each.id: _Use(each, resource.replicas, taken=int(bool(each.holders)), holders=list(each.holders))
-        for each in map(devices.__getitem__, resource.accelerator_ids)
+        device.id: _Use(
+            device, resource.replicas, taken=int(bool(device.holders)), holders=list(device.holders)
+        )
+        for device in map(devices.__getitem__, resource.accelerator_ids)
     }
     requested = sum(use.taken for use in uses.values()) + _place(pool, claims, amounts, uses)
     if is_known:

@@ -66,8 +66,8 @@ class Watched(Generic[_Kept]):
         if item:
             self._items[name] = item
         if before != item:
-            for each in filter(None, (before, item)):
-                self.on_change(each)
+            for version in filter(None, (before, item)):
+                self.on_change(version)
 
     def _set_refusal(self, refusal: str = "") -> None:
         if refusal != self.refusal:

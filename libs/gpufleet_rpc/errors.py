@@ -88,7 +88,7 @@ class DeadlineExceededError(GpufleetError):
     code = "DEADLINE_EXCEEDED"
 
 
-_BY_CODE = {each.code: each for each in GpufleetError.__subclasses__() if each is not TooManyRequestsError}
+_BY_CODE = {kind.code: kind for kind in GpufleetError.__subclasses__() if kind is not TooManyRequestsError}
 
 
 def from_code(code: str, message: str) -> GpufleetError:

@@ -48,7 +48,7 @@ def requests(
         counts.add_metric((method, code), sum(tally.bucket_counts))
         by_method[method].append(tally)
     for method, alike in by_method.items():
-        merged = map(sum, zip(*(each.bucket_counts for each in alike), strict=True))
+        merged = map(sum, zip(*(part.bucket_counts for part in alike), strict=True))
         buckets = list(zip([*map(str, bounds), "+Inf"], itertools.accumulate(merged), strict=True))
-        durations.add_metric((method,), buckets, sum(each.total_seconds for each in alike))
+        durations.add_metric((method,), buckets, sum(part.total_seconds for part in alike))
     yield from (counts, durations)

@@ -25,8 +25,8 @@ def bind(address: TcpAddress) -> list[socket.socket]:
         except OSError as error:
             # `localhost` often stands for ::1 too, on hosts without IPv6.
             if error.errno not in (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
-                for each in bound:
-                    each.close()
+                for listener in bound:
+                    listener.close()
                 raise _refusal(address, _reason(error)) from None
     if not bound:
         raise _refusal(address, "it is not an address of this machine")
@@ -65,9 +65,9 @@ def _check(address: Address) -> bool:
         _check_socket(address)
         return False
     exposed = False
-    for each in bind(address):
-        with each:
-            exposed |= not ipaddress.ip_address(each.getsockname()[0]).is_loopback
+    for listener in bind(address):
+        with listener:
+            exposed |= not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     return exposed
 
 

@@ -42,11 +42,11 @@ async def serving(
 ) -> AsyncIterator[list[Address]]:
     """Yields the addresses, with the real port in place of a port 0."""
     handlers = Handlers(name, guard, counts)
-    server = grpc.aio.server(handlers=[handlers.of(*each) for each in services.items()], options=_OPTIONS)
+    server = grpc.aio.server(handlers=[handlers.of(*pair) for pair in services.items()], options=_OPTIONS)
     names = [service.full_name for service in services]
     process_health = health.aio.HealthServicer()
-    for each in names:
-        await process_health.set(each, health_pb2.HealthCheckResponse.SERVING)
+    for service_name in names:
+        await process_health.set(service_name, health_pb2.HealthCheckResponse.SERVING)
     described = reflection.aio.ReflectionServicer([*names, health.SERVICE_NAME, reflection.SERVICE_NAME])
     standard: dict[Any, object] = {
         health_pb2_grpc.add_HealthServicer_to_server: process_health,

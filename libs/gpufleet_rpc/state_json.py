@@ -50,8 +50,8 @@ def _read(value: Any, kind: Any) -> Any:
     if type(value) is not shape or shape is float:
         raise TypeError
     if shape is list:
-        return [_read(each, parts[0]) for each in value]
+        return [_read(item, parts[0]) for item in value]
     if shape is dict:
-        return {_read(key, str): _read(each, parts[1]) for key, each in value.items()}
+        return {_read(key, str): _read(item, parts[1]) for key, item in value.items()}
     # JSON can spell half a character, which no message can carry.
     return value.encode().decode() if shape is str else value

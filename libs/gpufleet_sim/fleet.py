@@ -86,7 +86,7 @@ class SimulatedHost:
 
 def copy_of(original: Snapshot, hostname: str) -> SimulatedHost:
     """The same hardware with ids of its own. Detecting thousands of hosts one by one would take minutes."""
-    ids = [each.hardware_id for each in original.info.accelerators] + [original.info.boot_id]
+    ids = [accelerator.hardware_id for accelerator in original.info.accelerators] + [original.info.boot_id]
     fresh = {old.encode(): _scramble(old, hostname).encode() for old in ids if old}
 
     def renumber(data: bytes) -> bytes:

@@ -179,8 +179,7 @@ def _nvidia_smi(model: Model, cards: list[_Card], driver: str, readings: dict[in
     status = 15 if any(card.lost for card in cards) else 0
     values = [_values(model, card, driver) | readings.get(card.index, {}) for card in cards]
     rows = "\n".join(
-        _print([card.lost_line]) if card.lost else _row(each)
-        for card, each in zip(cards, values, strict=True)
+        _print([card.lost_line]) if card.lost else _row(row) for card, row in zip(cards, values, strict=True)
     )
     return f"""case $1 in
 --query-gpu=*)
@@ -295,7 +294,7 @@ def _matrix(model: Model, cards: list[_Card]) -> Iterator[str]:
     for card in cards:
         cpus = f"{32 * card.numa_node}-{32 * card.numa_node + 31}"
         yield "\t".join(
-            [f"GPU{card.index}", *(link(card, each) for each in cards), cpus, str(card.numa_node)]
+            [f"GPU{card.index}", *(link(card, peer) for peer in cards), cpus, str(card.numa_node)]
         )
 
 

@@ -48,13 +48,13 @@ class SimulatedMeter:
     """Replaces a shim's meter, and reports load on every accelerator that is held."""
 
     def read(self, accelerators: Sequence[Accelerator], usage: Usage) -> list[AcceleratorReading]:
-        held = {each.accelerator_id for each in usage.accelerators if each.holders}
-        held |= {each.parent_id for each in accelerators if each.id in held}
-        split = {each.parent_id for each in accelerators}
+        held = {use.accelerator_id for use in usage.accelerators if use.holders}
+        held |= {accelerator.parent_id for accelerator in accelerators if accelerator.id in held}
+        split = {accelerator.parent_id for accelerator in accelerators}
         return [
-            _reading(each, busy=each.id in held)
-            for each in accelerators
-            if each.allocatable or each.id in split
+            _reading(accelerator, busy=accelerator.id in held)
+            for accelerator in accelerators
+            if accelerator.allocatable or accelerator.id in split
         ]
 
     def stop(self) -> None:

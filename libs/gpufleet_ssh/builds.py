@@ -66,13 +66,13 @@ class Build:
 
 def this_build() -> Build:
     version, required = gpufleet.__version__, importlib.metadata.requires("gpufleet") or []
-    needed = sorted(each for each in required if project_name(each) in SHIM_DEPENDENCIES)
+    needed = sorted(requirement for requirement in required if project_name(requirement) in SHIM_DEPENDENCIES)
     about = {
         "METADATA": [
             "Metadata-Version: 2.1",
             "Name: gpufleet",
             f"Version: {version}",
-            *(f"Requires-Dist: {each}" for each in needed),
+            *(f"Requires-Dist: {requirement}" for requirement in needed),
         ],
         "WHEEL": ["Wheel-Version: 1.0", "Generator: gpufleet", "Root-Is-Purelib: true", "Tag: py3-none-any"],
         "entry_points.txt": ["[console_scripts]", "gpufleet = gpufleet_cli.main:main"],

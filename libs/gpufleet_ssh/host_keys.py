@@ -98,7 +98,7 @@ def changed(server: Server) -> FailedPreconditionError:
 
 
 def _way(servers: Iterable[Server | SshHop]) -> tuple[tuple[str, int], ...]:
-    return tuple((each.hostname, each.port) for each in servers)
+    return tuple((server.hostname, server.port) for server in servers)
 
 
 def _name(server: Server) -> str:

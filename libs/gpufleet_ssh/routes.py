@@ -96,7 +96,7 @@ def resolve(*logins: Login) -> Route:
         raise FailedPreconditionError(f"The SSH config's ProxyJump for {logins[-1].alias} leads in a circle.")
     route = resolve_exactly(*logins)
     if jumps := route[0].options.get("ProxyJump"):
-        return resolve(*(Login.parse(each.removeprefix("ssh://")) for each in jumps.split(",")), *logins)
+        return resolve(*(Login.parse(jump.removeprefix("ssh://")) for jump in jumps.split(",")), *logins)
     return route
 
 

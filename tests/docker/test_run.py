@@ -4,7 +4,7 @@ import pytest
 
 from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.shim.v1.workload_service_pb2 import AllocateRequest, StreamLogsRequest
-from tests.support.containers import News, collect, project, service
+from tests.support.containers import ProgressLog, collect, project, service
 from tests.support.docker import private_engine
 from tests.support.services import refused
 from tests.support.waiting import eventually, patiently
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.xdist_group("docker")
 
 
 async def read_until(call, text):
-    news = News()
+    news = ProgressLog()
     async with patiently(lambda: f"{text!r} is not in {news.output()!r}"):
         while text not in news.output():
             news.append((await call.read()).progress)

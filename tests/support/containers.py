@@ -43,7 +43,7 @@ def make_nodes(tree, group=0):
             os.chown(path, 0, group)
 
 
-class News(list):
+class ProgressLog(list):
     @property
     def steps(self):
         return [each.step for each in self if each.HasField("step")]
@@ -122,4 +122,4 @@ class Caller:
 
 
 async def collect(call):
-    return News([reply.progress async for reply in call])
+    return ProgressLog([reply.progress async for reply in call])

@@ -64,7 +64,7 @@ class Access:
                     self._index()
 
     async def _take_in(self, change: Change) -> None:
-        names = {each.name for each in change.records if isinstance(each, Token)}
+        names = {record.name for record in change.records if isinstance(record, Token)}
         try:
             # It has no record, but its deletion tells every replica that the file is new.
             if ADMIN in names:

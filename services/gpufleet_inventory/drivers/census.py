@@ -60,7 +60,7 @@ class Census:
 
 def _host(instance: Instance) -> Host:
     info = instance.info
-    nvidia_codes = {each.code for each in info.problems if each.vendor == "nvidia"}
+    nvidia_codes = {problem.code for problem in info.problems if problem.vendor == "nvidia"}
     return Host(
         instance.name,
         instance.fleet,
@@ -68,5 +68,5 @@ def _host(instance: Instance) -> Host:
         [Trouble(p.code, p.message, p.vendor) for p in info.problems if p.code in (REBOOT_CODE, *CODES)],
         is_unsure=not instance.HasField("info") or bool(nvidia_codes),
         lacks_nvidia_driver="driver_missing" in nvidia_codes
-        and not any(each.vendor == "nvidia" and each.version for each in info.drivers),
+        and not any(driver.vendor == "nvidia" and driver.version for driver in info.drivers),
     )

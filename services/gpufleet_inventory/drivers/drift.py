@@ -57,7 +57,7 @@ class Drift:
 
     def group(self, key: Key, sample_size: int, today: date) -> DriverGroup:
         names, platforms = list(self._hosts[key]), self._platforms[key]
-        cuda = max(each.cuda for each in platforms) if key.vendor == NVIDIA else ()
+        cuda = max(platform.cuda for platform in platforms) if key.vendor == NVIDIA else ()
         concerned: dict[tuple[str, str], list[str]] = defaultdict(list)
         for host in self._hosts[key].values():
             for finding in _about_host(host, key.vendor):

@@ -94,6 +94,6 @@ class ImageSearch:
         return Reading(host.name, list(reply.requirements))
 
     def _unlikeliness(self, host: Instance) -> tuple[bool, bool, bool, str]:
-        runs_it = any(each.image == self._request.image for each in host.usage.containers)
+        runs_it = any(container.image == self._request.image for container in host.usage.containers)
         is_of_fleet = self._request.fleet in ("", host.fleet)
         return not runs_it, not is_of_fleet, host.gpu_driver.vendor != "nvidia", host.name

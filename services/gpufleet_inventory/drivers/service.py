@@ -77,12 +77,12 @@ def _sort(hosts: Iterable[Host], judge: _Judge, sample_size: int) -> list[api.Fi
 
 
 def _best(host: Host, judge: _Judge) -> tuple[Verdict, Platform]:
-    judged = [(judge(each), each) for each in host.platforms if each.vendor == NVIDIA]
+    judged = [(judge(platform), platform) for platform in host.platforms if platform.vendor == NVIDIA]
     if not judged:
         verdict = Verdict(Fit.UNKNOWN, "its GPUs are unknown") if host.is_unsure else judge(Platform())
         return verdict, Platform()
     verdict, platform = min(judged)
-    if any(each.code == REBOOT_CODE for each in host.troubles):
+    if any(trouble.code == REBOOT_CODE for trouble in host.troubles):
         verdict = Verdict(Fit.CANNOT, "it needs a reboot to finish a driver upgrade")
     elif host.lacks_nvidia_driver:
         verdict = Verdict(Fit.CANNOT, "NVIDIA's driver is not loaded")

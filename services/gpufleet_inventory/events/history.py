@@ -71,7 +71,7 @@ class History:
         """It alters nothing, as the change may yet fail to be stored."""
         entry = event_log.Entry()
         states = dict.fromkeys(change.removed_ids, Instance())
-        states |= {each.id: each for each in (*change.added, *change.updated)}
+        states |= {instance.id: instance for instance in (*change.added, *change.updated)}
         # A task that follows a cluster inherits the caller who once applied it.
         caller = intents.caller.get() if change.receipts else ""
         for instance_id, state in states.items():

@@ -75,11 +75,11 @@ def _about(card: Card, kind: Kind, news: str) -> Event:
 
 
 def _faults(before: Instance, after: Instance) -> Iterator[Event]:
-    known = [fault for each in before.health.accelerators for fault in each.faults]
-    devices = {each.id: each for each in after.info.accelerators}
-    for each in after.health.accelerators:
-        if device := devices.get(each.accelerator_id):
-            for fault in (fault for fault in each.faults if fault not in known):
+    known = [fault for verdict in before.health.accelerators for fault in verdict.faults]
+    devices = {accelerator.id: accelerator for accelerator in after.info.accelerators}
+    for verdict in after.health.accelerators:
+        if device := devices.get(verdict.accelerator_id):
+            for fault in (fault for fault in verdict.faults if fault not in known):
                 yield Event(
                     kind=Kind.GPU_FAULT,
                     message=fault.message,
@@ -90,9 +90,11 @@ def _faults(before: Instance, after: Instance) -> Iterator[Event]:
 
 
 def _health(before: Instance, after: Instance) -> Event:
-    was, now = (_HEALTH_WORDS.get(each.health.status, "unknown") for each in (before, after))
+    was, now = (_HEALTH_WORDS.get(side.health.status, "unknown") for side in (before, after))
     event = _changed(Kind.HEALTH_CHANGED, "Health", was, now)
-    codes = dict.fromkeys(each.code for each in after.info.problems if each.severity >= SEVERITY_WARNING)
+    codes = dict.fromkeys(
+        problem.code for problem in after.info.problems if problem.severity >= SEVERITY_WARNING
+    )
     if codes and after.health.status >= HEALTH_STATUS_DEGRADED:
         event.message = f"{event.message[:-1]}: {', '.join(codes)}."
     return event

@@ -58,8 +58,8 @@ class Events:
         yield api.WatchEventsResponse(resume_token=self._token(seen), gap=is_lost)
         while True:
             step = await self._history.after(seen)
-            ids |= {each.instance_id for each in step.events if each.instance == request.instance}
-            wanted = [each for each in step.events if not request.instance or each.instance_id in ids]
+            ids |= {event.instance_id for event in step.events if event.instance == request.instance}
+            wanted = [event for event in step.events if not request.instance or event.instance_id in ids]
             events = _fitting(wanted)
             seen = step.sequence if len(events) == len(wanted) else events[-1].sequence
             if events or step.has_gap:

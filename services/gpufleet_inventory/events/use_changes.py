@@ -17,13 +17,13 @@ def between(before: Instance, after: Instance, has_expired: Callable[[Allocation
     if not (before.HasField("info") and after.HasField("info")) or before.usage == after.usage:
         return
     old, new = _Use(before), _Use(after)
-    for each in old.allocations_beyond(new):
-        kind = Kind.EXPIRED if has_expired(each) else Kind.RELEASED
-        yield old.of_allocation(each, kind, "expired" if kind == Kind.EXPIRED else "was released")
+    for allocation in old.allocations_beyond(new):
+        kind = Kind.EXPIRED if has_expired(allocation) else Kind.RELEASED
+        yield old.of_allocation(allocation, kind, "expired" if kind == Kind.EXPIRED else "was released")
     yield from old.projects_beyond(new, Kind.GPUS_RETURNED, "gave back")
     yield from old.cordons_beyond(new, Kind.UNCORDONED)
-    for each in new.allocations_beyond(old):
-        yield new.of_allocation(each, Kind.ALLOCATED, "was made")
+    for allocation in new.allocations_beyond(old):
+        yield new.of_allocation(allocation, Kind.ALLOCATED, "was made")
     yield from new.projects_beyond(old, Kind.GPUS_TAKEN, "took")
     yield from new.cordons_beyond(old, Kind.CORDONED)
     yield from new.strangers_beyond(old)
@@ -34,12 +34,12 @@ class _Use:
 
     def __init__(self, instance: Instance) -> None:
         self._usage = instance.usage
-        self._keys = {each.id: cards.key(each) for each in instance.info.accelerators}
+        self._keys = {accelerator.id: cards.key(accelerator) for accelerator in instance.info.accelerators}
         # A card that loses its driver loses its hardware id, and is known by its address meanwhile.
         self._addresses = {
-            cards.key(each): each.pci_address
-            for each in instance.info.accelerators
-            if not each.parent_id and not each.HasField("partition")
+            cards.key(accelerator): accelerator.pci_address
+            for accelerator in instance.info.accelerators
+            if not accelerator.parent_id and not accelerator.HasField("partition")
         }
         self._projects: dict[tuple[str, str], list[str]] = defaultdict(list)
         self._cordons: dict[str, str] = {}
@@ -56,11 +56,15 @@ class _Use:
                     self._strangers.setdefault((key, allocation.name, holder.user), (allocation, holder))
 
     def allocations_beyond(self, other: "_Use") -> list[Allocation]:
-        shared = {each.id for each in other._usage.allocations}
-        return [each for each in self._usage.allocations if each.id not in shared]
+        shared = {allocation.id for allocation in other._usage.allocations}
+        return [allocation for allocation in self._usage.allocations if allocation.id not in shared]
 
     def of_allocation(self, allocation: Allocation, kind: Kind, news: str) -> Event:
-        keys = [self._keys[each] for each in allocation.accelerator_ids if each in self._keys]
+        keys = [
+            self._keys[accelerator_id]
+            for accelerator_id in allocation.accelerator_ids
+            if accelerator_id in self._keys
+        ]
         held = f"{_gpus(keys)} for {allocation.owner}" if allocation.owner else _gpus(keys)
         return Event(
             kind=kind,

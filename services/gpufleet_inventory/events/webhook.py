@@ -95,7 +95,7 @@ class _Webhook:
         """An event that is held back gives its replacement time to come."""
         while True:
             step = await self._history.after(self._delivered)
-            if step.sequence < self._history.sequence or not all(each.flap_count for each in step.events):
+            if step.sequence < self._history.sequence or not all(event.flap_count for event in step.events):
                 return step
             try:
                 async with asyncio.timeout(self._flapping_due - time.monotonic()):

@@ -30,8 +30,12 @@ class ClusterNodes:
         self._store = store
         self._fleet = fleet
         self.saved_fleet: Fleet | None = None
-        own = (each for each in store.cache if each.fleet == fleet and each.HasField("kubernetes"))
-        self._id_by_node = {each.kubernetes.name: each.id for each in own}
+        own = (
+            instance
+            for instance in store.cache
+            if instance.fleet == fleet and instance.HasField("kubernetes")
+        )
+        self._id_by_node = {instance.kubernetes.name: instance.id for instance in own}
 
     async def follow(self, mirror: Mirror) -> None:
         """Until cancelled."""
@@ -53,7 +57,7 @@ class ClusterNodes:
     def change_for(self, report: Report) -> Change:
         """Needs the store's lock. It has only what differs."""
         if report.failure:
-            pairs = ((each, _unreachable(each, report.failure)) for each in self._instances())
+            pairs = ((instance, _unreachable(instance, report.failure)) for instance in self._instances())
             return Change(updated=[after for before, after in pairs if after != before])
         nodes = (dict.fromkeys(self._id_by_node) if report.is_complete else {}) | report.nodes
         added: dict[str, Instance] = {}
@@ -81,9 +85,9 @@ class ClusterNodes:
             if not (change.added or change.updated or change.removed_ids or change.saved_records):
                 return
             await self._store.commit(change)
-            self._id_by_node |= {each.kubernetes.name: each.id for each in change.added}
+            self._id_by_node |= {instance.kubernetes.name: instance.id for instance in change.added}
             if change.removed_ids:
-                self._id_by_node = {each.kubernetes.name: each.id for each in self._instances()}
+                self._id_by_node = {instance.kubernetes.name: instance.id for instance in self._instances()}
 
     def _instances(self) -> list[Instance]:
         return list(filter(None, map(self._store.cache.by_id, self._id_by_node.values())))

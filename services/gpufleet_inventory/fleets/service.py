@@ -98,11 +98,11 @@ class Fleets:
         return await self._store.once(request, write)
 
     def _change(self, name: str, report: Report, expected: Expected) -> Change:
-        members = (each for each in self._store.cache if each.fleet == name)
+        members = (instance for instance in self._store.cache if instance.fleet == name)
         return expected.imposed(ClusterNodes(self._store, name).change_for(report), members)
 
     async def _take_in(self, change: Change) -> None:
-        fleets = [each for each in change.records if isinstance(each, Fleet)]
+        fleets = [record for record in change.records if isinstance(record, Fleet)]
         for fleet in fleets:
             # Unless the follower itself has saved its status, the fleet was applied or removed.
             if fleet.name in self._followed and fleet is not self._followed[fleet.name][0].saved_fleet:

@@ -40,13 +40,17 @@ class Expected:
                 if problems[place].code in CODES:
                     del problems[place]
             for problem in self._problems(instance):
-                problems.insert(sum(each.severity >= problem.severity for each in problems), problem)
+                problems.insert(sum(other.severity >= problem.severity for other in problems), problem)
         return instance
 
     def imposed(self, change: Change, members: Iterable[Instance]) -> Change:
         """The change to a fleet, and with it every member that this expectation alters."""
-        covered = {*change.removed_ids, *(each.id for each in change.updated)}
-        pairs = ((each, self.marked(copy.deepcopy(each))) for each in members if each.id not in covered)
+        covered = {*change.removed_ids, *(instance.id for instance in change.updated)}
+        pairs = (
+            (instance, self.marked(copy.deepcopy(instance)))
+            for instance in members
+            if instance.id not in covered
+        )
         return replace(
             change,
             added=[*map(self.marked, change.added)],
@@ -66,8 +70,10 @@ class Expected:
             )
         if not self._gpu:
             return
-        lost = {each.accelerator_id for each in instance.info.problems if each.code == "gpu_lost"}
-        kinds = Counter(_kind(each) for each in cards(instance.info) if each.id not in lost)
+        lost = {problem.accelerator_id for problem in instance.info.problems if problem.code == "gpu_lost"}
+        kinds = Counter(
+            _kind(accelerator) for accelerator in cards(instance.info) if accelerator.id not in lost
+        )
         if (
             sum(count for kind, count in kinds.items() if not kind_misses(self._gpu, kind))
             not in self._gpu.count

@@ -30,7 +30,7 @@ def change(instance: Instance, shim_id: str) -> None:
     """Gives the instance the id that its shim reports. Call it before the last facts are replaced."""
     if instance.shim_id not in ("", shim_id):
         former, usage = instance.former_shim, instance.usage
-        ids = [each for each in (*former.shim_ids, instance.shim_id) if each != shim_id]
+        ids = [known_id for known_id in (*former.shim_ids, instance.shim_id) if known_id != shim_id]
         projects = {container.project for container in usage.containers} | {v.project for v in usage.volumes}
         cordons = {cordon.accelerator_id: cordon for cordon in (*former.lost_cordons, *_cordons(instance))}
         allocation_ids = {allocation.id for allocation in usage.allocations}

@@ -89,12 +89,12 @@ def _clear_impossible_times(message: Message) -> None:
     """They have no form in JSON, so one would spoil every list that has the host in it."""
     for field in _leading_to_times(message.DESCRIPTOR):
         value = getattr(message, field.name)
-        for each in value if field.is_repeated else [value]:
-            if not isinstance(each, Timestamp):
-                _clear_impossible_times(each)
+        for item in value if field.is_repeated else [value]:
+            if not isinstance(item, Timestamp):
+                _clear_impossible_times(item)
                 continue
             try:
-                each.ToDatetime()
+                item.ToDatetime()
             except (ValueError, OverflowError):
                 message.ClearField(field.name)
 
@@ -103,7 +103,9 @@ def _clear_impossible_times(message: Message) -> None:
 def _leading_to_times(kind: Descriptor) -> list[FieldDescriptor]:
     inner = ((field, field.message_type) for field in kind.fields)
     return [
-        field for field, each in inner if each and (each is Timestamp.DESCRIPTOR or _leading_to_times(each))
+        field
+        for field, inner_kind in inner
+        if inner_kind and (inner_kind is Timestamp.DESCRIPTOR or _leading_to_times(inner_kind))
     ]
 
 

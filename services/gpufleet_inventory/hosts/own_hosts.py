@@ -34,19 +34,27 @@ class OwnHosts:
 
     async def _take_in(self, change: Change) -> None:
         # One that has joined again may have another address or key.
-        joined_again = [each.id for each in change.updated if each.status == INSTANCE_STATUS_PENDING]
+        joined_again = [
+            instance.id for instance in change.updated if instance.status == INSTANCE_STATUS_PENDING
+        ]
         await self._stop([*change.removed_ids, *joined_again])
         self._start([*change.added, *change.updated])
 
     async def _follow_own(self) -> None:
-        await self._stop([each for each in self._followed if not self._store.replica.covers(each)])
+        await self._stop(
+            [instance_id for instance_id in self._followed if not self._store.replica.covers(instance_id)]
+        )
         self._start(self._store.cache)
 
     def _start(self, instances: Iterable[Instance]) -> None:
-        for each in instances:
-            if each.id not in self._followed and each.address and self._store.replica.covers(each.id):
-                self._followed.add(each.id)
-                self._watchers.start(each)
+        for instance in instances:
+            if (
+                instance.id not in self._followed
+                and instance.address
+                and self._store.replica.covers(instance.id)
+            ):
+                self._followed.add(instance.id)
+                self._watchers.start(instance)
 
     async def _stop(self, instance_ids: Collection[str]) -> None:
         if instance_ids:

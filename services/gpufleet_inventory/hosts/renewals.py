@@ -34,7 +34,7 @@ class Renewals:
                 await asyncio.to_thread(self._authority.renew_own)
             except (GpufleetError, OSError) as error:
                 log.error("the inventory's certificates could not be renewed", reason=str(error))
-            own = (each for each in self._store.cache if self._store.replica.covers(each.id))
+            own = (instance for instance in self._store.cache if self._store.replica.covers(instance.id))
             await asyncio.gather(*map(self._renew, filter(_is_due, own)))
 
     async def _renew(self, instance: Instance) -> None:

@@ -49,8 +49,8 @@ class Reports:
 
     def _undoes_the_last(self, instance_id: str, observation: Observation) -> bool:
         stored = self._store.cache.by_id(instance_id) or Instance()
-        told = (each.facts for each in (*self._unstored[instance_id], observation) if each.facts)
-        usages = [stored.usage, *(each.usage or Usage() for each in told)][-3:]
+        told = (waiting.facts for waiting in (*self._unstored[instance_id], observation) if waiting.facts)
+        usages = [stored.usage, *(report.usage or Usage() for report in told)][-3:]
         if len(usages) < 3:
             return False
         before, last, now = map(_events_at_stake, usages)
@@ -61,7 +61,7 @@ class Reports:
         for instance_id in instance_ids:
             self._unstored.pop(instance_id, None)
             self._duplicates.pop(instance_id, None)
-        self._unstored = {key: [each] for key, each in self._duplicates.items()} | self._unstored
+        self._unstored = {key: [waiting] for key, waiting in self._duplicates.items()} | self._unstored
         self._duplicates = {}
         if self._unstored:
             self._has_unstored.set()
@@ -119,12 +119,12 @@ class Reports:
 
 def _events_at_stake(usage: Usage) -> set[tuple[str, ...]]:
     """The holds, cordons and strangers whose coming and going are events."""
-    found: set[tuple[str, ...]] = {("allocation", each.id) for each in usage.allocations}
+    found: set[tuple[str, ...]] = {("allocation", allocation.id) for allocation in usage.allocations}
     found |= {("cordon",)} if usage.HasField("cordon_reason") else set()
     for use in usage.accelerators:
         found |= {("cordon", use.accelerator_id)} if use.HasField("cordon_reason") else set()
-        found |= {("project", each.name) for each in use.holders if each.kind == HOLDER_KIND_PROJECT}
-        found |= {("stranger", use.accelerator_id, each.user) for each in use.holders if each.stranger}
+        found |= {("project", holder.name) for holder in use.holders if holder.kind == HOLDER_KIND_PROJECT}
+        found |= {("stranger", use.accelerator_id, holder.user) for holder in use.holders if holder.stranger}
     return found
 
 

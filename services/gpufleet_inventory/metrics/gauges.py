@@ -74,7 +74,7 @@ def marks(instance: Instance) -> Iterator[Mark]:
     is_online = instance.status == instance_pb2.INSTANCE_STATUS_ONLINE
     yield mark(INSTANCES, closed=_STATUSES.get(instance.status, _UNKNOWN))
     yield mark(HEALTH, closed=_HEALTHS.get(instance.health.status, _UNKNOWN) if is_online else _UNKNOWN)
-    told = {each.accelerator_id: each.state for each in instance.usage.accelerators}
+    told = {use.accelerator_id: use.state for use in instance.usage.accelerators}
     for device in devices(instance):
         state = _STATES.get(told.get(device.accelerator.id, 0)) or _untold_state(instance, device)
         yield mark(GPUS, device.kind.vendor, device.kind.name, closed=state if is_online else "unreachable")

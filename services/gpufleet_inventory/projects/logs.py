@@ -23,13 +23,14 @@ async def stream_logs(
     cache: InstanceCache, dialer: Dialer, request: StreamLogsRequest
 ) -> AsyncIterator[StreamLogsResponse]:
     by_host: dict[tuple[str, str], list[Container]] = {}
-    for each in _wanted([each for host in cache for each in containers_on(host)], request):
-        by_host.setdefault((each.instance, each.project), []).append(each)
+    for shown in _wanted([container for host in cache for container in containers_on(host)], request):
+        by_host.setdefault((shown.instance, shown.project), []).append(shown)
     # Each host's last item is how it ended.
     queue = asyncio.Queue[StreamLogsResponse | Exception | None](_MOST_WAITING)
 
     async def read(host: Instance, containers: list[Container]) -> None:
-        names, services = {each.name for each in containers}, {each.service for each in containers}
+        names = {container.name for container in containers}
+        services = {container.service for container in containers}
         asked = workloads.StreamLogsRequest(
             project=containers[0].project,
             services=sorted(services),
@@ -48,7 +49,7 @@ async def stream_logs(
         else:
             await queue.put(None)
 
-    readers = [lifecycle.spawn(read(cache.find(name), each)) for (name, _), each in by_host.items()]
+    readers = [lifecycle.spawn(read(cache.find(name), on_host)) for (name, _), on_host in by_host.items()]
     try:
         failed = 0
         for _ in readers:
@@ -65,17 +66,17 @@ async def stream_logs(
 
 def _wanted(containers: list[Container], request: StreamLogsRequest) -> list[Container]:
     name = request.project
-    found = [each for each in containers if each.project == name] or [
-        each for each in containers if each.name == name
+    found = [container for container in containers if container.project == name] or [
+        container for container in containers if container.name == name
     ]
     if not found:
         raise errors.NotFoundError(
             f"There is no project or container named {quoted(name)}. `gpufleet ps` lists them."
         )
-    services = sorted({each.service for each in found})
+    services = sorted({container.service for container in found})
     for service in request.services:
         if service not in services:
             raise errors.NotFoundError(
                 f"{name} has no service {quoted(service)}. It has {', '.join(services)}."
             )
-    return [each for each in found if each.service in request.services or not request.services]
+    return [container for container in found if container.service in request.services or not request.services]

@@ -19,7 +19,9 @@ def project_for(project: Project, replicas: Sequence[Replica]) -> Project:
     networks = {name for replica in replicas for name in replica.ties.networks}
     volumes = {name for replica in replicas for name in replica.ties.named_volumes}
     registries = {registry_of(replica.service.image) for replica in replicas}
-    part.networks.extend(each for each in project.networks if each.name in networks)
-    part.volumes.extend(each for each in project.volumes if each.name in volumes)
-    part.credentials.extend(each for each in project.credentials if each.registry in registries)
+    part.networks.extend(network for network in project.networks if network.name in networks)
+    part.volumes.extend(volume for volume in project.volumes if volume.name in volumes)
+    part.credentials.extend(
+        credential for credential in project.credentials if credential.registry in registries
+    )
     return part

@@ -10,12 +10,7 @@ from gpufleet_rpc.errors import FailedPreconditionError
 
 def plan_of(steps: Sequence[Step], instances: Sequence[str], notes: Iterable[str], *also: str) -> Plan:
     """A container's state and health come and go, so they are no part of the id. `also` is."""
-    effects = [
-        (step.action, step.reason, each.instance, each.name, each.id, sorted(each.accelerator_ids))
-        for step in steps
-        for each in [step.container]
-    ]
-    digest = hashlib.sha256(repr((effects, instances, also)).encode())
+    digest = hashlib.sha256(repr((list(map(_effect, steps)), instances, also)).encode())
     return Plan(id=digest.hexdigest()[:32], steps=steps, instances=instances, notes=dict.fromkeys(notes))
 
 
@@ -25,3 +20,9 @@ def check_current(plan: Plan, agreed_id: str) -> None:
             "The plan is outdated, as the fleet has changed since it was shown. Nothing was changed. "
             "Run the command again."
         )
+
+
+def _effect(step: Step) -> tuple[object, ...]:
+    container = step.container
+    gpus = sorted(container.accelerator_ids)
+    return step.action, step.reason, container.instance, container.name, container.id, gpus

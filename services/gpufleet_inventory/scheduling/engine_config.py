@@ -28,11 +28,11 @@ def ties_of(service: Service) -> Ties:
     config = MessageToDict(service.engine_config)
     host = _part(config, "HostConfig", dict)
     borrowed = [*(host.get(name) for name in _NAMESPACES), *_part(host, "VolumesFrom", list)]
-    lenders = {str(each).split(":")[1] for each in borrowed if str(each).startswith(_OF_SERVICE)}
+    lenders = {str(source).split(":")[1] for source in borrowed if str(source).startswith(_OF_SERVICE)}
     endpoints = _part(_part(config, "NetworkingConfig", dict), "EndpointsConfig", dict)
     sources = list(_mount_sources(host))
     return Ties(
-        services=frozenset(lenders | {each.service for each in service.dependencies}),
+        services=frozenset(lenders | {dependency.service for dependency in service.dependencies}),
         networks=frozenset([*endpoints, _part(host, "NetworkMode", str)]),
         named_volumes=frozenset(source for source in sources if source and not source.startswith("/")),
         has_volumes=bool(sources or config.get("Volumes")),

@@ -30,7 +30,10 @@ class Footprint:
     @functools.cached_property
     def replicas(self) -> set[str]:
         """The replicas that are there, or may be."""
-        return {*map(key_of, self.containers), *(key for each in self.assignments for key in each.replicas)}
+        return {
+            *map(key_of, self.containers),
+            *(key for assignment in self.assignments for key in assignment.replicas),
+        }
 
 
 def key_of(container: Container) -> str:

@@ -54,7 +54,7 @@ def _connected(ties: dict[str, Ties]) -> list[set[str]]:
     """A named volume counts as one more member, so that it joins the services which use it."""
     parts: list[set[str]] = []
     for name, own in ties.items():
-        members = {name, *(own.services & ties.keys()), *(f"volume:{each}" for each in own.named_volumes)}
+        members = {name, *(own.services & ties.keys()), *(f"volume:{volume}" for volume in own.named_volumes)}
         joined = members.union(*(part for part in parts if part & members))
         parts = [*(part for part in parts if not part & members), joined]
     return [part & ties.keys() for part in parts]

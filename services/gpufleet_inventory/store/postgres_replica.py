@@ -158,8 +158,8 @@ class _PostgresReplica(Replica):
             while True:
                 async with asyncio.timeout(postgres.ANSWER_SECONDS):
                     await listener.execute(statement)
-                async for each in listener.notifies(timeout=replica.HEARTBEAT_SECONDS):
-                    self._hear(each.payload)
+                async for notice in listener.notifies(timeout=replica.HEARTBEAT_SECONDS):
+                    self._hear(notice.payload)
                 statement = postgres.ending_the_stuck()
         finally:
             await listener.close()

@@ -60,7 +60,7 @@ class StateStore:
         """By name, and kept up to date. The first call blocks, so it is for the start."""
         if kind not in self._records:
             stored: list[Any] = self._transactions.records(kind)
-            self._records[kind] = {each.name: each for each in stored}
+            self._records[kind] = {record.name: record for record in stored}
         return self._records[kind]
 
     @contextlib.contextmanager
@@ -185,12 +185,12 @@ class StateStore:
 
     def _remember(self, stored: Stored) -> None:
         change = stored.change
-        for each in change.records:
-            self._records.get(type(each), {}).pop(each.name, None)
-        for each in change.saved_records:
-            self._records.get(type(each), {})[each.name] = each
+        for record in change.records:
+            self._records.get(type(record), {}).pop(record.name, None)
+        for record in change.saved_records:
+            self._records.get(type(record), {})[record.name] = record
         if stored.revision != self.cache.revision:
             # Another replica may have added one and removed it again.
-            removed_ids = [each for each in change.removed_ids if self.cache.by_id(each)]
+            removed_ids = [instance_id for instance_id in change.removed_ids if self.cache.by_id(instance_id)]
             self.cache.advance(stored.revision, [*change.added, *change.updated], removed_ids)
         self.history.advance(stored.history)

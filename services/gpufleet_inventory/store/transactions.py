@@ -89,8 +89,10 @@ class Transactions:
                 return None
             saved, deleted = _records_now(session, (key for row in rows for key in row.records), kinds)
             updated = _instances_after(session, revision)
-            removed_ids = [each for row in rows for each in row.removed_ids]
-            history = event_log.read(session, sequence, [*removed_ids, *(each.id for each in updated)])
+            removed_ids = [instance_id for row in rows for instance_id in row.removed_ids]
+            history = event_log.read(
+                session, sequence, [*removed_ids, *(instance.id for instance in updated)]
+            )
             revision = session.get_one(Counter, counters.REVISION).value
         self.position = journal.Position(rows[-1].number, rows[-1].stamp)
         return Stored(Change((), updated, removed_ids, saved, deleted), revision, history)
@@ -102,17 +104,20 @@ class Transactions:
         history: event_log.Entry | None = None,
         may_be_held: Callable[[str], bool] = bool,
     ) -> None:
-        keys = [(each.DESCRIPTOR.full_name, each.name) for each in change.records]
+        keys = [(record.DESCRIPTOR.full_name, record.name) for record in change.records]
         with _transaction(self.replica.session()) as session:
             position = journal.append(session, self.position, change.removed_ids, keys)
             run = session.connection().execute
             # First, so that an instance may take the name of one that leaves.
             if change.removed_ids:
-                run(_REMOVE_INSTANCE, [{"key": each} for each in change.removed_ids])
+                run(_REMOVE_INSTANCE, [{"key": instance_id} for instance_id in change.removed_ids])
             if change.added:
-                run(_ADD_INSTANCE, [{"id": each.id, **_columns(each)} for each in change.added])
+                run(_ADD_INSTANCE, [{"id": instance.id, **_columns(instance)} for instance in change.added])
             if change.updated:
-                run(_UPDATE_INSTANCE, [{"key": each.id, **_columns(each)} for each in change.updated])
+                run(
+                    _UPDATE_INSTANCE,
+                    [{"key": instance.id, **_columns(instance)} for instance in change.updated],
+                )
             if keys:
                 run(_REMOVE_RECORD, [{"kind": kind, "key": name} for kind, name in keys])
             if change.saved_records:

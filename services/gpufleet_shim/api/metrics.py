@@ -29,15 +29,24 @@ async def page(sampler: Sampler, monitor: Monitor, counts: RequestCounts) -> byt
 
 def _of_gpus(info: InstanceInfo, readings: Readings) -> Iterator[Metric]:
     labels = {
-        each.id: (each.id, str(each.index) if each.HasField("index") else "", each.vendor, each.name)
-        for each in info.accelerators
+        accelerator.id: (
+            accelerator.id,
+            str(accelerator.index) if accelerator.HasField("index") else "",
+            accelerator.vendor,
+            accelerator.name,
+        )
+        for accelerator in info.accelerators
     }
-    sizes = ((labels[each.id], each.memory_mib * 2**20) for each in info.accelerators if each.memory_mib)
+    sizes = (
+        (labels[accelerator.id], accelerator.memory_mib * 2**20)
+        for accelerator in info.accelerators
+        if accelerator.memory_mib
+    )
     yield exposition.gauge("gpufleet_gpu_memory_total_bytes", "Its memory.", _LABELS, sizes)
     for field, name, description, factor in _READINGS:
         series = (
-            (labels[each.accelerator_id], round(getattr(each, field) * factor, 6))
-            for each in readings.accelerators
-            if each.accelerator_id in labels and each.HasField(field)  # type: ignore[arg-type]
+            (labels[reading.accelerator_id], round(getattr(reading, field) * factor, 6))
+            for reading in readings.accelerators
+            if reading.accelerator_id in labels and reading.HasField(field)  # type: ignore[arg-type]
         )
         yield exposition.gauge(f"gpufleet_gpu_{name}", description, _LABELS, series)

@@ -120,7 +120,11 @@ class AllocationService:
         draft.allocations[request.allocation_id] = Hold(
             request.owner, held, now, now + lifetime if lifetime else None
         )
-        log.info("allocating", allocation=request.allocation_id, accelerators=[each.id for each in chosen])
+        log.info(
+            "allocating",
+            allocation=request.allocation_id,
+            accelerators=[accelerator.id for accelerator in chosen],
+        )
 
     async def _release(self, name: str, event: str) -> None:
         async with self._allocator.change() as draft:

@@ -81,7 +81,7 @@ class Allocator:
 
     def held_by(self, project: str) -> list[Accelerator]:
         hold, present = self.checkpoint.projects.get(project), self.accelerators
-        return [each for key in (hold.keys if hold else ()) if (each := keys.find(key, present))]
+        return [found for key in (hold.keys if hold else ()) if (found := keys.find(key, present))]
 
     def choose(
         self,
@@ -96,7 +96,7 @@ class Allocator:
         self._refuse_if_damaged()
         if not project and (unheld := choosing.open_to_all(self.accelerators, request)):
             raise FailedPreconditionError(f"{unheld[0].id} is for a display, and is not handed out.")
-        own = {each.id for each in self.held_by(project)}
+        own = {accelerator.id for accelerator in self.held_by(project)}
         unread = self._monitor.use.unread_ids
         return choosing.choose(
             self.describe(blocks), request, own=own, taken=taken, unread=unread, preferred=planned
@@ -107,8 +107,9 @@ class Allocator:
     ) -> None:
         """Replaces all that a project holds. Without `force`, what is new to it must be idle."""
         async with self.change() as draft:
-            earlier, before = draft.projects.pop(project, None), {each.id for each in self.held_by(project)}
-            wanted = {each.id: keys.key_of(each) for each in accelerators}
+            earlier = draft.projects.pop(project, None)
+            before = {accelerator.id for accelerator in self.held_by(project)}
+            wanted = {accelerator.id: keys.key_of(accelerator) for accelerator in accelerators}
             if not force and (new := wanted.keys() - before):
                 await self.refresh_use()
                 choosing.check_idle(self.describe(), new, self._monitor.use.unread_ids)

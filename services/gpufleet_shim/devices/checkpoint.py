@@ -31,7 +31,7 @@ class Hold:
 
     def __post_init__(self) -> None:
         _check_keys(self.keys)
-        if not all(0 <= each <= _END_OF_TIME for each in (self.create_time, self.expire_time or 0)):
+        if not all(0 <= moment <= _END_OF_TIME for moment in (self.create_time, self.expire_time or 0)):
             raise ValueError("a hold's time is out of range")
 
 

@@ -32,17 +32,19 @@ _FAULT_CODES = {
 
 def record(draft: Checkpoint, snapshot: Snapshot, now: float) -> None:
     present = list(snapshot.info.accelerators)
-    known = {each.id: key for key in draft.faults if (each := keys.find(key, present))}
-    for accelerator in (each for each in present if not each.parent_id):
+    known = {gpu.id: key for key in draft.faults if (gpu := keys.find(key, present))}
+    for accelerator in (gpu for gpu in present if not gpu.parent_id):
         key = known.get(accelerator.id) or keys.key_of(accelerator)
         draft.faults[key] = after = _updated(
             draft.faults.get(key, FaultHistory()), accelerator, snapshot, now
         )
-        strikes = [each for each in after.faults if each.time > after.clear_time and _is_recent(each, now)]
+        strikes = [
+            fault for fault in after.faults if fault.time > after.clear_time and _is_recent(fault, now)
+        ]
         if len(strikes) >= FAULTS_TO_QUARANTINE and not keys.covering(draft.cordons, accelerator, present):
             draft.cordons[key] = f"{_QUARANTINED} {len(strikes)} hardware faults in {_REMEMBERED_DAYS} days"
     for key, history in list(draft.faults.items()):
-        recent = [each for each in history.faults if _is_recent(each, now)]
+        recent = [fault for fault in history.faults if _is_recent(fault, now)]
         draft.faults[key] = dataclasses.replace(history, faults=recent)
         if not (recent or (history.is_failing and keys.find(key, present))):
             del draft.faults[key]
@@ -57,7 +59,7 @@ def clear(draft: Checkpoint, accelerator: Accelerator, now: float) -> None:
 def describe(checkpoint: Checkpoint, info: InstanceInfo, health: Health) -> None:
     """Adds the faults and the quarantines to what detection found."""
     present = list(info.accelerators)
-    verdicts = {each.accelerator_id: each for each in health.accelerators}
+    verdicts = {verdict.accelerator_id: verdict for verdict in health.accelerators}
     for key, history in checkpoint.faults.items():
         if (accelerator := keys.find(key, present)) and history.faults and accelerator.id in verdicts:
             for fault in history.faults:
@@ -79,25 +81,27 @@ def describe(checkpoint: Checkpoint, info: InstanceInfo, health: Health) -> None
 def _updated(history: FaultHistory, accelerator: Accelerator, snapshot: Snapshot, now: float) -> FaultHistory:
     """A new fault is one more in the kernel's log, or else the start of an error."""
     info = snapshot.info
-    logged = [each for each in snapshot.logged_faults if each.problem.accelerator_id == accelerator.id]
+    logged = [entry for entry in snapshot.logged_faults if entry.problem.accelerator_id == accelerator.id]
     counted = history.log_seconds if history.boot_id == info.boot_id else -1.0
     new = [
-        Fault(max(0, now - each.age_seconds), each.problem.code, each.problem.message, each.xids)
-        for each in logged
-        if each.start > counted
+        Fault(max(0, now - entry.age_seconds), entry.problem.code, entry.problem.message, entry.xids)
+        for entry in logged
+        if entry.start > counted
     ]
-    errors = [each for each in info.problems if each.severity == SEVERITY_ERROR]
-    failure = next((each for each in errors if _is_fault_of(each, accelerator)), None)
-    if failure and not history.is_failing and not any(_is_recent(each, now) for each in new):
+    errors = [problem for problem in info.problems if problem.severity == SEVERITY_ERROR]
+    failure = next((problem for problem in errors if _is_fault_of(problem, accelerator)), None)
+    if failure and not history.is_failing and not any(_is_recent(fault, now) for fault in new):
         xids = logged[-1].xids if logged and "Xid" in failure.message else []
         new.append(Fault(now, failure.code, failure.message, xids))
     # One that cannot be asked has not recovered.
-    is_unknown = accelerator.stale or any(each.accelerator_id in ("", accelerator.id) for each in errors)
+    is_unknown = accelerator.stale or any(
+        problem.accelerator_id in ("", accelerator.id) for problem in errors
+    )
     return FaultHistory(
         faults=[*history.faults, *new][-MAX_FAULTS:],
         is_failing=bool(failure) or (history.is_failing and is_unknown),
         boot_id=info.boot_id,
-        log_seconds=max([counted, *(each.end for each in logged)]),
+        log_seconds=max([counted, *(entry.end for entry in logged)]),
         clear_time=history.clear_time,
     )
 
@@ -111,7 +115,7 @@ def _is_recent(fault: Fault, now: float) -> bool:
 
 
 def _recent_faults(accelerator: Accelerator, faults: Iterable[Fault]) -> Problem:
-    times = ((datetime.datetime.fromtimestamp(each.time, datetime.UTC), each) for each in faults)
+    times = ((datetime.datetime.fromtimestamp(fault.time, datetime.UTC), fault) for fault in faults)
     return Problem(
         code="recent_fault",
         severity=SEVERITY_INFO,

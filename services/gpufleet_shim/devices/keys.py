@@ -30,9 +30,9 @@ def find(key: str, accelerators: Iterable[Accelerator]) -> Accelerator | None:
 def covered(key: str, accelerators: list[Accelerator]) -> list[Accelerator]:
     """What a hold keeps from others. If its card was split anew meanwhile, that is all of the card."""
     if found := find(key, accelerators):
-        return [found, *(each for each in accelerators if each.parent_id == found.id)]
+        return [found, *(accelerator for accelerator in accelerators if accelerator.parent_id == found.id)]
     address = _identity(key).pci_address
-    return [each for each in accelerators if address and each.pci_address == address]
+    return [accelerator for accelerator in accelerators if address and accelerator.pci_address == address]
 
 
 def covering(keys: Iterable[str], accelerator: Accelerator, present: list[Accelerator]) -> list[str]:

@@ -12,17 +12,17 @@ def mark(usage: Usage, allocation_ids: Mapping[int, str]) -> None:
     """A stranger is known to have neither the allocation's id in its environment nor its owner's account."""
     for use in usage.accelerators:
         allocations = _allocations(use)
-        for process in (each for each in use.holders if allocations and each.pid in allocation_ids):
+        for process in (holder for holder in use.holders if allocations and holder.pid in allocation_ids):
             claimed = allocation_ids[process.pid]
             process.stranger = not any(
-                claimed == each.name or process.user == each.user or not (claimed or each.user)
-                for each in allocations
+                claimed == holder.name or process.user == holder.user or not (claimed or holder.user)
+                for holder in allocations
             )
 
 
 def problems(usage: Usage) -> Iterator[Problem]:
     for use in usage.accelerators:
-        if stranger := next((each for each in use.holders if each.stranger), None):
+        if stranger := next((holder for holder in use.holders if holder.stranger), None):
             allocation = _allocations(use)[0]
             yield Problem(
                 code="stranger_process",
@@ -37,4 +37,4 @@ def problems(usage: Usage) -> Iterator[Problem]:
 
 
 def _allocations(use: AcceleratorUsage) -> list[Holder]:
-    return [each for each in use.holders if each.kind == HOLDER_KIND_ALLOCATION]
+    return [holder for holder in use.holders if holder.kind == HOLDER_KIND_ALLOCATION]

@@ -22,30 +22,32 @@ def describe(
     holders: dict[str, list[Holder]] = defaultdict(list)
     for kind, holds in zip(_OURS, (checkpoint.allocations, checkpoint.projects), strict=True):
         for name, hold in holds.items():
-            for held_id in {each.id for key in hold.keys for each in keys.covered(key, accelerators)}:
+            for held_id in {
+                accelerator.id for key in hold.keys for accelerator in keys.covered(key, accelerators)
+            }:
                 holders[held_id].append(Holder(kind=kind, name=name, user=hold.owner or None))
-    processes = {each.accelerator_id: each.holders for each in detected.accelerators}
+    processes = {use.accelerator_id: use.holders for use in detected.accelerators}
     cordons = {
-        each.id: reason
+        accelerator.id: reason
         for key, reason in checkpoint.cordons.items()
         if key
-        for each in keys.covered(key, accelerators)
+        for accelerator in keys.covered(key, accelerators)
     }
     usage = Usage(
         cordon_reason=checkpoint.cordons.get(HOST),
         allocations=[allocation(name, hold, accelerators) for name, hold in checkpoint.allocations.items()],
     )
-    for each in accelerators:
-        given_to = [*holders[each.id], *foreign.get(each.id, ())]
+    for accelerator in accelerators:
+        given_to = [*holders[accelerator.id], *foreign.get(accelerator.id, ())]
         # Memory that no process explains is then theirs.
-        running = [one for one in processes.get(each.id, ()) if not (one.unlisted and given_to)]
+        running = [one for one in processes.get(accelerator.id, ()) if not (one.unlisted and given_to)]
         use = usage.accelerators.add(
-            accelerator_id=each.id,
+            accelerator_id=accelerator.id,
             holders=[*given_to, *running],
-            cordon_reason=cordons.get(each.id),
-            processes_unknown=each.id not in processes,
+            cordon_reason=cordons.get(accelerator.id),
+            processes_unknown=accelerator.id not in processes,
         )
-        use.state = _state(each, use, HOST in checkpoint.cordons)
+        use.state = _state(accelerator, use, HOST in checkpoint.cordons)
     return usage
 
 
@@ -53,7 +55,9 @@ def allocation(allocation_id: str, hold: Hold, accelerators: list[Accelerator]) 
     found = {key: keys.find(key, accelerators) for key in hold.keys}
     described = Allocation(
         id=allocation_id,
-        accelerator_ids=[each.id if each else keys.last_id(key) for key, each in found.items()],
+        accelerator_ids=[
+            accelerator.id if accelerator else keys.last_id(key) for key, accelerator in found.items()
+        ],
         owner=hold.owner,
         variables=variables.for_programs(list(filter(None, found.values()))),
     )

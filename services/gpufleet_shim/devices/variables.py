@@ -45,6 +45,6 @@ _VARIABLES: list[tuple[str, str, Callable[[Accelerator], str | None]]] = [
 def for_programs(accelerators: Sequence[Accelerator]) -> Iterator[Variable]:
     """A variable that cannot name every one of its vendor's is left out."""
     for vendor, name, spell in _VARIABLES:
-        values = [spell(each) for each in accelerators if each.vendor == vendor]
+        values = [spell(accelerator) for accelerator in accelerators if accelerator.vendor == vendor]
         if values and all(values):
             yield Variable(name=name, value=",".join(map(str, values)))

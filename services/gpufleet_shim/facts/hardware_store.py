@@ -52,7 +52,7 @@ class HardwareStore:
         info.CopyFrom(self.previous)
         del info.accelerators[:]
         info.accelerators.extend(
-            each for each in self.previous.accelerators if each.id not in accelerator_ids
+            accelerator for accelerator in self.previous.accelerators if accelerator.id not in accelerator_ids
         )
         replies = remember(self._known.accepted, request_id, accelerator_ids, _REMEMBERED_REQUESTS)
         known = KnownHardware(self._known.root, info, replies)

@@ -91,8 +91,8 @@ class Sampler:
     async def _take_sample(self, meter: Meter) -> Readings:
         state = await self._current_state()
         by_vendor: dict[str, list[Accelerator]] = defaultdict(list)
-        for each in state.info.accelerators:
-            by_vendor[each.vendor].append(each)
+        for accelerator in state.info.accelerators:
+            by_vendor[accelerator.vendor].append(accelerator)
         # A read of sysfs can hang for good, and no second one is started beside it.
         reads = {
             vendor: asyncio.create_task(_read(meter, accelerators, state.usage))
@@ -102,10 +102,14 @@ class Sampler:
         self._read_by_vendor |= reads
         if reads:
             await asyncio.wait(reads.values(), timeout=VENDOR_SECONDS)
-        found = (each for read in reads.values() if read.done() for each in read.result())
-        telling = {each.accelerator_id: each for each in found if len(each.ListFields()) > 1}
+        found = (reading for read in reads.values() if read.done() for reading in read.result())
+        telling = {reading.accelerator_id: reading for reading in found if len(reading.ListFields()) > 1}
         sample = Readings(
-            accelerators=[telling[each.id] for each in state.info.accelerators if each.id in telling]
+            accelerators=[
+                telling[accelerator.id]
+                for accelerator in state.info.accelerators
+                if accelerator.id in telling
+            ]
         )
         sample.sample_time.GetCurrentTime()
         return sample

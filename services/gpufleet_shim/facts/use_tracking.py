@@ -46,7 +46,7 @@ class UseTracker:
         if self._read_time > start_time and snapshot.read_use:
             self._is_awake.set()
         else:
-            unread = {each.id for each in snapshot.info.accelerators if each.stale}
+            unread = {accelerator.id for accelerator in snapshot.info.accelerators if accelerator.stale}
             self._take(Use(snapshot.usage, snapshot.allocation_ids), start_time, start_time, unread)
 
     def expect_change(self) -> None:
@@ -55,9 +55,9 @@ class UseTracker:
 
     def forget(self, accelerator_ids: Collection[str]) -> None:
         """For accelerators whose containers are gone, so that they show as idle at once."""
-        for each in self.usage.accelerators:
-            if each.accelerator_id in accelerator_ids and each.holders:
-                del each.holders[:]
+        for use in self.usage.accelerators:
+            if use.accelerator_id in accelerator_ids and use.holders:
+                del use.holders[:]
                 self.expect_change()
         self._publish()
 
@@ -102,7 +102,7 @@ class UseTracker:
         self._debt_seconds = min(self._debt(now), BURST_CPU_SECONDS) + use.cpu_seconds
         self._debt_time = now
         known, known_before = (
-            {each.accelerator_id for each in one.accelerators} for one in (use.usage, self.usage)
+            {usage.accelerator_id for usage in one.accelerators} for one in (use.usage, self.usage)
         )
         if unread := known_before - known:
             self._detect()
@@ -115,13 +115,13 @@ class UseTracker:
 
     def _take(self, use: Use, start_time: float, read_time: float, unread: Collection[str]) -> None:
         """An accelerator that was in use does not become idle by no longer answering."""
-        told = {each.accelerator_id for each in use.usage.accelerators}
+        told = {usage.accelerator_id for usage in use.usage.accelerators}
         kept = [
-            each
-            for each in self.usage.accelerators
-            if each.holders and each.accelerator_id in unread and each.accelerator_id not in told
+            usage
+            for usage in self.usage.accelerators
+            if usage.holders and usage.accelerator_id in unread and usage.accelerator_id not in told
         ]
-        idle = {each.accelerator_id for each in self.usage.accelerators if not each.holders}
+        idle = {usage.accelerator_id for usage in self.usage.accelerators if not usage.holders}
         self.unread_ids = (self.unread_ids | idle) - told
         self.usage = Usage(accelerators=[*use.usage.accelerators, *kept])
         self.allocation_ids, self._start_time, self._read_time = use.allocation_ids, start_time, read_time

@@ -25,7 +25,7 @@ class Claim:
         request = vendors.for_nvidia(self.request, spec_of(self.request).vendor)
         if request == self.request:
             return self
-        return Claim(request, [each for each in self.before if each.vendor == NVIDIA])
+        return Claim(request, [accelerator for accelerator in self.before if accelerator.vendor == NVIDIA])
 
 
 def assign(
@@ -38,7 +38,7 @@ def assign(
     reserved: Collection[str],
 ) -> None:
     """Fills in the claims. `reserved` stay with containers of the project that are left as they are."""
-    held = {each.id for each in allocator.held_by(project)}
+    held = {accelerator.id for accelerator in allocator.held_by(project)}
 
     def choose(request: GpuRequest, taken: Collection[str]) -> list[Accelerator]:
         return allocator.choose(request, blocks=blocks, project=project, taken=taken, planned=planned)
@@ -66,7 +66,7 @@ def assign(
         if claim.request.accelerator_ids:
             claim.accelerators = choose_or_keep(claim, set())
             shared |= _ids(claim.accelerators)
-    counted = [each for each in claims if not (each.request.accelerator_ids or each.request.all)]
+    counted = [claim for claim in claims if not (claim.request.accelerator_ids or claim.request.all)]
     private: set[str] = set()
     for claim in counted:
         if can_keep(claim, shared | private):
@@ -82,4 +82,4 @@ def assign(
 
 
 def _ids(accelerators: list[Accelerator]) -> set[str]:
-    return {each.id for each in accelerators}
+    return {accelerator.id for accelerator in accelerators}

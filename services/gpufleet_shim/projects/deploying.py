@@ -51,7 +51,7 @@ class Deployer:
     async def preview(self, part: Part, progress: ProgressStream[Progress]) -> None:
         observed = await self._observe(part)
         for image in {
-            each.image for each in part.project.services if observed.images.get(each.name, 0) is None
+            service.image for service in part.project.services if observed.images.get(service.name, 0) is None
         }:
             progress.send(Progress(note=f"The image {image} will be pulled."))
         self._tell(await self._plan(part, observed), part.project.name, progress)
@@ -73,7 +73,7 @@ class Deployer:
         if (
             planned.removals
             or observed.missing
-            or any(each.action != pb.ACTION_KEEP for each in planned.changes)
+            or any(change.action != pb.ACTION_KEEP for change in planned.changes)
         ):
             await self._roll_out(
                 Rollout(self._host, self._runtime, name, planned, observed, progress),
@@ -82,8 +82,10 @@ class Deployer:
                 before_start,
             )
             if observed.containers:
-                wanted = [each.name for each in part.project.networks]
-                in_use = [network for each in self._tracker.containers(name) for network in each.networks]
+                wanted = [network.name for network in part.project.networks]
+                in_use = [
+                    network for container in self._tracker.containers(name) for network in container.networks
+                ]
                 await resources.remove(self._host, name, resources.NETWORK, but=[*wanted, *in_use])
             log.info("project deployed", project=name, owner=part.owner)
         self._tell(planned, name, progress)
@@ -96,12 +98,12 @@ class Deployer:
         async with self._tracker.lock(project):
             containers = self._tracker.containers(project)
             await rollout.stop_in_order(self._runtime, containers)
-            for each in containers:
-                await self._runtime.remove(each.id, volumes=with_volumes or bool(each.record.run))
-                for volume in each.record.inherited if with_volumes else ():
+            for container in containers:
+                await self._runtime.remove(container.id, volumes=with_volumes or bool(container.record.run))
+                for volume in container.record.inherited if with_volumes else ():
                     with contextlib.suppress(EngineRefusalError):
                         await resources.delete(host, resources.VOLUME, volume)
-                gone = each.message(host.allocator.accelerators)
+                gone = container.message(host.allocator.accelerators)
                 progress.send(Progress(step=Step(action=pb.ACTION_REMOVE, container=gone)))
             for kind in (resources.NETWORK, resources.VOLUME) if with_volumes else (resources.NETWORK,):
                 for name in await resources.remove(host, project, kind):
@@ -111,7 +113,7 @@ class Deployer:
         log.info("project removed", project=project, containers=len(containers))
 
     async def _plan(self, part: Part, observed: Observed) -> Plan:
-        if any(each.gpus for each in part.project.services):
+        if any(service.gpus for service in part.project.services):
             await self._host.allocator.prepare_to_choose()
         return plan.make(self._host, part, observed)
 
@@ -119,14 +121,15 @@ class Deployer:
         engine, project = self._host.engine, part.project
         engine_config.check_engine_knows(project, await engine.version())
         containers = self._tracker.containers(project.name)
-        services = [each for each in project.services if each.replicas]
+        services = [service for service in project.services if service.replicas]
         # The engine starts several programs to answer this, so it is asked only where it matters.
-        needs_info = containers or any(each.gpus for each in services)
+        needs_info = containers or any(service.gpus for service in services)
         return Observed(
             info=await self._runtime.info() if needs_info else EngineInfo(),
             containers=containers,
             other_names=self._tracker.other_names(project.name),
-            images=images or {each.name: await pulling.local_image(engine, each) for each in services},
+            images=images
+            or {service.name: await pulling.local_image(engine, service) for service in services},
             missing=await resources.missing(self._host, project),
         )
 
@@ -163,12 +166,14 @@ class Deployer:
 
     def _tell(self, planned: Plan, project: str, progress: ProgressStream[Progress]) -> None:
         present = self._host.allocator.accelerators
-        existing = {each.id: each.message(present) for each in self._tracker.containers(project)}
+        existing = {
+            container.id: container.message(present) for container in self._tracker.containers(project)
+        }
         for note in planned.notes:
             progress.send(Progress(note=note))
-        for each in planned.removals:
+        for removed in planned.removals:
             step = Step(
-                action=pb.ACTION_REMOVE, container=each.message(present), reason="it is no longer wanted"
+                action=pb.ACTION_REMOVE, container=removed.message(present), reason="it is no longer wanted"
             )
             progress.send(Progress(step=step))
         for change in planned.changes:

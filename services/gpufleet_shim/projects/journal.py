@@ -35,7 +35,7 @@ class Journal:
     succeeded: bool = False
 
     def __post_init__(self) -> None:
-        if any(len(each) != 2 for each in self.resources):
+        if any(len(resource) != 2 for resource in self.resources):
             raise ValueError("a resource is a kind and a name")
 
 
@@ -76,33 +76,33 @@ async def commit_or_rollback(
 async def _commit(
     runtime: Runtime, journal: Journal, containers: list[ManagedContainer], failures: list[str]
 ) -> None:
-    for each in containers:
-        if each.id in journal.outgoing:
-            with _noting(failures, f"{each.name} could not be removed."):
-                await runtime.remove(each.id)
-    for each in containers:
-        if each.id not in journal.outgoing and each.name != each.record.name:
-            with _noting(failures, f"{each.name} could not be renamed."):
-                await runtime.rename(each.id, each.record.name)
+    for container in containers:
+        if container.id in journal.outgoing:
+            with _noting(failures, f"{container.name} could not be removed."):
+                await runtime.remove(container.id)
+    for container in containers:
+        if container.id not in journal.outgoing and container.name != container.record.name:
+            with _noting(failures, f"{container.name} could not be renamed."):
+                await runtime.rename(container.id, container.record.name)
 
 
 async def _rollback(
     host: Host, runtime: Runtime, journal: Journal, containers: list[ManagedContainer], failures: list[str]
 ) -> None:
-    in_order = sorted(containers, key=lambda each: each.record.depth)
-    for each in reversed(in_order):
-        if each.id not in journal.before:
-            await runtime.remove(each.id, volumes=True)
+    in_order = sorted(containers, key=lambda container: container.record.depth)
+    for container in reversed(in_order):
+        if container.id not in journal.before:
+            await runtime.remove(container.id, volumes=True)
         # The engine goes on with a stop whose caller was killed, and would end what is started below.
-        elif each.id in journal.stopped or each.id in journal.started:
-            await runtime.stop(each.id)
-    for each in in_order:
-        if each.id in journal.settings:
-            with _noting(failures, f"{each.name} did not get its old settings back."):
-                await runtime.update(each.id, journal.settings[each.id])
-        if each.id in journal.stopped and not each.strays(host.allocator.accelerators):
-            with _noting(failures, f"{each.name} could not be started again."):
-                await runtime.start(each.id)
+        elif container.id in journal.stopped or container.id in journal.started:
+            await runtime.stop(container.id)
+    for container in in_order:
+        if container.id in journal.settings:
+            with _noting(failures, f"{container.name} did not get its old settings back."):
+                await runtime.update(container.id, journal.settings[container.id])
+        if container.id in journal.stopped and not container.strays(host.allocator.accelerators):
+            with _noting(failures, f"{container.name} could not be started again."):
+                await runtime.start(container.id)
     for kind, name in journal.resources:
         await resources.undo(host, kind, name)
 

@@ -84,7 +84,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
 
     def of(self, service: str) -> list[Change]:
-        return [each for each in self.changes if each.service.name == service]
+        return [change for change in self.changes if change.service.name == service]
 
     @property
     def leftovers(self) -> list[ManagedContainer]:
@@ -98,7 +98,7 @@ class Plan:
 
     @property
     def outgoing(self) -> list[ManagedContainer]:
-        return [*self.removals, *(each.old for each in self.changes if each.old and each.is_new)]
+        return [*self.removals, *(change.old for change in self.changes if change.old and change.is_new)]
 
 
 def make(host: Host, part: Part, observed: Observed) -> Plan:
@@ -117,18 +117,24 @@ class _Planner:
         # A deploy whose journal was lost leaves a replica with two containers. The one that runs counts.
         ranked = sorted(self._observed.containers, key=lambda it: (it.is_running, it.name == it.record.name))
         existing = {(container.record.service, container.record.replica): container for container in ranked}
-        services = sorted((each for each in project.services if each.replicas), key=self._depth)
+        services = sorted((service for service in project.services if service.replicas), key=self._depth)
         slots = [
             (service, replica, existing.get((service.name, replica)))
             for service in services
             for replica in sorted(service.replicas)
         ]
-        rest = [each for each in self._observed.containers if all(each is not old for _, _, old in slots)]
-        untouched = [each for each in rest if each.record.service in project.disabled_services]
-        plan.removals = [each for each in rest if each not in untouched]
-        reserved = [gpu.id for each in untouched if each.holds_gpus for gpu in self._gpus_of(each)]
+        rest = [
+            container
+            for container in self._observed.containers
+            if all(container is not old for _, _, old in slots)
+        ]
+        untouched = [container for container in rest if container.record.service in project.disabled_services]
+        plan.removals = [container for container in rest if container not in untouched]
+        reserved = [
+            gpu.id for container in untouched if container.holds_gpus for gpu in self._gpus_of(container)
+        ]
         claimed = [self._claims(service, old) for service, _, old in slots]
-        every_claim = [claim for each in claimed for claim in each]
+        every_claim = [claim for of_replica in claimed for claim in of_replica]
         claims.assign(
             self._host.allocator,
             every_claim,
@@ -138,7 +144,7 @@ class _Planner:
             reserved=reserved,
         )
         plan.accelerators = [gpu for claim in every_claim for gpu in claim.accelerators]
-        taken_names = self._observed.other_names | {each.name for each in untouched}
+        taken_names = self._observed.other_names | {container.name for container in untouched}
         for (service, replica, old), own in zip(slots, claimed, strict=True):
             change = self._change(service, replica, old, [claim.accelerators for claim in own])
             if change.record.name in taken_names:
@@ -160,16 +166,16 @@ class _Planner:
         found = [Claim(claim.request) for claim in service.gpus]
         if old and old.record.digests.get(_GPUS) == self._claims_digest(service):
             for claim, held in zip(found, old.record.shares, strict=False):
-                before = [each for key in held if (each := keys.find(key, self._present))]
+                before = [gpu for key in held if (gpu := keys.find(key, self._present))]
                 claim.before = before if len(before) == len(held) else []
-        return [each.for_nvidia() for each in found] if self._keeps_to_nvidia(service, old) else found
+        return [claim.for_nvidia() for claim in found] if self._keeps_to_nvidia(service, old) else found
 
     def _keeps_to_nvidia(self, service: Service, old: ManagedContainer | None) -> bool:
         """Whether a host with several vendors must give it NVIDIA's GPUs."""
-        if {each.vendor == NVIDIA for each in self._present} != {True, False}:
+        if {accelerator.vendor == NVIDIA for accelerator in self._present} != {True, False}:
             return False
         spec, image = Spec(service), self._observed.images[service.name]
-        has_nvidia = old is not None and any(each.vendor == NVIDIA for each in self._gpus_of(old))
+        has_nvidia = old is not None and any(gpu.vendor == NVIDIA for gpu in self._gpus_of(old))
         if has_nvidia and not image:
             # Until the pull tells, it is taken to need what it has.
             return True
@@ -183,14 +189,14 @@ class _Planner:
         return self._host.digest(
             [
                 [
-                    each.spec,
-                    sorted(each.accelerator_ids),
-                    each.all,
+                    request.spec,
+                    sorted(request.accelerator_ids),
+                    request.all,
                     sorted(claim.capabilities),
                     {**claim.options},
                 ]
                 for claim in service.gpus
-                for each in [claim.request]
+                for request in [claim.request]
             ]
         )
 
@@ -198,7 +204,7 @@ class _Planner:
         self, service: Service, replica: int, old: ManagedContainer | None, own: list[list[Accelerator]]
     ) -> Change:
         spec, image = Spec(service), self._observed.images[service.name]
-        gpus = [each for claim in own for each in claim]
+        gpus = [accelerator for claim in own for accelerator in claim]
         spec.check_isolation(self._host, gpus)
         record = Record(
             project=self._part.project.name,
@@ -269,7 +275,11 @@ class _Planner:
     def _reasons_to_recreate(self, change: Change, old: ManagedContainer) -> Iterator[str]:
         before, after, image = old.record, change.record, self._observed.images[change.service.name]
         settings = sorted(before.digests.keys() | after.digests.keys())
-        changed = [words(each) for each in settings if before.digests.get(each) != after.digests.get(each)]
+        changed = [
+            words(setting)
+            for setting in settings
+            if before.digests.get(setting) != after.digests.get(setting)
+        ]
         if before.image != after.image or (image and image.id != old.image_id):
             changed.append("the image")
         elif not image:
@@ -278,7 +288,7 @@ class _Planner:
             changed.append("the name")
         if changed:
             yield f"{', '.join(dict.fromkeys(changed))} changed"
-        had, gets = ({gpu.id for gpu in each.accelerators(self._present)} for each in (before, after))
+        had, gets = ({gpu.id for gpu in record.accelerators(self._present)} for record in (before, after))
         if had != gets or len(had) != len(before.keys):
             yield from [] if _GPUS in changed else ["it gets other accelerators"]
         elif before.nodes != after.nodes:
@@ -286,16 +296,23 @@ class _Planner:
         for name in change.spec.joined_services:
             if self._plan.of(name)[0].id not in before.joined:
                 yield f"it shares a namespace with {name}, which is new"
-        for each in self._observed.missing:
-            if each.kind == resources.NETWORK and each.name in old.networks:
-                yield f"the network {each.name} is gone"
+        for resource in self._observed.missing:
+            if resource.kind == resources.NETWORK and resource.name in old.networks:
+                yield f"the network {resource.name} is gone"
         if old.state in ("dead", "removing"):
             yield "it cannot be started again"
 
     def _renewed_dependencies(self, change: Change) -> list[str]:
         joined = change.spec.joined_services
-        followed = [each.service for each in change.service.dependencies if each.restart]
+        followed = [dependency.service for dependency in change.service.dependencies if dependency.restart]
         return [
             *(name for name in joined if self._plan.of(name)[0].starts),
-            *(name for name in followed if any(each.is_new or each.restarts for each in self._plan.of(name))),
+            *(
+                name
+                for name in followed
+                if any(
+                    followed_change.is_new or followed_change.restarts
+                    for followed_change in self._plan.of(name)
+                )
+            ),
         ]

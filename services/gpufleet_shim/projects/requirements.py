@@ -26,9 +26,9 @@ def needs_cuda(image: Image | None, spec: Spec) -> bool:
 
 def check_vendor(service: Service, image: Image | None, gpus: Sequence[Accelerator]) -> None:
     spec = Spec(service)
-    if not gpus or any(each.vendor == NVIDIA for each in gpus) or not needs_cuda(image, spec):
+    if not gpus or any(gpu.vendor == NVIDIA for gpu in gpus) or not needs_cuda(image, spec):
         return
-    is_open = any(vendors.is_open(each.request, spec_of(each.request).vendor) for each in service.gpus)
+    is_open = any(vendors.is_open(claim.request, spec_of(claim.request).vendor) for claim in service.gpus)
     if is_open or not requirements.is_disabled(spec.variables):
         raise ResourceExhaustedError(
             f"{service.name} needs CUDA, as {service.image} or its own environment says, and would "
@@ -40,7 +40,7 @@ def check_vendor(service: Service, image: Image | None, gpus: Sequence[Accelerat
 def check(image: Image, spec: Spec, gpus: Iterable[Accelerator], info: InstanceInfo) -> None:
     """What is unknown passes."""
     expressions = requirements.of_environment(image.variables | spec.variables)
-    for platform in {platform_of(each, info) for each in gpus if expressions and each.vendor == NVIDIA}:
+    for platform in {platform_of(gpu, info) for gpu in gpus if expressions and gpu.vendor == NVIDIA}:
         verdict = requirements.check(platform, expressions)
         if verdict.fit is Fit.CANNOT:
             advice = f" It needs driver {verdict.least_driver} or newer." if verdict.least_driver else ""

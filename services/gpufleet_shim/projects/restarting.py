@@ -22,7 +22,7 @@ async def keep_restarting(runtime: Runtime, tracker: Tracker) -> None:
     while True:
         await tracker.refreshed.wait()
         since = time.monotonic()
-        while projects := {each.record.project for each in tracker.failed_restarts()}:
+        while projects := {container.record.project for container in tracker.failed_restarts()}:
             for project in sorted(projects):
                 if not tracker.is_locked(project):
                     with contextlib.suppress(GpufleetError):
@@ -33,7 +33,9 @@ async def keep_restarting(runtime: Runtime, tracker: Tracker) -> None:
 
 async def _restart(runtime: Runtime, tracker: Tracker, project: str) -> None:
     async with tracker.lock(project):
-        for container in sorted(tracker.failed_restarts(project), key=lambda each: each.record.depth):
+        for container in sorted(
+            tracker.failed_restarts(project), key=lambda container: container.record.depth
+        ):
             # The engine records why it refuses, and the tracker reports that.
             with contextlib.suppress(EngineRefusalError):
                 await runtime.start(container.id)

@@ -46,17 +46,17 @@ class Rollout:
         self._plan, self._observed, self._progress = plan, observed, progress
         self._met: set[tuple[str, int]] = set()
         self.journal = Journal(
-            before=[each.id for each in observed.containers],
-            outgoing=[each.id for each in plan.outgoing],
-            resources=[[each.kind, each.name] for each in observed.missing],
+            before=[container.id for container in observed.containers],
+            outgoing=[container.id for container in plan.outgoing],
+            resources=[[resource.kind, resource.name] for resource in observed.missing],
         )
 
     async def carry_out(self, before_start: BeforeStart | None) -> None:
         await self._save()
         await self._prepare()
         await self._stop(self._plan.removals)
-        for _, group in itertools.groupby(self._plan.changes, lambda each: each.service.name):
-            if starting := [each for each in group if each.starts]:
+        for _, group in itertools.groupby(self._plan.changes, lambda change: change.service.name):
+            if starting := [change for change in group if change.starts]:
                 for dependency in starting[0].service.dependencies:
                     await self._wait_for(dependency)
                 for change in starting:
@@ -79,11 +79,11 @@ class Rollout:
             await resource.create(self._host)
         for leftover in self._plan.leftovers:
             await self._runtime.remove(leftover.id)
-        new = [each for each in self._plan.changes if each.is_new]
+        new = [change for change in self._plan.changes if change.is_new]
         for change in new:
             for warning in await self._create(change):
                 self._progress.send(Progress(note=f"{change.record.name}: {warning}"))
-        if any(each.is_running for each in self._plan.outgoing):
+        if any(container.is_running for container in self._plan.outgoing):
             await creating.try_toolkit(self._host, new)
 
     async def _create(self, change: Change) -> list[str]:
@@ -97,18 +97,20 @@ class Rollout:
         due = [container for container in containers if container.id not in gone and container.holds_gpus]
         if not due:
             return
-        self.journal.stopped += [each.id for each in due if each.is_running]
+        self.journal.stopped += [container.id for container in due if container.is_running]
         # Or a restart of Docker would bring the old container back beside the new one.
-        outgoing = [each for each in due if each.id in self.journal.outgoing]
-        self.journal.settings |= {each.id: each.restart_policy for each in outgoing}
+        outgoing = [container for container in due if container.id in self.journal.outgoing]
+        self.journal.settings |= {container.id: container.restart_policy for container in outgoing}
         await self._save()
-        for each in outgoing:
-            if each.has_restart_policy:
-                await self._runtime.clear_restart_policy(each.id)
+        for container in outgoing:
+            if container.has_restart_policy:
+                await self._runtime.clear_restart_policy(container.id)
         await stop_in_order(self._runtime, due)
 
     async def _start(self, change: Change, before_start: BeforeStart | None) -> None:
-        in_the_way = [each for each in self._plan.outgoing if self._is_in_the_way(each, change)]
+        in_the_way = [
+            container for container in self._plan.outgoing if self._is_in_the_way(container, change)
+        ]
         await self._stop([*in_the_way, *([change.old] if change.old and change.restarts else [])])
         if not change.is_new:
             self.journal.started.append(change.id)
@@ -123,7 +125,7 @@ class Rollout:
     def _is_in_the_way(self, old: ManagedContainer, change: Change) -> bool:
         present = self._host.allocator.accelerators
         needed = change.record.accelerators(present)
-        has_its_gpu = any(each in needed for each in old.record.accelerators(present))
+        has_its_gpu = any(accelerator in needed for accelerator in old.record.accelerators(present))
         has_its_port = not old.ports.isdisjoint(change.spec.ports)
         return old is change.old or has_its_gpu or has_its_port
 
@@ -149,7 +151,9 @@ class Rollout:
                 raise await self._failure(change, f"{verdict}, and another service waits for it")
 
     async def _try_replacements(self) -> None:
-        on_trial = [each for each in self._plan.changes if each.is_new and each.old and each.old.is_running]
+        on_trial = [
+            change for change in self._plan.changes if change.is_new and change.old and change.old.is_running
+        ]
         deadline = time.monotonic() + TRIAL_SECONDS
         while on_trial and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
@@ -176,9 +180,9 @@ class Rollout:
 
 async def stop_in_order(runtime: Runtime, containers: Iterable[ManagedContainer]) -> None:
     """A service stops before those that it depends on."""
-    deepest_first = sorted(containers, key=lambda each: -each.record.depth)
-    for _, level in itertools.groupby(deepest_first, lambda each: each.record.depth):
-        await asyncio.gather(*(runtime.stop(each.id) for each in level))
+    deepest_first = sorted(containers, key=lambda container: -container.record.depth)
+    for _, level in itertools.groupby(deepest_first, lambda container: container.record.depth):
+        await asyncio.gather(*(runtime.stop(container.id) for container in level))
 
 
 def _verdict(container: ManagedContainer, condition: int) -> str | None:

@@ -41,7 +41,7 @@ def part_of(host: Host, request: RunContainerRequest) -> Part:
     project = Project()
     project.CopyFrom(request.project)
     engine_config.check(project)
-    if [len(each.replicas) for each in project.services] != [1]:
+    if [len(service.replicas) for service in project.services] != [1]:
         raise InvalidArgumentError("A run has one service with one replica.")
     [service] = project.services
     request_ids.check(request.request_id)
@@ -102,13 +102,13 @@ class Run:
     def _earlier(self) -> ManagedContainer | None:
         """The container of an earlier try of this request."""
         containers = self._tracker.containers(self._project)
-        if any(each.record.run != self._part.run for each in containers):
+        if any(container.record.run != self._part.run for container in containers):
             raise AlreadyExistsError(
                 f"This host has a project {self._project} already. Choose another name, or remove it with "
                 f"`gpufleet down {self._project}`."
             )
-        for each in containers:
-            kept = Step(action=pb.ACTION_KEEP, container=each.message(self._host.allocator.accelerators))
+        for container in containers:
+            kept = Step(action=pb.ACTION_KEEP, container=container.message(self._host.allocator.accelerators))
             self._progress.send(Progress(step=kept))
         return containers[0] if containers else None
 

@@ -91,7 +91,9 @@ class ProjectService:
         if not containers:
             raise NotFoundError(f"This host has no container of the project {quoted(request.project)}.")
         chosen = [
-            each for each in containers if not request.services or each.record.service in request.services
+            container
+            for container in containers
+            if not request.services or container.record.service in request.services
         ]
         tail = request.tail if request.HasField("tail") else None
         async for chunk in output.of(self._runtime, chosen, request.follow, tail):

@@ -31,9 +31,10 @@ class Stops:
     async def update(self, containers: list[ManagedContainer], changing: Collection[str]) -> None:
         """One that is down with no error was stopped by someone, unless a deploy is changing its project."""
         stopped = {
-            _key(each)
-            for each in containers
-            if each in self or (each.is_down and not each.error and each.record.project not in changing)
+            _key(container)
+            for container in containers
+            if container in self
+            or (container.is_down and not container.error and container.record.project not in changing)
         }
         if stopped != self._stopped:
             self._stopped = stopped

@@ -44,7 +44,7 @@ class Record:
         return list(dict.fromkeys(key for of_claim in self.shares for key in of_claim))
 
     def accelerators(self, present: list[Accelerator]) -> list[Accelerator]:
-        return [each for key in self.keys if (each := keys.find(key, present))]
+        return [found for key in self.keys if (found := keys.find(key, present))]
 
     def message(self, present: list[Accelerator]) -> Container:
         found = {key: keys.find(key, present) for key in self.keys}
@@ -55,7 +55,9 @@ class Record:
             replica=self.replica,
             image=self.image,
             owner=self.owner,
-            accelerator_ids=[each.id if each else keys.last_id(key) for key, each in found.items()],
+            accelerator_ids=[
+                accelerator.id if accelerator else keys.last_id(key) for key, accelerator in found.items()
+            ],
         )
 
 
@@ -100,7 +102,11 @@ class ManagedContainer:
     def strays(self, present: list[Accelerator]) -> list[Accelerator]:
         """The accelerators of others that its device nodes lead to, since they were renumbered."""
         own, nodes = self.record.accelerators(present), set(self.record.nodes)
-        return [each for each in present if nodes.intersection(each.device_nodes) and each not in own]
+        return [
+            accelerator
+            for accelerator in present
+            if nodes.intersection(accelerator.device_nodes) and accelerator not in own
+        ]
 
     def message(self, present: list[Accelerator]) -> Container:
         message = self.record.message(present)

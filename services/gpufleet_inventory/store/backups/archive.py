@@ -39,8 +39,8 @@ def unpack(file: IO[bytes], database: Path) -> dict[str, bytes]:
     try:
         with zipfile.ZipFile(file) as archive:
             if any(
-                each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-                for each in archive.infolist()
+                member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+                for member in archive.infolist()
             ):
                 raise damaged()
             if _read(archive, _FORMAT_FILE) != _FORMAT:

@@ -53,7 +53,7 @@ def back_up(database_url: str | None, state_dir: Path, path: Path | None) -> Sum
         if not (schema := database.schema_of(source, location)):
             raise absent
         keys = _keys_of(source, state_dir)
-        if missing := [each for each in archive.AUTHORITY_FILES if each not in keys]:
+        if missing := [file_name for file_name in archive.AUTHORITY_FILES if file_name not in keys]:
             raise FailedPreconditionError(
                 f"There is no {state_dir / missing[0]}. Pass the inventory's --state-dir."
             )
@@ -78,7 +78,7 @@ def restore(database_url: str | None, state_dir: Path, path: Path | None, *, for
             )
         old_keys = _keys_of(target, state_dir)
         if old_keys.items() - keys.items() or any(
-            _count(target, each) for each in ("instance", "record", "event")
+            _count(target, table) for table in ("instance", "record", "event")
         ):
             kept.append(_keep(target, location, old_keys, state_dir))
         counts = _replace(source, target)

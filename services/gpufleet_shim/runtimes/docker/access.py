@@ -38,17 +38,17 @@ class Access:
     def grant(self, claims: Sequence[GpuClaim], granted: Sequence[Sequence[Accelerator]]) -> None:
         self._hide_all()
         for claim in claims:
-            for each in choosing.open_to_all(self._host.allocator.accelerators, claim.request):
-                self._add_nodes(each.device_nodes)
-        everything = list({each.id: each for gpus in granted for each in gpus}.values())
-        if nvidia := [each for each in everything if each.vendor == "nvidia"]:
+            for accelerator in choosing.open_to_all(self._host.allocator.accelerators, claim.request):
+                self._add_nodes(accelerator.device_nodes)
+        everything = list({gpu.id: gpu for gpus in granted for gpu in gpus}.values())
+        if nvidia := [accelerator for accelerator in everything if accelerator.vendor == "nvidia"]:
             self._nvidia(nvidia, claims)
-        others = [each for each in everything if each.vendor != "nvidia"]
+        others = [accelerator for accelerator in everything if accelerator.vendor != "nvidia"]
         if others and self._is_wsl:
             self._wsl(others)
             return
-        for each in others:
-            self._kernel_device(each)
+        for accelerator in others:
+            self._kernel_device(accelerator)
         if gaudis := list(filter(reach.is_gaudi, others)):
             self._gaudi(gaudis)
 
@@ -60,15 +60,15 @@ class Access:
                 self._set(variable, "void")
 
     def _nvidia(self, gpus: list[Accelerator], claims: Sequence[GpuClaim]) -> None:
-        ids = ["all"] if self._is_wsl else [each.id for each in gpus]
+        ids = ["all"] if self._is_wsl else [gpu.id for gpu in gpus]
         options = {name: value for claim in claims for name, value in claim.options.items()}
         capabilities = list(
-            dict.fromkeys([*(each for claim in claims for each in claim.capabilities), "gpu"])
+            dict.fromkeys([*(capability for claim in claims for capability in claim.capabilities), "gpu"])
         )
         self.uses_cdi = not options and self._has_cdi_for(ids)
         if self.uses_cdi:
             self._append("DeviceRequests", {"Driver": "cdi", "DeviceIDs": _cdi_names(ids)})
-        elif any(platform_of(each, self._host.allocator.info).is_jetson for each in gpus):
+        elif any(platform_of(gpu, self._host.allocator.info).is_jetson for gpu in gpus):
             self._nvidia_runtime(ids, capabilities)
         else:
             request: Json = {"Driver": "nvidia", "Capabilities": [capabilities], "Options": options}
@@ -76,21 +76,21 @@ class Access:
             self._set("NVIDIA_VISIBLE_DEVICES", ",".join(ids))
             self.needs_nvidia_hook = True
             # Which nodes a MIG slice needs is the toolkit's secret.
-            self.survives_update = not any(each.parent_id for each in gpus)
-            nodes = [*(node for each in gpus for node in each.device_nodes), *_NVIDIA_NODES, reach.WSL_NODE]
+            self.survives_update = not any(gpu.parent_id for gpu in gpus)
+            nodes = [*(node for gpu in gpus for node in gpu.device_nodes), *_NVIDIA_NODES, reach.WSL_NODE]
             self._add_nodes(node for node in nodes if self._host.is_device(node))
 
     def _has_cdi_for(self, ids: list[str]) -> bool:
         """Engines from 25 name their folders of specs. From 28.2 they list the devices too, stale or not."""
         machine = self._host.machine()
         specs = cdi.specs_by_device(machine, self._info.get("CDISpecDirs") or ())
-        own = {each: specs.get(each, []) for each in ids}
+        own = {device_id: specs.get(device_id, []) for device_id in ids}
         if problem := next(cdi.stale(machine, own, self._host.allocator.info.drivers), None):
             self.stale_spec = f"{problem.message} {problem.fix}"
             return False
         if listed := self._info.get("DiscoveredDevices"):
-            return set(_cdi_names(ids)) <= {each.get("ID") for each in listed}
-        return all(len(each) == 1 for each in own.values())
+            return set(_cdi_names(ids)) <= {entry.get("ID") for entry in listed}
+        return all(len(named) == 1 for named in own.values())
 
     def _nvidia_runtime(self, ids: list[str], capabilities: list[str]) -> None:
         """On a Jetson the hook refuses to be called by the engine, and a GPU may have no UUID."""
@@ -102,9 +102,11 @@ class Access:
                 f"On a Jetson that takes the runtime `{runtime}`, which Docker lacks. Run "
                 "`sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker`."
             )
-        has_all = len(ids) == sum(each.vendor == "nvidia" for each in self._host.allocator.accelerators)
+        has_all = len(ids) == sum(
+            accelerator.vendor == "nvidia" for accelerator in self._host.allocator.accelerators
+        )
         self._set("NVIDIA_VISIBLE_DEVICES", "all" if has_all else ",".join(ids))
-        if of_driver := [each for each in capabilities if each not in ("gpu", "nvidia")]:
+        if of_driver := [capability for capability in capabilities if capability not in ("gpu", "nvidia")]:
             self._set("NVIDIA_DRIVER_CAPABILITIES", ",".join(of_driver))
 
     def _kernel_device(self, accelerator: Accelerator) -> None:
@@ -121,10 +123,12 @@ class Access:
         self._add_nodes(nodes)
 
     def _gaudi(self, gaudis: list[Accelerator]) -> None:
-        self._set("HABANA_VISIBLE_DEVICES", ",".join(str(each.index) for each in gaudis))
-        if all(each.HasField("module_id") for each in gaudis):
-            self._set("HABANA_VISIBLE_MODULES", ",".join(map(str, sorted(each.module_id for each in gaudis))))
-        added = {each.upper().removeprefix("CAP_") for each in self._host_config.get("CapAdd") or ()}
+        self._set("HABANA_VISIBLE_DEVICES", ",".join(str(gpu.index) for gpu in gaudis))
+        if all(gpu.HasField("module_id") for gpu in gaudis):
+            self._set("HABANA_VISIBLE_MODULES", ",".join(map(str, sorted(gpu.module_id for gpu in gaudis))))
+        added = {
+            capability.upper().removeprefix("CAP_") for capability in self._host_config.get("CapAdd") or ()
+        }
         if added.isdisjoint({"SYS_NICE", "ALL"}):
             self._append("CapAdd", "CAP_SYS_NICE")
         if "habana" in (self._info.get("Runtimes") or ()) and not self._host_config.get("Runtime"):
@@ -136,7 +140,7 @@ class Access:
         self._set(
             "LD_LIBRARY_PATH", ":".join(filter(None, [self._given.get("LD_LIBRARY_PATH"), _WSL_LIBRARIES]))
         )
-        if any(each.vendor == "amd" for each in gpus):
+        if any(gpu.vendor == "amd" for gpu in gpus):
             self._set("HSA_ENABLE_DXG_DETECTION", "1")
             for library in _AMD_WSL_LIBRARIES:
                 self._mount(library, f"/usr/lib/{library.rpartition('/')[2]}", "ro")
@@ -146,7 +150,9 @@ class Access:
             group = self._host.node_group(node)
             if group is None:
                 raise FailedPreconditionError(f"This host has no {node}. See `gpufleet doctor`.")
-            if all(each.get("PathInContainer") != node for each in self._host_config.get("Devices") or ()):
+            if all(
+                device.get("PathInContainer") != node for device in self._host_config.get("Devices") or ()
+            ):
                 # A captured root has plain files for nodes. Whether the real one is there, the engine tells.
                 outside = self._host.for_engine(node) if self._host.is_device(node) else node
                 self._append(
@@ -164,12 +170,12 @@ class Access:
         self._host_config[key] = values if value in values else [*values, value]
 
     def _set(self, name: str, value: str) -> None:
-        others = [each for each in self._body.get("Env") or () if each.partition("=")[0] != name]
+        others = [variable for variable in self._body.get("Env") or () if variable.partition("=")[0] != name]
         self._body["Env"] = [*others, f"{name}={value}"]
 
 
 def _cdi_names(ids: list[str]) -> list[str]:
-    return [f"{cdi.KIND}={each}" for each in ids]
+    return [f"{cdi.KIND}={device_id}" for device_id in ids]
 
 
 def no_toolkit(container: str, evidence: str, stale_spec: str = "") -> FailedPreconditionError:
@@ -180,9 +186,9 @@ def no_toolkit(container: str, evidence: str, stale_spec: str = "") -> FailedPre
 
 
 def mount_targets(host_config: Json) -> list[str]:
-    binds = [each.split(":")[:2][-1] for each in host_config.get("Binds") or ()]
-    mounts = [each.get("Target", "") for each in host_config.get("Mounts") or ()]
-    return [each.rstrip("/") for each in (*binds, *mounts, *(host_config.get("Tmpfs") or ()))]
+    binds = [bind.split(":")[:2][-1] for bind in host_config.get("Binds") or ()]
+    mounts = [mount.get("Target", "") for mount in host_config.get("Mounts") or ()]
+    return [target.rstrip("/") for target in (*binds, *mounts, *(host_config.get("Tmpfs") or ()))]
 
 
 def check_recorded(body: Json, inspected: Json) -> None:
@@ -192,10 +198,10 @@ def check_recorded(body: Json, inspected: Json) -> None:
         requests = host_config.get("DeviceRequests") or ()
         return [
             *(
-                (each.get("Driver") or "", each.get("Count") or 0, each.get("DeviceIDs") or [])
-                for each in requests
+                (request.get("Driver") or "", request.get("Count") or 0, request.get("DeviceIDs") or [])
+                for request in requests
             ),
-            *(each.get("PathOnHost") for each in host_config.get("Devices") or ()),
+            *(device.get("PathOnHost") for device in host_config.get("Devices") or ()),
         ]
 
     if devices(body["HostConfig"]) != devices(inspected["HostConfig"]):

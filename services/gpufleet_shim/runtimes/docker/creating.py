@@ -79,7 +79,7 @@ async def try_toolkit(host: Host, containers: Iterable[WantedContainer]) -> None
     for wanted in containers:
         host_config = wanted.spec.body["HostConfig"]
         runtime = host_config.get("Runtime") or ""
-        drivers = [each.get("Driver") or "" for each in host_config.get("DeviceRequests") or ()]
+        drivers = [request.get("Driver") or "" for request in host_config.get("DeviceRequests") or ()]
         if drivers or runtime.startswith("nvidia"):
             ways.setdefault((runtime, *drivers), wanted)
     for wanted in ways.values():
@@ -93,7 +93,7 @@ async def _trial(host: Host, wanted: WantedContainer) -> None:
     body = {
         "Image": record.image,
         "Entrypoint": [_NO_PROGRAM],
-        "Env": [each for each in wanted.spec.body["Env"] if each.startswith("NVIDIA_")],
+        "Env": [variable for variable in wanted.spec.body["Env"] if variable.startswith("NVIDIA_")],
         "Labels": labels.for_container(record, host.shim_ids.current),
         "HostConfig": {"NetworkMode": "none"} | settings,
     }

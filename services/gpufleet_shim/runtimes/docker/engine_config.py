@@ -55,14 +55,18 @@ def check_name(project: str) -> None:
 
 def check(project: Project) -> None:
     check_name(project.name)
-    if sum(len(each.replicas) for each in project.services) > _MAX_CONTAINERS:
+    if sum(len(service.replicas) for service in project.services) > _MAX_CONTAINERS:
         raise InvalidArgumentError(f"A project has at most {_MAX_CONTAINERS} containers on one host.")
-    _check_names("service", (each.name for each in project.services))
-    _check_names("network", (each.name for each in project.networks))
-    _check_names("volume", (each.name for each in project.volumes))
+    _check_names("service", (service.name for service in project.services))
+    _check_names("network", (network.name for network in project.networks))
+    _check_names("volume", (volume.name for volume in project.volumes))
     _check_names(
         "container",
-        (container_name(project, each, replica) for each in project.services for replica in each.replicas),
+        (
+            container_name(project, service, replica)
+            for service in project.services
+            for replica in service.replicas
+        ),
     )
     for service in project.services:
         _check_service(service)
@@ -94,7 +98,7 @@ def config_of(service: Service) -> Json:
 def ports(host_config: Json) -> set[str]:
     """The host's ports that a container publishes on."""
     bindings = (host_config.get("PortBindings") or {}).values()
-    return {each["HostPort"] for group in bindings for each in group or () if each.get("HostPort")}
+    return {entry["HostPort"] for group in bindings for entry in group or () if entry.get("HostPort")}
 
 
 def has_restart_policy(host_config: Json) -> bool:
@@ -109,9 +113,9 @@ def remove_on_exit(service: Service) -> None:
 def plain(value: Any) -> Any:
     """A Struct has only floats, and the engine takes no `1.0` for a whole number."""
     if isinstance(value, Struct):
-        return {key: plain(each) for key, each in value.items()}
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, ListValue):
-        return [plain(each) for each in value.items()]
+        return [plain(item) for item in value.items()]
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -123,18 +127,20 @@ def joined_services(config: Json) -> dict[str, str]:
 
 def depths(project: Project) -> dict[str, int]:
     """For each service that has containers here, how many must start before it, one after another."""
-    services = {each.name: each for each in project.services if each.replicas}
+    services = {service.name: service for service in project.services if service.replicas}
     before: dict[str, set[str]] = {}
     for name, service in services.items():
-        needed = {each.service for each in service.dependencies if not each.optional}
+        needed = {dependency.service for dependency in service.dependencies if not dependency.optional}
         needed.update(joined_services(config_of(service)).values())
         if absent := needed - services.keys():
             raise InvalidArgumentError(f"{name} depends on {quoted(min(absent))}, which is not on this host.")
-        before[name] = needed | {each.service for each in service.dependencies if each.service in services}
+        before[name] = needed | {
+            dependency.service for dependency in service.dependencies if dependency.service in services
+        }
     found: dict[str, int] = {}
     try:
         for name in graphlib.TopologicalSorter(before).static_order():
-            found[name] = max((found[each] + 1 for each in before[name]), default=0)
+            found[name] = max((found[earlier] + 1 for earlier in before[name]), default=0)
     except graphlib.CycleError as error:
         raise InvalidArgumentError(f"Services wait for each other: {', '.join(error.args[1])}.") from None
     return found
@@ -190,7 +196,7 @@ def _check_service(service: Service) -> None:
     config = plain(service.engine_config)
     _check_shape(config, _SHAPE, service.name)
     # The engine's own message would quote the value.
-    if any(each[:1] in ("", "=") or "\0" in each for each in config.get("Env") or ()):
+    if any(variable[:1] in ("", "=") or "\0" in variable for variable in config.get("Env") or ()):
         raise InvalidArgumentError(f"In {service.name}, a variable has no name, or holds a null character.")
     for label in config.get("Labels") or ():
         if label.startswith(labels.PREFIX):
@@ -202,8 +208,8 @@ def _check_shape(value: Any, shape: Any, path: str) -> None:
     if not isinstance(value, expected):
         raise InvalidArgumentError(f"{path} has the wrong type for Docker.")
     if isinstance(shape, list):
-        for each in value:
-            _check_shape(each, shape[0], path)
+        for item in value:
+            _check_shape(item, shape[0], path)
     elif isinstance(shape, dict):
         for key, inner in shape.items():
             if value.get(key) is not None:
@@ -215,8 +221,8 @@ def _paths(value: Any, path: str = "") -> Iterator[str]:
     if value:
         yield path
     if isinstance(value, dict):
-        for key, each in value.items():
-            yield from _paths(each, f"{path}.{key}")
+        for key, item in value.items():
+            yield from _paths(item, f"{path}.{key}")
     elif isinstance(value, list):
-        for each in value:
-            yield from _paths(each, path)
+        for item in value:
+            yield from _paths(item, path)

@@ -18,13 +18,17 @@ _REQUEST_FOLDER = "/run/nvidia-container-devices"
 def check(
     service: str, host_config: Json, own: list[Accelerator], present: list[Accelerator], files: Files
 ) -> None:
-    exempt = {name for each in own for name in (each.id, each.parent_id)}
+    exempt = {name for accelerator in own for name in (accelerator.id, accelerator.parent_id)}
     # An integrated GPU that is never handed out is free for all, as for transcoding.
-    exempt |= {each.id for each in present if each.integrated and not each.allocatable}
+    exempt |= {
+        accelerator.id for accelerator in present if accelerator.integrated and not accelerator.allocatable
+    }
     # Nor does `all` include these, and `privileged` must work with it.
-    exempt |= {each.id for each in present if each.unsupported or each.display_only}
+    exempt |= {
+        accelerator.id for accelerator in present if accelerator.unsupported or accelerator.display_only
+    }
     for setting, reached in _ways(host_config, present, files):
-        if others := [each.id for each in reached if each.id not in exempt]:
+        if others := [accelerator.id for accelerator in reached if accelerator.id not in exempt]:
             raise FailedPreconditionError(
                 f"In {service}, {setting} would reach an accelerator that is not its own ({others[0]}). "
                 "Leave it out, or give the service all of this host's accelerators."
@@ -44,11 +48,14 @@ def _ways(
     for rule in host_config.get("DeviceCgroupRules") or ():
         yield (
             f"the device cgroup rule {quoted(rule)}",
-            [each for each in present if _opens(rule, each, files)],
+            [accelerator for accelerator in present if _opens(rule, accelerator, files)],
         )
     for target in access.mount_targets(host_config):
         if target.removeprefix("/var").startswith(_REQUEST_FOLDER):
-            yield f"the mount at {quoted(target)}", [each for each in present if each.vendor == "nvidia"]
+            yield (
+                f"the mount at {quoted(target)}",
+                [accelerator for accelerator in present if accelerator.vendor == "nvidia"],
+            )
 
 
 def _opens(rule: str, accelerator: Accelerator, files: Files) -> bool:

@@ -29,7 +29,7 @@ def record_of(name: str, labels: dict[str, str]) -> Record | None:
     """
     try:
         written = json.loads(labels[RECORD])
-        record = Record(**{each.name: written[each.name] for each in _FIELDS if each.name in written})
+        record = Record(**{field.name: written[field.name] for field in _FIELDS if field.name in written})
     except (KeyError, TypeError, ValueError):
         return None
     return record if name.removesuffix(REPLACEMENT_SUFFIX) == record.name else None

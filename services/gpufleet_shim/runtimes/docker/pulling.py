@@ -88,12 +88,12 @@ def _is_for(image: Json, platform: str) -> bool:
 
 
 def _login(project: Project, image: str) -> Json | None:
-    for each in project.credentials:
-        if each.registry == images.registry_of(image):
+    for credential in project.credentials:
+        if credential.registry == images.registry_of(image):
             return {
-                "serveraddress": each.registry,
-                "username": each.username,
-                "password": each.password,
-                "identitytoken": each.identity_token,
+                "serveraddress": credential.registry,
+                "username": credential.username,
+                "password": credential.password,
+                "identitytoken": credential.identity_token,
             }
     return None

@@ -13,33 +13,45 @@ _CDI_VENDORS = {"nvidia.com": "nvidia", "amd.com": "amd", "intel.com": "intel", 
 
 
 def variables(config: Json) -> dict[str, str]:
-    return {name: value for name, _, value in (each.partition("=") for each in config.get("Env") or ())}
+    return {
+        name: value for name, _, value in (variable.partition("=") for variable in config.get("Env") or ())
+    }
 
 
 def settings_of(inspected: Json) -> Json:
     """Just what `of_container` needs, so that nobody's secrets are kept."""
     settings = {key: inspected["HostConfig"].get(key) for key in ("DeviceRequests", "Devices", "Runtime")}
-    return settings | {"Env": [each for each in inspected["Config"].get("Env") or () if "_VISIBLE_" in each]}
+    return settings | {
+        "Env": [variable for variable in inspected["Config"].get("Env") or () if "_VISIBLE_" in variable]
+    }
 
 
 def of_container(settings: Json, present: list[Accelerator], files: Files) -> set[str]:
     reached = [
-        *(each for request in settings.get("DeviceRequests") or () for each in of_request(request, present)),
-        *(each for device in settings.get("Devices") or () for each in of_device(device, present, files)),
+        *(
+            accelerator
+            for request in settings.get("DeviceRequests") or ()
+            for accelerator in of_request(request, present)
+        ),
+        *(
+            accelerator
+            for device in settings.get("Devices") or ()
+            for accelerator in of_device(device, present, files)
+        ),
         *_of_runtime(settings.get("Runtime") or "", variables(settings), present),
     ]
-    return {each.id for each in reached}
+    return {accelerator.id for accelerator in reached}
 
 
 def of_request(request: Json, present: list[Accelerator]) -> Iterator[Accelerator]:
     driver, names = request.get("Driver") or "", request.get("DeviceIDs") or []
     if driver == "cdi":
-        for kind, _, name in (each.partition("=") for each in names):
+        for kind, _, name in (device_name.partition("=") for device_name in names):
             domain = kind.partition("/")[0]
             for known, vendor in _CDI_VENDORS.items():
                 yield from _named(vendor, [name], present) if domain.endswith(known) else ()
         return
-    has_nvidia = any(each.vendor == "nvidia" for each in present)
+    has_nvidia = any(accelerator.vendor == "nvidia" for accelerator in present)
     count = min(request.get("Count") or 0, len(present))
     names = names or (["all"] if count < 0 else [str(index) for index in range(count)])
     yield from _named(driver or ("nvidia" if has_nvidia else "amd"), names, present)
@@ -52,7 +64,9 @@ def of_device(device: Json, present: list[Accelerator], files: Files) -> list[Ac
         if path == WSL_NODE:
             return present
         if found := [
-            each for each in present if any(f"{node}/".startswith(f"{path}/") for node in each.device_nodes)
+            accelerator
+            for accelerator in present
+            if any(f"{node}/".startswith(f"{path}/") for node in accelerator.device_nodes)
         ]:
             return found
     return []
@@ -63,8 +77,10 @@ def _of_runtime(
 ) -> Iterator[Accelerator]:
     for vendor, (name, variable) in RUNTIMES.items():
         if runtime.startswith(name):
-            candidates = [each for each in present if vendor != "intel" or is_gaudi(each)]
-            names = [each.rpartition("=")[2].strip() for each in environment.get(variable, "").split(",")]
+            candidates = [
+                accelerator for accelerator in present if vendor != "intel" or is_gaudi(accelerator)
+            ]
+            names = [item.rpartition("=")[2].strip() for item in environment.get(variable, "").split(",")]
             yield from _named(vendor, names, candidates)
 
 
@@ -75,9 +91,9 @@ def is_gaudi(accelerator: Accelerator) -> bool:
 def _named(vendor: str, names: Iterable[str], present: list[Accelerator]) -> Iterator[Accelerator]:
     """A GPU's name covers its MIG slices."""
     wanted = {name.lower() for name in expand_ranges(vendor, names) if name}
-    of_vendor = [each for each in present if each.vendor == vendor]
-    direct = {each.id for each in of_vendor if wanted & _names(each, of_vendor)}
-    return (each for each in of_vendor if direct & {each.id, each.parent_id})
+    of_vendor = [accelerator for accelerator in present if accelerator.vendor == vendor]
+    direct = {accelerator.id for accelerator in of_vendor if wanted & _names(accelerator, of_vendor)}
+    return (accelerator for accelerator in of_vendor if direct & {accelerator.id, accelerator.parent_id})
 
 
 def _names(accelerator: Accelerator, present: list[Accelerator]) -> set[str]:
@@ -85,8 +101,8 @@ def _names(accelerator: Accelerator, present: list[Accelerator]) -> set[str]:
     if accelerator.vendor == "amd" and accelerator.hardware_id:
         serial = accelerator.hardware_id.lower()
         names |= {f"0x{serial}", f"0x{serial.lstrip('0')}"}
-    if parent := next((each for each in present if each.id == accelerator.parent_id), None):
-        siblings = [each.id for each in present if each.parent_id == parent.id]
+    if parent := next((gpu for gpu in present if gpu.id == accelerator.parent_id), None):
+        siblings = [gpu.id for gpu in present if gpu.parent_id == parent.id]
         names.add(f"{parent.index}:{siblings.index(accelerator.id)}")
     elif accelerator.HasField("index"):
         names.add(str(accelerator.index))

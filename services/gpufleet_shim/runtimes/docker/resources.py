@@ -29,8 +29,13 @@ class Resource:
 
 async def missing(host: Host, project: Project) -> list[Resource]:
     """Those that are to be made. Raises for one that cannot be used."""
-    wanted = [*((NETWORK, each) for each in project.networks), *((VOLUME, each) for each in project.volumes)]
-    return [found for kind, each in wanted if (found := await _if_missing(host, project.name, kind, each))]
+    wanted = [
+        *((NETWORK, network) for network in project.networks),
+        *((VOLUME, volume) for volume in project.volumes),
+    ]
+    return [
+        found for kind, resource in wanted if (found := await _if_missing(host, project.name, kind, resource))
+    ]
 
 
 async def labelled(host: Host, kind: str, project: str | None = None) -> dict[str, dict[str, str]]:
