@@ -202,9 +202,12 @@ class Client:
         reply = self._write(request, _instances.AcceptInstanceChangesResponse, request_id, _SLOW_SECONDS)
         return list(reply.accelerator_ids)
 
-    def adopt_instance(self, name: str) -> list[str]:
-        """Has a shim whose identity changed take over what it ran, and returns those projects' names."""
-        request = _instances.AdoptInstanceRequest(name=name)
+    def adopt_instance(self, name: str, *, projects: Iterable[str] = (), force: bool = False) -> list[str]:
+        """Has a shim whose identity changed take over what it ran, and returns those projects' names.
+
+        `projects` names work under an id that the inventory has no record of. `force` accepts lost volumes.
+        """
+        request = _instances.AdoptInstanceRequest(name=name, projects=projects, force=force)
         return list(self._connection.call(request, _instances.AdoptInstanceResponse, _SLOW_SECONDS).projects)
 
     def list_fleets(self) -> Iterator[_fleets.Fleet]:

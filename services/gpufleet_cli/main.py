@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 import gpufleet
+from gpufleet_cli.evaluation import asks_for_json, failing_eval
 from gpufleet_rpc.errors import GpufleetError, InvalidArgumentError, printable
 
 _MODULE_OF_COMMAND = {
@@ -53,6 +54,11 @@ class _Commands(click.Group):
         module = importlib.import_module(f"gpufleet_cli.commands.{_MODULE_OF_COMMAND[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
         return command
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # A flag that stands before the command fails here.
+        with failing_eval(is_evaluated="allocate" in args and not asks_for_json(args)):
+            return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:

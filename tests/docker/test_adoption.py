@@ -1,5 +1,6 @@
 """A shim reports its volumes, and takes back what it made under an earlier id."""
 
+import asyncio
 import json
 import shutil
 
@@ -93,6 +94,26 @@ async def test_what_was_made_under_an_earlier_id_is_adopted(start_shim, host, en
     assert (await printed(shim, starts), await shim.holders()) == (b"started\n" * starts, {gpu: ["demo"]})
     await shim.remove(volumes=True)
     assert (engine.names(), engine.networks(), engine.volumes()) == (["theirs"], [], [])
+
+
+async def test_no_gpu_is_idle_before_or_during_an_adoption(start_shim, host, engine):
+    shim, gpus = await start_shim(host, engine.url), set()
+    for name in ("one", "two"):
+        app = service(gpus=1, host={"RestartPolicy": {"Name": "always"}})
+        gpus.update((await shim.apply(project(app, name=name))).gpus[f"{name}-app-1"])
+    old_id = (await shim.facts()).info.shim_id
+    await shim.stop()
+    engine.api("POST", "/containers/two-app-1/stop", t=0)
+    shutil.rmtree(shim.state_dir)
+
+    shim = await start_shim(host, engine.url)
+    await shim.until_facts(lambda facts: not facts.usage.containers_unknown)
+    assert (await shim.holders()).keys() == gpus
+    adopting = asyncio.create_task(shim.adopt(old_id))
+    while not adopting.done():
+        assert (await shim.holders()).keys() == gpus
+    await adopting
+    assert sorted((await shim.holders()).values()) == [["one"], ["two"]]
 
 
 @pytest.mark.parametrize("keeps_journal", [True, False])

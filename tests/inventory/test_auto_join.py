@@ -111,6 +111,22 @@ async def test_a_host_that_lost_its_state_is_a_new_instance(inventory, run, join
     assert (await join(host)).stdout == "Joined as a-2.\n"
 
 
+async def test_a_host_that_lost_its_state_keeps_its_cordons(inventory, run, join, host):
+    await run("host", "cordon", "a", "--gpu", "0", "--reason", "fan")
+    await host.shim.stop()
+    shutil.rmtree(host.identity.state_dir)
+    await join(host)
+    await host.start()
+    new = await inventory.when("a-2", online)
+    assert "shim_identity_changed" in [problem.code for problem in new.info.problems]
+    await run("allocate", "--gpu", "1", status=1)
+    assert "gpufleet host rm --force a" in (await run("host", "adopt", "a-2", status=1)).stderr
+    await run("host", "rm", "--force", "a")
+    await run("host", "adopt", "a-2")
+    adopted = await inventory.get("a-2")
+    assert (adopted.HasField("former_shim"), adopted.usage.accelerators[0].cordon_reason) == (False, "fan")
+
+
 async def test_a_joiner_cannot_take_over_another_host(services, inventory, run, join, host):
     before, stranger = await inventory.get("a"), keys.new_key()
     elsewhere, own_key = parse_address(free_address()), keys.load_or_make(host.identity.tls.key)

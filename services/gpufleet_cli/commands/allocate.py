@@ -3,7 +3,6 @@
 import contextlib
 import re
 import shlex
-import sys
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -15,6 +14,7 @@ from gpufleet.client import Client
 from gpufleet.common.v1.allocation_pb2 import Allocation
 from gpufleet.inventory.v1.allocation_service_pb2 import ReleaseResponse
 from gpufleet_cli import options
+from gpufleet_cli.evaluation import asks_for_json, failing_eval
 from gpufleet_cli.output import print_json, print_lines, print_message, remark
 from gpufleet_cli.text import layout, words
 from gpufleet_offers.spec import parse_gpu
@@ -29,27 +29,15 @@ from gpufleet_rpc.errors import (
 
 
 class _EvaluatedCommand(click.Command):
-    """A command whose output is for `eval`. That takes no output for success, so a failure prints `false`."""
+    """A command whose output is for `eval`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _failing_eval(as_json=not {"json", "-ojson", "--output=json"}.isdisjoint(args)):
+        with failing_eval(is_evaluated=not asks_for_json(args)):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _failing_eval(as_json=ctx.params["output"] == "json"):
+        with failing_eval(is_evaluated=ctx.params["output"] != "json"):
             return super().invoke(ctx)
-
-
-@contextlib.contextmanager
-def _failing_eval(*, as_json: bool) -> Iterator[None]:
-    try:
-        yield
-    except click.exceptions.Exit:
-        raise
-    except BaseException:
-        if not as_json and not sys.stdout.isatty():
-            click.echo("false")
-        raise
 
 
 @click.command(cls=_EvaluatedCommand)

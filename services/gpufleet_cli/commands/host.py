@@ -128,18 +128,34 @@ def accept(client: Client, name: str | None, output: str) -> None:
 
 @host.command()
 @click.argument("name", type=options.InstanceName())
+@click.option(
+    "--project",
+    "named",
+    type=options.Text(),
+    multiple=True,
+    metavar="NAME",
+    help="Also this, and all else of the shim that made it. Repeat for more.",
+)
+@click.option("--force", is_flag=True, help="Go on although some of its work cannot be taken over.")
 @options.output
 @options.client
-def adopt(client: Client, name: str, output: str) -> None:
+def adopt(client: Client, name: str, named: tuple[str, ...], force: bool, output: str) -> None:
     """Have a shim whose identity changed take over what it ran.
 
     That is needed after its state folder was lost, or /etc/machine-id has changed.
     """
-    projects = client.adopt_instance(name)
+    projects = client.adopt_instance(name, projects=named, force=force)
     if output == "json":
         print_message(AdoptInstanceResponse(projects=projects))
     elif projects:
         click.echo(printable(f"{name} has taken over {', '.join(projects)}."))
+    elif others := sorted({project.name for project in client.get_instance(name).usage.unadopted_projects}):
+        click.echo(
+            printable(
+                f"{name} took over nothing. Its Docker has {', '.join(others)}, made under another shim id. "
+                "If that was this shim's, name one with --project."
+            )
+        )
     else:
         click.echo(f"{name} has no container or volume to take over.")
 

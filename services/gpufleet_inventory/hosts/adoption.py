@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import copy
 
+from gpufleet.common.v1.usage_pb2 import Usage
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
+from gpufleet.inventory.v1.inventory_service_pb2 import AdoptInstanceRequest
 from gpufleet.inventory.v1.project_service_pb2 import HostPlacement, ProjectPlacement
 from gpufleet.shim.v1.workload_service_pb2 import AdoptRequest, SetCordonRequest
 from gpufleet_inventory.hosts import capabilities, identity
@@ -12,7 +14,7 @@ from gpufleet_inventory.hosts.dialing import Dialer, Route
 from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_inventory.store.transactions import Change
 from gpufleet_rpc import logs
-from gpufleet_rpc.errors import GpufleetError
+from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError
 
 _RETRY_SECONDS = 1.0
 _ADOPT_SECONDS = 50.0
@@ -30,28 +32,50 @@ class Adoption:
         self._is_due = asyncio.Event()
         store.on_change.append(self._notice)
 
-    async def adopt(self, name: str) -> list[str]:
+    async def adopt(self, request: AdoptInstanceRequest) -> list[str]:
         """Returns the names of the projects that were taken over."""
-        host = self._cache.find(name)
+        host = self._cache.find(request.name)
         if host.status != INSTANCE_STATUS_ONLINE:
             capabilities.require(host, capabilities.ADOPT)
-        route, unadopted = Route.to(host), host.usage.unadopted_projects
-        # Without a former shim on record, it was wiped before it was added, or the record was restored away.
-        shim_ids = set(host.former_shim.shim_ids) or {project.shim_id for project in unadopted}
-        shim_ids = {shim_id for shim_id in shim_ids if not self._cache.with_shim(shim_id)}
-        projects = sorted({project.name for project in unadopted if project.shim_id in shim_ids})
+        route, shim_ids = Route.to(host), self._earlier_ids(host, request)
+        projects = sorted({p.name for p in host.usage.unadopted_projects if p.shim_id in shim_ids})
         await self.restore_cordons(host)
-        if shim_ids and (projects or host.former_shim.projects):
+        if shim_ids and (projects or host.former_shim.projects or self._recorded_volumes(shim_ids)):
             capabilities.require(host, capabilities.ADOPT)
-            request = AdoptRequest(shim_ids=sorted(shim_ids)[: identity.MAX_FORMER_IDS])
+            adopt = AdoptRequest(shim_ids=sorted(shim_ids)[: identity.MAX_FORMER_IDS])
             async with self._dialer.connect(route) as shim:
-                await shim.call(shim.workloads.Adopt, request, _ADOPT_SECONDS)
-            await self._cache.until(
-                host.id, lambda now: all(p.shim_id not in shim_ids for p in now.usage.unadopted_projects)
-            )
+                await shim.call(shim.workloads.Adopt, adopt, _ADOPT_SECONDS)
+            await self._cache.until(host.id, lambda now: _shows_adoption(now.usage, shim_ids))
+        if not request.force:
+            self._check_has_volumes(self._cache.find(host.id), shim_ids)
         await self._forget_former_shim(host.id, shim_ids)
         log.info("instance adopted", instance=host.name, projects=projects)
         return projects
+
+    def _earlier_ids(self, host: Instance, request: AdoptInstanceRequest) -> set[str]:
+        """An id that is not on record may be another shim's on the same Docker, so it has to be asked for."""
+        named = {p.shim_id for p in host.usage.unadopted_projects if p.name in request.projects}
+        shim_ids = named.union(host.former_shim.shim_ids)
+        others = list(filter(None, map(self._cache.with_shim, sorted(shim_ids))))
+        # One that is online is another shim, and keeps its work.
+        silent = [other.name for other in others if other.status != INSTANCE_STATUS_ONLINE]
+        if silent and not request.force:
+            raise FailedPreconditionError(
+                f"What {host.name} would take over is still {silent[0]}'s. If the two are one machine, run "
+                f"`gpufleet host rm --force {silent[0]}` first. Otherwise pass --force, which skips it."
+            )
+        return shim_ids - {other.shim_id for other in others}
+
+    def _recorded_volumes(self, shim_ids: set[str]) -> set[str]:
+        records = (record for placement in self._placements.values() for record in placement.hosts)
+        return {name for record in records if record.shim_id in shim_ids for name in record.volumes}
+
+    def _check_has_volumes(self, host: Instance, shim_ids: set[str]) -> None:
+        if missing := self._recorded_volumes(shim_ids) - {volume.name for volume in host.usage.volumes}:
+            raise FailedPreconditionError(
+                f"{host.name} no longer has the volumes {identity.some(sorted(missing))}. If their data is "
+                "gone for good, pass --force. Their projects then start with empty ones."
+            )
 
     async def restore_cordons(self, host: Instance) -> None:
         """Sets the cordons that the shim has lost, if it takes writes."""
@@ -70,7 +94,7 @@ class Adoption:
         while True:
             self._is_due.clear()
             hosts = filter(None, map(self._cache.by_id, self._with_lost_cordons))
-            waiting = [host for host in hosts if host.former_shim.lost_cordons]
+            waiting = [host for host in hosts if identity.cordons_to_set(host)]
             self._with_lost_cordons = {host.id for host in waiting}
             await asyncio.gather(*(self._try_to_restore(host) for host in waiting))
             with contextlib.suppress(TimeoutError):
@@ -99,6 +123,10 @@ class Adoption:
                 await self._store.commit(
                     Change(updated=[after] if after != before else [], saved_records=moved)
                 )
+
+
+def _shows_adoption(usage: Usage, shim_ids: set[str]) -> bool:
+    return not usage.containers_unknown and all(p.shim_id not in shim_ids for p in usage.unadopted_projects)
 
 
 def _handed_over(placement: ProjectPlacement, former_ids: set[str], shim_id: str) -> ProjectPlacement:

@@ -39,3 +39,9 @@ def own_instance(cache: InstanceCache, address: TcpAddress, shim_id: str, public
     # A new /etc/machine-id changes the id and not the key. A clone has the key too, at another address.
     there = cache.at_address(str(address))
     return copy.deepcopy(known or (there if there and there.certificate.public_key == public_key else None))
+
+
+def predecessor(cache: InstanceCache, address: TcpAddress, name: str) -> Instance | None:
+    """The instance that a new shim seems to have been, before it lost its key with its state folder."""
+    there = cache.at_address(str(address))
+    return there if there and name in (there.name, there.info.hostname) else None

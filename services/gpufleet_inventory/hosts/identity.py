@@ -4,6 +4,7 @@ That happens when the shim's state folder is lost, or `/etc/machine-id` changes.
 that the shim made are still there, but it takes them for another shim's.
 """
 
+import copy
 from collections.abc import Iterable, Iterator
 
 from gpufleet.common.v1 import usage_pb2
@@ -24,6 +25,17 @@ def rejoin(instance: Instance, shim_id: str, placements: Iterable[ProjectPlaceme
     if has_data or usage.containers or usage.volumes or usage.allocations or any(_cordons(instance)):
         change(instance, shim_id)
     instance.shim_id = shim_id
+
+
+def succeed(instance: Instance, predecessor: Instance, placements: Iterable[ProjectPlacement]) -> None:
+    """Tells a new instance what was left by the one whose place it claims.
+
+    The claim is not proven, so the predecessor stays as it is, and keeps its projects until it is removed.
+    """
+    rejoin(left := copy.deepcopy(predecessor), "", placements)
+    if left.HasField("former_shim"):
+        instance.former_shim.CopyFrom(left.former_shim)
+        del instance.former_shim.projects[:]
 
 
 def change(instance: Instance, shim_id: str) -> None:
@@ -59,17 +71,24 @@ def mark(instance: Instance) -> None:
         for target in _targets(instance, cordon):
             target.cordon_reason = cordon.reason
     _update_states(instance.usage)
-    problems = instance.info.problems
-    problems.insert(sum(problem.severity >= SEVERITY_WARNING for problem in problems), _problem(instance))
+    if instance.former_shim.shim_ids:
+        problems = instance.info.problems
+        problems.insert(sum(problem.severity >= SEVERITY_WARNING for problem in problems), _problem(instance))
+    elif not lost:
+        instance.ClearField("former_shim")
 
 
 def clear(instance: Instance) -> None:
-    """Forgets the former shim, with the cordons that could not be set again."""
-    for cordon in instance.former_shim.lost_cordons:
+    """Forgets the former shim. The cordon of an absent accelerator is kept, to be set when it returns."""
+    lost = instance.former_shim.lost_cordons
+    waiting = FormerShim(lost_cordons=[cordon for cordon in lost if not _targets(instance, cordon)])
+    for cordon in lost:
         for target in _targets(instance, cordon):
             target.ClearField("cordon_reason")
     _update_states(instance.usage)
     instance.ClearField("former_shim")
+    if waiting.lost_cordons:
+        instance.former_shim.CopyFrom(waiting)
     for position in reversed(range(len(instance.info.problems))):
         if instance.info.problems[position].code == "shim_identity_changed":
             del instance.info.problems[position]
@@ -112,9 +131,9 @@ def _problem(instance: Instance) -> Problem:
     lost = sorted(set(former.allocation_ids) - {allocation.id for allocation in instance.usage.allocations})
     sentences = ["The shim has a new identity."]
     if former.projects:
-        sentences.append(f"It no longer manages what it ran of {_some(list(former.projects))}.")
+        sentences.append(f"It no longer manages what it ran of {some(list(former.projects))}.")
     if lost:
-        sentences.append(f"It has forgotten the allocations {_some(lost)}.")
+        sentences.append(f"It has forgotten the allocations {some(lost)}.")
     return Problem(
         code="shim_identity_changed",
         severity=SEVERITY_WARNING,
@@ -124,5 +143,5 @@ def _problem(instance: Instance) -> Problem:
     )
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")

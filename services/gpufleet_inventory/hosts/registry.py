@@ -89,6 +89,8 @@ class Registry:
         def join(is_taken: IsTaken) -> Decision:
             known = auto_join.own_instance(self._cache, address, shim_id, public_key)
             instance = known or _new(_free_name(request.name, address, is_taken), request.fleet, address)
+            if not known and (predecessor := auto_join.predecessor(self._cache, address, request.name)):
+                identity.succeed(instance, predecessor, self._placements.values())
             instance.address, instance.observe_only = str(address), request.observe_only
             instance.ClearField("status_message")
             certificates = self._certify(instance, shim_id, public_key)

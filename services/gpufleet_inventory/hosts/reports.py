@@ -89,8 +89,7 @@ class Reports:
                     after = observed(before, self._once_a_machine(before, observation, claimed))
                     after = expectations.marked(after, self._fleets)
                     changes += [(before, after)] if after != before else []
-            reported = {key: one.facts.usage or Usage() for key, one in batch.items() if one.facts}
-            confirming = restores.confirming(self._store, reported)
+            confirming = restores.confirming(self._store, batch)
             if changes or confirming.records:
                 await self._store.commit(replace(confirming, updated=[after for _, after in changes]))
             for instance_id, observation in batch.items():

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 from collections.abc import Mapping
 
-from gpufleet.common.v1.usage_pb2 import Usage
-from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE, Instance, Restore
+from gpufleet.inventory.v1.instance_pb2 import Instance, Restore
+from gpufleet_inventory.hosts.observations import Facts, Observation
 from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_inventory.store.transactions import Change
 
@@ -21,42 +21,45 @@ async def begin(store: StateStore) -> None:
         async with store.writing():
             ids = [host.id for host in store.cache if host.address and not host.simulated]
             if store.was_just_restored and ids:
-                await store.commit(Change(saved_records=[Restore(unconfirmed_instance_ids=ids)]))
+                await store.commit(
+                    Change(saved_records=[Restore(unconfirmed_instance_ids=ids, awaited_instance_ids=ids)])
+                )
 
 
 def unconfirmed(store: StateStore) -> list[Instance]:
-    return [host for host in _listed(store) if not _needs_no_docker(host)]
+    return list(filter(None, map(store.cache.by_id, _restore(store).unconfirmed_instance_ids)))
 
 
-def confirming(store: StateStore, reports: Mapping[str, Usage]) -> Change:
-    """The change that records which hosts have told their containers. Call it with the write lock."""
-    if (before := store.records(Restore).get("")) is None:
+def confirming(store: StateStore, observations: Mapping[str, Observation]) -> Change:
+    """The change that records what was heard of these hosts, by id. Call it with the write lock."""
+    if not (before := _restore(store)).unconfirmed_instance_ids:
         return Change()
-    told = {instance_id for instance_id, usage in reports.items() if not usage.containers_unknown}
-    after = Restore(unconfirmed_instance_ids=[host.id for host in _listed(store) if host.id not in told])
+    told = {key for key, seen in observations.items() if seen.facts and _tells_its_volumes(seen.facts)}
+    after = Restore(
+        unconfirmed_instance_ids=[host.id for host in unconfirmed(store) if host.id not in told],
+        awaited_instance_ids=[key for key in before.awaited_instance_ids if key not in observations],
+    )
     if not after.unconfirmed_instance_ids:
         return Change(deleted_records=[after])
     return Change(saved_records=[after] if after != before else [])
 
 
 async def wait_for_reports(store: StateStore) -> None:
-    """Waits until each unconfirmed host has reported, or it or its Docker was found unreachable."""
+    """Waits until each host has reported since the restore, or was found unreachable."""
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(WAIT_SECONDS):
-            while any(map(_is_awaited, unconfirmed(store))):  # noqa: ASYNC110
+            while any(map(store.cache.by_id, _restore(store).awaited_instance_ids)):  # noqa: ASYNC110
                 await asyncio.sleep(_POLL_SECONDS)
 
 
-def _listed(store: StateStore) -> list[Instance]:
-    restore = store.records(Restore).get("", Restore())
-    return list(filter(None, map(store.cache.by_id, restore.unconfirmed_instance_ids)))
+def _restore(store: StateStore) -> Restore:
+    return store.records(Restore).get("", Restore())
 
 
-def _is_awaited(host: Instance) -> bool:
-    return host.status != INSTANCE_STATUS_UNREACHABLE and not host.usage.containers_unknown
-
-
-def _needs_no_docker(host: Instance) -> bool:
-    """A host without Docker never tells its containers, and must not hold up the fleet for good."""
-    codes = {problem.code for problem in host.info.problems}
-    return host.usage.containers_unknown and "docker_unreachable" not in codes
+def _tells_its_volumes(facts: Facts) -> bool:
+    """A host without Docker never lists its volumes, and must not hold up the fleet for good."""
+    if not (facts.usage and facts.usage.containers_unknown):
+        return True
+    # A shim of release 0.1.0 has only the problem to tell that it needs Docker.
+    codes = {problem.code for problem in facts.info.problems} if facts.info else set()
+    return not facts.usage.volumes_expected and "docker_unreachable" not in codes

@@ -72,4 +72,4 @@ class Inventory:
         return api.AcceptInstanceChangesResponse(accelerator_ids=forgotten)
 
     async def AdoptInstance(self, request: api.AdoptInstanceRequest) -> Reply:
-        return api.AdoptInstanceResponse(projects=await self._adoption.adopt(request.name))
+        return api.AdoptInstanceResponse(projects=await self._adoption.adopt(request))

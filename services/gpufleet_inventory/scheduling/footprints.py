@@ -81,7 +81,7 @@ def footprints_of(
 def how_to_adopt(project: str, host: Instance) -> str:
     return (
         f"{host.name} has containers or volumes of {project} from before its shim's identity changed. "
-        f"Run `gpufleet host adopt {host.name}` first."
+        f"Run `gpufleet host adopt {host.name} --project {project}` first."
     )
 
 

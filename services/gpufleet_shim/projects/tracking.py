@@ -13,6 +13,7 @@ from gpufleet_rpc import lifecycle, logs
 from gpufleet_rpc.errors import GpufleetError
 from gpufleet_rpc.progress import BackgroundTasks
 from gpufleet_shim.projects import journal, problems
+from gpufleet_shim.projects.data_marker import DataMarker
 from gpufleet_shim.projects.stops import Stops
 from gpufleet_shim.runtimes.containers import ManagedContainer, Survey
 from gpufleet_shim.runtimes.docker.host import Host
@@ -37,7 +38,8 @@ class Tracker:
 
     def __init__(self, host: Host, runtime: Runtime, tasks: BackgroundTasks) -> None:
         self.refreshed = lifecycle.Signal()
-        self.report = Report(Usage(containers_unknown=bool(host.engine_url)), [])
+        self._data = DataMarker(host.folder / "has-data")
+        self.report = Report(self._before_first_survey() if host.engine_url else Usage(), [])
         self._runtime = runtime
         self._host, self._allocator, self._tasks = host, host.allocator, tasks
         self._survey, self._has_surveyed = Survey(), False
@@ -129,6 +131,7 @@ class Tracker:
                 self._outage = None
                 await self._reconcile_holds(locked)
                 await self._stop_misplaced()
+                await self._data.update(self._survey)
             except EngineDownError as error:
                 self._outage = error
                 raise
@@ -187,7 +190,7 @@ class Tracker:
             self._retry_after(error)
 
     async def _reconcile_holds(self, locked: str | None) -> None:
-        """Makes each project hold just the accelerators of its containers, unless it is being changed."""
+        """Makes each project hold just its containers' accelerators. One that is changing gives none back."""
         allocator, present = self._allocator, self._allocator.accelerators
         by_project = defaultdict[str, list[ManagedContainer]](list, {name: [] for name in allocator.projects})
         for container in self.containers():
@@ -195,11 +198,12 @@ class Tracker:
         changing = self._journaled_projects() | (self._locks.keys() - {locked})
         await self._stops.update(self.containers(), changing)
         for project, holding in by_project.items():
-            if project in changing:
-                continue
             wanted = {gpu.id: gpu for container in holding for gpu in container.record.accelerators(present)}
-            has_none_left = not holding and project in allocator.projects
-            if has_none_left or wanted.keys() != {gpu.id for gpu in allocator.held_by(project)}:
+            held = {gpu.id: gpu for gpu in allocator.held_by(project)}
+            if project in changing:
+                wanted |= held
+            has_none_left = not holding and project in allocator.projects and project not in changing
+            if has_none_left or wanted.keys() != held.keys():
                 owner = max(holding, key=lambda container: container.created).record.owner if holding else ""
                 await allocator.hold(project, owner, list(wanted.values()), force=True)
 
@@ -216,20 +220,24 @@ class Tracker:
         present, survey = self._allocator.accelerators, self._survey
         usage = Usage(
             containers=[container.message(present) for container in survey.containers],
-            containers_unknown=not self._has_surveyed,
             volumes=survey.volumes,
             unadopted_projects=survey.unadopted,
         )
-        self.report = Report(usage, list(self._problems()))
+        self.report = Report(
+            usage if self._has_surveyed else self._before_first_survey(), list(self._problems())
+        )
         foreign: dict[str, list[Holder]] = defaultdict(list)
         for container in survey.foreign:
             for accelerator in container.accelerators(present):
                 foreign[accelerator.id].append(Holder(kind=HOLDER_KIND_CONTAINER, name=container.name))
         self._allocator.set_foreign(foreign)
 
+    def _before_first_survey(self) -> Usage:
+        return Usage(containers_unknown=True, volumes_expected=self._data.is_set)
+
     def _problems(self) -> Iterator[Problem]:
         # A host that has no Docker, and needs none, has no problem.
-        is_needed = self._survey.names or self._allocator.projects
+        is_needed = self._survey.names or self._allocator.projects or self._data.is_set
         if self._outage and (is_needed or isinstance(self._outage, EngineHungError)):
             yield problems.docker_unreachable(self._outage)
         for container in self.containers():

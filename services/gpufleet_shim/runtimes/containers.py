@@ -123,7 +123,7 @@ class ManagedContainer:
 
 @dataclass(frozen=True)
 class ForeignContainer:
-    """A running container that this shim did not make."""
+    """A container that this shim did not make, and that runs or is held for a restart."""
 
     name: str
     # Picks, from the host's accelerators, those that it can use.

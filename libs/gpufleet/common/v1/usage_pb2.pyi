@@ -106,12 +106,15 @@ class Usage(_message.Message):
     CONTAINERS_UNKNOWN_FIELD_NUMBER: _builtins.int
     VOLUMES_FIELD_NUMBER: _builtins.int
     UNADOPTED_PROJECTS_FIELD_NUMBER: _builtins.int
+    VOLUMES_EXPECTED_FIELD_NUMBER: _builtins.int
     cordon_reason: _builtins.str
     """Set if the whole host is out of use: why."""
     containers_unknown: _builtins.bool
     """Docker has not answered since the shim started. The inventory keeps the containers, volumes and
     unadopted projects that it knew of.
     """
+    volumes_expected: _builtins.bool
+    """Set with `containers_unknown` if Docker had projects' volumes or mounts when it last answered."""
     @_builtins.property
     def accelerators(self) -> _containers.RepeatedCompositeFieldContainer[Global___AcceleratorUsage]:
         """One entry for each accelerator, or on a Kubernetes node for each whose use is known."""
@@ -142,10 +145,11 @@ class Usage(_message.Message):
         containers_unknown: _builtins.bool = ...,
         volumes: _abc.Iterable[Global___Volume] | None = ...,
         unadopted_projects: _abc.Iterable[Global___UnadoptedProject] | None = ...,
+        volumes_expected: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "cordon_reason", b"cordon_reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "accelerators", b"accelerators", "allocations", b"allocations", "containers", b"containers", "containers_unknown", b"containers_unknown", "cordon_reason", b"cordon_reason", "unadopted_projects", b"unadopted_projects", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "accelerators", b"accelerators", "allocations", b"allocations", "containers", b"containers", "containers_unknown", b"containers_unknown", "cordon_reason", b"cordon_reason", "unadopted_projects", b"unadopted_projects", "volumes", b"volumes", "volumes_expected", b"volumes_expected"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cordon_reason: _TypeAlias = _typing.Literal["cordon_reason"]  # noqa: Y015
     _WhichOneofArgType__cordon_reason: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason"]  # noqa: Y015

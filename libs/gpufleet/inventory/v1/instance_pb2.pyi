@@ -180,7 +180,7 @@ class Instance(_message.Message):
 
     @_builtins.property
     def former_shim(self) -> Global___FormerShim:
-        """Set from when its shim answers under a new id until AdoptInstance is called."""
+        """Set when its shim answers under a new id. AdoptInstance clears all but the cordons of absent accelerators."""
 
     @_builtins.property
     def accelerator_summary(self) -> Global___AcceleratorSummary:
@@ -403,21 +403,27 @@ class Restore(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     UNCONFIRMED_INSTANCE_IDS_FIELD_NUMBER: _builtins.int
+    AWAITED_INSTANCE_IDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Always empty."""
     @_builtins.property
     def unconfirmed_instance_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The instances whose facts are still those of the backup."""
+        """The instances that may have volumes which neither the backup nor a report has told of."""
+
+    @_builtins.property
+    def awaited_instance_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of them that have neither reported nor been found unreachable yet."""
 
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         unconfirmed_instance_ids: _abc.Iterable[_builtins.str] | None = ...,
+        awaited_instance_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "unconfirmed_instance_ids", b"unconfirmed_instance_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited_instance_ids", b"awaited_instance_ids", "name", b"name", "unconfirmed_instance_ids", b"unconfirmed_instance_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

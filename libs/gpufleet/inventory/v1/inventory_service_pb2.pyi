@@ -603,16 +603,30 @@ class AdoptInstanceRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
+    PROJECTS_FIELD_NUMBER: _builtins.int
+    FORCE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The instance's name or id."""
+    force: _builtins.bool
+    """Goes on although volumes that the host had are gone. Their projects then start with empty ones. It
+    also passes over an earlier id that is still that of an instance which is not online.
+    """
+    @_builtins.property
+    def projects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Also takes over all that has the shim ids of these `Usage.unadopted_projects`. That is needed where
+        the inventory has no record of the earlier id, as it may be that of another shim on the same Docker.
+        """
+
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
+        projects: _abc.Iterable[_builtins.str] | None = ...,
+        force: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["force", b"force", "name", b"name", "projects", b"projects"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

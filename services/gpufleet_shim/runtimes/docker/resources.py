@@ -99,8 +99,8 @@ async def _if_missing(host: Host, project: str, kind: str, wanted: EngineResourc
         if written.get(labels.PROJECT) == project and host.shim_ids.can_adopt(written.get(labels.SHIM, "")):
             raise AlreadyExistsError(
                 f"This host has a {kind} {name} that was made under another shim id. If that was this "
-                "shim's, run `gpufleet host adopt`. Otherwise mark it `external: true`, or choose another "
-                "name."
+                f"shim's, run `gpufleet host adopt HOST --project {project}`. Otherwise mark it "
+                "`external: true`, or choose another name."
             )
         raise AlreadyExistsError(
             f"This host has a {kind} {name} that this shim did not make. Mark it `external: true` to use it, "

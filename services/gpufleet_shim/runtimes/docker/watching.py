@@ -167,13 +167,15 @@ class Watcher:
         known = self._seen.get(container_id)
         if known and not is_stale and known.listed == listed:
             return known
-        if not listed.is_own and not is_stale and listed.state in ("created", "exited", "dead"):
+        if not listed.record and not is_stale and listed.state in ("created", "exited", "dead"):
             return _Seen(listed)
         if not (inspected := await self._host.engine.inspect(container_id)):
             return None
-        if listed.record and listed.is_own:
-            return _Seen(listed, own=inspecting.managed_container(listed.record, inspected))
-        if not inspected["State"]["Running"]:
+        managed = inspecting.managed_container(listed.record, inspected) if listed.record else None
+        if managed and listed.is_own:
+            return _Seen(listed, own=managed)
+        # What another shim id holds stays held, as it may be restarted or adopted.
+        if not (managed.holds_gpus if managed else inspected["State"]["Running"]):
             return _Seen(listed)
         # Another shim's record names the hardware itself.
         by_settings = functools.partial(self._reached, reach.settings_of(inspected))
