@@ -41,7 +41,7 @@ def long_log(bench: Bench) -> Iterator[Result]:
         return cpu_so_far() - before
 
     printing = image, "seq", str(LOG_LINES)
-    bench.run(GPUFLEET, "run", "-d", "--name", "long", *printing)
+    bench.run(GPUFLEET, "run", "-d", "-o", "json", "--name", "long", *printing)
     bench.run(GPUFLEET, "logs", "-f", "long")
     rounds = [(cpu_of("logs", "long"), cpu_of("run", *printing)) for _ in range(3)]
     logs, run = (statistics.median(column) for column in zip(*rounds, strict=True))

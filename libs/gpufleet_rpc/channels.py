@@ -16,6 +16,7 @@ CONNECT_SECONDS = 8
 PING_EVERY_SECONDS = 15
 PING_TIMEOUT_SECONDS = 8
 CLOSED = "nothing listens there"
+SILENT = "it does not answer"
 UNTRUSTED = "its certificate is not from an authority that is trusted here"
 
 _BROKEN_STREAM = r"Stream removed|Received RST_STREAM"
@@ -29,7 +30,7 @@ _TRANSPORT_FAILURES = {
     r"CERTIFICATE_VERIFY_FAILED": UNTRUSTED,
     r"(?i)not in peer certificate|hostname verification": "its certificate is for another name or key",
     r"WRONG_VERSION_NUMBER": "it does not speak TLS",
-    r"(?i)failed to connect.*(timed out|timeout)|ping timeout|keepalive": "it does not answer",
+    r"(?i)failed to connect.*(timed out|timeout)|ping timeout|keepalive": SILENT,
     r"http1\.x|SETTINGS frame|parsing HTTP/2": "what listens there does not speak gRPC",
     r"Socket closed|Connection reset|Cancelling all calls|Broken pipe|GOAWAY": "it closed the connection",
     r"failed to connect": "no connection could be made",

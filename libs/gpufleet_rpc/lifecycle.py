@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 from gpufleet_rpc import batch_leak, logs
 
+_TIMEOUT_STEPS = 6
+
 _Result = TypeVar("_Result")
 
 
@@ -105,6 +107,28 @@ async def uninterrupted(work: Awaitable[_Result]) -> _Result:
     if cancellation:
         raise cancellation from (None if task.cancelled() else task.exception())
     return task.result()
+
+
+@contextlib.asynccontextmanager
+async def timeout_without_pauses(seconds: float) -> AsyncIterator[None]:
+    """A pause of this process, as for garbage collection, counts as one step however long it is."""
+    loop = asyncio.get_running_loop()
+
+    timer: asyncio.Handle
+
+    def count_down(steps: int) -> None:
+        nonlocal timer
+        if steps:
+            timer = loop.call_later(seconds / _TIMEOUT_STEPS, count_down, steps - 1)
+        else:
+            timeout.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as timeout:
+        timer = loop.call_soon(count_down, _TIMEOUT_STEPS)
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 async def in_daemon_thread(work: Callable[[], _Result]) -> _Result:

@@ -18,8 +18,10 @@ from gpufleet.inventory.v1.metrics_service_pb2_grpc import MetricsServiceStub
 from gpufleet_gateway.encoding import Encoder
 from gpufleet_inventory.hosts import watching
 from gpufleet_inventory.hosts.observations import Facts
+from gpufleet_inventory.hosts.shim_client import ShimClient
 from gpufleet_rpc import channels, limits, many_connections
 from tests.support import needs
+from tests.support.faults.relay import Relay
 from tests.support.services import info_of, refused
 from tests.support.waiting import eventually, patiently
 
@@ -56,17 +58,17 @@ async def test_reconnects_are_paced_and_stored_facts_are_listed_meanwhile(servic
     assert [peer.calls for peer in peers] == [["WatchInstanceInfo"]] * 2 + [[]] * 2
 
 
-async def test_every_watch_and_poll_waits_for_a_turn(services, inventory, monkeypatch):
+async def test_every_watch_and_poll_is_rate_limited(services, inventory, monkeypatch):
     peer = await services.peer("get")
 
-    async def note_turn(_pace):
-        peer.calls.append("turn")
+    async def note_limiter(_limiter):
+        peer.calls.append("limiter")
 
-    monkeypatch.setattr(watching.RateLimiter, "acquire", note_turn)
+    monkeypatch.setattr(watching.RateLimiter, "acquire", note_limiter)
     await inventory.add(peer.address, "a", simulated=True)
     await eventually(lambda: peer.calls.count("WatchInstanceInfo") > 2)
-    calls = [each for each in peer.calls if each == "turn" or each.endswith("InstanceInfo")]
-    assert calls[:8] == ["turn", "WatchInstanceInfo", "turn", "GetInstanceInfo"] * 2
+    calls = [each for each in peer.calls if each == "limiter" or each.endswith("InstanceInfo")]
+    assert calls[:8] == ["limiter", "WatchInstanceInfo", "limiter", "GetInstanceInfo"] * 2
 
 
 async def test_reads_need_no_database(services, inventory, monkeypatch):
@@ -182,14 +184,43 @@ def test_only_the_timers_of_grpc_may_run_late(shell):
     assert slack[process.pid] == int(Path("/proc/self/timerslack_ns").read_text())
 
 
-async def test_a_lost_host_is_unreachable_even_if_no_fresh_attempt_gets_a_turn(
+async def test_a_lost_host_is_unreachable_even_if_no_fresh_attempt_can_begin(
     services, inventory, monkeypatch
 ):
     peer = await add_online(services, inventory, "a")
     monkeypatch.setattr(watching, "RECONNECT_SECONDS", 0.05)
-    monkeypatch.setattr(watching.RateLimiter, "acquire", lambda _pace: asyncio.Event().wait())
+    monkeypatch.setattr(watching.RateLimiter, "acquire", lambda _limiter: asyncio.Event().wait())
     await peer.stop()
     await inventory.when("a", lambda instance: instance.status == INSTANCE_STATUS_UNREACHABLE)
+
+
+async def test_attempts_on_silent_hosts_are_limited_and_hold_up_no_other(services, monkeypatch):
+    monkeypatch.setattr(watching, "SILENT_ATTEMPTS_AT_ONCE", 1)
+    monkeypatch.setattr(watching, "LONGEST_RETRY_SECONDS", 0.2)
+    monkeypatch.setattr(channels, "CONNECT_SECONDS", 1)
+    inventory, watch, open_watches, seen = await services.inventory(), ShimClient.watch, set(), []
+
+    async def counted_watch(shim):
+        open_watches.add(shim)
+        seen.append(len(open_watches))
+        try:
+            async for facts in watch(shim):
+                yield facts
+        finally:
+            open_watches.discard(shim)
+
+    monkeypatch.setattr(ShimClient, "watch", counted_watch)
+    relays = [Relay(name, str((await services.peer("watch")).address)) for name in "ab"]
+    async with relays[0].running(), relays[1].running():
+        with relays[0].partitioned(), relays[1].partitioned():
+            for relay in relays:
+                await inventory.add(relay.address, relay.name, simulated=True)
+            await eventually(lambda: len(seen) >= 4)
+            assert seen[:2] == [1, 2]
+            assert seen[3] == 1
+            await add_online(services, inventory, "c")
+        for relay in relays:
+            await inventory.when(relay.name, lambda instance: instance.status == INSTANCE_STATUS_ONLINE)
 
 
 def test_the_timeouts_for_a_silent_host_add_up_to_no_more_than_the_target():

@@ -1,5 +1,8 @@
 import asyncio
 import contextlib
+import time
+
+import pytest
 
 from gpufleet_rpc import lifecycle
 
@@ -33,3 +36,15 @@ async def test_uninterrupted_work_ends_before_its_cancelled_caller_does():
     may_end.set()
     await asyncio.wait([caller])
     assert (caller.cancelled(), ended) == (True, [True])
+
+
+async def test_a_pause_of_the_process_does_not_use_up_a_timeout():
+    steps = []
+    with pytest.raises(TimeoutError):
+        async with lifecycle.timeout_without_pauses(0.12):
+            await asyncio.sleep(0)
+            time.sleep(0.2)  # noqa: ASYNC251
+            await asyncio.sleep(0.01)
+            steps.append("went on")
+            await asyncio.Event().wait()
+    assert steps == ["went on"]

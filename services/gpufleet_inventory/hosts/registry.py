@@ -1,6 +1,5 @@
 """Adds, joins and removes the instances that have a shim."""
 
-import asyncio
 import contextlib
 import copy
 import uuid
@@ -20,7 +19,7 @@ from gpufleet_inventory.hosts.instance_writer import Action, Decision, InstanceW
 from gpufleet_inventory.hosts.watching import CONNECTS_PER_SECOND, RateLimiter
 from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_offers import holders
-from gpufleet_rpc import errors, names
+from gpufleet_rpc import errors, lifecycle, names
 from gpufleet_rpc.addresses import Address, TcpAddress, parse_address
 from gpufleet_rpc.handlers import Reply
 
@@ -114,8 +113,12 @@ class Registry:
         # Unpaced, a burst would keep the inventory so busy that the shims seemed slow, and lost their names.
         await self._introductions.acquire()
         with contextlib.suppress(errors.GpufleetError, TimeoutError):
-            async with asyncio.timeout(INTRODUCTION_SECONDS), self._dialer.connect(Route(address)) as shim:
-                return (await shim.poll()).info or InstanceInfo()
+            async with (
+                lifecycle.timeout_without_pauses(INTRODUCTION_SECONDS),
+                self._dialer.connect(Route(address)) as shim,
+            ):
+                if reply := await shim.info():
+                    return reply.info
         return InstanceInfo()
 
     def _certify(self, instance: Instance, shim_id: str, public_key: str) -> str:

@@ -89,9 +89,12 @@ class ShimClient:
         finally:
             call.cancel()
 
-    async def poll(self) -> Facts:
+    async def info(self) -> info_api.GetInstanceInfoResponse | None:
         get_info = InstanceInfoServiceStub(self._channel).GetInstanceInfo
-        info = await self._if_known(get_info, info_api.GetInstanceInfoRequest())
+        return await self._if_known(get_info, info_api.GetInstanceInfoRequest())
+
+    async def poll(self) -> Facts:
+        info = await self.info()
         try:
             health = await self._if_known(HealthServiceStub(self._channel).GetHealth, GetHealthRequest())
         except errors.GpufleetError:

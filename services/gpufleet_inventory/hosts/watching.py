@@ -14,13 +14,16 @@ from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_inventory.hosts import shim_client
 from gpufleet_inventory.hosts.dialing import Dialer, Route
 from gpufleet_inventory.hosts.observations import Facts, Observation
-from gpufleet_rpc import errors, lifecycle, logs
+from gpufleet_rpc import channels, errors, lifecycle, logs
 
 POLL_SECONDS = 10.0
 LONGEST_RETRY_SECONDS = 10.0
 # An attempt costs 1 to 2 ms, so these leave room for reads during a restart and an outage.
 CONNECTS_PER_SECOND = 750
 RETRIES_PER_SECOND = 150
+# Attempts at once on hosts that were silent. Each that still is keeps its place until the attempt times out,
+# so an outage slows these attempts, and leaves the CPU to storing it. Hosts that answer do not slow them.
+SILENT_ATTEMPTS_AT_ONCE = 1000
 # After a connection breaks. When thousands break at once, a fresh attempt may not even have begun by then.
 RECONNECT_SECONDS = 12.0
 # A connection that ends sooner does not reset the back-off.
@@ -50,11 +53,12 @@ class Watchers:
         self._observe = observe
         self._connects = RateLimiter(CONNECTS_PER_SECOND)
         self._retries = RateLimiter(RETRIES_PER_SECOND)
+        self._silent_attempts = asyncio.Semaphore(SILENT_ATTEMPTS_AT_ONCE)
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     def start(self, instance: Instance) -> None:
         observe = functools.partial(self._observe, instance.id)
-        watcher = _Watcher(self._dialer, Route.to(instance), self._connects, observe)
+        watcher = _Watcher(self._dialer, Route.to(instance), self._connects, self._silent_attempts, observe)
         # An empty context, as the watcher outlives the request that added it.
         self._tasks[instance.id] = contextvars.Context().run(lifecycle.spawn, self._keep_connected(watcher))
 
@@ -68,11 +72,9 @@ class Watchers:
         async def back_off(seconds: float) -> None:
             await asyncio.sleep(seconds)
             await self._retries.acquire()
-            await self._connects.acquire()
 
         try:
             while True:
-                await self._connects.acquire()
                 await tenacity.AsyncRetrying(
                     sleep=back_off,
                     retry=tenacity.retry_if_result(lambda has_lasted: not has_lasted),
@@ -85,11 +87,18 @@ class Watchers:
 
 class _Watcher:
     def __init__(
-        self, dialer: Dialer, route: Route, rate_limiter: RateLimiter, observe: Callable[[Observation], None]
+        self,
+        dialer: Dialer,
+        route: Route,
+        rate_limiter: RateLimiter,
+        silent_attempts: asyncio.Semaphore,
+        observe: Callable[[Observation], None],
     ) -> None:
         self._dialer = dialer
         self._route = route
         self._rate_limiter = rate_limiter
+        self._silent_attempts = silent_attempts
+        self._was_silent = self._is_counted = False
         self._observe = observe
         self._answered_at: float | None = None
         self._failure: str | None = None
@@ -104,6 +113,9 @@ class _Watcher:
         """Follows the shim until the connection ends, and returns whether it had lasted."""
         self._answered_at = None
         try:
+            if self._was_silent:
+                self._is_counted = await self._silent_attempts.acquire()
+            await self._rate_limiter.acquire()
             async with self._dialer.connect(self._route) as shim:
                 await self._follow(shim)
         except errors.GpufleetError as error:
@@ -114,6 +126,8 @@ class _Watcher:
         except Exception:
             logs.logger("inventory").exception("following failed", address=str(self._route.address))
             self._fail("The inventory failed to follow it. Its log has the cause.")
+        finally:
+            self._stop_counting()
         return self._answered_at is not None and time.monotonic() - self._answered_at > _LASTING_SECONDS
 
     async def _follow(self, shim: shim_client.ShimClient) -> None:
@@ -136,13 +150,20 @@ class _Watcher:
             await asyncio.sleep(POLL_SECONDS * random.uniform(0.5, 1))
             await self._rate_limiter.acquire()
 
+    def _stop_counting(self) -> None:
+        if self._is_counted:
+            self._is_counted = False
+            self._silent_attempts.release()
+
     def _report(self, facts: Facts) -> None:
         self.cancel_deadline()
+        self._stop_counting()
         self._answered_at, self._failure = self._answered_at or time.monotonic(), None
         self._observe(Observation(facts))
 
     def _fail(self, failure: str) -> None:
         """A connection may break by itself, so a fresh attempt gets its chance first."""
+        self._was_silent = channels.SILENT in failure
         if self._answered_at is None:
             self._report_failure(failure)
         else:
