@@ -7,6 +7,9 @@ import grpc
 from gpufleet.inventory.v1.event_service_pb2 import ListEventsRequest
 from gpufleet.inventory.v1.event_service_pb2_grpc import EventServiceStub
 from gpufleet_inventory.store.state_store import StateStore
+from tests.support.faults.relay import Relay
+from tests.support.services import online, refused
+from tests.support.waiting import eventually
 
 
 async def test_a_burst_shares_transactions(inventory, monkeypatch):
@@ -47,3 +50,18 @@ async def test_hosts_that_have_one_hostname_are_numbered(services, inventory):
     peers = [await services.peer("get", "watch") for _ in range(4)]
     added = await asyncio.gather(*(inventory.add(peer.address) for peer in peers))
     assert len({host.name for host in added}) == 4
+
+
+async def test_a_new_host_is_watched_over_the_connection_that_introduced_it(services, inventory, monkeypatch):
+    monkeypatch.setattr("gpufleet_inventory.hosts.dialing.KEEP_SECONDS", 3600)
+    async with Relay("a", str((await services.peer("get", "watch")).address)).running() as relay:
+        connections, accept = [], relay._connect
+        monkeypatch.setattr(relay, "_connect", lambda *ends: connections.append(ends) or accept(*ends))
+        await inventory.add(relay.address, "a")
+        await inventory.when("a", online)
+        assert len(connections) == 1
+
+        monkeypatch.setattr("gpufleet_inventory.hosts.dialing.KEEP_SECONDS", 0.01)
+        async with refused("ALREADY_EXISTS", "already added"):
+            await inventory.add(relay.address, "b")
+        await eventually(lambda: connections[1][1].is_closing())

@@ -1,5 +1,6 @@
 """Connects to a shim: without TLS, over mutual TLS, or over mutual TLS inside an SSH tunnel."""
 
+import asyncio
 import contextlib
 import copy
 from collections import Counter
@@ -10,13 +11,14 @@ from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.ssh_pb2 import SshHop
 from gpufleet_inventory.auth.authority import Authority
 from gpufleet_inventory.hosts.shim_client import ShimClient
-from gpufleet_rpc import channels
+from gpufleet_rpc import channels, lifecycle
 from gpufleet_rpc.addresses import Address, TcpAddress, parse_address
 from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError
 
 MAX_REPORT_BYTES = 2 * 2**20
 # How long a shim's own port gets, where a tunnel could do instead.
 DIRECT_SECONDS = 3.0
+KEEP_SECONDS = 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,13 @@ class Route:
         return Route(parse_address(instance.address), instance.certificate.name, hops)
 
 
+@dataclass(frozen=True, slots=True)
+class _Kept:
+    shim: ShimClient
+    stack: contextlib.AsyncExitStack
+    expiry: asyncio.TimerHandle
+
+
 class Dialer:
     """Opens connections to shims with the inventory's credentials."""
 
@@ -44,6 +53,7 @@ class Dialer:
         self._tunnel_key = authority.folder / "tunnel.key"
         # How many tunnels are open to each shim, by its certificate's name.
         self._tunnels: Counter[str] = Counter()
+        self._kept: dict[Address, _Kept] = {}
 
     def tunnel_public_key(self) -> str:
         from gpufleet_ssh import tunnel
@@ -54,7 +64,25 @@ class Dialer:
     async def connect(self, route: Route) -> AsyncIterator[ShimClient]:
         """A tunnel lasts as long as the connection in it, so the next attempt heals both."""
         async with contextlib.AsyncExitStack() as stack:
-            yield await self._direct(route, stack) or await self._tunnelled(route, stack)
+            if route == Route(route.address) and (kept := self._kept.pop(route.address, None)):
+                kept.expiry.cancel()
+                await stack.enter_async_context(kept.stack)
+                yield kept.shim
+            else:
+                yield await self._direct(route, stack) or await self._tunnelled(route, stack)
+
+    @contextlib.asynccontextmanager
+    async def connect_and_keep(self, address: Address) -> AsyncIterator[ShimClient]:
+        """Unless the block raises, the connection stays open briefly, for the next `connect` to take."""
+        async with contextlib.AsyncExitStack() as stack:
+            shim = await stack.enter_async_context(self.connect(Route(address)))
+            yield shim
+            if address not in self._kept:
+                expiry = asyncio.get_running_loop().call_later(KEEP_SECONDS, self._expire, address)
+                self._kept[address] = _Kept(shim, stack.pop_all(), expiry)
+
+    def _expire(self, address: Address) -> None:
+        lifecycle.spawn(self._kept.pop(address).stack.aclose())
 
     async def _direct(self, route: Route, stack: contextlib.AsyncExitStack) -> ShimClient | None:
         # From here, the address of a host behind a jump host may well be somebody else's.

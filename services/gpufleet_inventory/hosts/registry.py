@@ -109,13 +109,13 @@ class Registry:
         return await self._writer.once(request, remove)
 
     async def _introduction(self, address: Address) -> InstanceInfo:
-        """What the shim says of itself, if it is quick."""
+        """What the shim says of itself, if it is quick. Its watch then gets the same connection."""
         # Unpaced, a burst would keep the inventory so busy that the shims seemed slow, and lost their names.
         await self._introductions.acquire()
         with contextlib.suppress(errors.GpufleetError, TimeoutError):
             async with (
                 lifecycle.timeout_without_pauses(INTRODUCTION_SECONDS),
-                self._dialer.connect(Route(address)) as shim,
+                self._dialer.connect_and_keep(address) as shim,
             ):
                 if reply := await shim.info():
                     return reply.info

@@ -72,9 +72,11 @@ class Watchers:
         async def back_off(seconds: float) -> None:
             await asyncio.sleep(seconds)
             await self._retries.acquire()
+            await watcher.wait_to_connect()
 
         try:
             while True:
+                await watcher.wait_to_connect()
                 await tenacity.AsyncRetrying(
                     sleep=back_off,
                     retry=tenacity.retry_if_result(lambda has_lasted: not has_lasted),
@@ -82,7 +84,7 @@ class Watchers:
                 )(watcher.connect)
                 await asyncio.sleep(random.uniform(0.1, 0.5))
         finally:
-            watcher.cancel_deadline()
+            watcher.close()
 
 
 class _Watcher:
@@ -104,7 +106,16 @@ class _Watcher:
         self._failure: str | None = None
         self._deadline: asyncio.TimerHandle | None = None
 
-    def cancel_deadline(self) -> None:
+    async def wait_to_connect(self) -> None:
+        if self._was_silent:
+            self._is_counted = await self._silent_attempts.acquire()
+        await self._rate_limiter.acquire()
+
+    def close(self) -> None:
+        self._cancel_deadline()
+        self._stop_counting()
+
+    def _cancel_deadline(self) -> None:
         if self._deadline:
             self._deadline.cancel()
             self._deadline = None
@@ -113,9 +124,6 @@ class _Watcher:
         """Follows the shim until the connection ends, and returns whether it had lasted."""
         self._answered_at = None
         try:
-            if self._was_silent:
-                self._is_counted = await self._silent_attempts.acquire()
-            await self._rate_limiter.acquire()
             async with self._dialer.connect(self._route) as shim:
                 await self._follow(shim)
         except errors.GpufleetError as error:
@@ -156,7 +164,7 @@ class _Watcher:
             self._silent_attempts.release()
 
     def _report(self, facts: Facts) -> None:
-        self.cancel_deadline()
+        self._cancel_deadline()
         self._stop_counting()
         self._answered_at, self._failure = self._answered_at or time.monotonic(), None
         self._observe(Observation(facts))
@@ -171,7 +179,7 @@ class _Watcher:
             self._deadline = loop.call_later(RECONNECT_SECONDS, self._report_failure, failure)
 
     def _report_failure(self, failure: str) -> None:
-        self.cancel_deadline()
+        self._cancel_deadline()
         if failure != self._failure:
             self._failure = failure
             self._observe(Observation(None, failure))
