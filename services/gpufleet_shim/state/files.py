@@ -1,6 +1,7 @@
 """Loads and saves the shim's state files."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from gpufleet_rpc import lifecycle, logs, state_files, state_json
-from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError
 
 _State = TypeVar("_State")
 
@@ -39,6 +40,24 @@ class StateFile(Generic[_State]):
             await lifecycle.uninterrupted(asyncio.to_thread(self.write, state))
         except OSError as error:
             raise FailedPreconditionError(f"The shim cannot save {self.path}: {error.strerror}.") from None
+
+
+class BestEffortState(Generic[_State]):
+    """A value that outlasts a restart if its file can be written and read. The shim goes on if not."""
+
+    def __init__(self, file: StateFile[_State], default: _State, what: str) -> None:
+        self._file, self._what = file, what
+        self.value = default
+        with contextlib.suppress(OSError):
+            self.value = file.load() or default
+
+    async def set(self, value: _State) -> None:
+        if value != self.value:
+            self.value = value
+            try:
+                await self._file.save(value)
+            except GpufleetError as error:
+                log.warning(f"cannot save {self._what}", reason=str(error))
 
 
 def json_file(path: Path, kind: type[_State], file_format: int) -> StateFile[_State]:
