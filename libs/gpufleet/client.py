@@ -207,7 +207,7 @@ class Client:
 
         `projects` names work under an id that the inventory has no record of. `force` accepts lost volumes.
         """
-        request = _instances.AdoptInstanceRequest(name=name, projects=projects, force=force)
+        request = _instances.AdoptInstanceRequest(name=name, projects=_several(projects), force=force)
         return list(self._connection.call(request, _instances.AdoptInstanceResponse, _SLOW_SECONDS).projects)
 
     def list_fleets(self) -> Iterator[_fleets.Fleet]:

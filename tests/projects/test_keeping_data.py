@@ -128,3 +128,13 @@ async def test_one_hosts_old_copy_can_be_dropped(fleet, two_hosts):
     assert "app is down on b." in (await fleet.run("down", "-y", "--volumes", "--host", "b", "app")).stdout
     assert [fleet.engines[name].volumes() for name in "ab"] == [["app_data"], []]
     assert actions(await fleet.deploy(with_data())) == ["keep app-db-1 on a"]
+
+
+async def test_the_client_takes_a_string_for_one_project_to_adopt(fleet):
+    await fleet.host("a")
+    await fleet.host("b", docker_host=fleet.engines["a"].url)
+    await fleet.deploy(with_data("x-machines: [b]"))
+    await fleet.inventory.when("a", lambda now: now.usage.unadopted_projects)
+    await fleet.stop("b")
+    await fleet.inventory.remove("b", force=True)
+    assert await fleet.call("adopt_instance", "a", projects="app") == ["app"]
