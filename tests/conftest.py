@@ -5,6 +5,8 @@ import signal
 
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+# Whoever runs the tests may be logged in to a real fleet. A test that logs in has a folder of its own.
+os.environ["XDG_CONFIG_HOME"] = "/dev/null/config"
 
 import pytest
 from click.testing import CliRunner

@@ -11,22 +11,24 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.descriptor_pb2 import MethodOptions
 from google.protobuf.message import Message
 
+from gpufleet._target import Target
 from gpufleet_rpc import channels, defaults, errors, request_ids
-from gpufleet_rpc.addresses import Address
-from gpufleet_rpc.tls import ClientTls, Trust
+from gpufleet_rpc.tls import ClientTls
 
 Reply = TypeVar("Reply", bound=Message)
 Item = TypeVar("Item")
 
 _TRUST_IT = "Set GPUFLEET_CA_CERT to a copy of keys/ca.crt from its state folder."
+_NOT_AS_PINNED = (
+    "It is not the server that your login line was made for, so your token was not sent. "
+    "Check the address, or ask an admin for a new line."
+)
 _START_IT = "Start it with `gpufleet up` or `gpufleet inventory`, or set GPUFLEET_SERVER to where it runs."
 
 
 class Connection:
-    def __init__(self, address: Address, trust: Trust, token: str, timeout: float) -> None:
-        self._address = address
-        self._trust = trust
-        self._token = token
+    def __init__(self, target: Target, timeout: float) -> None:
+        self._address, self._trust, self._token = target.address, target.trust, target.token
         self._timeout = timeout
         self._resources = ExitStack()
         # Left until the interpreter ends, a channel that has streamed waits for ever for its own thread.
@@ -79,6 +81,9 @@ class Connection:
         except errors.UnavailableError as error:
             # It may come back with TLS, or without.
             self._working = None
+            mismatches = (channels.UNTRUSTED, channels.MISNAMED, channels.PLAIN)
+            if self._trust.pinned and str(error) in (channels.cannot_reach(peer, why) for why in mismatches):
+                raise errors.UnavailableError(f"{error} {_NOT_AS_PINNED}") from None
             if str(error) == channels.cannot_reach(peer, channels.UNTRUSTED):
                 raise errors.UnavailableError(f"{error} {_TRUST_IT}") from None
             if str(error) == channels.cannot_reach(peer, channels.CLOSED) and self._address.is_local:

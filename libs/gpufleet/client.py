@@ -6,12 +6,14 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Any, Self
 
+from gpufleet import _target
 from gpufleet._connection import Connection, Reply, must_be_iterated
 from gpufleet._following import Follower
 from gpufleet.common.v1.allocation_pb2 import Allocation, GpuRequest
 from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.common.v1.project_pb2 import Progress, Project, RegistryCredential
 from gpufleet.common.v1.readings_pb2 import Readings
+from gpufleet.common.v1.user_pb2 import User
 from gpufleet.errors import FailedPreconditionError, GpufleetError
 from gpufleet.inventory.v1 import allocation_service_pb2 as _allocations
 from gpufleet.inventory.v1 import driver_service_pb2 as _drivers
@@ -22,10 +24,11 @@ from gpufleet.inventory.v1 import metrics_service_pb2 as _metrics
 from gpufleet.inventory.v1 import offer_service_pb2 as _offers
 from gpufleet.inventory.v1 import project_service_pb2 as _projects
 from gpufleet.inventory.v1 import token_service_pb2 as _tokens
+from gpufleet.inventory.v1 import user_service_pb2 as _users
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_VIEW_UNSPECIFIED, Instance, InstanceView
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
 from gpufleet.inventory.v1.ssh_pb2 import SshHost
-from gpufleet_rpc import addresses, defaults, request_ids, tls, tokens
+from gpufleet_rpc import defaults, request_ids, tokens
 from gpufleet_rpc import errors as _errors
 
 __all__ = ["Client"]
@@ -40,11 +43,11 @@ _NO_TOLERATIONS = "The inventory is too old to tolerate taints. Upgrade it, or l
 class Client:
     """Talks to one inventory. Failures are raised as the classes of `gpufleet.errors`.
 
-    `server` defaults to $GPUFLEET_SERVER, then 127.0.0.1:7411. `token` defaults to $GPUFLEET_TOKEN, then
-    the file admin.token in `state_dir`; an empty one means that file. Beyond loopback it uses TLS, unless
-    `insecure` allows a server without. `ca_cert` defaults to $GPUFLEET_CA_CERT, then the authority in
-    `state_dir` and the system's. `timeout` is in seconds, for each call that is no stream. Threads may
-    share a client.
+    `server`, `token` and `ca_cert` default to $GPUFLEET_SERVER, $GPUFLEET_TOKEN and $GPUFLEET_CA_CERT, and
+    then to what `gpufleet login` has kept, if that is for the same server. Failing that they are
+    127.0.0.1:7411, the file admin.token in `state_dir`, and the authority there and the system's. An empty
+    `token` means that file. Beyond loopback it uses TLS, unless `insecure` allows a server without.
+    `timeout` is in seconds, for each call that is no stream. Threads may share a client.
     """
 
     def __init__(
@@ -57,13 +60,8 @@ class Client:
         insecure: bool = False,
         timeout: float = 15.0,
     ) -> None:
-        server = server or os.environ.get("GPUFLEET_SERVER") or defaults.INVENTORY
-        ca_cert = ca_cert or os.environ.get("GPUFLEET_CA_CERT")
-        trust = tls.Trust(
-            Path(state_dir or defaults.state_dir()), Path(ca_cert) if ca_cert else None, insecure
-        )
-        token = os.environ.get("GPUFLEET_TOKEN", "") if token is None else token
-        self._connection = Connection(addresses.parse_address(server, base=Path.cwd()), trust, token, timeout)
+        folder = Path(state_dir or defaults.state_dir())
+        self._connection = Connection(_target.find(server, token, folder, ca_cert, insecure), timeout)
 
     def __enter__(self) -> Self:
         return self
@@ -414,15 +412,61 @@ class Client:
             yield from page.tokens
 
     def create_token(
-        self, name: str, *, role: _tokens.Role.ValueType = _tokens.ROLE_READ
+        self,
+        name: str,
+        *,
+        role: _tokens.Role.ValueType = _tokens.ROLE_READ,
+        user: str = "",
+        lifetime: timedelta | None = None,
     ) -> tuple[_tokens.Token, str]:
-        """Returns the token and its secret, which is made here and never sent."""
+        """Returns the token and its secret, which is made here and never sent. `user` needs `ROLE_USER`."""
         secret = tokens.new_secret()
-        request = _tokens.CreateTokenRequest(name=name, role=role, secret_sha256=tokens.sha256(secret))
+        request = _tokens.CreateTokenRequest(
+            name=name, role=role, user=user, secret_sha256=tokens.sha256(secret)
+        )
+        if lifetime is not None:
+            request.lifetime.FromTimedelta(lifetime)
         return self._write(request, _tokens.CreateTokenResponse, "").token, secret
 
     def revoke_token(self, name: str, *, request_id: str = "") -> None:
         self._write(_tokens.RevokeTokenRequest(name=name), _tokens.RevokeTokenResponse, request_id)
+
+    def who_am_i(self) -> _users.WhoAmIResponse:
+        return self._connection.call(_users.WhoAmIRequest(), _users.WhoAmIResponse)
+
+    def list_users(self) -> _users.ListUsersResponse:
+        """Every page, as one reply."""
+        whole = _users.ListUsersResponse()
+        for page in self._pages(_users.ListUsersRequest(), _users.ListUsersResponse):
+            whole.ClearField("defaults")
+            whole.MergeFrom(page)
+        whole.ClearField("next_page_token")
+        return whole
+
+    def create_user(
+        self, user: User, *, lifetime: timedelta | None = None
+    ) -> tuple[_users.CreateUserResponse, str]:
+        """Returns the reply, and the secret of the user's first token, which lasts for `lifetime`."""
+        secret = tokens.new_secret()
+        request = _users.CreateUserRequest(user=user, secret_sha256=tokens.sha256(secret))
+        if lifetime is not None:
+            request.lifetime.FromTimedelta(lifetime)
+        return self._write(request, _users.CreateUserResponse, ""), secret
+
+    def update_user(self, name: str, values: User, fields: Iterable[str], *, request_id: str = "") -> User:
+        """Replaces these fields with those of `values`. One that `values` lacks is cleared."""
+        request = _users.UpdateUserRequest(name=name, user=values, fields=_several(fields))
+        return self._write(request, _users.UpdateUserResponse, request_id).user
+
+    def update_user_defaults(self, values: User, fields: Iterable[str], *, request_id: str = "") -> User:
+        request = _users.UpdateUserDefaultsRequest(defaults=values, fields=_several(fields))
+        return self._write(request, _users.UpdateUserDefaultsResponse, request_id).defaults
+
+    def remove_user(self, name: str, *, request_id: str = "") -> _users.Holdings:
+        """Revokes their tokens, and returns what they still have."""
+        return self._write(
+            _users.RemoveUserRequest(name=name), _users.RemoveUserResponse, request_id
+        ).holdings
 
     def _write(self, request: Any, reply_type: type[Reply], request_id: str, seconds: float = 0) -> Reply:
         request.request_id = request_id or request_ids.new()

@@ -69,7 +69,7 @@ class Devices:
 def devices(node: Node | None, context: Context) -> Devices:
     found = Devices()
     by_target = {
-        mapping["PathInContainer"]: (item, mapping) for item in items(node) for mapping in [_mapping(item)]
+        mapping["PathInContainer"]: (item, mapping) for item in items(node) for mapping in [mapping_of(item)]
     }
     for target, (item, mapping) in by_target.items():
         source = _clean(mapping["PathOnHost"])
@@ -118,7 +118,7 @@ def _wish(node: Node, source: str) -> Wish | None:
     return None
 
 
-def _mapping(node: Node) -> Json:
+def mapping_of(node: Node) -> Json:
     keys = ("source", "target", "permissions")
     if isinstance(node.value, dict):
         given = fields(node, keys)

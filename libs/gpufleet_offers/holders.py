@@ -1,7 +1,7 @@
-"""Describes the holder of an accelerator in words."""
+"""Describes the holders of accelerators, and finds what a user has reserved."""
 
 from gpufleet.common.v1 import usage_pb2
-from gpufleet.common.v1.usage_pb2 import Holder
+from gpufleet.common.v1.usage_pb2 import Holder, Usage
 
 _KINDS = {
     usage_pb2.HOLDER_KIND_PROCESS: "process",
@@ -10,6 +10,21 @@ _KINDS = {
     usage_pb2.HOLDER_KIND_PROJECT: "project",
     usage_pb2.HOLDER_KIND_CONTAINER: "container",
 }
+
+
+def reserved_for(usage: Usage, user_name: str) -> set[str]:
+    """The accelerators that the user's containers may take: those of their allocations that nothing uses."""
+    own = {allocation.id for allocation in usage.allocations if user_name and allocation.user == user_name}
+    return {
+        use.accelerator_id
+        for use in (usage.accelerators if own else ())
+        if use.holders
+        and all(one.kind == usage_pb2.HOLDER_KIND_ALLOCATION and one.name in own for one in use.holders)
+    }
+
+
+def gpus(count: int) -> str:
+    return "1 GPU" if count == 1 else f"{count} GPUs"
 
 
 def describe(holder: Holder) -> str:

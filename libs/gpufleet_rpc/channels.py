@@ -18,6 +18,8 @@ PING_TIMEOUT_SECONDS = 8
 CLOSED = "nothing listens there"
 SILENT = "it does not answer"
 UNTRUSTED = "its certificate is not from an authority that is trusted here"
+MISNAMED = "its certificate is for another name or key"
+PLAIN = "it does not speak TLS"
 
 _BROKEN_STREAM = r"Stream removed|Received RST_STREAM"
 _TRANSPORT_FAILURES = {
@@ -28,8 +30,8 @@ _TRANSPORT_FAILURES = {
     r"No route to host|Network is unreachable": "there is no route to the host",
     r"certificate has expired": "its certificate has expired",
     r"CERTIFICATE_VERIFY_FAILED": UNTRUSTED,
-    r"(?i)not in peer certificate|hostname verification": "its certificate is for another name or key",
-    r"WRONG_VERSION_NUMBER": "it does not speak TLS",
+    r"(?i)not in peer certificate|hostname verification": MISNAMED,
+    r"WRONG_VERSION_NUMBER": PLAIN,
     r"(?i)failed to connect.*(timed out|timeout)|ping timeout|keepalive": SILENT,
     r"http1\.x|SETTINGS frame|parsing HTTP/2": "what listens there does not speak gRPC",
     r"Socket closed|Connection reset|Cancelling all calls|Broken pipe|GOAWAY": "it closed the connection",

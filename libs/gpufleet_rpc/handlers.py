@@ -1,7 +1,7 @@
 """What happens around every call: the request id, the guard, the limits, and errors as statuses.
 
-A method is a read if its proto says `NO_SIDE_EFFECTS`. Any other is guarded as a write, so a new one is
-closed until someone opens it. A method returns a message, or one that is serialized already.
+A method takes the request, and the principal too if the server's guard names one. It returns a message, or
+one that is serialized already. It is a write unless its proto says `NO_SIDE_EFFECTS`.
 """
 
 import asyncio
@@ -22,6 +22,8 @@ from gpufleet_rpc.request_counts import RequestCounts
 Context = grpc.aio.ServicerContext[Any, Any]
 Reply = Message | bytes
 
+# How soon an open stream ends once its token is revoked or has expired.
+RECHECK_SECONDS = 1.0
 _LONGEST_ADDRESS = 64
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -34,10 +36,15 @@ class Call:
     # Without its service, such as `ListInstances`.
     method: str
     metadata: dict[str, str | bytes]
-    is_write: bool
-    # The guard fills these in, for the limits.
+    # None for gRPC's own health checks and reflection.
+    descriptor: MethodDescriptor | None
+    # The guard fills these in.
+    principal: object = None
     token_name: str = ""
     is_unlimited: bool = False
+
+    def arguments(self, request: Message) -> tuple[object, ...]:
+        return (request,) if self.principal is None else (request, self.principal)
 
     @property
     def is_over_tls(self) -> bool:
@@ -85,11 +92,12 @@ class Handlers:
     @asynccontextmanager
     async def admitting_read(self, method: str, context: Context, *, is_stream: bool) -> AsyncIterator[None]:
         """For the services that come from gRPC's own packages. No rate holds for health checks."""
-        call = _call(context, method, is_write=False)
+        call = _call(context, method, None)
         try:
             self._guard(call)
             with self._open_stream(call) if is_stream else nullcontext():
-                yield
+                async with self._while_allowed(call):
+                    yield
         except errors.GpufleetError as error:
             await _refuse(context, error)
 
@@ -98,7 +106,7 @@ class Handlers:
             await asyncio.wait(self._writes, timeout=seconds)
 
     def _unary(
-        self, method: MethodDescriptor, function: Callable[[Any], Awaitable[Reply]]
+        self, method: MethodDescriptor, function: Callable[..., Awaitable[Reply]]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         admit, writes = self._admission(method), is_write(method)
         is_cancellable = getattr(function, "is_cancellable", False)
@@ -106,8 +114,8 @@ class Handlers:
         async def handle(data: bytes, context: Context) -> Reply:
             try:
                 with self._counts.counting(method.name):
-                    request = admit(data, _call(context, method.name, writes))
-                    work = function(request)
+                    call = _call(context, method.name, method)
+                    work = function(*call.arguments(admit(data, call)))
                     return await (self._write(work, is_cancellable) if writes else work)
             except Exception as error:
                 await self._abort(method, context, error)
@@ -115,9 +123,9 @@ class Handlers:
         return grpc.unary_unary_rpc_method_handler(handle, response_serializer=_serialize)
 
     def _stream(
-        self, method: MethodDescriptor, function: Callable[[Any], AsyncIterator[Reply]]
+        self, method: MethodDescriptor, function: Callable[..., AsyncIterator[Reply]]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
-        admit, writes = self._admission(method), is_write(method)
+        admit = self._admission(method)
         can_resume = "resume_token" in method.input_type.fields_by_name
 
         # Not a generator: gRPC would leave one to the garbage collector, still counted as open.
@@ -126,13 +134,13 @@ class Handlers:
             with ExitStack() as held:
                 try:
                     with self._counts.counting(method.name):
-                        call = _call(context, method.name, writes)
+                        call = _call(context, method.name, method)
                         request = admit(data, call)
                         held.enter_context(self._open_stream(call))
-                        async for reply in function(request):
-                            # A credential may be revoked while a stream is open.
-                            self._guard(call)
-                            await _send(context, reply, limits.STALLED_SECONDS if can_resume else None)
+                        async with self._while_allowed(call):
+                            async for reply in function(*call.arguments(request)):
+                                self._guard(call)
+                                await _send(context, reply, limits.STALLED_SECONDS if can_resume else None)
                 except Exception as error:
                     await self._abort(method, context, error)
 
@@ -157,6 +165,33 @@ class Handlers:
             return request
 
         return admit
+
+    @asynccontextmanager
+    async def _while_allowed(self, call: Call) -> AsyncIterator[None]:
+        """Breaks the block off with the guard's refusal, even if it has nothing to send."""
+        if not call.token_name:
+            yield
+            return
+        loop, refusals = asyncio.get_running_loop(), list[errors.GpufleetError]()
+        timer: asyncio.Handle
+
+        def check() -> None:
+            nonlocal timer
+            try:
+                self._guard(call)
+                timer = loop.call_later(RECHECK_SECONDS, check)
+            except errors.GpufleetError as refusal:
+                refusals.append(refusal)
+                cutoff.reschedule(loop.time())
+
+        timer = loop.call_later(RECHECK_SECONDS, check)
+        try:
+            async with asyncio.timeout(None) as cutoff:
+                yield
+        except TimeoutError as error:
+            raise refusals[0] if refusals else error from None
+        finally:
+            timer.cancel()
 
     def _open_stream(self, call: Call) -> AbstractContextManager[None]:
         if call.is_unlimited:
@@ -196,8 +231,8 @@ class Handlers:
         await context.abort(grpc.StatusCode.INTERNAL, message)
 
 
-def _call(context: Context, method: str, is_write: bool) -> Call:
-    return Call(context, method, dict(context.invocation_metadata() or ()), is_write)
+def _call(context: Context, method: str, descriptor: MethodDescriptor | None) -> Call:
+    return Call(context, method, dict(context.invocation_metadata() or ()), descriptor)
 
 
 def _forwarded_for(call: Call) -> str:

@@ -26,6 +26,9 @@ def write_durably(path: Path, data: bytes) -> None:
             fcntl.flock(folder, fcntl.LOCK_EX)
         try:
             with open(draft, "wb", opener=_open_private) as file:
+                # A draft that was there already has kept its mode.
+                with suppress(PermissionError):
+                    os.fchmod(file.fileno(), 0o600)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())

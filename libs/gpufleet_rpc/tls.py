@@ -112,11 +112,15 @@ class Trust:
     state_dir: Path
     ca_cert: Path | None = None
     insecure: bool = False
+    # In PEM, from a login. The server must then prove itself by it, on loopback too.
+    pinned: bytes = b""
 
     def choose(self, address: Address) -> ClientTls | None:
         """Beyond loopback it is TLS or nothing. Where plain is allowed, it is what the server speaks."""
         if not isinstance(address, TcpAddress):
             return None
+        if self.pinned:
+            return ClientTls(self.pinned)
         if (address.is_local or self.insecure) and not _speaks_tls(address):
             return None
         return ClientTls(self._authorities())

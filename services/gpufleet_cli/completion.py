@@ -22,7 +22,7 @@ def instance_names(flags: Mapping[str, Any], prefix: str) -> list[str]:
         given: dict[str, Any] = {name: flags.get(name) for name in ("state_dir", "ca_cert", "insecure")}
         with (
             contextlib.suppress(GpufleetError),
-            Client(str(flags.get("server")), timeout=TIMEOUT_SECONDS, **given) as client,
+            Client(str(flags.get("server") or ""), timeout=TIMEOUT_SECONDS, **given) as client,
         ):
             for instance in client.list_instances():
                 names.append(instance.name)

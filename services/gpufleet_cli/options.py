@@ -111,15 +111,15 @@ def listen(default: str, name: str = "--listen", what: str = "Where to listen.",
     )
 
 
-def server(*, any_port: bool = False) -> _Decorator:
+def server(*, any_port: bool = False, from_login: bool = False) -> _Decorator:
+    usual = f"that of your login, or {defaults.INVENTORY}" if from_login else defaults.INVENTORY
     return click.option(
         "--server",
         type=AddressType(any_port=any_port),
         envvar="GPUFLEET_SERVER",
         show_envvar=True,
-        default=defaults.INVENTORY,
-        show_default=True,
-        help="The inventory's address.",
+        default=None if from_login else defaults.INVENTORY,
+        help=f"The inventory's address. By default {usual}.",
     )
 
 
@@ -135,7 +135,20 @@ state_dir = click.option(
 output = click.option(
     "-o", "--output", type=click.Choice(["text", "json"]), default="text", help="The form of the output."
 )
-owner = click.option("--owner", type=Text(), default=_user_name, help="Who it is for. By default you.")
+owner = click.option(
+    "--owner",
+    type=Text(),
+    default=_user_name,
+    help="Who it is for. By default you, and a user's work is always theirs.",
+)
+token_lifetime = click.option(
+    "--expires", type=Duration(), help="End the token after this long, such as 90d. By default never."
+)
+login_address = click.option(
+    "--address",
+    type=AddressType(),
+    help="Where the user finds the inventory, if the login line has it wrong.",
+)
 only_fleet = click.option("--fleet", type=Text(), default="", help="Only this fleet.")
 yes = click.option("-y", "--yes", is_flag=True, help="Do not ask.")
 database = click.option(
@@ -231,17 +244,17 @@ def own_certificate(command: Callable[..., None]) -> Callable[..., None]:
 def client(command: Callable[..., None]) -> Callable[..., None]:
     """Adds the flags that find the inventory, and hands the command a `client` of it."""
 
-    @server()
+    @server(from_login=True)
     @ca_cert
     @click.option("--insecure", is_flag=True, help="Allow an inventory beyond loopback that has no TLS.")
     @state_dir
     @functools.wraps(command)
     def with_client(
-        server: Address, ca_cert: Path | None, insecure: bool, state_dir: Path, **given: Any
+        server: Address | None, ca_cert: Path | None, insecure: bool, state_dir: Path, **given: Any
     ) -> None:
         from gpufleet.client import Client
 
-        with Client(str(server), state_dir=state_dir, ca_cert=ca_cert, insecure=insecure) as connected:
+        with Client(str(server or ""), state_dir=state_dir, ca_cert=ca_cert, insecure=insecure) as connected:
             command(client=connected, **given)
 
     return with_client

@@ -17,6 +17,7 @@ from gpufleet.inventory.v1 import (
     offer_service_pb2,
     project_service_pb2,
     token_service_pb2,
+    user_service_pb2,
 )
 from gpufleet_accelerators.addresses import own_addresses
 from gpufleet_accelerators.children import Children
@@ -25,8 +26,8 @@ from gpufleet_accelerators.settings import Settings
 from gpufleet_inventory.allocations.service import Allocations
 from gpufleet_inventory.auth.access import Access
 from gpufleet_inventory.auth.authority import DEFAULT_LIFETIME, Authority
-from gpufleet_inventory.auth.intents import Intents
-from gpufleet_inventory.auth.service import Tokens
+from gpufleet_inventory.auth.token_service import Tokens
+from gpufleet_inventory.auth.user_service import Users
 from gpufleet_inventory.drivers.service import Drivers
 from gpufleet_inventory.events import webhook
 from gpufleet_inventory.events.history import History
@@ -118,25 +119,27 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, StateS
         from gpufleet_inventory.store import postgres_replica
 
         replica = await enter(postgres_replica.joined(engine, location, authority.pem))
-    transactions, intents = Transactions(engine, replica), Intents(replica)
+    transactions = Transactions(engine, replica)
     cache = InstanceCache(*transactions.load())
-    history = History(transactions, cache, intents)
+    history = History(transactions, cache)
     store = StateStore(transactions, cache, history)
     access = Access(config.state_dir, store, has_tls=has_tls, join_token=config.join_token)
     dialer, fleets, offer_index = Dialer(authority), Fleets(store), DerivedIndex(cache, Index)
     scheduling, adoption = Scheduling(store, dialer, offer_index), Adoption(store, dialer)
     counts = RequestCounts()
+    endpoint = inventory_service_pb2.GetPublicKeysResponse(tls=has_tls, own_certificate=bool(config.own_tls))
     implementations = {
         inventory_service_pb2: Inventory(
-            store, Registry(store, authority, dialer), authority, dialer, intents, adoption
+            store, Registry(store, authority, dialer), authority, dialer, adoption, endpoint
         ),
         fleet_service_pb2: fleets,
         offer_service_pb2: Offers(offer_index),
         driver_service_pb2: Drivers(cache, dialer),
-        allocation_service_pb2: Allocations(store, scheduling, dialer, intents, adoption),
-        project_service_pb2: Projects(store, scheduling, dialer, intents),
+        allocation_service_pb2: Allocations(store, scheduling, dialer, adoption),
+        project_service_pb2: Projects(store, scheduling, dialer),
         metrics_service_pb2: Metrics(cache, dialer, counts),
         token_service_pb2: Tokens(store, access),
+        user_service_pb2: Users(store, access, scheduling.scheduler.holdings_of),
         event_service_pb2: Events(cache, history),
     }
     services = {
@@ -156,9 +159,21 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, StateS
     await enter(lifecycle.in_background(adoption.keep_restoring_cordons()))
     await enter(scheduling.running())
     bound = await enter(server.serving("inventory", services, access.guard, endpoints, counts))
+    endpoint.address = str(_as_seen_from_outside(bound[0], config))
     return bound[0], store
 
 
 def _server_names(config: Config) -> list[str]:
     listening_on = [config.listen.address.host] if isinstance(config.listen.address, TcpAddress) else []
-    return [*own_addresses(Machine(Settings(), Children())), *listening_on, *config.tls_names]
+    return [*_own_addresses(), *listening_on, *config.tls_names]
+
+
+def _as_seen_from_outside(bound: Address, config: Config) -> Address:
+    if not isinstance(bound, TcpAddress) or bound.is_local:
+        return bound
+    hosts = _own_addresses() if bound.host in ("0.0.0.0", "::") else [bound.host]
+    return TcpAddress([*config.tls_names[-1:], *hosts, "127.0.0.1"][0], bound.port)
+
+
+def _own_addresses() -> list[str]:
+    return own_addresses(Machine(Settings(), Children()))

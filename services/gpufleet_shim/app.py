@@ -56,7 +56,9 @@ async def running(
         projects = ProjectService(allocator, settings, about.shim_id)
         reporter = Reporter(monitor, allocator, projects.tracker, changed)
         sampler, counts = Sampler(reporter.state, settings, meter), RequestCounts()
-        served = services.by_descriptor(reporter, monitor, identity, sampler, allocations, projects)
+        served = services.by_descriptor(
+            reporter, monitor, allocator, identity, sampler, allocations, projects
+        )
         guard = services.guard_with_tls if any(endpoints.values()) else services.guard
         async with (
             aclosing(sampler),

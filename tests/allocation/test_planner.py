@@ -10,6 +10,7 @@ from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_ALLOCATION
 from gpufleet.inventory.v1.allocation_service_pb2 import AllocateRequest
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE
 from gpufleet.inventory.v1.project_service_pb2 import Origin
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.projects import validation
 from gpufleet_inventory.scheduling import planner
 from gpufleet_inventory.scheduling.requests import AllocationRequest, Decision, ProjectRequest
@@ -104,4 +105,4 @@ def test_a_request_that_breaks_the_planner_fails_alone():
     outcomes = planner.plan(snapshot([host("a")]), [ProjectRequest("p", broken), sound])
     assert [type(outcome) for outcome in outcomes] == [ValueError, Decision]
     with pytest.raises(InvalidArgumentError, match="settings of x is not finite"):
-        validation.check_project(broken, "")
+        validation.check_project(broken, "", Principal())

@@ -118,6 +118,27 @@ def deploy(fleet):
     assert (fleet.containers(), engine.volumes()) == ({}, [])
 
 
+def test_a_released_shim_never_gets_a_users_work(fleet, old):
+    fleet.start_inventory(CURRENT)
+    fleet.add_host("old", old, gpus=4)
+    alice = {"GPUFLEET_TOKEN": fleet.json("user", "add", "alice")["token"]}
+    (fleet.shell.folder / "compose.yaml").write_text(compose(web="init: false"))
+    commands = ("allocate --gpu 1", "run --gpu 1 busybox true", "deploy -p app -y")
+    for command in (*commands, "allocate --gpu 1 --host old", "run --host old busybox true"):
+        assert "too old to take a user's work" in fleet.run(*command.split(), status=1, **alice).stderr
+    fleet.add_host("new", CURRENT, gpus=8)
+    # A released CLI needs nothing but the token.
+    fleet.cli = old
+    for command in commands:
+        fleet.run(*command.split(), **alice)
+    fleet.run("allocate", "--gpu", "1", "--host", "old")
+    named = {
+        (event["instance"], event["actor"]["token_name"]) for event in fleet.events() if event["accelerators"]
+    }
+    assert (named >= {("new", "alice"), ("old", "admin")}, ("old", "alice") in named) == (True, False)
+    assert fleet.engines["old"].names() == []
+
+
 def test_a_program_on_the_released_python_client_works(fleet, old):
     fleet.start_inventory(CURRENT)
     fleet.add_host("a", CURRENT, gpus=4)

@@ -105,6 +105,19 @@ def assert_goes_on(fleet, stored, starts):
         fleet.run("down", name, "-y")
 
 
+def assert_is_the_admins(fleet, stored):
+    """Not even a user with the name on its label may touch it."""
+    ada = {"GPUFLEET_TOKEN": fleet.json("user", "add", "ada")["token"], "status": 1}
+    [held] = fleet.json("allocations")["allocations"]
+    assert (held["owner"], held["user"]) == ("ada", "")
+    container = fleet.containers()["running-db-1"]
+    assert (container["owner"], container["user"]) == (stored.container["owner"], "")
+    for command in (f"release {held['id']}", "logs running", "down running -y", "down down-a -y --volumes"):
+        assert "an admin" in fleet.run(*command.split(), **ada).stderr
+    assert "an admin" in deploy(fleet, "down-b", **ada).stderr
+    assert held["id"] in fleet.run("user", "rm", "ada").stdout
+
+
 def test_what_a_release_stored_opens_whole(fleet, old):
     fleet.cli = old
     fleet.start_inventory(old)
@@ -132,6 +145,7 @@ def test_what_a_release_stored_opens_whole(fleet, old):
         for name in "ab":
             fleet.until_status(name, "ONLINE")
         assert_is_listed(fleet, stored)
+        assert_is_the_admins(fleet, stored)
         assert_goes_on(fleet, stored, starts)
 
     fleet.run("release", stored.held["id"])

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT, AcceleratorUsage, Holder, Usage
+from gpufleet.common.v1.user_pb2 import Attribution
 from gpufleet.inventory.v1 import event_service_pb2 as api
 from gpufleet.inventory.v1.allocation_service_pb2 import Placement
 from gpufleet.inventory.v1.assignment_pb2 import Assignment
@@ -20,13 +21,12 @@ from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_PENDING as PENDIN
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE as UNREACHABLE
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.inventory_service_pb2 import RemoveInstanceRequest
-from gpufleet_inventory.auth import intents
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.events import flapping
 from gpufleet_inventory.events.service import Events
 from gpufleet_inventory.store import database, event_log, receipts
 from gpufleet_inventory.store.event_kinds import Kind
 from gpufleet_inventory.store.transactions import Change, Transactions
-from gpufleet_rpc.errors import UnavailableError
 from tests.support.services import info_of
 from tests.support.stores import open_store
 
@@ -44,9 +44,9 @@ def amd(node, address, **fields):
 
 
 async def listed(store, **filters):
-    return (await Events(store.cache, store.history).ListEvents(api.ListEventsRequest(**filters))).events[
-        ::-1
-    ]
+    return (
+        await Events(store.cache, store.history).ListEvents(api.ListEventsRequest(**filters), Principal())
+    ).events[::-1]
 
 
 async def live_through(store, *states):
@@ -103,12 +103,10 @@ async def test_a_project_keeps_its_gpu_through_a_renumbering(store):
         use = AcceleratorUsage(accelerator_id=amd(node, "a").id, holders=[holder])
         return holding(amd(node, "a"), usage=Usage(accelerators=[use]))
 
-    intents.caller.set("ci")
-    async with store.intents.during("web", Kind.GPUS_TAKEN):
-        await live_through(store, holding(amd(128, "a")), held(128), held(129))
-    with pytest.raises(UnavailableError):
-        async with store.intents.during("web", Kind.GPUS_RETURNED):
-            raise UnavailableError
+    await live_through(store, holding(amd(128, "a")))
+    taken = Attribution(kind=Kind.GPUS_TAKEN, subject="web", token_name="ci")
+    await store.commit(Change(updated=[held(128)], attributions={"id-1": [taken]}))
+    await live_through(store, held(129))
     events = await live_through(store, holding(amd(129, "a")))
     assert [(each.kind, each.project, each.actor.owner, each.actor.token_name) for each in events] == [
         ("gpus_taken", "web", "lab", "ci"),
@@ -155,7 +153,9 @@ async def test_retention_is_bounded_by_count_and_age(store, monkeypatch):
 
 async def test_a_slow_watcher_catches_up_and_is_told_of_a_gap(store, monkeypatch):
     async def watching(now, token):
-        steps = Events(now.cache, now.history).WatchEvents(api.WatchEventsRequest(resume_token=token))
+        steps = Events(now.cache, now.history).WatchEvents(
+            api.WatchEventsRequest(resume_token=token), Principal()
+        )
         return steps, await anext(steps)
 
     slow, start = await watching(store, "")

@@ -3,6 +3,7 @@ import pytest
 from gpufleet.common.v1.usage_pb2 import Usage
 from gpufleet.inventory.v1.event_service_pb2 import ListEventsRequest
 from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.events.service import Events
 from gpufleet_inventory.hosts import reports
 from gpufleet_inventory.hosts.observations import Facts, Observation
@@ -23,7 +24,7 @@ async def kinds_after(store, *usages):
     waiting.observe("id-1", Observation(Facts(info_of(driver="2"), usage=Usage())))
     async with lifecycle.in_background(waiting.keep_storing()):
         await eventually(lambda: store.cache.find("one").gpu_driver.version == "2")
-    page = await Events(store.cache, store.history).ListEvents(ListEventsRequest())
+    page = await Events(store.cache, store.history).ListEvents(ListEventsRequest(), Principal())
     return [each.kind for each in page.events[::-1] if each.kind not in ("host_added", "driver_changed")]
 
 

@@ -4,8 +4,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from gpufleet.inventory.v1 import inventory_service_pb2 as instances
 from gpufleet.inventory.v1 import token_service_pb2 as api
 from gpufleet.inventory.v1.token_service_pb2_grpc import TokenServiceStub
-from gpufleet_gateway import routes
-from gpufleet_rpc.handlers import is_write
 from gpufleet_rpc.tokens import sha256
 from tests.support.services import refused
 
@@ -26,16 +24,6 @@ async def revoke(inventory, name):
 
 def read(inventory, metadata):
     return inventory.stub.ListInstances(instances.ListInstancesRequest(), metadata=metadata)
-
-
-async def test_a_read_token_reads_and_does_nothing_else(inventory):
-    await create(inventory)
-    await read(inventory, BEARER)
-    writes = [route for route in routes.declared_by(routes.inventory_services()) if is_write(route.method)]
-    assert {"ListTokens", "JoinInstance", "ApplyFleet"} <= {route.method.name for route in writes}
-    for route in writes:
-        async with refused("PERMISSION_DENIED", "may only read"):
-            await inventory.channel.unary_unary(route.grpc_path)(b"", metadata=BEARER)
 
 
 async def test_tokens_and_their_revocation_outlast_a_restart(services, inventory, db):

@@ -6,6 +6,7 @@ import pytest
 
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE
 from gpufleet.inventory.v1.offer_service_pb2 import ListOffersRequest
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.offers.service import Offers
 from gpufleet_inventory.store.derived_index import DerivedIndex
 from gpufleet_inventory.store.instance_cache import InstanceCache
@@ -62,7 +63,7 @@ def brute_force(cache, request):
 
 async def every_page(offers, request):
     while True:
-        reply = await offers.ListOffers(request)
+        reply = await offers.ListOffers(request, Principal())
         assert len(reply.offers) <= request.page_size
         assert all(each.reasons for each in reply.near_misses)
         for each in reply.offers:
@@ -101,7 +102,7 @@ async def test_the_index_agrees_with_brute_force(seed, monkeypatch):
 async def test_a_change_between_pages_skips_nothing():
     cache = InstanceCache([host(name, cards(2), revision=1) for name in "abc"], 1)
     offers = Offers(DerivedIndex(cache, Index))
-    first = await offers.ListOffers(ListOffersRequest(page_size=1))
+    first = await offers.ListOffers(ListOffersRequest(page_size=1), Principal())
     cache.advance(2, [host("b", cards(2), busy=(0,), revision=2)], ["id-a"])
-    rest = await offers.ListOffers(ListOffersRequest(page_token=first.next_page_token))
+    rest = await offers.ListOffers(ListOffersRequest(page_token=first.next_page_token), Principal())
     assert [(each.instance, each.available) for each in rest.offers] == [("b", 1), ("c", 2)]

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import threading
 
 import pytest
 import sqlalchemy as sa
@@ -145,14 +144,3 @@ async def test_one_that_is_paused_in_any_transaction_holds_up_nobody(inventory, 
         paused.exec_driver_sql("UPDATE counter SET value = value")
         assert (await inventory.add("unix:/nowhere", "a")).name == "a"
         paused.invalidate()
-
-
-async def test_messages_that_hang_leave_connections_for_all_else(db, monkeypatch):
-    monkeypatch.setattr(postgres_replica, "_TELLING_SECONDS", 0.3)
-    thawed = threading.Event()
-    with database.opened(db.location) as engine, contextlib.ExitStack() as stack:
-        async with postgres_replica.joined(engine, db.location, b"authority") as replica:
-            sa.event.listen(engine, "checkout", lambda *_: thawed.wait())
-            stack.callback(thawed.set)
-            await asyncio.gather(*(replica.tell("topic", number) for number in range(20)))
-            assert engine.pool.checkedout() <= 1 + postgres_replica._TELLERS

@@ -47,8 +47,8 @@ def add_host(services, inventory):
     return add
 
 
-async def allocate(inventory, spec, **fields):
+async def allocate(inventory, spec, bearer=None, **fields):
     request = api.AllocateRequest(gpu=GpuRequest(spec=spec), **fields)
     return (
-        await AllocationServiceStub(inventory.channel).Allocate(request, metadata=inventory.admin)
+        await AllocationServiceStub(inventory.channel).Allocate(request, metadata=bearer or inventory.admin)
     ).allocation

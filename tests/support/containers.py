@@ -79,6 +79,9 @@ class Caller:
         request = api.RunContainerRequest(project=project(one, name=name), owner="ana", **fields)
         return self.stub.RunContainer(request)
 
+    async def run_project(self, wanted, **fields):
+        return await collect(self.stub.RunContainer(api.RunContainerRequest(project=wanted, **fields)))
+
     async def apply(self, wanted, **fields):
         return await collect(self.start_apply(wanted, **fields))
 

@@ -22,6 +22,9 @@ UNPACKED = needs.TOOLS / "docker"
 BUSYBOX = "busybox:latest"
 # With `--pid` and `--kill-child` no container outlives the engine, however that ends.
 _ISOLATED = ("--net", "--mount-proc", "--pid", "--kill-child")
+# The accounts that the engine's host has. They exist only in its mount namespace.
+UIDS = {"root": 0, "toor": 0, "alice": 2001, "bob": 2002, "dockhand": 2003}
+_GROUPS = "root:x:0:\nalice:x:2001:\nbob:x:2002:\nlab:x:2100:alice,bob\ndocker:x:2200:dockhand\n"
 _NO_HOST_NETWORK = ("--bridge=none", "--iptables=false", "--ip6tables=false", "--ip-masq=false")
 
 
@@ -58,6 +61,8 @@ class Engine:
         self.environment = {"DOCKER_HOST": self.url, "DOCKER_CONFIG": str(folder / "client")}
         self._process = None
         config = {"deprecated-key-path": str(folder / "key.json")}
+        (folder / "passwd").write_text("".join(f"{name}:x:{uid}:{uid}::/:\n" for name, uid in UIDS.items()))
+        (folder / "group").write_text(_GROUPS)
         (folder / "bin").mkdir()
         # Docker's name server needs it, inside each container's own network namespace.
         (folder / "bin/iptables").symlink_to(UNPACKED / "usr/sbin/xtables-legacy-multi")
@@ -83,7 +88,9 @@ class Engine:
         ]
         # Empty folders hide the machine's own containerd, and take what this one would leave behind.
         hidden = [path for path in ("/run", "/opt") if not UNPACKED.is_relative_to(path)]
-        script = "".join(f"mount -t tmpfs tmpfs {path}; " for path in hidden) + 'exec tini -- "$@"'
+        script = "".join(f"mount -t tmpfs tmpfs {path}; " for path in hidden)
+        script += "".join(f"mount --bind {folder}/{name} /etc/{name}; " for name in ("passwd", "group"))
+        script += 'exec tini -- "$@"'
         with (folder / "log").open("a") as log:
             self._process = subprocess.Popen(
                 [needs.program("unshare"), *_ISOLATED, "sh", "-c", script, "sh", *daemon],
@@ -122,6 +129,11 @@ class Engine:
             yield
         finally:
             daemon.resume()
+
+    def on_host(self, *command):
+        """Runs a command where the engine's mounts are seen, and returns what it prints."""
+        entering = [needs.program("nsenter"), "--mount", "--target", str(self._daemon().pid)]
+        return subprocess.run([*entering, *command], capture_output=True, text=True, check=True).stdout
 
     def _daemon(self):
         descendants = psutil.Process(self._process.pid).children(recursive=True)

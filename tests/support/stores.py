@@ -1,6 +1,5 @@
 """The inventory's store alone, with no server around it."""
 
-from gpufleet_inventory.auth.intents import Intents
 from gpufleet_inventory.events.history import History
 from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_inventory.store.state_store import StateStore
@@ -9,7 +8,5 @@ from gpufleet_inventory.store.transactions import Transactions
 
 def open_store(engine):
     transactions = Transactions(engine)
-    cache, intents = InstanceCache(*transactions.load()), Intents(transactions.replica)
-    store = StateStore(transactions, cache, History(transactions, cache, intents))
-    store.intents = intents
-    return store
+    cache = InstanceCache(*transactions.load())
+    return StateStore(transactions, cache, History(transactions, cache))

@@ -44,6 +44,12 @@ def _repeated(*names: str, metavar: str, what: str) -> Callable[[Any], Any]:
 @click.option("--shm-size", type=options.Text(), metavar="SIZE", help="Of /dev/shm, such as 16g.")
 @click.option("--ipc", type=options.Text(), metavar="MODE", help="Such as host.")
 @click.option("--network", type=options.Text(), help="Such as host, none or a network of that host.")
+@click.option("--pid", type=options.Text(), metavar="MODE", help="Such as host.")
+@click.option("--privileged", is_flag=True, help="Give it every capability and device.")
+@_repeated("--cap-add", metavar="NAME", what="A capability, such as SYS_PTRACE.")
+@_repeated("--device", metavar="PATH", what="A device that is no GPU, such as /dev/fuse.")
+@_repeated("--group-add", metavar="GROUP", what="A further group for its user.")
+@_repeated("--security-opt", metavar="OPTION", what="Such as seccomp=unconfined.")
 @click.option("--pull", type=click.Choice(["missing", "always", "never"]), default="missing", help="When.")
 @click.option("--rm", is_flag=True, hidden=True)
 @options.owner

@@ -41,7 +41,9 @@ def simulate(
         )
 
     async def start(stack: AsyncExitStack) -> None:
-        client = stack.enter_context(Client(str(server), state_dir=state_dir))
+        client = stack.enter_context(
+            Client(str(server), token=os.environ.get("GPUFLEET_TOKEN", ""), state_dir=state_dir)
+        )
         if worker_from is None:
             await asyncio.to_thread(simulation.remove_leftovers, client)
         else:

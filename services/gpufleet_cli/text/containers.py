@@ -19,8 +19,11 @@ _DONE = {
 
 
 def table(containers: Iterable[Container]) -> Iterator[str]:
-    rows = ([c.name, c.project, c.instance, _gpus(c), _state(c), c.image] for c in containers)
-    return layout.table(["NAME", "PROJECT", "HOST", "GPUS", "STATE", "IMAGE"], rows)
+    rows = (
+        [c.name, c.project, c.instance, _gpus(c), _state(c), c.image, c.owner or words.NONE]
+        for c in containers
+    )
+    return layout.table(["NAME", "PROJECT", "HOST", "GPUS", "STATE", "IMAGE", "OWNER"], rows)
 
 
 def plan(name: str, shown: Plan) -> Iterator[str]:

@@ -25,4 +25,6 @@ def _row(event: Event) -> tuple[str, str, str, str, str]:
 
 def _actor(event: Event) -> str:
     owner, token = event.actor.owner, event.actor.token_name and f"token {event.actor.token_name}"
+    if event.actor.user == event.actor.token_name != "":
+        return event.actor.user
     return f"{owner} ({token})" if owner and token else owner or token or words.NONE

@@ -47,6 +47,12 @@ def service_of(name: str, flags: dict[str, Any]) -> Service:
         "ShmSize": flags["shm_size"] and _size(flags["shm_size"]),
         "IpcMode": flags["ipc"],
         "NetworkMode": flags["network"],
+        "PidMode": flags["pid"],
+        "Privileged": flags["privileged"],
+        "CapAdd": list(flags["cap_add"]),
+        "Devices": list(map(_device, flags["device"])),
+        "GroupAdd": list(flags["group_add"]),
+        "SecurityOpt": list(flags["security_opt"]),
     }
     config = {
         "Cmd": list(flags["command"]),
@@ -78,6 +84,12 @@ def _bind(given: str, service: Service) -> str:
         return given
     service.relative_binds.append(source)
     return f"{Path(source).resolve()}:{rest}"
+
+
+def _device(given: str) -> Any:
+    from gpufleet_compose.devices import mapping_of
+
+    return _as_in_compose("--device", given, mapping_of)
 
 
 def _ports(given: tuple[str, ...]) -> Any:

@@ -3,11 +3,21 @@
 import asyncio
 import contextlib
 import re
+import time
 from pathlib import Path
 
+from gpufleet import _permissions
+from gpufleet.common.v1.permission_pb2 import (
+    PERMISSION_ADMIN,
+    PERMISSION_JOIN,
+    PERMISSION_READ,
+    PERMISSION_WORK,
+)
+from gpufleet.common.v1.user_pb2 import User
 from gpufleet.inventory.v1 import token_service_pb2 as api
 from gpufleet.inventory.v1.token_service_pb2 import Token
-from gpufleet_inventory.auth import intents
+from gpufleet_inventory.auth import users
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.store import replica
 from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_inventory.store.transactions import Change
@@ -18,8 +28,18 @@ from gpufleet_rpc.handlers import Call
 ADMIN = "admin"
 # The token that the inventory was started with.
 JOIN = "join"
-_JOIN_METHOD = "AutoJoinInstance"
 _SHORTEST_JOIN_TOKEN = 32
+_PERMISSIONS = {
+    api.ROLE_READ: {PERMISSION_READ},
+    api.ROLE_JOIN: {PERMISSION_JOIN},
+    api.ROLE_USER: {PERMISSION_READ, PERMISSION_WORK},
+    api.ROLE_ADMIN: {PERMISSION_READ, PERMISSION_WORK, PERMISSION_JOIN, PERMISSION_ADMIN},
+}
+_NEEDS: dict[int, str] = {
+    PERMISSION_WORK: "a user's token or an admin token",
+    PERMISSION_JOIN: "a join token",
+    PERMISSION_ADMIN: "an admin token",
+}
 
 
 class Access:
@@ -29,26 +49,24 @@ class Access:
         self.given = [] if join_token is None else [_join_token(join_token)]
         self._file = state_dir / defaults.ADMIN_TOKEN
         self._has_tls = has_tls
-        self._stored = store.records(Token)
+        self._stored, self._users = store.records(Token), store.records(User)
         self._admin = self._read_admin_token()
         self._index()
         store.on_change.append(self._take_in)
 
     def guard(self, call: Call) -> None:
-        offered = call.metadata.get("authorization")
+        needed, offered = _permissions.needed_for(call.descriptor), call.metadata.get("authorization")
         if offered is None:
-            if call.method == _JOIN_METHOD:
-                raise errors.UnauthenticatedError("This needs a join token. Set GPUFLEET_TOKEN.")
-            if call.is_write or (self._has_tls and call.is_over_tls):
-                raise _missing("the admin token" if call.is_write else "a token, such as the admin token")
+            if needed != PERMISSION_READ or (self._has_tls and call.is_over_tls):
+                raise _missing(needed)
+            call.principal = Principal()
             return
         scheme, _, secret = str(offered).partition(" ")
-        token = self.by_hash.get(tokens.sha256(secret)) if scheme.lower() == "bearer" else None
-        if token is None:
+        principal = self._principals.get(tokens.sha256(secret)) if scheme.lower() == "bearer" else None
+        if principal is None or principal.token is None:
             raise errors.UnauthenticatedError("The token is not valid for this inventory, or was revoked.")
-        _check_role(token, call)
-        intents.caller.set(token.name)
-        call.token_name = token.name
+        _check(principal.token, needed)
+        call.principal, call.token_name = principal, principal.token_name
 
     def by_name(self) -> dict[str, Token]:
         return {token.name: token for token in self.by_hash.values()}
@@ -70,12 +88,18 @@ class Access:
             if ADMIN in names:
                 self._admin = self._read_admin_token()
         finally:
-            if names:
+            if names or any(isinstance(record, User) for record in change.records):
                 self._index()
 
     def _index(self) -> None:
         known = (*self.given, *self._stored.values(), self._admin)
         self.by_hash = {token.secret_sha256: token for token in known}
+        self._principals = {
+            token.secret_sha256: Principal(token, users.in_effect(token.user, self._users))
+            if token.role == api.ROLE_USER
+            else Principal(token)
+            for token in known
+        }
 
     def _read_admin_token(self) -> Token:
         secret = tokens.read_or_make(self._file)
@@ -92,14 +116,20 @@ class Access:
         self._index()
 
 
-def _check_role(token: Token, call: Call) -> None:
-    is_joining = call.method == _JOIN_METHOD
+def _check(token: Token, needed: int) -> None:
+    if token.HasField("expire_time") and token.expire_time.ToNanoseconds() <= time.time_ns():
+        raise errors.UnauthenticatedError(
+            f"The token {token.name} expired on {token.expire_time.ToDatetime():%F at %H:%M} UTC. "
+            "Ask an admin for a new one."
+        )
+    if needed in _PERMISSIONS.get(token.role, ()):
+        return
     if token.role == api.ROLE_JOIN:
-        if not is_joining:
-            raise errors.PermissionDeniedError(f"The token {token.name} may only join a host.")
-    elif call.is_write and token.role != api.ROLE_ADMIN:
-        needed = "a join token" if is_joining else "an admin token"
-        raise errors.PermissionDeniedError(f"The token {token.name} may only read. This needs {needed}.")
+        raise errors.PermissionDeniedError(f"The token {token.name} may only join a host.")
+    may = f"is the user {token.user}'s" if token.user else "may only read"
+    raise errors.PermissionDeniedError(
+        f"The token {token.name} {may}. This needs {_NEEDS.get(needed, 'another token')}."
+    )
 
 
 def _join_token(secret: str) -> Token:
@@ -113,8 +143,14 @@ def _join_token(secret: str) -> Token:
     return token
 
 
-def _missing(what: str) -> errors.UnauthenticatedError:
+def _missing(needed: int) -> errors.UnauthenticatedError:
+    if needed == PERMISSION_JOIN:
+        return errors.UnauthenticatedError("This needs a join token. Set GPUFLEET_TOKEN.")
+    what = "the admin token" if needed == PERMISSION_ADMIN else "a token, such as the admin token"
+    for_users = (
+        "" if needed == PERMISSION_ADMIN else " A user pastes the `gpufleet login` line from their admin."
+    )
     return errors.UnauthenticatedError(
         f"This needs {what}, from the file admin.token in the inventory's state folder. "
-        "Set GPUFLEET_TOKEN, or send the header `Authorization: Bearer TOKEN`."
+        f"Set GPUFLEET_TOKEN, or send the header `Authorization: Bearer TOKEN`.{for_users}"
     )

@@ -10,6 +10,7 @@ from gpufleet_drivers import cuda, requirements
 from gpufleet_drivers.cuda import Fit, Verdict
 from gpufleet_drivers.platforms import NVIDIA, Platform
 from gpufleet_drivers.versions import parse_cuda
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.drivers.census import REBOOT_CODE, Census, Host
 from gpufleet_inventory.drivers.drift import Drift
 from gpufleet_inventory.drivers.images import ImageSearch
@@ -32,19 +33,19 @@ class Drivers:
         self._dialer = dialer
         self._census = Census(cache)
 
-    async def ListDrivers(self, request: api.ListDriversRequest) -> Reply:
+    async def ListDrivers(self, request: api.ListDriversRequest, _principal: Principal) -> Reply:
         drift = Drift(await self._census.hosts(request.fleet))
         keys, token = paging.page(drift.by_position(), request)
         groups = (drift.group(key, _sample_size(request.sample_size), date.today()) for key in keys)
         return api.ListDriversResponse(groups=groups, next_page_token=token)
 
-    async def CheckCuda(self, request: api.CheckCudaRequest) -> Reply:
+    async def CheckCuda(self, request: api.CheckCudaRequest, _principal: Principal) -> Reply:
         version = parse_cuda(request.cuda)
         hosts = await self._census.hosts(request.fleet)
         groups = _sort(hosts, lambda platform: cuda.judge(platform, version), request.sample_size)
         return api.CheckCudaResponse(groups=groups)
 
-    async def CheckImage(self, request: api.CheckImageRequest) -> Reply:
+    async def CheckImage(self, request: api.CheckImageRequest, _principal: Principal) -> Reply:
         hosts = await self._census.hosts(request.fleet)
         instance, required = await ImageSearch(self._cache, self._dialer, request).read()
         groups = _sort(hosts, lambda platform: requirements.judge(platform, required), request.sample_size)

@@ -14,10 +14,9 @@ from sqlmodel import Session
 from gpufleet.common.v1.allocation_pb2 import Allocation
 from gpufleet.inventory.v1.event_service_pb2 import Event
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory.auth import intents
 from gpufleet_inventory.events import baselines, flapping, host_changes, use_changes
+from gpufleet_inventory.events.actors import Actors
 from gpufleet_inventory.store import counters, event_log
-from gpufleet_inventory.store.event_kinds import Kind
 from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_inventory.store.transactions import Change, Transactions
 from gpufleet_rpc.errors import printable
@@ -47,11 +46,8 @@ class Step:
 class History:
     """Derives the events of each change, and serves them to readers in order."""
 
-    def __init__(
-        self, transactions: Transactions, cache: InstanceCache, known_intents: intents.Intents
-    ) -> None:
+    def __init__(self, transactions: Transactions, cache: InstanceCache) -> None:
         self.changed = Signal()
-        self._intents = known_intents
         self._transactions = transactions
         self._cache = cache
         self._reading = asyncio.Lock()
@@ -72,14 +68,12 @@ class History:
         entry = event_log.Entry()
         states = dict.fromkeys(change.removed_ids, Instance())
         states |= {instance.id: instance for instance in (*change.added, *change.updated)}
-        # A task that follows a cluster inherits the caller who once applied it.
-        caller = intents.caller.get() if change.receipts else ""
         for instance_id, state in states.items():
             before = self._baselines.get(instance_id) or self._cache.by_id(instance_id) or Instance()
             after = baselines.filled_in(state, before) if state.id else state
             if after is not state or instance_id in self._baselines:
                 entry.baselines[instance_id] = None if after is state else after
-            for event in self._events(before, after, change.actors.get(instance_id, caller)):
+            for event in self._events(before, after, change):
                 event.sequence = self.sequence + len(entry.events) + 1
                 entry.events.append(event)
         return entry
@@ -115,23 +109,26 @@ class History:
         async with self._reading:
             return await asyncio.to_thread(self._transactions.run, work)
 
-    def _events(self, before: Instance, after: Instance, caller: str) -> Iterator[Event]:
+    def _events(self, before: Instance, after: Instance, change: Change) -> Iterator[Event]:
         host = after if after.id else before
+        actors = Actors(host, change.attributions.get(host.id, ()))
+
+        def has_expired(allocation: Allocation) -> bool:
+            is_due = 0 < allocation.expire_time.seconds <= time.time() + _CLOCK_SKEW_SECONDS
+            return is_due and not actors.has_released(allocation.id)
+
         for event in itertools.chain(
-            host_changes.between(before, after), use_changes.between(before, after, self._has_expired)
+            host_changes.between(before, after), use_changes.between(before, after, has_expired)
         ):
             event.id, event.instance_id, event.instance = str(uuid.uuid4()), host.id, host.name
             event.time.GetCurrentTime()
-            subject = event.allocation_id or event.project or host.id
-            if token_name := caller or self._intents.token_behind(subject, event.kind):
+            if token_name := change.actors.get(host.id):
                 event.actor.token_name = token_name
+            elif asked := actors.of(event):
+                event.actor.token_name, event.actor.user = _plain(asked.token_name), _plain(asked.user)
             _make_plain(event)
             self._flapping.fold(event)
             yield event
-
-    def _has_expired(self, allocation: Allocation) -> bool:
-        is_due = 0 < allocation.expire_time.seconds <= time.time() + _CLOCK_SKEW_SECONDS
-        return is_due and not self._intents.token_behind(allocation.id, Kind.RELEASED)
 
 
 def _make_plain(event: Event) -> None:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 
 from gpufleet.inventory.v1 import event_service_pb2 as api
 from gpufleet.inventory.v1.event_service_pb2 import Event
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.events.history import History
 from gpufleet_inventory.store import event_log
 from gpufleet_inventory.store.instance_cache import InstanceCache
@@ -25,7 +26,7 @@ class Events:
         self._cache = cache
         self._history = history
 
-    async def ListEvents(self, request: api.ListEventsRequest) -> Reply:
+    async def ListEvents(self, request: api.ListEventsRequest, _principal: Principal) -> Reply:
         size, last = paging.size(request), self._history.sequence
         below = paging.position(request) or str(last + 1)
         if not re.fullmatch(_NUMBER, below):
@@ -49,7 +50,9 @@ class Events:
             resume_token=self._token(last),
         )
 
-    async def WatchEvents(self, request: api.WatchEventsRequest) -> AsyncIterator[Reply]:
+    async def WatchEvents(
+        self, request: api.WatchEventsRequest, _principal: Principal
+    ) -> AsyncIterator[Reply]:
         place = re.fullmatch(rf"{self._history.id:x}\.({_NUMBER})", request.resume_token)
         resumed = int(place[1]) if place and int(place[1]) <= self._history.sequence else None
         seen = self._history.sequence if resumed is None else resumed

@@ -65,7 +65,7 @@ class _Use:
             for accelerator_id in allocation.accelerator_ids
             if accelerator_id in self._keys
         ]
-        held = f"{_gpus(keys)} for {allocation.owner}" if allocation.owner else _gpus(keys)
+        held = holders.gpus(len(keys)) + (f" for {allocation.owner}" if allocation.owner else "")
         return Event(
             kind=kind,
             message=f"An allocation of {held} {news}: {allocation.id}.",
@@ -77,7 +77,7 @@ class _Use:
     def projects_beyond(self, other: "_Use", kind: Kind, verb: str) -> Iterator[Event]:
         for (name, owner), held in self._projects.items():
             if keys := self._beyond(held, other, other._projects.get((name, owner), ())):
-                message = f"The project {name} {verb} {_gpus(keys)}."
+                message = f"The project {name} {verb} {holders.gpus(len(keys))}."
                 yield Event(kind=kind, message=message, accelerators=keys, project=name, actor=_actor(owner))
 
     def cordons_beyond(self, other: "_Use", kind: Kind) -> Iterator[Event]:
@@ -107,10 +107,6 @@ class _Use:
     def _beyond(self, keys: Iterable[str], other: "_Use", other_keys: Iterable[str]) -> list[str]:
         shared = {name for key in other_keys for name in (key, other._addresses.get(key)) if name}
         return [key for key in keys if shared.isdisjoint((key, self._addresses.get(key)))]
-
-
-def _gpus(keys: list[str]) -> str:
-    return "1 GPU" if len(keys) == 1 else f"{len(keys)} GPUs"
 
 
 def _actor(owner: str) -> Actor | None:

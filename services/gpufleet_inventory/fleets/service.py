@@ -12,6 +12,7 @@ from google.protobuf.message import Message
 from gpufleet.inventory.v1 import fleet_service_pb2 as api
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.fleets.cluster_nodes import ClusterNodes
 from gpufleet_inventory.hosts.expectations import NOTHING, Expected
 from gpufleet_inventory.store.receipts import Receipt
@@ -50,11 +51,11 @@ class Fleets:
         finally:
             await lifecycle.cancel(*self._tasks)
 
-    async def ListFleets(self, request: api.ListFleetsRequest) -> Reply:
+    async def ListFleets(self, request: api.ListFleetsRequest, _principal: Principal) -> Reply:
         fleets, token = paging.page(self._fleets, request)
         return api.ListFleetsResponse(fleets=fleets, next_page_token=token, capabilities=_CAPABILITIES)
 
-    async def ApplyFleet(self, request: api.ApplyFleetRequest) -> Reply:
+    async def ApplyFleet(self, request: api.ApplyFleetRequest, principal: Principal) -> Reply:
         if not request.name:
             raise errors.InvalidArgumentError("A fleet needs a name.")
         names.check(request.name, "fleet")
@@ -70,7 +71,7 @@ class Fleets:
             if report.failure:
                 raise errors.FailedPreconditionError(report.failure)
             reply = api.ApplyFleetResponse(fleet=fleet)
-            change = self._change(fleet.name, report, expected)
+            change = self._change(fleet.name, report, expected).by(principal.token_name)
             self._loaded = {fleet.name: mirror}
             try:
                 await self._store.commit(
@@ -83,12 +84,12 @@ class Fleets:
 
         return await self._store.once(request, write)
 
-    async def RemoveFleet(self, request: api.RemoveFleetRequest) -> Reply:
+    async def RemoveFleet(self, request: api.RemoveFleetRequest, principal: Principal) -> Reply:
         async def write() -> Message:
             if (fleet := self._fleets.get(request.name)) is None:
                 raise errors.NotFoundError(f"No fleet named {errors.quoted(request.name)} was applied.")
             reply = api.RemoveFleetResponse()
-            change = self._change(fleet.name, _NO_NODES, NOTHING)
+            change = self._change(fleet.name, _NO_NODES, NOTHING).by(principal.token_name)
             await self._store.commit(
                 replace(change, deleted_records=[fleet], receipts=[Receipt(request, reply)])
             )

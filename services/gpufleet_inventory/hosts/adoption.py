@@ -135,6 +135,7 @@ def _handed_over(placement: ProjectPlacement, former_ids: set[str], shim_id: str
         shim_id=shim_id,
         anchored_replicas=sorted({key for host in own for key in host.anchored_replicas}),
         volumes=sorted({name for host in own for name in host.volumes}),
+        user=own[-1].user,
     )
     return ProjectPlacement(
         name=placement.name, hosts=[*(h for h in placement.hosts if h not in own), merged]

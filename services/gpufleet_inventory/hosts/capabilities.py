@@ -1,5 +1,6 @@
 """Checks whether a host's shim is available and has the capability that a call needs."""
 
+from gpufleet.common.v1.user_pb2 import Requester
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
 from gpufleet_rpc.errors import FailedPreconditionError
 
@@ -9,11 +10,21 @@ CONTAINERS = "containers"
 CORDON = "cordon"
 IMAGE_REQUIREMENTS = "image_requirements"
 PLANNED_ACCELERATORS = "planned_accelerators"
+USERS = "users"
 
 
-def require(host: Instance, capability: str) -> None:
+def require(host: Instance, capability: str, user_name: str = "") -> None:
     if refusal := why_not(host, capability):
         raise FailedPreconditionError(refusal)
+    if user_name and USERS not in host.info.capabilities:
+        raise FailedPreconditionError(
+            f"The shim on {host.name} is too old to take a user's work. An admin must upgrade gpufleet there."
+        )
+
+
+def requester_for(host: Instance, requester: Requester) -> Requester | None:
+    """An older shim is not told of an admin. It is told of a user, and so refuses the request."""
+    return requester if USERS in host.info.capabilities or requester.HasField("user") else None
 
 
 def why_not(host: Instance, capability: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory.auth import intents
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.store.batching import Batcher
 from gpufleet_inventory.store.receipts import Receipt
 from gpufleet_inventory.store.state_store import StateStore
@@ -61,10 +61,10 @@ class InstanceWriter:
         self._store = store
         self._batcher = Batcher(store, self._write_batch, MAX_BATCH)
 
-    async def once(self, request: Any, decide: Decide) -> Reply:
+    async def once(self, request: Any, principal: Principal, decide: Decide) -> Reply:
         """Stores the decision, unless the request's id has a reply already."""
         request_ids.check(request.request_id)
-        result = await self._batcher.submit(_Write(request, decide, intents.caller.get()))
+        result = await self._batcher.submit(_Write(request, decide, principal.token_name))
         if isinstance(result, bytes):
             return result
         log.info(result.action.value, instance=result.instance.name, address=result.instance.address)

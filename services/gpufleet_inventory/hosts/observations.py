@@ -1,6 +1,7 @@
 """Applies a shim's report, or a failure to reach it, to its instance."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
@@ -11,6 +12,7 @@ from gpufleet.common.v1.health_pb2 import Health
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.problem_pb2 import SEVERITY_WARNING, Problem
 from gpufleet.common.v1.usage_pb2 import Usage
+from gpufleet.common.v1.user_pb2 import Attribution
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
 from gpufleet_accelerators.main_driver import main_driver
 from gpufleet_inventory.hosts import identity
@@ -26,6 +28,7 @@ class Facts:
     info: InstanceInfo | None = None
     health: Health | None = None
     usage: Usage | None = None
+    attributions: Sequence[Attribution] = ()
 
     def __post_init__(self) -> None:
         """Cuts the report down to the limit, before any work is done for each of its devices."""

@@ -13,6 +13,7 @@ from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import ProjectPlacement
 from gpufleet.inventory.v1.ssh_pb2 import SshHost
 from gpufleet_inventory.auth.authority import Authority, read_request
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.hosts import auto_join, identity
 from gpufleet_inventory.hosts.dialing import Dialer, Route
 from gpufleet_inventory.hosts.instance_writer import Action, Decision, InstanceWriter, IsTaken
@@ -40,7 +41,7 @@ class Registry:
         self._dialer = dialer
         self._placements = store.records(ProjectPlacement)
 
-    async def add(self, request: api.AddInstanceRequest) -> Reply:
+    async def add(self, request: api.AddInstanceRequest, principal: Principal) -> Reply:
         address = _check(request)
         info = InstanceInfo() if request.simulated and request.name else await self._introduction(address)
 
@@ -55,9 +56,9 @@ class Registry:
             self._check_unique(instance)
             return self._enter(reply.instance, reply)
 
-        return await self._writer.once(request, add)
+        return await self._writer.once(request, principal, add)
 
-    async def join(self, request: api.JoinInstanceRequest) -> Reply:
+    async def join(self, request: api.JoinInstanceRequest, principal: Principal) -> Reply:
         address = _check_joining(request)
         if request.HasField("blocks") and not request.blocks:
             raise errors.InvalidArgumentError("blocks must be at least 1.")
@@ -78,9 +79,9 @@ class Registry:
             self._check_unique(instance)
             return self._enter(reply.instance, reply)
 
-        return await self._writer.once(request, join)
+        return await self._writer.once(request, principal, join)
 
-    async def auto_join(self, request: api.AutoJoinInstanceRequest) -> Reply:
+    async def auto_join(self, request: api.AutoJoinInstanceRequest, principal: Principal) -> Reply:
         """The address may be one that another instance had. Only that one's key can answer for it there."""
         address = _check_joining(request)
         shim_id, public_key = auto_join.read_request_for(address, request.certificate_request)
@@ -98,15 +99,15 @@ class Registry:
             )
             return self._enter(instance, reply)
 
-        return await self._writer.once(request, join)
+        return await self._writer.once(request, principal, join)
 
-    async def remove(self, request: api.RemoveInstanceRequest) -> Reply:
+    async def remove(self, request: api.RemoveInstanceRequest, principal: Principal) -> Reply:
         def remove(_is_taken: IsTaken) -> Decision:
             instance = self._cache.find(request.name)
             _check_removable(instance, force=request.force)
             return Decision(Action.REMOVED, instance, api.RemoveInstanceResponse())
 
-        return await self._writer.once(request, remove)
+        return await self._writer.once(request, principal, remove)
 
     async def _introduction(self, address: Address) -> InstanceInfo:
         """What the shim says of itself, if it is quick. Its watch then gets the same connection."""

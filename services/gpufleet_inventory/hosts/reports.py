@@ -2,16 +2,19 @@
 
 import asyncio
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import tenacity
 
 from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT, Usage
+from gpufleet.common.v1.user_pb2 import Attribution
+from gpufleet.inventory.v1.assignment_pb2 import Assignment
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_UNREACHABLE, Instance
-from gpufleet_inventory.hosts import expectations, restores
+from gpufleet_inventory.hosts import capabilities, expectations, restores
 from gpufleet_inventory.hosts.observations import Facts, Observation, observed
+from gpufleet_inventory.store.event_kinds import Kind
 from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_rpc import errors, logs
 
@@ -30,7 +33,7 @@ class Reports:
 
     def __init__(self, store: StateStore) -> None:
         self._store = store
-        self._fleets = store.records(Fleet)
+        self._fleets, self._assignments = store.records(Fleet), store.records(Assignment)
         # Oldest first.
         self._unstored: dict[str, list[Observation]] = {}
         self._has_unstored = asyncio.Event()
@@ -91,7 +94,9 @@ class Reports:
                     changes += [(before, after)] if after != before else []
             confirming = restores.confirming(self._store, batch)
             if changes or confirming.records:
-                await self._store.commit(replace(confirming, updated=[after for _, after in changes]))
+                updated = [after for _, after in changes]
+                attributions = {host.id: self._attributions(host, batch[host.id]) for host in updated}
+                await self._store.commit(replace(confirming, updated=updated, attributions=attributions))
             for instance_id, observation in batch.items():
                 waiting = self._unstored.pop(instance_id)
                 if waiting[0] is observation:
@@ -102,6 +107,20 @@ class Reports:
                 self._has_unstored.set()
             for before, after in changes:
                 _log_change(before, after)
+
+    def _attributions(self, host: Instance, observation: Observation) -> Sequence[Attribution]:
+        """An older shim has none. Who took its accelerators is then known from the assignments."""
+        if capabilities.USERS in host.info.capabilities:
+            return observation.facts.attributions if observation.facts else ()
+        return [
+            Attribution(
+                kind=Kind.GPUS_TAKEN if assignment.project else Kind.ALLOCATED,
+                subject=assignment.project or assignment.name,
+                token_name=assignment.token_name,
+            )
+            for assignment in self._assignments.values()
+            if assignment.instance_id == host.id
+        ]
 
     def _once_a_machine(
         self, instance: Instance, observation: Observation, claimed: dict[str, Instance]

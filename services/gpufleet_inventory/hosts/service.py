@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator
 
 from gpufleet.inventory.v1 import inventory_service_pb2 as api
 from gpufleet_inventory.auth.authority import Authority
-from gpufleet_inventory.auth.intents import Intents
+from gpufleet_inventory.auth.principals import Principal
+from gpufleet_inventory.hosts import capabilities
 from gpufleet_inventory.hosts.adoption import Adoption
 from gpufleet_inventory.hosts.dialing import Dialer, Route
 from gpufleet_inventory.hosts.queries import Queries
 from gpufleet_inventory.hosts.registry import Registry
-from gpufleet_inventory.store.event_kinds import Kind
 from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_rpc.handlers import Reply
 
@@ -24,52 +24,57 @@ class Inventory:
         registry: Registry,
         authority: Authority,
         dialer: Dialer,
-        intents: Intents,
         adoption: Adoption,
+        endpoint: api.GetPublicKeysResponse,
     ) -> None:
+        """`endpoint` has the fields that say where and how the inventory listens."""
         self._cache = store.cache
         self._queries = Queries(store.cache)
-        self._intents = intents
+        self._endpoint = endpoint
         self._registry = registry
         self._authority = authority
         self._dialer = dialer
         self._adoption = adoption
 
-    async def ListInstances(self, request: api.ListInstancesRequest) -> Reply:
+    async def ListInstances(self, request: api.ListInstancesRequest, _principal: Principal) -> Reply:
         return await self._queries.list_page(request)
 
-    async def GetInstance(self, request: api.GetInstanceRequest) -> Reply:
+    async def GetInstance(self, request: api.GetInstanceRequest, _principal: Principal) -> Reply:
         return api.GetInstanceResponse(instance=self._cache.find(request.name))
 
-    def WatchInstances(self, request: api.WatchInstancesRequest) -> AsyncIterator[Reply]:
+    def WatchInstances(
+        self, request: api.WatchInstancesRequest, _principal: Principal
+    ) -> AsyncIterator[Reply]:
         return self._queries.watch(request)
 
-    async def AddInstance(self, request: api.AddInstanceRequest) -> Reply:
-        return await self._registry.add(request)
+    async def AddInstance(self, request: api.AddInstanceRequest, principal: Principal) -> Reply:
+        return await self._registry.add(request, principal)
 
-    async def JoinInstance(self, request: api.JoinInstanceRequest) -> Reply:
-        return await self._registry.join(request)
+    async def JoinInstance(self, request: api.JoinInstanceRequest, principal: Principal) -> Reply:
+        return await self._registry.join(request, principal)
 
-    async def AutoJoinInstance(self, request: api.AutoJoinInstanceRequest) -> Reply:
-        return await self._registry.auto_join(request)
+    async def AutoJoinInstance(self, request: api.AutoJoinInstanceRequest, principal: Principal) -> Reply:
+        return await self._registry.auto_join(request, principal)
 
-    async def GetPublicKeys(self, _request: object) -> Reply:
+    async def GetPublicKeys(self, _request: object, _principal: Principal) -> Reply:
         tunnel_key = await asyncio.to_thread(self._dialer.tunnel_public_key)
-        return api.GetPublicKeysResponse(
+        reply = api.GetPublicKeysResponse(
             authority_certificate=self._authority.pem.decode(), tunnel_key=tunnel_key
         )
+        reply.MergeFrom(self._endpoint)
+        return reply
 
-    async def RemoveInstance(self, request: api.RemoveInstanceRequest) -> Reply:
-        return await self._registry.remove(request)
+    async def RemoveInstance(self, request: api.RemoveInstanceRequest, principal: Principal) -> Reply:
+        return await self._registry.remove(request, principal)
 
-    async def AcceptInstanceChanges(self, request: api.AcceptInstanceChangesRequest) -> Reply:
+    async def AcceptInstanceChanges(
+        self, request: api.AcceptInstanceChangesRequest, principal: Principal
+    ) -> Reply:
         instance = self._cache.find(request.name)
-        async with (
-            self._dialer.connect(Route.to(instance)) as shim,
-            self._intents.during(instance.id, Kind.GPU_REMOVED),
-        ):
-            forgotten = await shim.accept_changes(request.request_id)
+        requester = capabilities.requester_for(instance, principal.requester)
+        async with self._dialer.connect(Route.to(instance)) as shim:
+            forgotten = await shim.accept_changes(request.request_id, requester)
         return api.AcceptInstanceChangesResponse(accelerator_ids=forgotten)
 
-    async def AdoptInstance(self, request: api.AdoptInstanceRequest) -> Reply:
+    async def AdoptInstance(self, request: api.AdoptInstanceRequest, _principal: Principal) -> Reply:
         return api.AdoptInstanceResponse(projects=await self._adoption.adopt(request))

@@ -12,6 +12,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from gpufleet.common.v1.readings_pb2 import Readings
+from gpufleet.common.v1.user_pb2 import Requester
 from gpufleet.inventory.v1.inventory_service_pb2 import ListInstancesRequest
 from gpufleet.inventory.v1.inventory_service_pb2_grpc import InventoryServiceStub
 from gpufleet.shim.v1 import instance_info_service_pb2 as info_api
@@ -112,9 +113,9 @@ class ShimClient:
         if await self._if_known(renew, RenewCertificateRequest(certificate=certificate)) is None:
             raise errors.FailedPreconditionError(f"Upgrade {self._peer}: it cannot renew its certificate.")
 
-    async def accept_changes(self, request_id: str) -> list[str]:
+    async def accept_changes(self, request_id: str, requester: Requester | None) -> list[str]:
         accept = InstanceInfoServiceStub(self._channel).AcceptChanges
-        request = info_api.AcceptChangesRequest(request_id=request_id)
+        request = info_api.AcceptChangesRequest(request_id=request_id, requester=requester)
         if (reply := await self._if_known(accept, request, FIRST_REPORT_SECONDS)) is None:
             raise errors.FailedPreconditionError(f"Upgrade {self._peer}: it is too old to accept changes.")
         return list(reply.accelerator_ids)
@@ -205,7 +206,8 @@ def _decode(deserialize: Callable[[bytes], _Reply], data: bytes) -> _Reply | Non
 
 
 def _facts(with_info: Any, with_health: Any) -> Facts:
-    return Facts(_part(with_info, "info"), _part(with_health, "health"), _part(with_info, "usage"))
+    parts = _part(with_info, "info"), _part(with_health, "health"), _part(with_info, "usage")
+    return Facts(*parts, attributions=with_info.attributions if with_info else ())
 
 
 def _part(reply: Any, name: str) -> Any:

@@ -2,6 +2,7 @@
 
 from gpufleet.inventory.v1 import metrics_service_pb2 as api
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.hosts.dialing import Dialer, Route
 from gpufleet_inventory.metrics.summary import Summary
 from gpufleet_inventory.store.instance_cache import InstanceCache
@@ -19,7 +20,9 @@ class Metrics:
         self._counts = counts
         self._summary = Summary(cache)
 
-    async def GetInstanceReadings(self, request: api.GetInstanceReadingsRequest) -> Reply:
+    async def GetInstanceReadings(
+        self, request: api.GetInstanceReadingsRequest, _principal: Principal
+    ) -> Reply:
         instance = self._cache.find(request.name)
         route = Route.to(instance)
         if instance.status != INSTANCE_STATUS_ONLINE:
@@ -31,7 +34,7 @@ class Metrics:
         async with self._dialer.connect(route) as shim:
             return api.GetInstanceReadingsResponse(readings=await shim.readings())
 
-    async def GetMetrics(self, _request: object) -> Reply:
+    async def GetMetrics(self, _request: object, _principal: Principal) -> Reply:
         reply = api.GetMetricsResponse(
             gauges=await self._summary.gauges(), bucket_bounds_seconds=BOUNDS_SECONDS
         )

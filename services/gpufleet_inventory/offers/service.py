@@ -1,6 +1,7 @@
 """Implements OfferService, which lists the hosts that could satisfy a request."""
 
 from gpufleet.inventory.v1.offer_service_pb2 import ListOffersRequest
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.store.derived_index import DerivedIndex
 from gpufleet_offers import search
 from gpufleet_offers.index import Index
@@ -15,7 +16,7 @@ class Offers:
     def __init__(self, index: DerivedIndex[Index]) -> None:
         self._index = index
 
-    async def ListOffers(self, request: ListOffersRequest) -> Reply:
+    async def ListOffers(self, request: ListOffersRequest, _principal: Principal) -> Reply:
         demand = parse_demand(
             gpu=request.gpu,
             cpu=request.cpu,

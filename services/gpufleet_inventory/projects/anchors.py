@@ -23,12 +23,18 @@ class Anchors:
         return next(own, HostPlacement(shim_id=host.shim_id))
 
     async def set(
-        self, project: str, host: Instance, replicas: Collection[str], volumes: Collection[str]
+        self,
+        project: str,
+        host: Instance,
+        replicas: Collection[str],
+        volumes: Collection[str],
+        user_name: str = "",
     ) -> None:
         """Call it while holding the project's lock. With no replicas and no volumes, it forgets the host."""
         record = HostPlacement(
             shim_id=host.shim_id, anchored_replicas=sorted(replicas), volumes=sorted(volumes)
         )
+        record.user = user_name if replicas or volumes else ""
         if record == self.get(project, host):
             return
         async with self._store.writing():

@@ -12,6 +12,7 @@ from gpufleet.common.v1.project_pb2 import (
     Step,
 )
 from gpufleet.inventory.v1.project_service_pb2 import DeployProjectRequest, HostPlacement, Plan
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.projects import context, plans
 from gpufleet_inventory.projects.context import Context, Updates
 from gpufleet_inventory.projects.cuda import CudaNeeds
@@ -20,10 +21,11 @@ from gpufleet_inventory.projects.prefetch import prefetch
 from gpufleet_inventory.scheduling.assignments import Outcome
 from gpufleet_inventory.scheduling.delivery import Delivery
 from gpufleet_inventory.scheduling.dispatcher import RefusedError
-from gpufleet_inventory.scheduling.footprints import Footprint, key_of
+from gpufleet_inventory.scheduling.footprints import Footprint, check_name_is_free, key_of, makers_of
 from gpufleet_inventory.scheduling.groups import Replica
 from gpufleet_inventory.scheduling.requests import Part, ProjectRequest, Refusals
 from gpufleet_inventory.scheduling.shim_calls import is_silence
+from gpufleet_offers import ownership
 from gpufleet_rpc import errors, logs, request_ids
 
 log = logs.logger("inventory")
@@ -56,14 +58,19 @@ class _Checked:
 class Deploy:
     """The dispatcher's work for one DeployProject call."""
 
-    def __init__(self, shared: Context, asked: DeployProjectRequest, updates: Updates) -> None:
+    def __init__(
+        self, shared: Context, asked: DeployProjectRequest, principal: Principal, updates: Updates
+    ) -> None:
         self.max_refusals = context.MAX_REFUSALS
         self._context, self._asked, self._updates = shared, asked, updates
-        self._name = asked.project.name
+        self._name, self._principal, self._owner = asked.project.name, principal, principal.owner(asked.owner)
         self._cuda = CudaNeeds(shared.calls, asked.project)
         self._has_asked_a_shim = False
 
     async def dispatch(self) -> None:
+        if user_name := self._principal.user_name:
+            # The planner checks this too, but only after the wait for someone else's deploy.
+            check_name_is_free(self._name, self._context.footprints(self._name).values(), user_name)
         async with self._context.locks.holding(self._name, self._updates):
             with self._cuda.explaining():
                 await self._context.dispatcher.dispatch(self)
@@ -73,10 +80,11 @@ class Deploy:
         return ProjectRequest(
             request_ids.new(),
             self._cuda.project,
-            asked.owner,
+            self._owner,
             asked.origin,
             refusals,
             is_dry_run=asked.validate_only,
+            requester=self._principal.requester,
         )
 
     def is_wanted(self) -> bool:
@@ -88,12 +96,20 @@ class Deploy:
         if any(one.refusal for one in checked):
             raise await self._refused(*checked)
         checked = _in_order(checked)
-        plan = _plan(checked, [*delivery.notes, *self._cuda.notes])
+        plan = _plan(checked, [*self._about_owners(checked), *delivery.notes, *self._cuda.notes])
         plans.check_current(plan, self._asked.plan_id)
         self._updates.send(plan)
         if not self._asked.validate_only:
             await self._prefetch(delivery, [one for one in checked if one.changes][1:])
             await self._apply_all(delivery, checked)
+
+    def _about_owners(self, checked: list[_Checked]) -> list[str]:
+        makers = makers_of(one.part.before for one in checked if one.changes)
+        whose = ownership.named(
+            maker for maker in makers if maker.user or maker.owner not in ("", self._owner)
+        )
+        is_replaced = whose and not self._principal.user
+        return [f"{self._name} belongs to {whose}, and this replaces their work."] if is_replaced else []
 
     async def _check(self, delivery: Delivery, part: Part) -> _Checked:
         """As nothing changes, even silence may be taken for a refusal."""
@@ -151,7 +167,7 @@ class Deploy:
                     raise
                 raise RefusedError(await self._cuda.learn_from(part, error)) from None
             may_plan_again = False
-            log.info("project deployed", project=self._name, instance=part.host.name, owner=self._asked.owner)
+            log.info("project deployed", project=self._name, instance=part.host.name, owner=self._owner)
 
     async def _anchor(self, checked: _Checked, recorded: HostPlacement, replicas: list[Replica]) -> None:
         used = {name for replica in replicas for name in replica.ties.named_volumes}
@@ -164,6 +180,8 @@ class Deploy:
             checked.part.host,
             anchored.union(recorded.anchored_replicas),
             own.union(recorded.volumes),
+            # An admin who changes nothing leaves it its user's.
+            self._principal.user_name if checked.changes else recorded.user or self._principal.user_name,
         )
 
 

@@ -7,11 +7,14 @@ from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import StreamLogsRequest, StreamLogsResponse
 from gpufleet.shim.v1 import workload_service_pb2 as workloads
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.hosts import capabilities
 from gpufleet_inventory.hosts.dialing import Dialer, Route
 from gpufleet_inventory.scheduling.footprints import containers_on
 from gpufleet_inventory.scheduling.shim_calls import naming
 from gpufleet_inventory.store.instance_cache import InstanceCache
+from gpufleet_offers import ownership
+from gpufleet_offers.ownership import Maker
 from gpufleet_rpc import errors, lifecycle
 from gpufleet_rpc.errors import quoted
 
@@ -20,10 +23,12 @@ _MOST_WAITING = 16
 
 
 async def stream_logs(
-    cache: InstanceCache, dialer: Dialer, request: StreamLogsRequest
+    cache: InstanceCache, dialer: Dialer, request: StreamLogsRequest, principal: Principal
 ) -> AsyncIterator[StreamLogsResponse]:
     by_host: dict[tuple[str, str], list[Container]] = {}
-    for shown in _wanted([container for host in cache for container in containers_on(host)], request):
+    for shown in _wanted(
+        [container for host in cache for container in containers_on(host)], request, principal
+    ):
         by_host.setdefault((shown.instance, shown.project), []).append(shown)
     # Each host's last item is how it ended.
     queue = asyncio.Queue[StreamLogsResponse | Exception | None](_MOST_WAITING)
@@ -36,9 +41,10 @@ async def stream_logs(
             services=sorted(services),
             follow=request.follow,
             tail=request.tail if request.HasField("tail") else None,
+            requester=capabilities.requester_for(host, principal.requester),
         )
         try:
-            capabilities.require(host, capabilities.CONTAINERS)
+            capabilities.require(host, capabilities.CONTAINERS, principal.user_name)
             with naming(host):
                 async with dialer.connect(Route.to(host)) as shim:
                     async for reply in shim.stream(shim.workloads.StreamLogs, asked):
@@ -64,7 +70,7 @@ async def stream_logs(
         await lifecycle.cancel(*readers)
 
 
-def _wanted(containers: list[Container], request: StreamLogsRequest) -> list[Container]:
+def _wanted(containers: list[Container], request: StreamLogsRequest, principal: Principal) -> list[Container]:
     name = request.project
     found = [container for container in containers if container.project == name] or [
         container for container in containers if container.name == name
@@ -73,6 +79,7 @@ def _wanted(containers: list[Container], request: StreamLogsRequest) -> list[Con
         raise errors.NotFoundError(
             f"There is no project or container named {quoted(name)}. `gpufleet ps` lists them."
         )
+    ownership.check(name, (Maker(one.user, one.owner) for one in found), principal.user_name)
     services = sorted({container.service for container in found})
     for service in request.services:
         if service not in services:

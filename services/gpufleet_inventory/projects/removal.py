@@ -8,11 +8,13 @@ from gpufleet.common.v1.project_pb2 import ACTION_REMOVE, Step
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
 from gpufleet.inventory.v1.project_service_pb2 import Plan, RemoveProjectRequest
 from gpufleet.shim.v1 import workload_service_pb2 as workloads
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.hosts import capabilities
 from gpufleet_inventory.projects import plans
 from gpufleet_inventory.projects.context import Context, Updates
-from gpufleet_inventory.scheduling.footprints import Footprint, how_to_adopt
+from gpufleet_inventory.scheduling.footprints import Footprint, how_to_adopt, makers_of
 from gpufleet_inventory.scheduling.shim_calls import is_silence
+from gpufleet_offers import ownership
 from gpufleet_rpc import errors, lifecycle, logs
 
 _STOP_PAUSE_SECONDS = 0.1
@@ -25,16 +27,21 @@ log = logs.logger("inventory")
 class Removal:
     """One RemoveProject call."""
 
-    def __init__(self, context: Context, request: RemoveProjectRequest) -> None:
+    def __init__(self, context: Context, request: RemoveProjectRequest, principal: Principal) -> None:
+        self._principal = principal
         self._context, self._request, self._name = context, request, request.project
         self._only_id = context.cache.find(request.instance).id if request.instance else ""
 
     def plan(self) -> Plan:
+        """Raises if the project is not the caller's to remove."""
+        ownership.check(self._name, makers_of(self._footprints()), self._principal.user_name)
         concerned = self._concerned()
         steps = [
             Step(action=ACTION_REMOVE, container=c) for footprint in concerned for c in footprint.containers
         ]
         notes = [note for footprint in self._footprints() for note in self._notes(footprint)]
+        if not self._principal.user and (whose := ownership.named(m for m in makers_of(concerned) if m.user)):
+            notes.insert(0, f"{self._name} belongs to {whose}.")
         volumes = [name for one in concerned for name in sorted(one.volumes) if self._request.volumes]
         hosts = [footprint.host.name for footprint in concerned]
         return plans.plan_of(steps, hosts, notes or self._about_namesakes(steps), *volumes)
@@ -57,7 +64,7 @@ class Removal:
         """Otherwise nothing could end a deploy that waits for a long pull or a health check."""
         while True:
             with contextlib.suppress(errors.UnavailableError):
-                await self._context.assignments.stop(self._name, self._only_id)
+                await self._context.assignments.stop(self._name, self._only_id, self._principal)
             await asyncio.sleep(_STOP_PAUSE_SECONDS)
 
     async def _wait_for_runs(self) -> None:
@@ -100,10 +107,11 @@ class Removal:
         """Returns why it could not be removed."""
         host, volumes = footprint.host, self._request.volumes
         try:
-            capabilities.require(host, capabilities.CONTAINERS)
+            capabilities.require(host, capabilities.CONTAINERS, self._principal.user_name)
             if footprint.is_unadopted:
                 return how_to_adopt(self._name, host)
-            request = workloads.RemoveProjectRequest(project=self._name, volumes=volumes)
+            requester = capabilities.requester_for(host, self._principal.requester)
+            request = workloads.RemoveProjectRequest(project=self._name, volumes=volumes, requester=requester)
             await self._context.calls.remove(host, request, updates.send)
             await self._context.assignments.forget(footprint.assignments)
             if volumes:

@@ -2,6 +2,7 @@
 
 from gpufleet.common.v1.project_pb2 import Progress
 from gpufleet.inventory.v1.project_service_pb2 import RunContainerRequest
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.projects import context
 from gpufleet_inventory.projects.context import Context
 from gpufleet_inventory.projects.cuda import CudaNeeds
@@ -18,11 +19,15 @@ class Run:
     """The dispatcher's work for one RunContainer call."""
 
     def __init__(
-        self, shared: Context, asked: RunContainerRequest, progress: ProgressStream[Progress]
+        self,
+        shared: Context,
+        asked: RunContainerRequest,
+        principal: Principal,
+        progress: ProgressStream[Progress],
     ) -> None:
         self.max_refusals = context.MAX_REFUSALS
         self._context, self._asked, self._progress = shared, asked, progress
-        self._name = asked.project.name
+        self._name, self._principal = asked.project.name, principal
         self._cuda = CudaNeeds(shared.calls, asked.project)
         self._has_started = False
 
@@ -33,7 +38,13 @@ class Run:
     def request(self, refusals: Refusals) -> ProjectRequest:
         asked = self._asked
         return ProjectRequest(
-            request_ids.new(), self._cuda.project, asked.owner, asked.origin, refusals, must_be_new=True
+            request_ids.new(),
+            self._cuda.project,
+            self._principal.owner(asked.owner),
+            asked.origin,
+            refusals,
+            must_be_new=True,
+            requester=self._principal.requester,
         )
 
     def is_wanted(self) -> bool:

@@ -5,6 +5,8 @@ import re
 from google.protobuf.json_format import MessageToDict
 
 from gpufleet.common.v1.project_pb2 import Project
+from gpufleet_docker import user_settings
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_offers.spec import parse_gpu
 from gpufleet_rpc.errors import InvalidArgumentError, quoted
 
@@ -21,7 +23,8 @@ def check_name(project: str) -> None:
         )
 
 
-def check_project(project: Project, owner: str) -> None:
+def check_project(project: Project, label: str, principal: Principal) -> None:
+    owner = principal.owner(label)
     check_name(project.name)
     if len(owner) > MAX_OWNER_LENGTH or not owner.isprintable():
         raise InvalidArgumentError(f"An owner is one line of up to {MAX_OWNER_LENGTH} characters.")
@@ -46,3 +49,5 @@ def check_project(project: Project, owner: str) -> None:
             raise InvalidArgumentError(f"A number in the settings of {service.name} is not finite.") from None
         for spec in filter(None, (claim.request.spec for claim in service.gpus)):
             parse_gpu(spec)
+    if principal.user:
+        user_settings.check(project, principal.user)

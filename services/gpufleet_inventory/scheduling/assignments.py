@@ -11,6 +11,7 @@ from gpufleet.inventory.v1.assignment_pb2 import (
     OBSERVED_STATE_IN_FLIGHT,
     Assignment,
 )
+from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.store.batching import Batcher
 from gpufleet_inventory.store.receipts import Receipt
 from gpufleet_inventory.store.state_store import StateStore
@@ -73,14 +74,14 @@ class Assignments:
         finally:
             self._delivering.difference_update(ending.assignment.name for ending in endings)
 
-    async def stop(self, project: str, instance_id: str = "") -> None:
+    async def stop(self, project: str, instance_id: str, principal: Principal) -> None:
         """Has the deliveries of a project, or those to one host, broken off at whichever replica."""
 
         def running() -> list[Assignment]:
             return [
                 one
                 for one in self.in_flight(project, instance_id)
-                if one.desired_state != DESIRED_STATE_STOPPED
+                if one.desired_state != DESIRED_STATE_STOPPED and principal.may_touch(one.user)
             ]
 
         if running():

@@ -22,11 +22,15 @@ _NO_RUNTIME = ("container_runtime_missing", "docker_unreachable")
 class Candidates:
     """Where a service might go, besides the hosts that its project is on. They are found as needed."""
 
-    def __init__(self, service: Service, hosts: ProposedFleet, refusing: Collection[str]) -> None:
+    def __init__(
+        self, service: Service, hosts: ProposedFleet, refusing: Collection[str], user_name: str
+    ) -> None:
         self._hosts, self._refusing = hosts, refusing
         self._machines = list(distinct(self._machine(name) for name in service.machines))
         self._ranking = (
-            Ranking(hosts, service.gpus[0].request, CONTAINERS, refusing=refusing) if service.gpus else None
+            Ranking(hosts, service.gpus[0].request, CONTAINERS, refusing=refusing, user_name=user_name)
+            if service.gpus
+            else None
         )
         # A copy of it starts from the first host, and shares what was found so far.
         (self._found,) = itertools.tee(distinct(self._find()), 1)

@@ -7,9 +7,10 @@ from typing import TypeVar
 
 from gpufleet.common.v1.allocation_pb2 import Allocation
 from gpufleet.common.v1.project_pb2 import Progress, Project
+from gpufleet.common.v1.user_pb2 import Requester
 from gpufleet.inventory.v1.allocation_service_pb2 import AllocateRequest
 from gpufleet.shim.v1 import workload_service_pb2 as workloads
-from gpufleet_inventory.hosts.capabilities import PLANNED_ACCELERATORS
+from gpufleet_inventory.hosts.capabilities import PLANNED_ACCELERATORS, requester_for
 from gpufleet_inventory.hosts.shim_client import ShimClient
 from gpufleet_inventory.scheduling.assignments import Assignments, Outcome
 from gpufleet_inventory.scheduling.requests import Decision, Part
@@ -30,6 +31,7 @@ class Delivery:
     def __init__(
         self,
         decision: Decision,
+        requester: Requester,
         calls: ShimCalls,
         assignments: Assignments,
         cache: InstanceCache,
@@ -37,8 +39,8 @@ class Delivery:
     ) -> None:
         self.parts, self.notes = decision.parts, decision.notes
         self._calls, self._assignments, self._cache = calls, assignments, cache
-        self._is_repeat, self._is_wanted = decision.is_repeat, is_wanted
-        self._outcomes = dict.fromkeys(self.parts, Outcome.IN_DOUBT if self._is_repeat else Outcome.NOT_SENT)
+        self.is_repeat, self._is_wanted, self._requester = decision.is_repeat, is_wanted, requester
+        self._outcomes = dict.fromkeys(self.parts, Outcome.IN_DOUBT if self.is_repeat else Outcome.NOT_SENT)
         self._closing: asyncio.Task[None] | None = None
 
     @property
@@ -56,6 +58,7 @@ class Delivery:
             lifetime=asked.lifetime if asked.HasField("lifetime") else None,
             blocks=part.host.blocks,
             planned_accelerator_ids=_planned(part),
+            requester=requester_for(part.host, self._requester),
         )
         try:
             reply = await self._send(
@@ -74,11 +77,11 @@ class Delivery:
 
     async def check(self, part: Part, project: Project) -> list[Progress]:
         """What the shim would do with its part of a project. Nothing changes."""
-        return await self._calls.check(part.host, _applying(part, project))
+        return await self._calls.check(part.host, self._applying(part, project))
 
     async def apply(self, part: Part, project: Project, on_progress: OnProgress) -> None:
         async def call(shim: ShimClient) -> None:
-            replies = shim.stream(shim.workloads.ApplyProject, _applying(part, project))
+            replies = shim.stream(shim.workloads.ApplyProject, self._applying(part, project))
             async for progress in progress_on(part.host, replies):
                 on_progress(progress)
 
@@ -101,6 +104,7 @@ class Delivery:
             detach=detach,
             request_id=request_ids.new(),
             planned_accelerator_ids=_planned(part),
+            requester=requester_for(part.host, self._requester),
         )
 
         async def call(shim: ShimClient) -> None:
@@ -119,6 +123,15 @@ class Delivery:
         """Deletes the assignments, or marks them as in doubt. It is safe to repeat."""
         self._closing = self._closing or lifecycle.spawn(self._close())
         await lifecycle.uninterrupted(self._closing)
+
+    def _applying(self, part: Part, project: Project) -> workloads.ApplyProjectRequest:
+        return workloads.ApplyProjectRequest(
+            project=project,
+            owner=part.assignment.owner,
+            blocks=part.host.blocks,
+            planned_accelerator_ids=_planned(part),
+            requester=requester_for(part.host, self._requester),
+        )
 
     async def _send(
         self, part: Part, call: Callable[[ShimClient], Awaitable[_Result]], on_progress: OnProgress
@@ -172,15 +185,6 @@ class Delivery:
             await self._assignments.end(
                 (part.assignment, outcome) for part, outcome in self._outcomes.items()
             )
-
-
-def _applying(part: Part, project: Project) -> workloads.ApplyProjectRequest:
-    return workloads.ApplyProjectRequest(
-        project=project,
-        owner=part.assignment.owner,
-        blocks=part.host.blocks,
-        planned_accelerator_ids=_planned(part),
-    )
 
 
 def _planned(part: Part) -> list[str]:

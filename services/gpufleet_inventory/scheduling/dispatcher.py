@@ -67,13 +67,13 @@ class Dispatcher:
                     refusals[name] = refusal
 
     async def _attempt(self, work: Work, refusals: Refusals) -> None:
-        decision, task = (
-            await self._scheduler.assign(work.request(refusals), work.is_wanted),
-            asyncio.current_task(),
-        )
+        request = work.request(refusals)
+        decision, task = await self._scheduler.assign(request, work.is_wanted), asyncio.current_task()
         if decision is None or task is None:
             raise asyncio.CancelledError
-        delivery = Delivery(decision, self._calls, self._assignments, self._cache, work.is_wanted)
+        delivery = Delivery(
+            decision, request.requester, self._calls, self._assignments, self._cache, work.is_wanted
+        )
         names = [part.assignment.name for part in decision.parts]
         self._deliveries |= dict.fromkeys(names, (delivery, task))
         try:

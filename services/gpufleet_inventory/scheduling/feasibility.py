@@ -13,6 +13,7 @@ from gpufleet_inventory.scheduling.footprints import Footprint
 from gpufleet_inventory.scheduling.groups import Replica
 from gpufleet_inventory.scheduling.requests import ProjectRequest
 from gpufleet_inventory.scheduling.snapshot import ProposedFleet
+from gpufleet_offers import holders
 from gpufleet_offers.choosing import choose, spec_of
 from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, quoted
 
@@ -34,9 +35,18 @@ class Feasibility:
     # By instance name.
     footprints: Mapping[str, Footprint]
 
+    @property
+    def user_name(self) -> str:
+        return self.request.requester.user.name
+
+    def hosts_with_reserved(self) -> list[Instance]:
+        """The hosts on which the user has reserved accelerators that nothing uses."""
+        hosts = self.hosts.with_allocations_of(self.user_name)
+        return [host for host in hosts if holders.reserved_for(host.usage, self.user_name)]
+
     def check(self, host: Instance, planned: Sequence[Replica], more: Sequence[Replica]) -> None:
         """Raises unless the host can have more replicas beside those that have passed this check."""
-        capabilities.require(host, capabilities.CONTAINERS)
+        capabilities.require(host, capabilities.CONTAINERS, self.user_name)
         for service in {replica.service.name: replica.service for replica in more}.values():
             self._check_allowed(host, service)
         if len(planned) + len(more) > MAX_CONTAINERS_A_HOST:
@@ -54,6 +64,7 @@ class Feasibility:
         left_alone = [container for container in footprint.containers if container.service in disabled]
         kept = {id_ for container in left_alone for id_ in container.accelerator_ids}
         own = _own_ids(host, self.request.project.name, footprint)
+        own |= holders.reserved_for(host.usage, self.user_name)
         requests = [claim.request for replica in replicas for claim in replica.service.gpus]
 
         def ids(request: GpuRequest, taken: set[str]) -> set[str]:

@@ -11,6 +11,9 @@ from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import HostPlacement, ProjectPlacement
 from gpufleet_inventory.scheduling.groups import replica_key
 from gpufleet_inventory.store.instance_cache import InstanceCache
+from gpufleet_offers import ownership
+from gpufleet_offers.ownership import Maker
+from gpufleet_rpc.errors import AlreadyExistsError
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Footprint:
     assignments: list[Assignment] = field(default_factory=list)
     # The host has some of it that was made under an earlier shim id.
     is_unadopted: bool = False
+    # Of its containers, its data and its assignments.
+    makers: frozenset[Maker] = frozenset()
 
     @functools.cached_property
     def replicas(self) -> set[str]:
@@ -61,21 +66,38 @@ def footprints_of(
     for host in hosts:
         usage = host.usage
         containers = list(containers_on(host, project)) if usage.containers else []
-        volumes = [volume.name for volume in usage.volumes if volume.project == project]
+        volumes = [volume for volume in usage.volumes if volume.project == project]
         is_unadopted = _is_unadopted(project, host, hosts, records)
         if containers or volumes or is_unadopted or host.shim_id in records or host.id in assigned:
             record = records.get(host.shim_id, HostPlacement())
             # A shim that does not tell may have a container with data.
             with_data = (c for c in containers if c.has_volumes or not c.HasField("has_volumes"))
+            work: list[Container | Assignment] = [*containers, *assigned.get(host.id, [])]
+            makers = {Maker(one.user, one.owner) for one in work} | {Maker(one.user) for one in volumes}
+            makers |= {Maker(record.user)} if host.shim_id in records else set()
             found[host.name] = Footprint(
                 host,
                 containers,
-                frozenset([*volumes, *record.volumes]),
+                frozenset([*(volume.name for volume in volumes), *record.volumes]),
                 frozenset([*map(key_of, with_data), *record.anchored_replicas]),
                 assigned.get(host.id, []),
                 is_unadopted,
+                frozenset(makers),
             )
     return dict(sorted(found.items()))
+
+
+def makers_of(footprints: Iterable[Footprint]) -> set[Maker]:
+    return {maker for footprint in footprints for maker in footprint.makers}
+
+
+def check_name_is_free(project: str, footprints: Iterable[Footprint], user_name: str) -> None:
+    """Refuses a user the name of a project that has someone else's containers or data."""
+    if whose := ownership.others(makers_of(footprints), user_name):
+        raise AlreadyExistsError(
+            f"The name {project} is taken by a project of {whose}. "
+            "Choose another, with `deploy -p NAME` or `run --name NAME`."
+        )
 
 
 def how_to_adopt(project: str, host: Instance) -> str:

@@ -48,7 +48,7 @@ class _LayoutBuilder:
         self._project, self._refusals = feasibility.request.project, feasibility.request.refusals
         self._footprints = list(feasibility.footprints.values())
         self._candidates = {
-            service.name: Candidates(service, self._hosts, self._refusals)
+            service.name: Candidates(service, self._hosts, self._refusals, feasibility.user_name)
             for service in self._project.services
         }
         # Why each host could not take what was last tried.
@@ -99,7 +99,9 @@ class _LayoutBuilder:
     def _hosts_for(self, replicas: Sequence[Replica]) -> Iterator[Instance]:
         planned = [self._hosts.find(name) for name in self.layout.replicas]
         present = [footprint.host for footprint in self._footprints if footprint.replicas]
-        return distinct(itertools.chain(planned, present, self._fewest_candidates(replicas)))
+        needs_gpus = any(replica.service.gpus for replica in replicas)
+        reserved = self._feasibility.hosts_with_reserved() if needs_gpus else []
+        return distinct(itertools.chain(planned, present, reserved, self._fewest_candidates(replicas)))
 
     def _place_on_first(self, replicas: Sequence[Replica], hosts: Iterable[Instance]) -> Instance | None:
         for host in map(self._hosts.proposed, hosts):

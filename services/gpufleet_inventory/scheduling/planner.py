@@ -8,9 +8,9 @@ from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import Origin
 from gpufleet_inventory.hosts import capabilities
 from gpufleet_inventory.hosts.capabilities import ALLOCATE, CONTAINERS
-from gpufleet_inventory.scheduling import layout
+from gpufleet_inventory.scheduling import holdings, layout
 from gpufleet_inventory.scheduling.feasibility import Feasibility
-from gpufleet_inventory.scheduling.footprints import Footprint, how_to_adopt
+from gpufleet_inventory.scheduling.footprints import Footprint, check_name_is_free, how_to_adopt
 from gpufleet_inventory.scheduling.ranking import Ranking, accelerators_for
 from gpufleet_inventory.scheduling.reasons import explained
 from gpufleet_inventory.scheduling.requests import AllocationRequest, Decision, Part, ProjectRequest, Request
@@ -28,6 +28,10 @@ def plan(snapshot: Snapshot, requests: Iterable[Request]) -> list[Decision | Exc
                 decision = _plan_allocation(hosts, request)
             else:
                 decision = _plan_project(hosts, request)
+            more = [part.assignment for part in decision.parts]
+            holdings.check_limit(
+                request.requester.user, snapshot.owners, snapshot.hosts, hosts.assignments, more
+            )
         # Even a fault of the planner fails only the request that met it.
         except Exception as refusal:
             outcomes.append(refusal)
@@ -45,8 +49,8 @@ def takes_effect(request: Request) -> bool:
 def _plan_allocation(hosts: ProposedFleet, request: AllocationRequest) -> Decision:
     asked = request.asked
     host = _named_host(hosts, request) if asked.instance else _best_host(hosts, request)
-    assignment = _assignment(request.allocation_id, host, asked.owner)
-    assignment.accelerator_ids.extend(accelerators_for(host, asked.gpu, ALLOCATE))
+    assignment = assignment_for(request, request.allocation_id, host)
+    assignment.accelerator_ids.extend(accelerators_for(host, asked.gpu, ALLOCATE, assignment.user))
     return Decision([Part(host, assignment)])
 
 
@@ -60,7 +64,8 @@ def _named_host(hosts: ProposedFleet, request: AllocationRequest) -> Instance:
 
 
 def _best_host(hosts: ProposedFleet, request: AllocationRequest) -> Instance:
-    ranking = Ranking(hosts, request.asked.gpu, ALLOCATE, request.asked.fleet, request.refusals)
+    asked, user_name = request.asked, request.requester.user.name
+    ranking = Ranking(hosts, asked.gpu, ALLOCATE, asked.fleet, request.refusals, user_name)
     if own := {host.id for host in _callers_hosts(hosts.snapshot, request.origin)}:
         with contextlib.suppress(StopIteration):
             return next(ranking.best_first(lambda host: host.id in own))
@@ -80,6 +85,7 @@ def _callers_hosts(snapshot: Snapshot, origin: Origin) -> list[Instance]:
 
 def _plan_project(hosts: ProposedFleet, request: ProjectRequest) -> Decision:
     footprints = hosts.footprints(request.project.name)
+    check_name_is_free(request.project.name, footprints.values(), request.requester.user.name)
     _check_footprints(request, footprints.values())
     if next(iter(hosts), None) is None:
         raise FailedPreconditionError("The fleet has no hosts. Add one with `gpufleet host add`.")
@@ -89,7 +95,7 @@ def _plan_project(hosts: ProposedFleet, request: ProjectRequest) -> Decision:
     parts = []
     for name in sorted(occupied | laid_out.replicas.keys()):
         host, replicas = hosts.find(name), laid_out.replicas.get(name, [])
-        assignment = _assignment(f"{request.id}/{host.id}", host, request.owner)
+        assignment = assignment_for(request, f"{request.id}/{host.id}", host)
         assignment.project = request.project.name
         assignment.replicas.extend(replica.key for replica in replicas)
         assignment.accelerator_ids.extend(sorted(feasibility.accelerators(host, replicas)))
@@ -116,11 +122,13 @@ def _check_footprints(request: ProjectRequest, footprints: Iterable[Footprint]) 
             )
 
 
-def _assignment(name: str, host: Instance, owner: str) -> Assignment:
+def assignment_for(request: Request, name: str, host: Instance) -> Assignment:
     return Assignment(
         name=name,
         instance_id=host.id,
-        owner=owner,
+        owner=request.asked.owner if isinstance(request, AllocationRequest) else request.owner,
+        user=request.requester.user.name,
+        token_name=request.requester.token_name,
         desired_state=DESIRED_STATE_RUNNING,
         observed_state=OBSERVED_STATE_IN_FLIGHT,
     )

@@ -31,6 +31,8 @@ class Ranking:
     fleet: str = ""
     # The names of the hosts that are left out.
     refusing: Collection[str] = ()
+    # Who asks. Empty for an admin.
+    user_name: str = ""
 
     def best_first(self, only: Callable[[Instance], bool] | None = None) -> Iterator[Instance]:
         """Every host that can take the request. Only as many are looked at as the caller takes."""
@@ -104,7 +106,7 @@ class Ranking:
     def _flaws(self, host: Instance) -> tuple[int, bool] | None:
         """How unsound and how badly joined the accelerators are that it would give. None if it cannot."""
         try:
-            ids = accelerators_for(host, self.request, self.capability)
+            ids = accelerators_for(host, self.request, self.capability, self.user_name)
         except errors.GpufleetError:
             return None
         health_rank = max((one.health_rank for one in devices(host) if one.accelerator.id in ids), default=0)
@@ -113,15 +115,15 @@ class Ranking:
 
     def _refusal(self, host: Instance) -> str:
         try:
-            accelerators_for(host, self.request, self.capability)
+            accelerators_for(host, self.request, self.capability, self.user_name)
         except errors.GpufleetError as error:
             return str(error)
         return ""
 
 
-def accelerators_for(host: Instance, request: GpuRequest, capability: str) -> list[str]:
+def accelerators_for(host: Instance, request: GpuRequest, capability: str, user_name: str) -> list[str]:
     """The ids that the host would give. Raises if it cannot take the request."""
-    capabilities.require(host, capability)
+    capabilities.require(host, capability, user_name)
     return [accelerator.id for accelerator in choosing.choose(host, request)]
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gpufleet.common.v1.project_pb2 import Project
+from gpufleet.common.v1.user_pb2 import Requester
 from gpufleet.inventory.v1.allocation_service_pb2 import AllocateRequest
 from gpufleet.inventory.v1.assignment_pb2 import Assignment
 from gpufleet.inventory.v1.instance_pb2 import Instance
@@ -25,6 +26,7 @@ class AllocationRequest:
     asked: AllocateRequest
     origin: Origin = field(default_factory=Origin)
     refusals: Refusals = field(default_factory=dict)
+    requester: Requester = field(default_factory=Requester)
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class ProjectRequest:
     must_be_new: bool = False
     # The decision is only shown, so it takes nothing from other requests.
     is_dry_run: bool = False
+    requester: Requester = field(default_factory=Requester)
 
 
 Request = AllocationRequest | ProjectRequest

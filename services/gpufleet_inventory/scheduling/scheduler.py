@@ -2,16 +2,18 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpufleet.inventory.v1.assignment_pb2 import DESIRED_STATE_RUNNING, OBSERVED_STATE_IN_FLIGHT, Assignment
+from gpufleet.inventory.v1.assignment_pb2 import Assignment
 from gpufleet.inventory.v1.project_service_pb2 import ProjectPlacement
+from gpufleet.inventory.v1.user_service_pb2 import Holdings
 from gpufleet_inventory.hosts import restores
-from gpufleet_inventory.scheduling import allocation_ids, planner
+from gpufleet_inventory.scheduling import allocation_ids, holdings, planner
 from gpufleet_inventory.scheduling.assignments import Assignments
 from gpufleet_inventory.scheduling.footprints import Footprint, footprints_of
+from gpufleet_inventory.scheduling.holdings import OwnerIndex
 from gpufleet_inventory.scheduling.requests import AllocationRequest, Decision, Part, Request
 from gpufleet_inventory.scheduling.snapshot import Snapshot
 from gpufleet_inventory.store.batching import Batcher
@@ -37,6 +39,7 @@ class Scheduler:
         self._store, self._cache = store, store.cache
         self._assignments, self._offers = assignments, offers
         self._placements = store.records(ProjectPlacement)
+        self._owners = DerivedIndex(store.cache, OwnerIndex)
         self._batcher = Batcher(store, self._plan, MAX_BATCH)
         self._boot_id = ""
         with contextlib.suppress(OSError):
@@ -47,10 +50,20 @@ class Scheduler:
         await restores.wait_for_reports(self._store)
         # A large fleet's first index takes long, and is better built without the lock.
         await self._offers.current()
+        await self._owners_for([request])
         return await self._batcher.submit(_Waiting(request, is_wanted))
 
     def footprints(self, project: str) -> dict[str, Footprint]:
         return footprints_of(project, self._cache, self._placements.get(project), self._assignments.all())
+
+    async def holdings_of(self, owner: str) -> Holdings:
+        owners = await self._owners.current()
+        return holdings.of(owner, owners, self._cache, self._assignments.all(), self._placements)
+
+    async def _owners_for(self, requests: Iterable[Request]) -> OwnerIndex:
+        """A fleet without users never builds the index."""
+        is_needed = any(request.requester.HasField("user") for request in requests)
+        return await self._owners.current() if is_needed else OwnerIndex()
 
     async def _plan(self, batch: Sequence[_Waiting]) -> list[Decision | Exception | None]:
         wanted = {number: waiting.request for number, waiting in enumerate(batch) if waiting.is_wanted()}
@@ -63,6 +76,7 @@ class Scheduler:
             self._placements,
             restores.unconfirmed(self._store),
             self._boot_id,
+            await self._owners_for(fresh.values()),
         )
         outcomes |= zip(fresh, await asyncio.to_thread(planner.plan, snapshot, fresh.values()), strict=True)
         assignments, receipts = [], []
@@ -91,14 +105,8 @@ class Scheduler:
         asked = [(stored.name, host) for host in [self._cache.by_id(stored.instance_id)] if host]
         holding = self._cache.allocations_from(stored.name or allocation_ids.prefix(request.asked))
         for name, host in asked or holding:
-            in_flight = self._assignments.get(name)
-            assignment = Assignment(
-                name=name,
-                instance_id=host.id,
-                owner=request.asked.owner,
-                accelerator_ids=in_flight.accelerator_ids if in_flight else (),
-                desired_state=DESIRED_STATE_RUNNING,
-                observed_state=OBSERVED_STATE_IN_FLIGHT,
-            )
+            assignment = planner.assignment_for(request, name, host)
+            if in_flight := self._assignments.get(name):
+                assignment.accelerator_ids.extend(in_flight.accelerator_ids)
             return Decision([Part(host, assignment)], is_repeat=True)
         return None

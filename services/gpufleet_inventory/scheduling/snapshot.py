@@ -10,8 +10,9 @@ from gpufleet.inventory.v1.assignment_pb2 import OBSERVED_STATE_IN_FLIGHT, Assig
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import ProjectPlacement
 from gpufleet_inventory.scheduling.footprints import Footprint, footprints_of
+from gpufleet_inventory.scheduling.holdings import OwnerIndex
 from gpufleet_inventory.store.instance_cache import InstanceCache
-from gpufleet_offers import search
+from gpufleet_offers import holders, search
 from gpufleet_offers.capacity import Capacity
 from gpufleet_offers.index import Index
 from gpufleet_offers.spec import Demand
@@ -31,6 +32,8 @@ class Snapshot:
     unconfirmed: Sequence[Instance] = ()
     # Of the inventory's own machine.
     boot_id: str = ""
+    # Of those hosts. Only a user's request needs it.
+    owners: OwnerIndex = field(default_factory=OwnerIndex)
 
 
 class ProposedFleet:
@@ -40,7 +43,7 @@ class ProposedFleet:
         self.snapshot = snapshot
         # How many containers each host is about to get, by instance id.
         self.planned_containers: Counter[str] = Counter()
-        self._assignments: list[Assignment] = []
+        self.assignments: list[Assignment] = []
         # Copies of the hosts that have accelerators booked, by name, and their offers.
         self._booked: dict[str, Instance] = {}
         self._booked_offers = Index()
@@ -59,7 +62,11 @@ class ProposedFleet:
 
     def footprints(self, project: str) -> dict[str, Footprint]:
         placement = self.snapshot.placements.get(project)
-        return footprints_of(project, self.snapshot.hosts, placement, self._assignments)
+        return footprints_of(project, self.snapshot.hosts, placement, self.assignments)
+
+    def with_allocations_of(self, user_name: str) -> list[Instance]:
+        held = self.snapshot.owners.of(user_name) if user_name else ()
+        return [self.find(name) for name in sorted({one.instance for one in held if one.allocation_id})]
 
     def matches(self, fleet: str, demand: Demand) -> Iterator[tuple[Capacity, int, Iterator[Instance]]]:
         """Each capacity that satisfies the demand, how many of it that takes, and the hosts that have it."""
@@ -74,7 +81,7 @@ class ProposedFleet:
 
     def book(self, assignment: Assignment) -> None:
         """Counts an assignment's accelerators as taken, unless its host reports them so already."""
-        self._assignments.append(assignment)
+        self.assignments.append(assignment)
         reported = self.snapshot.hosts.by_id(assignment.instance_id)
         if reported is None or assignment.observed_state != OBSERVED_STATE_IN_FLIGHT:
             return
@@ -90,6 +97,7 @@ class ProposedFleet:
         host = self._booked[reported.name] = copy.deepcopy(self.proposed(reported))
         uses = {use.accelerator_id: use for use in host.usage.accelerators}
         taken = {id_ for id_, use in uses.items() if any(one.name != holder.name for one in use.holders)}
+        taken -= holders.reserved_for(host.usage, assignment.user) if assignment.project else set()
         spare = (
             accelerator.id
             for accelerator in host.info.accelerators

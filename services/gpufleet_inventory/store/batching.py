@@ -35,7 +35,7 @@ class Batcher(Generic[_Item, _Result]):
         future: asyncio.Future[_Result] = asyncio.get_running_loop().create_future()
         self._waiting[future] = item
         if self._writer is None or self._writer.done():
-            # An empty context, or the first caller's token and request id would stand for all.
+            # An empty context, or the first caller's request id would stand for all.
             self._writer = contextvars.Context().run(lifecycle.spawn, self._write_all())
         try:
             return await future

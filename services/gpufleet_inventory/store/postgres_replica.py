@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import json
 import math
-import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
@@ -24,10 +23,6 @@ from gpufleet_inventory.store.replica import SHARDS, Replica
 from gpufleet_rpc import errors, lifecycle, logs
 
 _CHANNEL = "gpufleet"
-_CHANGED = "changed"
-_TELLING_SECONDS = 1.0
-# Messages that hang on a frozen server must leave connections for all else.
-_TELLERS = 4
 # Bounds what a busy replica's writes cost the others.
 _CATCH_UP_PAUSE_SECONDS = 0.01
 
@@ -59,7 +54,8 @@ class _PostgresReplica(Replica):
         self._session: sa.Connection | None = None
         self._has_changed = asyncio.Event()
         self._rebalance_due = 0.0
-        self._tellers = threading.Semaphore(_TELLERS)
+        # What it sends after a write, in the form that release 0.1.0 reads.
+        self._notice = json.dumps([self.id, "changed", None])
 
     def session(self) -> sa.Connection:
         # Used again, a broken connection would quietly reconnect, without its locks.
@@ -99,9 +95,7 @@ class _PostgresReplica(Replica):
     async def unlock_writes(self, *, has_written: bool) -> None:
         notify = f", pg_notify('{_CHANNEL}', :payload)" if has_written else ""
         with contextlib.suppress(errors.UnavailableError):
-            await self._ask(
-                f"SELECT pg_advisory_unlock({Lock.WRITING}, 0){notify}", payload=self._payload(_CHANGED, None)
-            )
+            await self._ask(f"SELECT pg_advisory_unlock({Lock.WRITING}, 0){notify}", payload=self._notice)
 
     async def live_among(self, replica_ids: set[str]) -> set[str]:
         asking = self._ask(f"SELECT key FROM ({OUR_LOCKS}) AS locks WHERE kind = {Lock.ALIVE}")
@@ -121,19 +115,6 @@ class _PostgresReplica(Replica):
             with contextlib.suppress(errors.UnavailableError):
                 asking = self._ask(f"SELECT pg_advisory_unlock({Lock.CLAIM}, {key_of(name.encode())})")
                 await lifecycle.uninterrupted(asking)
-
-    async def tell(self, topic: str, message: object) -> None:
-        def notify() -> None:
-            if not self._tellers.acquire(timeout=_TELLING_SECONDS):
-                return
-            try:
-                with contextlib.suppress(sa.exc.SQLAlchemyError), self.engine.begin() as connection:
-                    connection.execute(sa.select(sa.func.pg_notify(_CHANNEL, self._payload(topic, message))))
-            finally:
-                self._tellers.release()
-
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(lifecycle.in_daemon_thread(notify), _TELLING_SECONDS)
 
     async def wait_for_change(self) -> None:
         await asyncio.sleep(_CATCH_UP_PAUSE_SECONDS)
@@ -159,23 +140,11 @@ class _PostgresReplica(Replica):
                 async with asyncio.timeout(postgres.ANSWER_SECONDS):
                     await listener.execute(statement)
                 async for notice in listener.notifies(timeout=replica.HEARTBEAT_SECONDS):
-                    self._hear(notice.payload)
+                    if notice.payload != self._notice:
+                        self._has_changed.set()
                 statement = postgres.ending_the_stuck()
         finally:
             await listener.close()
-
-    def _hear(self, payload: str) -> None:
-        try:
-            sender, topic, message = json.loads(payload)
-            if sender != self.id and topic == _CHANGED:
-                self._has_changed.set()
-            elif sender != self.id and topic in self.on_message:
-                self.on_message[topic](message)
-        except (ValueError, TypeError, KeyError):
-            log.warning("a notification that no replica would send was passed over")
-
-    def _payload(self, topic: str, message: object) -> str:
-        return json.dumps([self.id, topic, message])
 
     async def _hold(self, shards: frozenset[int]) -> None:
         if shards != self._shards:

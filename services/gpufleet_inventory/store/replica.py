@@ -5,7 +5,6 @@ import contextlib
 import os
 import zlib
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -23,15 +22,13 @@ def shard_of(key: str) -> int:
 
 
 class Replica:
-    """A replica's shards, locks and messages. This base class is for a sole replica, as on SQLite."""
+    """A replica's shards and locks. This base class is for a sole replica, as on SQLite."""
 
     def __init__(self, engine: sa.Engine) -> None:
         self.engine = engine
         self.id = os.urandom(8).hex()
         # Held for every use of `session`, and while the shards change.
         self.session_lock = asyncio.Lock()
-        # By topic.
-        self.on_message: dict[str, Callable[[Any], None]] = {}
         self._on_new_shards: list[ShardsListener] = []
         self._shards = frozenset(range(SHARDS))
 
@@ -72,9 +69,6 @@ class Replica:
 
     async def unclaim(self, name: str) -> None:
         pass
-
-    async def tell(self, topic: str, message: object) -> None:
-        """Passes a little JSON to the other replicas. It may be lost."""
 
     async def wait_for_change(self) -> None:
         """Until the database may have changed, and at most a heartbeat."""

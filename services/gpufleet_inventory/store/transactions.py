@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
 from google.protobuf.message import DecodeError, Message
 from sqlmodel import Session, col, delete, insert, select, update
 
+from gpufleet.common.v1.user_pb2 import Attribution
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_inventory.store import counters, database, event_log, journal, receipts
 from gpufleet_inventory.store.receipts import Receipt
@@ -42,8 +43,14 @@ class Change:
     receipts: Sequence[Receipt] = ()
     # The ids of allocations that were never made, and whose receipts go.
     voided_receipts: Sequence[str] = ()
-    # By instance id, the name of the token that asked for its change, where several callers share this one.
+    # By instance id, the name of the token that asked the inventory for its change.
     actors: Mapping[str, str] = field(default_factory=dict)
+    # By instance id, who asked for the changes that its shim has reported.
+    attributions: Mapping[str, Sequence[Attribution]] = field(default_factory=dict)
+
+    def by(self, token_name: str) -> "Change":
+        ids = [*self.removed_ids, *(instance.id for instance in (*self.added, *self.updated))]
+        return replace(self, actors=dict.fromkeys(ids, token_name))
 
     @property
     def records(self) -> list[Any]:

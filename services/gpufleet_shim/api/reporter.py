@@ -9,7 +9,7 @@ from gpufleet.shim.v1.health_service_pb2 import GetHealthResponse
 from gpufleet.shim.v1.instance_info_service_pb2 import GetInstanceInfoResponse, WatchInstanceInfoResponse
 from gpufleet_accelerators.use import unlisted
 from gpufleet_rpc import lifecycle, logs
-from gpufleet_shim.devices import strangers
+from gpufleet_shim.devices import attributions, strangers
 from gpufleet_shim.devices.allocator import Allocator
 from gpufleet_shim.facts.monitor import Monitor
 from gpufleet_shim.projects.tracking import Tracker
@@ -63,6 +63,11 @@ class Reporter:
         host, report = self._allocator.describe(), self._tracker.report
         state = WatchInstanceInfoResponse(info=host.info, health=host.health, usage=host.usage)
         state.usage.MergeFrom(report.usage)
+        state.attributions.extend(attributions.messages(self._allocator.checkpoint))
+        for container in state.usage.containers:
+            hold = self._allocator.checkpoint.projects.get(container.project)
+            if hold and hold.expire_time and container.accelerator_ids:
+                container.expire_time.FromMilliseconds(int(hold.expire_time * 1000))
         problems = state.info.problems
         problems.extend([*report.problems, *filter(None, [self._allocator.damage])])
         problems.extend([*unlisted.problems(state.info, state.usage), *strangers.problems(state.usage)])
@@ -76,7 +81,9 @@ class Reporter:
         if state.info != self._state.info and not state.info.simulated:
             _log_facts(state.info)
         detect_time = self._monitor.facts.detect_time
-        info = GetInstanceInfoResponse(info=state.info, usage=state.usage, detect_time=detect_time)
+        info = GetInstanceInfoResponse(
+            info=state.info, usage=state.usage, detect_time=detect_time, attributions=state.attributions
+        )
         watch = self._replies.watch if state == self._state else state.SerializeToString()
         health = GetHealthResponse(health=state.health)
         self._state = state

@@ -1,10 +1,13 @@
 """The shim's gRPC services. Their reads come from what the reporter has serialized."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator
 
 from google.protobuf.descriptor import ServiceDescriptor
 
+from gpufleet import _permissions
+from gpufleet.common.v1.permission_pb2 import PERMISSION_READ
 from gpufleet.shim.v1 import (
     certificate_service_pb2,
     health_service_pb2,
@@ -15,10 +18,13 @@ from gpufleet.shim.v1 import (
 from gpufleet.shim.v1.certificate_service_pb2 import RenewCertificateRequest, RenewCertificateResponse
 from gpufleet.shim.v1.instance_info_service_pb2 import AcceptChangesRequest, AcceptChangesResponse
 from gpufleet_rpc import logs, request_ids, tls
-from gpufleet_rpc.errors import PermissionDeniedError
+from gpufleet_rpc.errors import FailedPreconditionError, PermissionDeniedError
 from gpufleet_rpc.handlers import Call
 from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_shim.api.reporter import Reporter
+from gpufleet_shim.devices import attributions
+from gpufleet_shim.devices.allocator import Allocator
+from gpufleet_shim.devices.checkpoint import HOST
 from gpufleet_shim.facts.monitor import Monitor
 from gpufleet_shim.facts.readings import Sampler
 
@@ -33,14 +39,20 @@ CAPABILITIES = (
     "image_requirements",
     "planned_accelerators",
     "renew_certificate",
+    "users",
     "watch_instance_info",
 )
 
 
 def by_descriptor(
-    reporter: Reporter, monitor: Monitor, identity: ShimIdentity, sampler: Sampler, *workloads: object
+    reporter: Reporter,
+    monitor: Monitor,
+    allocator: Allocator,
+    identity: ShimIdentity,
+    sampler: Sampler,
+    *workloads: object,
 ) -> dict[ServiceDescriptor, object]:
-    instance_info = InstanceInfo(reporter, monitor)
+    instance_info = InstanceInfo(reporter, monitor, allocator)
     return {
         instance_info_service_pb2.DESCRIPTOR.services_by_name["InstanceInfoService"]: instance_info,
         health_service_pb2.DESCRIPTOR.services_by_name["HealthService"]: Health(reporter),
@@ -53,7 +65,7 @@ def by_descriptor(
 def guard(call: Call) -> None:
     """Allows writes only on the shim's own socket. That has no rate limit, so others cannot use it up."""
     call.is_unlimited = call.context.peer().startswith("unix:")
-    if call.is_write and not call.is_unlimited:
+    if _permissions.needed_for(call.descriptor) != PERMISSION_READ and not call.is_unlimited:
         raise PermissionDeniedError(
             "Over plain TCP a shim only reports facts. Run the command on that host, or have the host join."
         )
@@ -64,6 +76,7 @@ def guard_with_tls(call: Call) -> None:
     if not call.is_over_tls:
         guard(call)
     elif tls.INVENTORY_NAME.encode() in (call.context.peer_identities() or ()):
+        _permissions.needed_for(call.descriptor)
         call.is_unlimited = True
     else:
         raise PermissionDeniedError("This shim answers only to its inventory's certificate.")
@@ -72,9 +85,8 @@ def guard_with_tls(call: Call) -> None:
 class InstanceInfo:
     """Serves `InstanceInfoService`."""
 
-    def __init__(self, reporter: Reporter, monitor: Monitor) -> None:
-        self._reporter = reporter
-        self._monitor = monitor
+    def __init__(self, reporter: Reporter, monitor: Monitor, allocator: Allocator) -> None:
+        self._reporter, self._monitor, self._allocator = reporter, monitor, allocator
 
     async def GetInstanceInfo(self, _request: object) -> bytes:
         return (await self._reporter.replies()).info
@@ -90,6 +102,10 @@ class InstanceInfo:
 
     async def AcceptChanges(self, request: AcceptChangesRequest) -> AcceptChangesResponse:
         request_ids.check(request.request_id)
+        # A damaged checkpoint loses only the name in the event.
+        with contextlib.suppress(FailedPreconditionError):
+            async with self._allocator.change() as draft:
+                attributions.note(draft, [("gpu_removed", HOST)], request.requester)
         return AcceptChangesResponse(accelerator_ids=await self._monitor.accept_changes(request.request_id))
 
 

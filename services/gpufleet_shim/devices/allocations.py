@@ -1,22 +1,20 @@
 """Serves allocations and cordons, the methods of `WorkloadService` that need no runtime."""
 
-import asyncio
 import contextlib
 import time
 
+from gpufleet.common.v1.user_pb2 import Requester
 from gpufleet.shim.v1 import workload_service_pb2 as api
-from gpufleet_offers import choosing
+from gpufleet_offers import choosing, lifetimes, ownership
+from gpufleet_offers.ownership import Maker
 from gpufleet_rpc import errors, logs, request_ids
-from gpufleet_shim.devices import faults, keys, usage
-from gpufleet_shim.devices.allocator import Allocator
+from gpufleet_shim.devices import expiry, faults, keys, usage
+from gpufleet_shim.devices.allocator import Allocator, check_as_planned
 from gpufleet_shim.devices.checkpoint import HOST, Checkpoint, Hold
 from gpufleet_shim.facts.monitor import Monitor
 
 MAX_OWNER_LENGTH = 128
 MAX_REASON_LENGTH = 256
-MAX_LIFETIME_SECONDS = 10 * 365 * 24 * 3600
-# The wall clock may jump, or the host may sleep.
-_LONGEST_WAIT_SECONDS = 30.0
 
 log = logs.logger("shim")
 
@@ -29,16 +27,15 @@ class AllocationService:
         self._monitor = monitor
 
     async def Allocate(self, request: api.AllocateRequest) -> api.AllocateResponse:
-        name, lifetime = _allocation_id(request.allocation_id), request.lifetime.ToNanoseconds() / 1e9
+        name = _allocation_id(request.allocation_id)
         _check_text("owner", request.owner, MAX_OWNER_LENGTH)
-        if request.HasField("lifetime") and not 0 < lifetime <= MAX_LIFETIME_SECONDS:
-            raise errors.InvalidArgumentError(
-                "An allocation lasts for more than no time, and at most ten years."
-            )
+        lifetime = lifetimes.seconds(
+            request.lifetime if request.HasField("lifetime") else None, request.requester.user
+        )
         choosing.spec_of(request.gpu)
         await self._allocator.prepare_to_choose()
         try:
-            async with self._allocator.change() as draft:
+            async with self._allocator.change(request.requester) as draft:
                 if name not in draft.allocations and name not in draft.answers:
                     # Again, as the wait for other changes may have been long.
                     await self._allocator.refresh_use()
@@ -51,6 +48,7 @@ class AllocationService:
         if answer and answer.refusal:
             raise errors.from_code(*answer.refusal)
         hold = answer.hold if answer and answer.hold else draft.allocations[name]
+        _check_may_touch(name, hold, request.requester)
         made = usage.allocation(name, hold, self._allocator.accelerators)
         if name not in draft.allocations:
             made.ended = True
@@ -58,14 +56,14 @@ class AllocationService:
         return api.AllocateResponse(allocation=made)
 
     async def Release(self, request: api.ReleaseRequest) -> api.ReleaseResponse:
-        await self._release(_allocation_id(request.allocation_id), "released")
+        await self._release(_allocation_id(request.allocation_id), "released", request.requester)
         return api.ReleaseResponse()
 
     async def SetCordon(self, request: api.SetCordonRequest) -> api.SetCordonResponse:
         request_ids.check(request.request_id)
         _check_text("reason", request.reason, MAX_REASON_LENGTH)
         receipt = f"cordon {request.request_id}"
-        async with self._allocator.change() as draft:
+        async with self._allocator.change(request.requester) as draft:
             if receipt not in draft.answers:
                 key = self._lift_cordon(draft, request.accelerator_id, clears=not request.cordoned)
                 if request.cordoned:
@@ -76,24 +74,11 @@ class AllocationService:
         return api.SetCordonResponse()
 
     async def keep_expiring(self) -> None:
-        while True:
-            ends = {
-                name: hold.expire_time
-                for name, hold in self._allocator.checkpoint.allocations.items()
-                if hold.expire_time
-            }
-            due = [name for name, end in ends.items() if end <= time.time()]
-            try:
-                for name in due:
-                    await self._release(name, "expired")
-            except errors.GpufleetError as error:
-                log.error("an allocation could not expire", reason=str(error))
-                await asyncio.sleep(_LONGEST_WAIT_SECONDS)
-            if not due:
-                wait = min(min(ends.values()) - time.time(), _LONGEST_WAIT_SECONDS) if ends else None
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(wait):
-                        await self._allocator.changed.wait()
+        await expiry.keep_ending(
+            lambda: self._allocator.checkpoint.allocations,
+            lambda name: self._release(name, "expired", Requester()),
+            self._allocator.changed,
+        )
 
     async def keep_recording_faults(self) -> None:
         recorded = None
@@ -106,11 +91,14 @@ class AllocationService:
                 async with self._allocator.change() as draft:
                     faults.record(draft, snapshot, time.time())
 
-    def _decide(self, draft: Checkpoint, request: api.AllocateRequest, lifetime: float) -> None:
+    def _decide(self, draft: Checkpoint, request: api.AllocateRequest, lifetime: float | None) -> None:
+        user = request.requester.user
         try:
             chosen = self._allocator.choose(
                 request.gpu, blocks=request.blocks, planned=set(request.planned_accelerator_ids)
             )
+            if user.name:
+                check_as_planned([accelerator.id for accelerator in chosen], request.planned_accelerator_ids)
         except errors.GpufleetError as refusal:
             # The inventory goes elsewhere on hearing this, so a copy that was delayed must not succeed.
             draft.answer(request.allocation_id, refusal=[refusal.code, str(refusal)])
@@ -118,7 +106,7 @@ class AllocationService:
         now = time.time()
         held = list(map(keys.key_of, chosen))
         draft.allocations[request.allocation_id] = Hold(
-            request.owner, held, now, now + lifetime if lifetime else None
+            user.name or request.owner, held, now, lifetime and now + lifetime, user.name, user.account
         )
         log.info(
             "allocating",
@@ -126,9 +114,10 @@ class AllocationService:
             accelerators=[accelerator.id for accelerator in chosen],
         )
 
-    async def _release(self, name: str, event: str) -> None:
-        async with self._allocator.change() as draft:
+    async def _release(self, name: str, event: str, requester: Requester) -> None:
+        async with self._allocator.change(requester) as draft:
             if hold := draft.allocations.pop(name, None):
+                _check_may_touch(name, hold, requester)
                 draft.answer(name, hold)
             elif name not in draft.answers:
                 draft.answer(
@@ -150,6 +139,10 @@ class AllocationService:
             if clears:
                 faults.clear(draft, keys.find(key, present) or accelerator, time.time())
         return keys.key_of(accelerator)
+
+
+def _check_may_touch(name: str, hold: Hold, requester: Requester) -> None:
+    ownership.check(name, [Maker(hold.user, hold.owner)], requester.user.name)
 
 
 def _allocation_id(text: str) -> str:

@@ -10,12 +10,13 @@ from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
 from gpufleet.common.v1.usage_pb2 import Holder
+from gpufleet.common.v1.user_pb2 import Requester
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_accelerators.settings import Settings
-from gpufleet_offers import choosing
+from gpufleet_offers import choosing, holders, lifetimes
 from gpufleet_rpc import lifecycle, state_files
-from gpufleet_rpc.errors import FailedPreconditionError
-from gpufleet_shim.devices import checkpoint, faults, keys, strangers, usage
+from gpufleet_rpc.errors import FailedPreconditionError, ResourceExhaustedError
+from gpufleet_shim.devices import attributions, checkpoint, faults, keys, strangers, usage
 from gpufleet_shim.devices.checkpoint import Checkpoint, Hold
 from gpufleet_shim.facts.monitor import Monitor
 
@@ -83,39 +84,57 @@ class Allocator:
         hold, present = self.checkpoint.projects.get(project), self.accelerators
         return [found for key in (hold.keys if hold else ()) if (found := keys.find(key, present))]
 
+    def at_hand(self, project: str, user_name: str) -> set[str]:
+        """The ids that a project may have though they are not idle: its own, and its user's reserved ones."""
+        reserved = holders.reserved_for(self.describe().usage, user_name) if project and user_name else set()
+        return reserved.union(accelerator.id for accelerator in self.held_by(project))
+
     def choose(
         self,
         request: GpuRequest,
         *,
         blocks: int = 0,
         project: str = "",
+        user_name: str = "",
         taken: Collection[str] = (),
         planned: Collection[str] = (),
     ) -> list[Accelerator]:
-        """Chooses accelerators, and holds none yet. What the project holds counts as idle."""
+        """Chooses accelerators, and holds none yet. What the project has at hand counts as idle."""
         self._refuse_if_damaged()
         if not project and (unheld := choosing.open_to_all(self.accelerators, request)):
             raise FailedPreconditionError(f"{unheld[0].id} is for a display, and is not handed out.")
-        own = {accelerator.id for accelerator in self.held_by(project)}
-        unread = self._monitor.use.unread_ids
+        own, unread = self.at_hand(project, user_name), self._monitor.use.unread_ids
         return choosing.choose(
             self.describe(blocks), request, own=own, taken=taken, unread=unread, preferred=planned
         )
 
     async def hold(
-        self, project: str, owner: str, accelerators: Sequence[Accelerator], *, force: bool = False
+        self,
+        project: str,
+        owner: str,
+        accelerators: Sequence[Accelerator],
+        requester: Requester | None,
+        *,
+        force: bool = False,
     ) -> None:
-        """Replaces all that a project holds. Without `force`, what is new to it must be idle."""
-        async with self.change() as draft:
+        """Replaces all that a project holds.
+
+        Without `force`, what is new to it must be idle, and it is held for the requester's longest hold.
+        """
+        user = (requester or Requester()).user
+        async with self.change(requester) as draft:
             earlier = draft.projects.pop(project, None)
             before = {accelerator.id for accelerator in self.held_by(project)}
             wanted = {accelerator.id: keys.key_of(accelerator) for accelerator in accelerators}
-            if not force and (new := wanted.keys() - before):
+            if not force and wanted.keys() - before:
                 await self.refresh_use()
+                new = wanted.keys() - self.at_hand(project, user.name)
                 choosing.check_idle(self.describe(), new, self._monitor.use.unread_ids)
             if wanted:
                 since = earlier.create_time if earlier else time.time()
-                draft.projects[project] = Hold(owner, sorted(wanted.values()), since)
+                longest = lifetimes.seconds(None, user)
+                end = (earlier.expire_time if earlier else None) if force else longest and since + longest
+                draft.projects[project] = Hold(owner, sorted(wanted.values()), since, end)
         if given_back := before - wanted.keys():
             self._monitor.use.forget(given_back)
 
@@ -123,13 +142,13 @@ class Allocator:
         """Returns the host's facts, with the holders, cordons and past faults of its accelerators."""
         facts = self._monitor.facts
         use = usage.describe(self.accelerators, facts.usage, self.checkpoint, self._foreign)
-        strangers.mark(use, facts.allocation_ids)
+        strangers.mark(use, facts.allocation_ids, self.checkpoint.allocations)
         instance = Instance(info=facts.info, health=facts.health, usage=use, blocks=blocks or None)
         faults.describe(self.checkpoint, instance.info, instance.health)
         return instance
 
     @contextlib.asynccontextmanager
-    async def change(self) -> AsyncIterator[Checkpoint]:
+    async def change(self, requester: Requester | None = None) -> AsyncIterator[Checkpoint]:
         """Yields a draft, which is saved as the checkpoint unless the block raises. One runs at a time."""
         await self.ready()
         async with self._changing:
@@ -137,6 +156,8 @@ class Allocator:
             draft = self.checkpoint.copy()
             yield draft
             if draft != self.checkpoint:
+                changes = list(attributions.changes_between(self.checkpoint, draft, self.accelerators))
+                attributions.note(draft, changes, requester)
                 await lifecycle.uninterrupted(self._commit(draft))
 
     async def _commit(self, draft: Checkpoint) -> None:
@@ -147,6 +168,18 @@ class Allocator:
     def _refuse_if_damaged(self) -> None:
         if self.damage:
             raise FailedPreconditionError(f"{self.damage.message} {self.damage.fix}")
+
+
+def check_as_planned(
+    chosen: Collection[str], planned: Collection[str], at_hand: Collection[str] = ()
+) -> None:
+    """Refuses a user more accelerators than the inventory has counted towards their limit."""
+    more, counted = (len(set(ids).difference(at_hand)) for ids in (chosen, planned))
+    if more > counted:
+        raise ResourceExhaustedError(
+            f"The host has changed, and would give {holders.gpus(more)} where {counted} were planned. "
+            "Try again."
+        )
 
 
 def _damaged(path: str) -> Problem:

@@ -28,6 +28,13 @@ class Hold:
     keys: list[str]
     create_time: float
     expire_time: float | None = None
+    # For an allocation that a user made, their name and their Unix account.
+    user: str = ""
+    account: str = ""
+
+    @property
+    def is_due(self) -> bool:
+        return self.expire_time is not None and self.expire_time <= time.time()
 
     def __post_init__(self) -> None:
         _check_keys(self.keys)
@@ -90,8 +97,12 @@ class Checkpoint:
     answers: dict[str, Answer] = field(default_factory=dict)
     # By key. They are here so that a fault and the quarantine that follows from it are saved together.
     faults: dict[str, FaultHistory] = field(default_factory=dict)
+    # By the kind and the subject of a change, the token and the user that last asked for it. Oldest first.
+    attributions: dict[str, list[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if any(len(names) != 2 for names in self.attributions.values()):
+            raise ValueError("an attribution is a token and a user")
         _check_keys(self.cordons.keys() - {HOST} | self.faults.keys())
 
     @classmethod

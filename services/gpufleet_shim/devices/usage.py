@@ -59,6 +59,7 @@ def allocation(allocation_id: str, hold: Hold, accelerators: list[Accelerator]) 
             accelerator.id if accelerator else keys.last_id(key) for key, accelerator in found.items()
         ],
         owner=hold.owner,
+        user=hold.user,
         variables=variables.for_programs(list(filter(None, found.values()))),
     )
     described.create_time.FromMilliseconds(int(hold.create_time * 1000))

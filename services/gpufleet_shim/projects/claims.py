@@ -33,6 +33,7 @@ def assign(
     claims: Sequence[Claim],
     project: str,
     *,
+    user_name: str,
     blocks: int,
     planned: Collection[str],
     reserved: Collection[str],
@@ -41,7 +42,9 @@ def assign(
     held = {accelerator.id for accelerator in allocator.held_by(project)}
 
     def choose(request: GpuRequest, taken: Collection[str]) -> list[Accelerator]:
-        return allocator.choose(request, blocks=blocks, project=project, taken=taken, planned=planned)
+        return allocator.choose(
+            request, blocks=blocks, project=project, user_name=user_name, taken=taken, planned=planned
+        )
 
     def can_keep(claim: Claim, taken: set[str]) -> bool:
         """What it holds it keeps, even if that is unhealthy by now. What it gave back must be idle."""

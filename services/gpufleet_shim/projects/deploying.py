@@ -2,24 +2,31 @@
 
 import asyncio
 import contextlib
+import datetime
 from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.common.v1.project_pb2 import Progress, Step
+from gpufleet.common.v1.user_pb2 import Requester
 from gpufleet_docker.errors import EngineDownError, EngineRefusalError
+from gpufleet_offers import ownership
 from gpufleet_rpc import errors, logs
 from gpufleet_rpc.progress import ProgressStream
 from gpufleet_shim.projects import plan, rollout
 from gpufleet_shim.projects.plan import Observed, Part, Plan
 from gpufleet_shim.projects.rollout import BeforeStart, Rollout
 from gpufleet_shim.projects.tracking import Tracker
-from gpufleet_shim.runtimes.docker import engine_config, pulling, resources
+from gpufleet_shim.runtimes.docker import confinement, engine_config, pulling, resources
 from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.host_paths import Account
 from gpufleet_shim.runtimes.docker.pulling import Image
 from gpufleet_shim.runtimes.docker.runtime import DockerRuntime
 from gpufleet_shim.runtimes.docker.spec import EngineInfo
+
+# How long a container has to end, once its user's longest hold is over.
+EXPIRY_GRACE_SECONDS = 30
 
 log = logs.logger("shim")
 
@@ -30,21 +37,25 @@ class Deployer:
     def __init__(self, host: Host, runtime: DockerRuntime, tracker: Tracker) -> None:
         self._host, self._runtime, self._tracker = host, runtime, tracker
         self._choosing = asyncio.Lock()
-        self._deploys: dict[str, set[asyncio.Task[object]]] = defaultdict(set)
+        # By project, each with the name of its user.
+        self._deploys: dict[str, dict[asyncio.Task[object], str]] = defaultdict(dict)
 
     @contextlib.asynccontextmanager
-    async def lock(self, project: str, progress: ProgressStream[Progress]) -> AsyncIterator[None]:
+    async def lock(
+        self, part: Part, progress: ProgressStream[Progress], *, is_preview: bool = False
+    ) -> AsyncIterator[None]:
         """Holds the project lock for a deploy. A removal of the project cancels the caller."""
-        task = asyncio.current_task()
+        project, user_name, task = part.project.name, part.requester.user.name, asyncio.current_task()
         assert task
         if self._deploys[project]:
             progress.send(Progress(note=f"Waiting for another deploy of {project}."))
-        self._deploys[project].add(task)
+        self._deploys[project][task] = user_name
         try:
-            async with self._tracker.lock(project):
+            async with self._tracker.lock(project, None if is_preview else part.requester):
+                ownership.check(project, self._tracker.makers(project), user_name)
                 yield
         finally:
-            self._deploys[project].discard(task)
+            del self._deploys[project][task]
             if not self._deploys[project]:
                 del self._deploys[project]
 
@@ -69,7 +80,14 @@ class Deployer:
             observed = await self._observe(part, images)
         async with self._choosing:
             planned = await self._plan(part, observed)
-            await allocator.hold(name, part.owner, [*allocator.held_by(name), *planned.accelerators])
+            await allocator.hold(
+                name, part.owner, [*allocator.held_by(name), *planned.accelerators], part.requester
+            )
+        if (hold := allocator.checkpoint.projects.get(name)) and hold.expire_time:
+            end = datetime.datetime.fromtimestamp(hold.expire_time, datetime.UTC)
+            progress.send(
+                Progress(note=f"{name} is stopped on {end:%F at %H:%M} UTC, when your longest hold ends.")
+            )
         if (
             planned.removals
             or observed.missing
@@ -90,12 +108,13 @@ class Deployer:
             log.info("project deployed", project=name, owner=part.owner)
         self._tell(planned, name, progress)
 
-    async def remove(self, project: str, with_volumes: bool, progress: ProgressStream[Progress]) -> None:
-        for task in self._deploys.get(project, ()):
-            if not task.cancelling():
-                task.cancel()
+    async def remove(
+        self, project: str, with_volumes: bool, requester: Requester, progress: ProgressStream[Progress]
+    ) -> None:
+        self._cancel_deploys(project, requester.user.name)
         host = self._host
-        async with self._tracker.lock(project):
+        async with self._tracker.lock(project, requester):
+            ownership.check(project, self._tracker.makers(project), requester.user.name)
             containers = self._tracker.containers(project)
             await rollout.stop_in_order(self._runtime, containers)
             for container in containers:
@@ -111,6 +130,26 @@ class Deployer:
                         Progress(note=f"The {kind} {name} stays, because another container uses it.")
                     )
         log.info("project removed", project=project, containers=len(containers))
+
+    async def expire(self, project: str) -> None:
+        """Stops the containers that hold accelerators. They stay, with their logs."""
+        self._cancel_deploys(project, "")
+        async with self._tracker.lock(project):
+            if (hold := self._host.allocator.checkpoint.projects.get(project)) and hold.is_due:
+                holding = [
+                    one for one in self._tracker.containers(project) if one.holds_gpus and one.record.keys
+                ]
+                for container in holding:
+                    if container.has_restart_policy:
+                        await self._runtime.clear_restart_policy(container.id)
+                await asyncio.gather(*(self._runtime.stop(one.id, EXPIRY_GRACE_SECONDS) for one in holding))
+                log.info("project expired", project=project, owner=hold.owner)
+
+    def _cancel_deploys(self, project: str, user_name: str) -> None:
+        """Those of this user, or everyone's for an admin."""
+        for task, deploying_user in self._deploys.get(project, {}).items():
+            if user_name in ("", deploying_user) and not task.cancelling():
+                task.cancel()
 
     async def _plan(self, part: Part, observed: Observed) -> Plan:
         if any(service.gpus for service in part.project.services):
@@ -130,8 +169,16 @@ class Deployer:
             other_names=self._tracker.other_names(project.name),
             images=images
             or {service.name: await pulling.local_image(engine, service) for service in services},
-            missing=await resources.missing(self._host, project),
+            missing=await resources.missing(self._host, project, part.user),
+            accounts=await self._accounts(part),
         )
+
+    async def _accounts(self, part: Part) -> dict[str, Account]:
+        """Checks a user's host paths, and returns the account of each service that is to run as theirs."""
+        if not (part.user and (names := confinement.run_as_account(part.project))):
+            return {}
+        paths = dict.fromkeys(path for one in part.project.services for path in confinement.paths_of(one))
+        return dict.fromkeys(names, await self._host.paths.check(part.user, list(paths)))
 
     async def _pull(
         self, part: Part, observed: Observed, progress: ProgressStream[Progress]

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.project_pb2 import Project, Service
+from gpufleet.common.v1.user_pb2 import Requester, User
 from gpufleet_drivers.platforms import NVIDIA
 from gpufleet_rpc.errors import AlreadyExistsError, FailedPreconditionError
 from gpufleet_shim.devices import keys
+from gpufleet_shim.devices.allocator import check_as_planned
 from gpufleet_shim.projects import claims, requirements
 from gpufleet_shim.projects.claims import Claim
 from gpufleet_shim.runtimes.containers import ManagedContainer, Record
@@ -17,11 +19,13 @@ from gpufleet_shim.runtimes.docker import engine_config, resources
 from gpufleet_shim.runtimes.docker.access import Access, no_toolkit
 from gpufleet_shim.runtimes.docker.creating import WantedContainer
 from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.host_paths import Account
 from gpufleet_shim.runtimes.docker.pulling import Image
 from gpufleet_shim.runtimes.docker.resources import Resource
 from gpufleet_shim.runtimes.docker.spec import EngineInfo, Spec, words
 
 _GPUS = "the device request"
+_USER = "the owner or their account"
 
 
 @dataclass(frozen=True)
@@ -29,13 +33,23 @@ class Part:
     """A project's part for this host, as a caller asks for it."""
 
     project: Project
-    owner: str
+    # The owner that an admin has named.
+    label: str
+    requester: Requester
     blocks: int
     # The accelerators that the inventory has planned for it. No digest includes them.
     planned_ids: frozenset[str]
     # As in `Record`.
     run: str = ""
     request_id: str = ""
+
+    @property
+    def user(self) -> User | None:
+        return self.requester.user if self.requester.user.name else None
+
+    @property
+    def owner(self) -> str:
+        return self.requester.user.name or self.label
 
 
 @dataclass
@@ -49,6 +63,8 @@ class Observed:
     # By service. None is an image that is yet to be pulled.
     images: dict[str, Image | None]
     missing: list[Resource]
+    # By service, for those that run as their user's account.
+    accounts: dict[str, Account]
 
 
 @dataclass
@@ -139,11 +155,15 @@ class _Planner:
             self._host.allocator,
             every_claim,
             project.name,
+            user_name=self._part.requester.user.name,
             blocks=self._part.blocks,
             planned=self._part.planned_ids,
             reserved=reserved,
         )
         plan.accelerators = [gpu for claim in every_claim for gpu in claim.accelerators]
+        if user := self._part.user:
+            at_hand = self._host.allocator.at_hand(project.name, user.name)
+            check_as_planned([gpu.id for gpu in plan.accelerators], self._part.planned_ids, at_hand)
         taken_names = self._observed.other_names | {container.name for container in untouched}
         for (service, replica, old), own in zip(slots, claimed, strict=True):
             change = self._change(service, replica, old, [claim.accelerators for claim in own])
@@ -226,12 +246,31 @@ class _Planner:
             if "_VISIBLE_" in name and asked.get(name, value) != value and not (gpus and asked[name] == "all")
         ]
         nodes = sorted(spec.device_nodes.intersection(node for gpu in gpus for node in gpu.device_nodes))
-        change = Change(spec, dataclasses.replace(record, nodes=nodes), old, stale_spec=access.stale_spec)
+        change = Change(
+            spec,
+            self._confined(spec, dataclasses.replace(record, nodes=nodes)),
+            old,
+            stale_spec=access.stale_spec,
+        )
         if old:
             self._compare(change, old, access)
         if change.starts:
             self._check_start(change, access, gpus)
         return change
+
+    def _confined(self, spec: Spec, record: Record) -> Record:
+        if not (user := self._part.user):
+            return record
+        account = self._observed.accounts.get(record.service)
+        paths = spec.confine(user, account)
+        if account and not paths["paths"]:
+            self._plan.notes.append(
+                f"{record.service} runs as your account, as it shares a volume or a namespace with a service "
+                "that has host paths."
+            )
+        return dataclasses.replace(
+            record, user=user.name, account=account.name if account else "", host_paths=paths
+        )
 
     def _check_start(self, change: Change, access: Access, gpus: list[Accelerator]) -> None:
         name, image = change.record.name, self._observed.images[change.service.name]
@@ -247,7 +286,11 @@ class _Planner:
             self._plan.notes.append(f"{change.service.name} gets its GPUs without CDI. {access.stale_spec}")
 
     def _digests(self, spec: Spec) -> dict[str, str]:
-        return spec.digests(self._host) | {_GPUS: self._claims_digest(spec.service)}
+        digests = spec.digests(self._host) | {_GPUS: self._claims_digest(spec.service)}
+        if user := self._part.user:
+            account = self._observed.accounts.get(spec.service.name)
+            digests[_USER] = self._host.digest([user.name, account and dataclasses.asdict(account)])
+        return digests
 
     def _compare(self, change: Change, old: ManagedContainer, access: Access) -> None:
         limits = change.spec.limit_changes(old, self._observed.info)
@@ -299,6 +342,8 @@ class _Planner:
         for resource in self._observed.missing:
             if resource.kind == resources.NETWORK and resource.name in old.networks:
                 yield f"the network {resource.name} is gone"
+        if change.spec.has_restart_policy and not old.has_restart_policy and before.digests == after.digests:
+            yield "it was stopped for good"
         if old.state in ("dead", "removing"):
             yield "it cannot be started again"
 

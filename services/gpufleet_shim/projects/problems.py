@@ -34,8 +34,11 @@ def misplaced(container: ManagedContainer, stray: Accelerator) -> Problem:
     )
 
 
-def restart_failed(container: ManagedContainer) -> Problem:
-    if re.search("/dev/nvidia|driver not loaded", container.error):
+def restart_failed(container: ManagedContainer, refusal_of_paths: str) -> Problem:
+    said = excerpt(_VARYING.sub("*", container.error), _MAX_CAUSE).rstrip(".")
+    if refusal_of_paths:
+        remedy = "Put its host paths back as they were."
+    elif re.search("/dev/nvidia|driver not loaded", container.error):
         remedy = "Load NVIDIA's driver, and make its nodes with `sudo nvidia-modprobe -u -c 0`."
     elif container.uses_cdi:
         remedy = "See that the CDI spec is there and fresh: `sudo nvidia-ctk cdi generate` makes it."
@@ -45,6 +48,6 @@ def restart_failed(container: ManagedContainer) -> Problem:
         code="container_restart_failed",
         severity=SEVERITY_WARNING,
         message=f"{container.name} is down, because Docker could not restart it. The shim keeps trying.",
-        cause=f"Docker says: {excerpt(_VARYING.sub('*', container.error), _MAX_CAUSE).rstrip('.')}.",
+        cause=refusal_of_paths or f"Docker says: {said}.",
         fix=f"{remedy} Or deploy {container.record.project} again, or remove it with `gpufleet down`.",
     )

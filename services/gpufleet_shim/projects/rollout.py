@@ -90,7 +90,9 @@ class Rollout:
         plan, image = self._plan, self._observed.images[change.service.name]
         joined_ids = {name: plan.of(name)[0].id for name in change.spec.joined_services}
         is_taken = any(old.name == change.record.name for old in plan.outgoing if old not in plan.leftovers)
-        return await creating.create(self._host, change, image, joined_ids, is_name_taken=is_taken)
+        return await creating.create(
+            self._host, change, image, joined_ids, self.journal.outgoing, is_name_taken=is_taken
+        )
 
     async def _stop(self, containers: Iterable[ManagedContainer]) -> None:
         gone = {*self.journal.stopped, *(leftover.id for leftover in self._plan.leftovers)}
@@ -127,7 +129,9 @@ class Rollout:
         needed = change.record.accelerators(present)
         has_its_gpu = any(accelerator in needed for accelerator in old.record.accelerators(present))
         has_its_port = not old.ports.isdisjoint(change.spec.ports)
-        return old is change.old or has_its_gpu or has_its_port
+        # Only one of the two runs as its user's account, so they must not meet in a volume.
+        is_unlike = bool(old.record.account) != bool(change.record.account)
+        return old is change.old or has_its_gpu or has_its_port or is_unlike
 
     async def _wait_for(self, dependency: Dependency) -> None:
         if dependency.condition not in (pb.CONDITION_HEALTHY, pb.CONDITION_COMPLETED):

@@ -40,7 +40,7 @@ _MOST_UNREAD_BYTES = 8 * _TAIL_BYTES
 def part_of(host: Host, request: RunContainerRequest) -> Part:
     project = Project()
     project.CopyFrom(request.project)
-    engine_config.check(project)
+    engine_config.check(project, request.requester.user)
     if [len(service.replicas) for service in project.services] != [1]:
         raise InvalidArgumentError("A run has one service with one replica.")
     [service] = project.services
@@ -53,7 +53,13 @@ def part_of(host: Host, request: RunContainerRequest) -> Part:
         engine_config.remove_on_exit(service)
     planned_ids = frozenset(request.planned_accelerator_ids)
     return Part(
-        project, request.owner, request.blocks, planned_ids, run=digest, request_id=request.request_id
+        project,
+        request.owner,
+        request.requester,
+        request.blocks,
+        planned_ids,
+        run=digest,
+        request_id=request.request_id,
     )
 
 
@@ -81,13 +87,13 @@ class Run:
         self._end: Callable[[], Awaitable[int]] | None = None
 
     async def detached(self) -> None:
-        async with self._deployer.lock(self._project, self._progress):
+        async with self._deployer.lock(self._part, self._progress):
             if not self._earlier():
                 await self._deployer.deploy(self._part, self._progress)
 
     async def attached(self) -> None:
         async with self._streams:
-            async with self._deployer.lock(self._project, self._progress):
+            async with self._deployer.lock(self._part, self._progress):
                 if earlier := self._earlier():
                     await self._attach_late(earlier)
                 elif not self._has_run():

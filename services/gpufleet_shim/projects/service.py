@@ -7,9 +7,11 @@ from collections.abc import AsyncIterator
 from gpufleet.common.v1.project_pb2 import Progress
 from gpufleet.shim.v1 import workload_service_pb2 as api
 from gpufleet_accelerators.settings import Settings
+from gpufleet_offers import ownership
 from gpufleet_rpc import lifecycle
 from gpufleet_rpc.errors import NotFoundError, quoted
 from gpufleet_rpc.progress import BackgroundTasks, ProgressStream
+from gpufleet_shim.devices import expiry
 from gpufleet_shim.devices.allocator import Allocator
 from gpufleet_shim.projects import output, requirements, restarting, running
 from gpufleet_shim.projects.deploying import Deployer
@@ -36,20 +38,31 @@ class ProjectService:
 
     async def keep_in_step(self) -> None:
         """Runs until it is cancelled, and then undoes the deploys that are under way."""
+        allocator = self._host.allocator
+        expiring = expiry.keep_ending(
+            lambda: allocator.checkpoint.projects, self._deployer.expire, allocator.changed
+        )
         try:
-            async with lifecycle.in_background(restarting.keep_restarting(self._runtime, self.tracker)):
+            async with (
+                lifecycle.in_background(restarting.keep_restarting(self._runtime, self.tracker)),
+                lifecycle.in_background(expiring),
+            ):
                 await (self.tracker.keep_in_step() if self._host.engine_url else asyncio.Event().wait())
         finally:
             await self._tasks.cancel_all()
 
     async def ApplyProject(self, request: api.ApplyProjectRequest) -> AsyncIterator[api.ApplyProjectResponse]:
-        engine_config.check(request.project)
+        engine_config.check(request.project, request.requester.user)
         part = Part(
-            request.project, request.owner, request.blocks, frozenset(request.planned_accelerator_ids)
+            request.project,
+            request.owner,
+            request.requester,
+            request.blocks,
+            frozenset(request.planned_accelerator_ids),
         )
 
         async def apply(progress: ProgressStream[Progress]) -> None:
-            async with self._deployer.lock(part.project.name, progress):
+            async with self._deployer.lock(part, progress, is_preview=request.validate_only):
                 await (self._deployer.preview if request.validate_only else self._deployer.deploy)(
                     part, progress
                 )
@@ -71,7 +84,7 @@ class ProjectService:
         self, request: api.RemoveProjectRequest
     ) -> AsyncIterator[api.RemoveProjectResponse]:
         engine_config.check_name(request.project)
-        remove = functools.partial(self._deployer.remove, request.project, request.volumes)
+        remove = functools.partial(self._deployer.remove, request.project, request.volumes, request.requester)
         async for progress in self._tasks.stream(remove, _BROKEN_OFF):
             yield api.RemoveProjectResponse(progress=progress)
 
@@ -90,6 +103,8 @@ class ProjectService:
         containers = self.tracker.containers(request.project)
         if not containers:
             raise NotFoundError(f"This host has no container of the project {quoted(request.project)}.")
+        makers = (ownership.Maker(one.record.user, one.record.owner) for one in containers)
+        ownership.check(request.project, makers, request.requester.user.name)
         chosen = [
             container
             for container in containers

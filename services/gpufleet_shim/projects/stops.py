@@ -3,21 +3,15 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from gpufleet_rpc import state_files
 from gpufleet_shim.runtimes.containers import ManagedContainer
-from gpufleet_shim.state.files import BestEffortState, StateFile
+from gpufleet_shim.state.files import BestEffortState, word_file
 
 
 class Stops:
     """The containers that someone stopped, which the shim does not start again."""
 
     def __init__(self, path: Path) -> None:
-        file = StateFile[set[str]](
-            path,
-            lambda: set(path.read_text(errors="replace").split()),
-            lambda stopped: state_files.write_durably(path, "\n".join(stopped).encode()),
-        )
-        self._stopped = BestEffortState(file, set(), "which containers were stopped")
+        self._stopped = BestEffortState(word_file(path), set(), "which containers were stopped")
 
     def __contains__(self, container: ManagedContainer) -> bool:
         return _key(container) in self._stopped.value

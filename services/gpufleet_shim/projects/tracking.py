@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from gpufleet.common.v1.problem_pb2 import Problem
 from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_CONTAINER, Holder, Usage
+from gpufleet.common.v1.user_pb2 import Requester
 from gpufleet_docker.errors import EngineDownError, EngineHungError
+from gpufleet_offers.ownership import Maker
 from gpufleet_rpc import lifecycle, logs
 from gpufleet_rpc.errors import GpufleetError
 from gpufleet_rpc.progress import BackgroundTasks
@@ -50,6 +52,8 @@ class Tracker:
         self._retry: asyncio.TimerHandle | None = None
         self._locks: dict[str, asyncio.Lock] = {}
         self._lock_users: Counter[str] = Counter()
+        # By project, who has asked for the change that is under way.
+        self._requesters: dict[str, Requester | None] = {}
 
     def containers(self, project: str | None = None) -> list[ManagedContainer]:
         return [
@@ -70,26 +74,42 @@ class Tracker:
         """Returns the names of all containers that are not the project's."""
         return self._survey.names - {container.name for container in self.containers(project)}
 
+    def makers(self, project: str) -> list[Maker]:
+        """Returns who made the project's containers and volumes."""
+        return [
+            *(Maker(container.record.user, container.record.owner) for container in self.containers(project)),
+            *(Maker(volume.user) for volume in self._survey.volumes if volume.project == project),
+        ]
+
     def is_locked(self, project: str) -> bool:
         return project in self._locks
 
     @contextlib.asynccontextmanager
-    async def lock(self, project: str) -> AsyncIterator[None]:
+    async def lock(self, project: str, requester: Requester | None = None) -> AsyncIterator[None]:
         """Holds the project lock. The caller may change the project's holds, which are then reconciled."""
         lock = self._locks.setdefault(project, asyncio.Lock())
         self._lock_users[project] += 1
         try:
             async with lock:
                 await self.commit_or_rollback(project)
-                try:
-                    yield
-                finally:
-                    with contextlib.suppress(EngineDownError):
-                        await self.commit_or_rollback(project)
+                with self._on_behalf_of(project, requester):
+                    try:
+                        yield
+                    finally:
+                        with contextlib.suppress(EngineDownError):
+                            await self.commit_or_rollback(project)
         finally:
             self._lock_users[project] -= 1
             if not self._lock_users[project]:
                 del self._lock_users[project], self._locks[project]
+
+    @contextlib.contextmanager
+    def _on_behalf_of(self, project: str, requester: Requester | None) -> Iterator[None]:
+        self._requesters[project] = requester
+        try:
+            yield
+        finally:
+            del self._requesters[project]
 
     async def commit_or_rollback(self, project: str) -> list[str]:
         """Ends the project's deploy, and returns what could not be done. Call it with the project lock."""
@@ -205,7 +225,8 @@ class Tracker:
             has_none_left = not holding and project in allocator.projects and project not in changing
             if has_none_left or wanted.keys() != held.keys():
                 owner = max(holding, key=lambda container: container.created).record.owner if holding else ""
-                await allocator.hold(project, owner, list(wanted.values()), force=True)
+                requester = self._requesters.get(project)
+                await allocator.hold(project, owner, list(wanted.values()), requester, force=True)
 
     async def _stop_misplaced(self) -> None:
         present = self._allocator.accelerators
@@ -243,4 +264,5 @@ class Tracker:
         for container in self.containers():
             if container.holds_gpus and (strays := container.strays(self._allocator.accelerators)):
                 yield problems.misplaced(container, strays[0])
-        yield from map(problems.restart_failed, self.failed_restarts())
+        for container in self.failed_restarts():
+            yield problems.restart_failed(container, self._host.paths.refusal_of(container.record))

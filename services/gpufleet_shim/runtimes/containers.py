@@ -38,6 +38,12 @@ class Record:
     depth: int = 0
     # For `gpufleet run`, the digest of the request.
     run: str = ""
+    # The user who made it. Empty for an admin.
+    user: str = ""
+    # Set if it runs as that user's Unix account.
+    account: str = ""
+    # The paths of the host that it mounts, and the folders that they had to be beneath.
+    host_paths: Settings = field(default_factory=dict)
 
     @property
     def keys(self) -> list[str]:
@@ -55,6 +61,7 @@ class Record:
             replica=self.replica,
             image=self.image,
             owner=self.owner,
+            user=self.user,
             accelerator_ids=[
                 accelerator.id if accelerator else keys.last_id(key) for key, accelerator in found.items()
             ],

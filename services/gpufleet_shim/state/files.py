@@ -60,6 +60,15 @@ class BestEffortState(Generic[_State]):
                 log.warning(f"cannot save {self._what}", reason=str(error))
 
 
+def word_file(path: Path) -> StateFile[set[str]]:
+    """Stores a set of words, one a line."""
+    return StateFile(
+        path,
+        lambda: set(path.read_text(errors="replace").split()),
+        lambda words: state_files.write_durably(path, "\n".join(words).encode()),
+    )
+
+
 def json_file(path: Path, kind: type[_State], file_format: int) -> StateFile[_State]:
     """Stores a dataclass. A field that is added later needs a default."""
     load = functools.partial(state_json.load, path, kind, file_format)

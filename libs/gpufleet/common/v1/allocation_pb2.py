@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#gpufleet/common/v1/allocation.proto\x12\x12gpufleet.common.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf4\x01\n\nAllocation\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08instance\x18\x02 \x01(\t\x12\x17\n\x0f\x61\x63\x63\x65lerator_ids\x18\x03 \x03(\t\x12\r\n\x05owner\x18\x04 \x01(\t\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\tvariables\x18\x07 \x03(\x0b\x32\x1c.gpufleet.common.v1.Variable\x12\r\n\x05\x65nded\x18\x08 \x01(\x08\"\'\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"@\n\nGpuRequest\x12\x0c\n\x04spec\x18\x01 \x01(\t\x12\x17\n\x0f\x61\x63\x63\x65lerator_ids\x18\x02 \x03(\t\x12\x0b\n\x03\x61ll\x18\x03 \x01(\x08\x42\x44\n\x12gpufleet.common.v1B\x0f\x41llocationProtoP\x01Z\x1bgpufleet/common/v1;commonv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#gpufleet/common/v1/allocation.proto\x12\x12gpufleet.common.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x82\x02\n\nAllocation\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08instance\x18\x02 \x01(\t\x12\x17\n\x0f\x61\x63\x63\x65lerator_ids\x18\x03 \x03(\t\x12\r\n\x05owner\x18\x04 \x01(\t\x12/\n\x0b\x63reate_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\tvariables\x18\x07 \x03(\x0b\x32\x1c.gpufleet.common.v1.Variable\x12\r\n\x05\x65nded\x18\x08 \x01(\x08\x12\x0c\n\x04user\x18\t \x01(\t\"\'\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"@\n\nGpuRequest\x12\x0c\n\x04spec\x18\x01 \x01(\t\x12\x17\n\x0f\x61\x63\x63\x65lerator_ids\x18\x02 \x03(\t\x12\x0b\n\x03\x61ll\x18\x03 \x01(\x08\x42\x44\n\x12gpufleet.common.v1B\x0f\x41llocationProtoP\x01Z\x1bgpufleet/common/v1;commonv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,9 +34,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\022gpufleet.common.v1B\017AllocationProtoP\001Z\033gpufleet/common/v1;commonv1'
   _globals['_ALLOCATION']._serialized_start=93
-  _globals['_ALLOCATION']._serialized_end=337
-  _globals['_VARIABLE']._serialized_start=339
-  _globals['_VARIABLE']._serialized_end=378
-  _globals['_GPUREQUEST']._serialized_start=380
-  _globals['_GPUREQUEST']._serialized_end=444
+  _globals['_ALLOCATION']._serialized_end=351
+  _globals['_VARIABLE']._serialized_start=353
+  _globals['_VARIABLE']._serialized_end=392
+  _globals['_GPUREQUEST']._serialized_start=394
+  _globals['_GPUREQUEST']._serialized_end=458
 # @@protoc_insertion_point(module_scope)

@@ -33,16 +33,19 @@ class Allocation(_message.Message):
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     VARIABLES_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the fleet, and never used again."""
     instance: _builtins.str
     """The instance's name. Empty in what a shim reports."""
     owner: _builtins.str
-    """Who it is for, as the caller said."""
+    """Who it is for: the user, or whoever an admin named."""
     ended: _builtins.bool
     """Set in the reply to a repeated request, if it was released or has expired since. Others may have its
     accelerators by now, so it has no variables.
     """
+    user: _builtins.str
+    """The user whose token made it, and who may change it. Empty if an admin made it."""
     @_builtins.property
     def accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Their present `Accelerator.id` values. A reboot can change those, and the same hardware stays held."""
@@ -70,10 +73,11 @@ class Allocation(_message.Message):
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         variables: _abc.Iterable[Global___Variable] | None = ...,
         ended: _builtins.bool = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "create_time", b"create_time", "ended", b"ended", "expire_time", b"expire_time", "id", b"id", "instance", b"instance", "owner", b"owner", "variables", b"variables"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "create_time", b"create_time", "ended", b"ended", "expire_time", b"expire_time", "id", b"id", "instance", b"instance", "owner", b"owner", "user", b"user", "variables", b"variables"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -39,6 +39,8 @@ class Container(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     HAS_VOLUMES_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The engine's id."""
     name: _builtins.str
@@ -60,9 +62,11 @@ class Container(_message.Message):
     exit_code: _builtins.int
     """Its exit status, once it has exited."""
     owner: _builtins.str
-    """Who started it, as the caller said."""
+    """Who it is for: the user, or whoever an admin named."""
     has_volumes: _builtins.bool
     """Whether it mounts a volume or a path of its host. Unset if its shim does not tell."""
+    user: _builtins.str
+    """The user whose token made it, and who may change it. Empty if an admin made it."""
     @_builtins.property
     def accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The accelerators that it was given."""
@@ -70,6 +74,10 @@ class Container(_message.Message):
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
         """When it was made."""
+
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When it is stopped, as its user's longest hold ends. Unset is never."""
 
     def __init__(
         self,
@@ -88,10 +96,12 @@ class Container(_message.Message):
         owner: _builtins.str = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         has_volumes: _builtins.bool | None = ...,
+        user: _builtins.str = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_has_volumes", b"_has_volumes", "_health", b"_health", "create_time", b"create_time", "exit_code", b"exit_code", "has_volumes", b"has_volumes", "health", b"health"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_has_volumes", b"_has_volumes", "_health", b"_health", "create_time", b"create_time", "exit_code", b"exit_code", "expire_time", b"expire_time", "has_volumes", b"has_volumes", "health", b"health"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_has_volumes", b"_has_volumes", "_health", b"_health", "accelerator_ids", b"accelerator_ids", "create_time", b"create_time", "exit_code", b"exit_code", "has_volumes", b"has_volumes", "health", b"health", "id", b"id", "image", b"image", "instance", b"instance", "name", b"name", "owner", b"owner", "project", b"project", "replica", b"replica", "service", b"service", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_has_volumes", b"_has_volumes", "_health", b"_health", "accelerator_ids", b"accelerator_ids", "create_time", b"create_time", "exit_code", b"exit_code", "expire_time", b"expire_time", "has_volumes", b"has_volumes", "health", b"health", "id", b"id", "image", b"image", "instance", b"instance", "name", b"name", "owner", b"owner", "project", b"project", "replica", b"replica", "service", b"service", "state", b"state", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

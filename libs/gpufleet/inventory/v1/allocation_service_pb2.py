@@ -26,10 +26,11 @@ from google.api import annotations_pb2 as google_dot_api_dot_annotations__pb2
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 from gpufleet.common.v1 import allocation_pb2 as gpufleet_dot_common_dot_v1_dot_allocation__pb2
+from gpufleet.common.v1 import permission_pb2 as gpufleet_dot_common_dot_v1_dot_permission__pb2
 from gpufleet.inventory.v1 import project_service_pb2 as gpufleet_dot_inventory_dot_v1_dot_project__service__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.gpufleet/inventory/v1/allocation_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a#gpufleet/common/v1/allocation.proto\x1a+gpufleet/inventory/v1/project_service.proto\"?\n\x16ListAllocationsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"g\n\x17ListAllocationsResponse\x12\x33\n\x0b\x61llocations\x18\x01 \x03(\x0b\x32\x1e.gpufleet.common.v1.Allocation\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xde\x01\n\x0f\x41llocateRequest\x12+\n\x03gpu\x18\x01 \x01(\x0b\x32\x1e.gpufleet.common.v1.GpuRequest\x12\x10\n\x08instance\x18\x02 \x01(\t\x12\r\n\x05\x66leet\x18\x03 \x01(\t\x12\r\n\x05owner\x18\x04 \x01(\t\x12+\n\x08lifetime\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12-\n\x06origin\x18\x07 \x01(\x0b\x32\x1d.gpufleet.inventory.v1.Origin\"F\n\x10\x41llocateResponse\x12\x32\n\nallocation\x18\x01 \x01(\x0b\x32\x1e.gpufleet.common.v1.Allocation\"\x1c\n\x0eReleaseRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x11\n\x0fReleaseResponse\"n\n\x10SetCordonRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x63\x63\x65lerator_id\x18\x02 \x01(\t\x12\x10\n\x08\x63ordoned\x18\x03 \x01(\x08\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\"\x13\n\x11SetCordonResponse\"\xae\x01\n\tPlacement\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x37\n\x07request\x18\x02 \x01(\x0b\x32&.gpufleet.inventory.v1.AllocateRequest\x12\x13\n\x0binstance_id\x18\x03 \x01(\t\x12\x15\n\rallocation_id\x18\x04 \x01(\t\x12.\n\ntouch_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\xb5\x04\n\x11\x41llocationService\x12\x8c\x01\n\x0fListAllocations\x12-.gpufleet.inventory.v1.ListAllocationsRequest\x1a..gpufleet.inventory.v1.ListAllocationsResponse\"\x1a\x90\x02\x01\x82\xd3\xe4\x93\x02\x11\x12\x0f/v1/allocations\x12\x86\x01\n\x08\x41llocate\x12&.gpufleet.inventory.v1.AllocateRequest\x1a\'.gpufleet.inventory.v1.AllocateResponse\")\x90\x02\x02\x82\xd3\xe4\x93\x02 \"\x0f/v1/allocations:\x01*b\nallocation\x12y\n\x07Release\x12%.gpufleet.inventory.v1.ReleaseRequest\x1a&.gpufleet.inventory.v1.ReleaseResponse\"\x1f\x90\x02\x02\x82\xd3\xe4\x93\x02\x16*\x14/v1/allocations/{id}\x12\x8c\x01\n\tSetCordon\x12\'.gpufleet.inventory.v1.SetCordonRequest\x1a(.gpufleet.inventory.v1.SetCordonResponse\",\x90\x02\x02\x82\xd3\xe4\x93\x02#\"\x1e/v1/instances/{name}:setCordon:\x01*BT\n\x15gpufleet.inventory.v1B\x16\x41llocationServiceProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n.gpufleet/inventory/v1/allocation_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a#gpufleet/common/v1/allocation.proto\x1a#gpufleet/common/v1/permission.proto\x1a+gpufleet/inventory/v1/project_service.proto\"?\n\x16ListAllocationsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"g\n\x17ListAllocationsResponse\x12\x33\n\x0b\x61llocations\x18\x01 \x03(\x0b\x32\x1e.gpufleet.common.v1.Allocation\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xde\x01\n\x0f\x41llocateRequest\x12+\n\x03gpu\x18\x01 \x01(\x0b\x32\x1e.gpufleet.common.v1.GpuRequest\x12\x10\n\x08instance\x18\x02 \x01(\t\x12\r\n\x05\x66leet\x18\x03 \x01(\t\x12\r\n\x05owner\x18\x04 \x01(\t\x12+\n\x08lifetime\x18\x05 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12-\n\x06origin\x18\x07 \x01(\x0b\x32\x1d.gpufleet.inventory.v1.Origin\"F\n\x10\x41llocateResponse\x12\x32\n\nallocation\x18\x01 \x01(\x0b\x32\x1e.gpufleet.common.v1.Allocation\"\x1c\n\x0eReleaseRequest\x12\n\n\x02id\x18\x01 \x01(\t\"\x11\n\x0fReleaseResponse\"n\n\x10SetCordonRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x16\n\x0e\x61\x63\x63\x65lerator_id\x18\x02 \x01(\t\x12\x10\n\x08\x63ordoned\x18\x03 \x01(\x08\x12\x0e\n\x06reason\x18\x04 \x01(\t\x12\x12\n\nrequest_id\x18\x05 \x01(\t\"\x13\n\x11SetCordonResponse\"\xae\x01\n\tPlacement\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x37\n\x07request\x18\x02 \x01(\x0b\x32&.gpufleet.inventory.v1.AllocateRequest\x12\x13\n\x0binstance_id\x18\x03 \x01(\t\x12\x15\n\rallocation_id\x18\x04 \x01(\t\x12.\n\ntouch_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp2\xc5\x04\n\x11\x41llocationService\x12\x90\x01\n\x0fListAllocations\x12-.gpufleet.inventory.v1.ListAllocationsRequest\x1a..gpufleet.inventory.v1.ListAllocationsResponse\"\x1e\x90\x02\x01\x98\x84\x1c\x01\x82\xd3\xe4\x93\x02\x11\x12\x0f/v1/allocations\x12\x8a\x01\n\x08\x41llocate\x12&.gpufleet.inventory.v1.AllocateRequest\x1a\'.gpufleet.inventory.v1.AllocateResponse\"-\x90\x02\x02\x98\x84\x1c\x02\x82\xd3\xe4\x93\x02 \"\x0f/v1/allocations:\x01*b\nallocation\x12}\n\x07Release\x12%.gpufleet.inventory.v1.ReleaseRequest\x1a&.gpufleet.inventory.v1.ReleaseResponse\"#\x90\x02\x02\x98\x84\x1c\x02\x82\xd3\xe4\x93\x02\x16*\x14/v1/allocations/{id}\x12\x90\x01\n\tSetCordon\x12\'.gpufleet.inventory.v1.SetCordonRequest\x1a(.gpufleet.inventory.v1.SetCordonResponse\"0\x90\x02\x02\x98\x84\x1c\x04\x82\xd3\xe4\x93\x02#\"\x1e/v1/instances/{name}:setCordon:\x01*BT\n\x15gpufleet.inventory.v1B\x16\x41llocationServiceProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,31 +39,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\025gpufleet.inventory.v1B\026AllocationServiceProtoP\001Z!gpufleet/inventory/v1;inventoryv1'
   _globals['_ALLOCATIONSERVICE'].methods_by_name['ListAllocations']._loaded_options = None
-  _globals['_ALLOCATIONSERVICE'].methods_by_name['ListAllocations']._serialized_options = b'\220\002\001\202\323\344\223\002\021\022\017/v1/allocations'
+  _globals['_ALLOCATIONSERVICE'].methods_by_name['ListAllocations']._serialized_options = b'\220\002\001\230\204\034\001\202\323\344\223\002\021\022\017/v1/allocations'
   _globals['_ALLOCATIONSERVICE'].methods_by_name['Allocate']._loaded_options = None
-  _globals['_ALLOCATIONSERVICE'].methods_by_name['Allocate']._serialized_options = b'\220\002\002\202\323\344\223\002 \"\017/v1/allocations:\001*b\nallocation'
+  _globals['_ALLOCATIONSERVICE'].methods_by_name['Allocate']._serialized_options = b'\220\002\002\230\204\034\002\202\323\344\223\002 \"\017/v1/allocations:\001*b\nallocation'
   _globals['_ALLOCATIONSERVICE'].methods_by_name['Release']._loaded_options = None
-  _globals['_ALLOCATIONSERVICE'].methods_by_name['Release']._serialized_options = b'\220\002\002\202\323\344\223\002\026*\024/v1/allocations/{id}'
+  _globals['_ALLOCATIONSERVICE'].methods_by_name['Release']._serialized_options = b'\220\002\002\230\204\034\002\202\323\344\223\002\026*\024/v1/allocations/{id}'
   _globals['_ALLOCATIONSERVICE'].methods_by_name['SetCordon']._loaded_options = None
-  _globals['_ALLOCATIONSERVICE'].methods_by_name['SetCordon']._serialized_options = b'\220\002\002\202\323\344\223\002#\"\036/v1/instances/{name}:setCordon:\001*'
-  _globals['_LISTALLOCATIONSREQUEST']._serialized_start=250
-  _globals['_LISTALLOCATIONSREQUEST']._serialized_end=313
-  _globals['_LISTALLOCATIONSRESPONSE']._serialized_start=315
-  _globals['_LISTALLOCATIONSRESPONSE']._serialized_end=418
-  _globals['_ALLOCATEREQUEST']._serialized_start=421
-  _globals['_ALLOCATEREQUEST']._serialized_end=643
-  _globals['_ALLOCATERESPONSE']._serialized_start=645
-  _globals['_ALLOCATERESPONSE']._serialized_end=715
-  _globals['_RELEASEREQUEST']._serialized_start=717
-  _globals['_RELEASEREQUEST']._serialized_end=745
-  _globals['_RELEASERESPONSE']._serialized_start=747
-  _globals['_RELEASERESPONSE']._serialized_end=764
-  _globals['_SETCORDONREQUEST']._serialized_start=766
-  _globals['_SETCORDONREQUEST']._serialized_end=876
-  _globals['_SETCORDONRESPONSE']._serialized_start=878
-  _globals['_SETCORDONRESPONSE']._serialized_end=897
-  _globals['_PLACEMENT']._serialized_start=900
-  _globals['_PLACEMENT']._serialized_end=1074
-  _globals['_ALLOCATIONSERVICE']._serialized_start=1077
-  _globals['_ALLOCATIONSERVICE']._serialized_end=1642
+  _globals['_ALLOCATIONSERVICE'].methods_by_name['SetCordon']._serialized_options = b'\220\002\002\230\204\034\004\202\323\344\223\002#\"\036/v1/instances/{name}:setCordon:\001*'
+  _globals['_LISTALLOCATIONSREQUEST']._serialized_start=287
+  _globals['_LISTALLOCATIONSREQUEST']._serialized_end=350
+  _globals['_LISTALLOCATIONSRESPONSE']._serialized_start=352
+  _globals['_LISTALLOCATIONSRESPONSE']._serialized_end=455
+  _globals['_ALLOCATEREQUEST']._serialized_start=458
+  _globals['_ALLOCATEREQUEST']._serialized_end=680
+  _globals['_ALLOCATERESPONSE']._serialized_start=682
+  _globals['_ALLOCATERESPONSE']._serialized_end=752
+  _globals['_RELEASEREQUEST']._serialized_start=754
+  _globals['_RELEASEREQUEST']._serialized_end=782
+  _globals['_RELEASERESPONSE']._serialized_start=784
+  _globals['_RELEASERESPONSE']._serialized_end=801
+  _globals['_SETCORDONREQUEST']._serialized_start=803
+  _globals['_SETCORDONREQUEST']._serialized_end=913
+  _globals['_SETCORDONRESPONSE']._serialized_start=915
+  _globals['_SETCORDONRESPONSE']._serialized_end=934
+  _globals['_PLACEMENT']._serialized_start=937
+  _globals['_PLACEMENT']._serialized_end=1111
+  _globals['_ALLOCATIONSERVICE']._serialized_start=1114
+  _globals['_ALLOCATIONSERVICE']._serialized_end=1695
 # @@protoc_insertion_point(module_scope)

@@ -94,7 +94,7 @@ class AllocateRequest(_message.Message):
     fleet: _builtins.str
     """Only this fleet."""
     owner: _builtins.str
-    """Who it is for. Up to 128 characters."""
+    """Who it is for, in up to 128 characters. A user's work is always theirs, whatever this says."""
     request_id: _builtins.str
     """Makes a retry safe: the same request with the same id gives the same allocation."""
     @_builtins.property
@@ -103,7 +103,7 @@ class AllocateRequest(_message.Message):
 
     @_builtins.property
     def lifetime(self) -> _duration_pb2.Duration:
-        """How long it lasts. Unset is until it is released."""
+        """How long it lasts. Unset is until it is released, or for a user's longest hold."""
 
     @_builtins.property
     def origin(self) -> _project_service_pb2.Origin:

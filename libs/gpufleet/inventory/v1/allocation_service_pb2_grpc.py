@@ -69,10 +69,10 @@ class AllocationServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Allocate(self, request, context):
-        """Reserves all that is asked or nothing. RESOURCE_EXHAUSTED says that too little is idle, unless
-        it has the trailer `retry-after`, which marks a limit on requests. After UNAVAILABLE or
-        DEADLINE_EXCEEDED it may have been made: repeat the request with the same id. If the caller
-        hangs up before a shim was asked, nothing is made.
+        """Reserves all that is asked or nothing. RESOURCE_EXHAUSTED says that too little is idle or that a user
+        is at their limit, unless it has the trailer `retry-after`, which marks a limit on requests. After
+        UNAVAILABLE or DEADLINE_EXCEEDED it may have been made: repeat the request with the same id. If the
+        caller hangs up before a shim was asked, nothing is made.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -36,10 +36,10 @@ class AllocationServiceStub:
     ListAllocations: _grpc.UnaryUnaryMultiCallable[_allocation_service_pb2.ListAllocationsRequest, _allocation_service_pb2.ListAllocationsResponse]
     """Lists allocations as the shims last reported them, in order of instance name."""
     Allocate: _grpc.UnaryUnaryMultiCallable[_allocation_service_pb2.AllocateRequest, _allocation_service_pb2.AllocateResponse]
-    """Reserves all that is asked or nothing. RESOURCE_EXHAUSTED says that too little is idle, unless
-    it has the trailer `retry-after`, which marks a limit on requests. After UNAVAILABLE or
-    DEADLINE_EXCEEDED it may have been made: repeat the request with the same id. If the caller
-    hangs up before a shim was asked, nothing is made.
+    """Reserves all that is asked or nothing. RESOURCE_EXHAUSTED says that too little is idle or that a user
+    is at their limit, unless it has the trailer `retry-after`, which marks a limit on requests. After
+    UNAVAILABLE or DEADLINE_EXCEEDED it may have been made: repeat the request with the same id. If the
+    caller hangs up before a shim was asked, nothing is made.
     """
     Release: _grpc.UnaryUnaryMultiCallable[_allocation_service_pb2.ReleaseRequest, _allocation_service_pb2.ReleaseResponse]
     """Gives an allocation back, on every host that has it. It is safe to repeat."""
@@ -54,10 +54,10 @@ class AllocationServiceAsyncStub(AllocationServiceStub):
     ListAllocations: _aio.UnaryUnaryMultiCallable[_allocation_service_pb2.ListAllocationsRequest, _allocation_service_pb2.ListAllocationsResponse]  # type: ignore[assignment]
     """Lists allocations as the shims last reported them, in order of instance name."""
     Allocate: _aio.UnaryUnaryMultiCallable[_allocation_service_pb2.AllocateRequest, _allocation_service_pb2.AllocateResponse]  # type: ignore[assignment]
-    """Reserves all that is asked or nothing. RESOURCE_EXHAUSTED says that too little is idle, unless
-    it has the trailer `retry-after`, which marks a limit on requests. After UNAVAILABLE or
-    DEADLINE_EXCEEDED it may have been made: repeat the request with the same id. If the caller
-    hangs up before a shim was asked, nothing is made.
+    """Reserves all that is asked or nothing. RESOURCE_EXHAUSTED says that too little is idle or that a user
+    is at their limit, unless it has the trailer `retry-after`, which marks a limit on requests. After
+    UNAVAILABLE or DEADLINE_EXCEEDED it may have been made: repeat the request with the same id. If the
+    caller hangs up before a shim was asked, nothing is made.
     """
     Release: _aio.UnaryUnaryMultiCallable[_allocation_service_pb2.ReleaseRequest, _allocation_service_pb2.ReleaseResponse]  # type: ignore[assignment]
     """Gives an allocation back, on every host that has it. It is safe to repeat."""
@@ -81,10 +81,10 @@ class AllocationServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _allocation_service_pb2.AllocateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_allocation_service_pb2.AllocateResponse, _abc.Awaitable[_allocation_service_pb2.AllocateResponse]]:
-        """Reserves all that is asked or nothing. RESOURCE_EXHAUSTED says that too little is idle, unless
-        it has the trailer `retry-after`, which marks a limit on requests. After UNAVAILABLE or
-        DEADLINE_EXCEEDED it may have been made: repeat the request with the same id. If the caller
-        hangs up before a shim was asked, nothing is made.
+        """Reserves all that is asked or nothing. RESOURCE_EXHAUSTED says that too little is idle or that a user
+        is at their limit, unless it has the trailer `retry-after`, which marks a limit on requests. After
+        UNAVAILABLE or DEADLINE_EXCEEDED it may have been made: repeat the request with the same id. If the
+        caller hangs up before a shim was asked, nothing is made.
         """
 
     @_abc_1.abstractmethod

@@ -84,12 +84,14 @@ class Assignment(_message.Message):
     DESIRED_STATE_FIELD_NUMBER: _builtins.int
     OBSERVED_STATE_FIELD_NUMBER: _builtins.int
     INVENTORY_ID_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    TOKEN_NAME_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique. For an allocation, it is the allocation's id."""
     instance_id: _builtins.str
     """The host."""
     owner: _builtins.str
-    """Who it is for, as the caller said."""
+    """Who it is for: the user, or whoever an admin named."""
     project: _builtins.str
     """The project that it is part of. Empty for an allocation."""
     desired_state: Global___DesiredState.ValueType
@@ -98,6 +100,10 @@ class Assignment(_message.Message):
     """What is known of it."""
     inventory_id: _builtins.str
     """The inventory process that delivers it."""
+    user: _builtins.str
+    """The user who asked for it. Empty for an admin."""
+    token_name: _builtins.str
+    """The name of the token that asked for it."""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The project's replicas that the host is to have, each written `SERVICE/NUMBER`."""
@@ -118,10 +124,12 @@ class Assignment(_message.Message):
         desired_state: Global___DesiredState.ValueType = ...,
         observed_state: Global___ObservedState.ValueType = ...,
         inventory_id: _builtins.str = ...,
+        user: _builtins.str = ...,
+        token_name: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "desired_state", b"desired_state", "instance_id", b"instance_id", "inventory_id", b"inventory_id", "name", b"name", "observed_state", b"observed_state", "owner", b"owner", "project", b"project", "replicas", b"replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "desired_state", b"desired_state", "instance_id", b"instance_id", "inventory_id", b"inventory_id", "name", b"name", "observed_state", b"observed_state", "owner", b"owner", "project", b"project", "replicas", b"replicas", "token_name", b"token_name", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

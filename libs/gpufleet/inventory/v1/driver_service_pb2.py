@@ -23,11 +23,12 @@ _sym_db = _symbol_database.Default()
 
 
 from google.api import annotations_pb2 as google_dot_api_dot_annotations__pb2
+from gpufleet.common.v1 import permission_pb2 as gpufleet_dot_common_dot_v1_dot_permission__pb2
 from gpufleet.common.v1 import problem_pb2 as gpufleet_dot_common_dot_v1_dot_problem__pb2
 from gpufleet.common.v1 import project_pb2 as gpufleet_dot_common_dot_v1_dot_project__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*gpufleet/inventory/v1/driver_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a gpufleet/common/v1/problem.proto\x1a gpufleet/common/v1/project.proto\"\x8e\x02\n\x0b\x44riverGroup\x12\r\n\x05\x66leet\x18\x01 \x01(\t\x12\x0e\n\x06vendor\x18\x02 \x01(\t\x12\x12\n\x05model\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x07version\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x19\n\x0c\x63uda_version\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x12\n\nhost_count\x18\x06 \x01(\r\x12\r\n\x05hosts\x18\x07 \x03(\t\x12\x36\n\x08\x66indings\x18\x08 \x03(\x0b\x32$.gpufleet.inventory.v1.DriverFinding\x12\x19\n\x11\x61\x63\x63\x65lerator_count\x18\t \x01(\rB\x08\n\x06_modelB\n\n\x08_versionB\x0f\n\r_cuda_version\"\x81\x01\n\rDriverFinding\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12.\n\x08severity\x18\x02 \x01(\x0e\x32\x1c.gpufleet.common.v1.Severity\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x12\n\nhost_count\x18\x04 \x01(\r\x12\r\n\x05hosts\x18\x05 \x03(\t\"\xd2\x01\n\x08\x46itGroup\x12\'\n\x03\x66it\x18\x01 \x01(\x0e\x32\x1a.gpufleet.inventory.v1.Fit\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x19\n\x0cleast_driver\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x07version\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x12\n\x05model\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x12\n\nhost_count\x18\x06 \x01(\r\x12\r\n\x05hosts\x18\x07 \x03(\tB\x0f\n\r_least_driverB\n\n\x08_versionB\x08\n\x06_model\"_\n\x12ListDriversRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05\x66leet\x18\x03 \x01(\t\x12\x13\n\x0bsample_size\x18\x04 \x01(\r\"b\n\x13ListDriversResponse\x12\x32\n\x06groups\x18\x01 \x03(\x0b\x32\".gpufleet.inventory.v1.DriverGroup\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"D\n\x10\x43heckCudaRequest\x12\x0c\n\x04\x63uda\x18\x01 \x01(\t\x12\r\n\x05\x66leet\x18\x02 \x01(\t\x12\x13\n\x0bsample_size\x18\x03 \x01(\r\"D\n\x11\x43heckCudaResponse\x12/\n\x06groups\x18\x01 \x03(\x0b\x32\x1f.gpufleet.inventory.v1.FitGroup\"\x91\x01\n\x11\x43heckImageRequest\x12\r\n\x05image\x18\x01 \x01(\t\x12\r\n\x05\x66leet\x18\x02 \x01(\t\x12\x13\n\x0bsample_size\x18\x03 \x01(\r\x12\x0c\n\x04pull\x18\x04 \x01(\x08\x12;\n\x0b\x63redentials\x18\x05 \x03(\x0b\x32&.gpufleet.common.v1.RegistryCredential\"m\n\x12\x43heckImageResponse\x12/\n\x06groups\x18\x01 \x03(\x0b\x32\x1f.gpufleet.inventory.v1.FitGroup\x12\x10\n\x08instance\x18\x02 \x01(\t\x12\x14\n\x0crequirements\x18\x03 \x03(\t*q\n\x03\x46it\x12\x13\n\x0f\x46IT_UNSPECIFIED\x10\x00\x12\x0c\n\x08\x46IT_RUNS\x10\x01\x12\x15\n\x11\x46IT_MINOR_VERSION\x10\x02\x12\x0f\n\x0b\x46IT_FORWARD\x10\x03\x12\x0e\n\nFIT_CANNOT\x10\x04\x12\x0f\n\x0b\x46IT_UNKNOWN\x10\x05\x32\x9a\x03\n\rDriverService\x12|\n\x0bListDrivers\x12).gpufleet.inventory.v1.ListDriversRequest\x1a*.gpufleet.inventory.v1.ListDriversResponse\"\x16\x90\x02\x01\x82\xd3\xe4\x93\x02\r\x12\x0b/v1/drivers\x12\x80\x01\n\tCheckCuda\x12\'.gpufleet.inventory.v1.CheckCudaRequest\x1a(.gpufleet.inventory.v1.CheckCudaResponse\" \x90\x02\x01\x82\xd3\xe4\x93\x02\x17\x12\x15/v1/drivers:checkCuda\x12\x87\x01\n\nCheckImage\x12(.gpufleet.inventory.v1.CheckImageRequest\x1a).gpufleet.inventory.v1.CheckImageResponse\"$\x90\x02\x02\x82\xd3\xe4\x93\x02\x1b\"\x16/v1/drivers:checkImage:\x01*BP\n\x15gpufleet.inventory.v1B\x12\x44riverServiceProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*gpufleet/inventory/v1/driver_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a#gpufleet/common/v1/permission.proto\x1a gpufleet/common/v1/problem.proto\x1a gpufleet/common/v1/project.proto\"\x8e\x02\n\x0b\x44riverGroup\x12\r\n\x05\x66leet\x18\x01 \x01(\t\x12\x0e\n\x06vendor\x18\x02 \x01(\t\x12\x12\n\x05model\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x07version\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x19\n\x0c\x63uda_version\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x12\n\nhost_count\x18\x06 \x01(\r\x12\r\n\x05hosts\x18\x07 \x03(\t\x12\x36\n\x08\x66indings\x18\x08 \x03(\x0b\x32$.gpufleet.inventory.v1.DriverFinding\x12\x19\n\x11\x61\x63\x63\x65lerator_count\x18\t \x01(\rB\x08\n\x06_modelB\n\n\x08_versionB\x0f\n\r_cuda_version\"\x81\x01\n\rDriverFinding\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12.\n\x08severity\x18\x02 \x01(\x0e\x32\x1c.gpufleet.common.v1.Severity\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x12\n\nhost_count\x18\x04 \x01(\r\x12\r\n\x05hosts\x18\x05 \x03(\t\"\xd2\x01\n\x08\x46itGroup\x12\'\n\x03\x66it\x18\x01 \x01(\x0e\x32\x1a.gpufleet.inventory.v1.Fit\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x19\n\x0cleast_driver\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x14\n\x07version\x18\x04 \x01(\tH\x01\x88\x01\x01\x12\x12\n\x05model\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x12\n\nhost_count\x18\x06 \x01(\r\x12\r\n\x05hosts\x18\x07 \x03(\tB\x0f\n\r_least_driverB\n\n\x08_versionB\x08\n\x06_model\"_\n\x12ListDriversRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\r\n\x05\x66leet\x18\x03 \x01(\t\x12\x13\n\x0bsample_size\x18\x04 \x01(\r\"b\n\x13ListDriversResponse\x12\x32\n\x06groups\x18\x01 \x03(\x0b\x32\".gpufleet.inventory.v1.DriverGroup\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"D\n\x10\x43heckCudaRequest\x12\x0c\n\x04\x63uda\x18\x01 \x01(\t\x12\r\n\x05\x66leet\x18\x02 \x01(\t\x12\x13\n\x0bsample_size\x18\x03 \x01(\r\"D\n\x11\x43heckCudaResponse\x12/\n\x06groups\x18\x01 \x03(\x0b\x32\x1f.gpufleet.inventory.v1.FitGroup\"\x91\x01\n\x11\x43heckImageRequest\x12\r\n\x05image\x18\x01 \x01(\t\x12\r\n\x05\x66leet\x18\x02 \x01(\t\x12\x13\n\x0bsample_size\x18\x03 \x01(\r\x12\x0c\n\x04pull\x18\x04 \x01(\x08\x12;\n\x0b\x63redentials\x18\x05 \x03(\x0b\x32&.gpufleet.common.v1.RegistryCredential\"m\n\x12\x43heckImageResponse\x12/\n\x06groups\x18\x01 \x03(\x0b\x32\x1f.gpufleet.inventory.v1.FitGroup\x12\x10\n\x08instance\x18\x02 \x01(\t\x12\x14\n\x0crequirements\x18\x03 \x03(\t*q\n\x03\x46it\x12\x13\n\x0f\x46IT_UNSPECIFIED\x10\x00\x12\x0c\n\x08\x46IT_RUNS\x10\x01\x12\x15\n\x11\x46IT_MINOR_VERSION\x10\x02\x12\x0f\n\x0b\x46IT_FORWARD\x10\x03\x12\x0e\n\nFIT_CANNOT\x10\x04\x12\x0f\n\x0b\x46IT_UNKNOWN\x10\x05\x32\xa7\x03\n\rDriverService\x12\x80\x01\n\x0bListDrivers\x12).gpufleet.inventory.v1.ListDriversRequest\x1a*.gpufleet.inventory.v1.ListDriversResponse\"\x1a\x90\x02\x01\x98\x84\x1c\x01\x82\xd3\xe4\x93\x02\r\x12\x0b/v1/drivers\x12\x84\x01\n\tCheckCuda\x12\'.gpufleet.inventory.v1.CheckCudaRequest\x1a(.gpufleet.inventory.v1.CheckCudaResponse\"$\x90\x02\x01\x98\x84\x1c\x01\x82\xd3\xe4\x93\x02\x17\x12\x15/v1/drivers:checkCuda\x12\x8b\x01\n\nCheckImage\x12(.gpufleet.inventory.v1.CheckImageRequest\x1a).gpufleet.inventory.v1.CheckImageResponse\"(\x90\x02\x02\x98\x84\x1c\x04\x82\xd3\xe4\x93\x02\x1b\"\x16/v1/drivers:checkImage:\x01*BP\n\x15gpufleet.inventory.v1B\x12\x44riverServiceProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,31 +37,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\025gpufleet.inventory.v1B\022DriverServiceProtoP\001Z!gpufleet/inventory/v1;inventoryv1'
   _globals['_DRIVERSERVICE'].methods_by_name['ListDrivers']._loaded_options = None
-  _globals['_DRIVERSERVICE'].methods_by_name['ListDrivers']._serialized_options = b'\220\002\001\202\323\344\223\002\r\022\013/v1/drivers'
+  _globals['_DRIVERSERVICE'].methods_by_name['ListDrivers']._serialized_options = b'\220\002\001\230\204\034\001\202\323\344\223\002\r\022\013/v1/drivers'
   _globals['_DRIVERSERVICE'].methods_by_name['CheckCuda']._loaded_options = None
-  _globals['_DRIVERSERVICE'].methods_by_name['CheckCuda']._serialized_options = b'\220\002\001\202\323\344\223\002\027\022\025/v1/drivers:checkCuda'
+  _globals['_DRIVERSERVICE'].methods_by_name['CheckCuda']._serialized_options = b'\220\002\001\230\204\034\001\202\323\344\223\002\027\022\025/v1/drivers:checkCuda'
   _globals['_DRIVERSERVICE'].methods_by_name['CheckImage']._loaded_options = None
-  _globals['_DRIVERSERVICE'].methods_by_name['CheckImage']._serialized_options = b'\220\002\002\202\323\344\223\002\033\"\026/v1/drivers:checkImage:\001*'
-  _globals['_FIT']._serialized_start=1381
-  _globals['_FIT']._serialized_end=1494
-  _globals['_DRIVERGROUP']._serialized_start=168
-  _globals['_DRIVERGROUP']._serialized_end=438
-  _globals['_DRIVERFINDING']._serialized_start=441
-  _globals['_DRIVERFINDING']._serialized_end=570
-  _globals['_FITGROUP']._serialized_start=573
-  _globals['_FITGROUP']._serialized_end=783
-  _globals['_LISTDRIVERSREQUEST']._serialized_start=785
-  _globals['_LISTDRIVERSREQUEST']._serialized_end=880
-  _globals['_LISTDRIVERSRESPONSE']._serialized_start=882
-  _globals['_LISTDRIVERSRESPONSE']._serialized_end=980
-  _globals['_CHECKCUDAREQUEST']._serialized_start=982
-  _globals['_CHECKCUDAREQUEST']._serialized_end=1050
-  _globals['_CHECKCUDARESPONSE']._serialized_start=1052
-  _globals['_CHECKCUDARESPONSE']._serialized_end=1120
-  _globals['_CHECKIMAGEREQUEST']._serialized_start=1123
-  _globals['_CHECKIMAGEREQUEST']._serialized_end=1268
-  _globals['_CHECKIMAGERESPONSE']._serialized_start=1270
-  _globals['_CHECKIMAGERESPONSE']._serialized_end=1379
-  _globals['_DRIVERSERVICE']._serialized_start=1497
-  _globals['_DRIVERSERVICE']._serialized_end=1907
+  _globals['_DRIVERSERVICE'].methods_by_name['CheckImage']._serialized_options = b'\220\002\002\230\204\034\004\202\323\344\223\002\033\"\026/v1/drivers:checkImage:\001*'
+  _globals['_FIT']._serialized_start=1418
+  _globals['_FIT']._serialized_end=1531
+  _globals['_DRIVERGROUP']._serialized_start=205
+  _globals['_DRIVERGROUP']._serialized_end=475
+  _globals['_DRIVERFINDING']._serialized_start=478
+  _globals['_DRIVERFINDING']._serialized_end=607
+  _globals['_FITGROUP']._serialized_start=610
+  _globals['_FITGROUP']._serialized_end=820
+  _globals['_LISTDRIVERSREQUEST']._serialized_start=822
+  _globals['_LISTDRIVERSREQUEST']._serialized_end=917
+  _globals['_LISTDRIVERSRESPONSE']._serialized_start=919
+  _globals['_LISTDRIVERSRESPONSE']._serialized_end=1017
+  _globals['_CHECKCUDAREQUEST']._serialized_start=1019
+  _globals['_CHECKCUDAREQUEST']._serialized_end=1087
+  _globals['_CHECKCUDARESPONSE']._serialized_start=1089
+  _globals['_CHECKCUDARESPONSE']._serialized_end=1157
+  _globals['_CHECKIMAGEREQUEST']._serialized_start=1160
+  _globals['_CHECKIMAGEREQUEST']._serialized_end=1305
+  _globals['_CHECKIMAGERESPONSE']._serialized_start=1307
+  _globals['_CHECKIMAGERESPONSE']._serialized_end=1416
+  _globals['_DRIVERSERVICE']._serialized_start=1534
+  _globals['_DRIVERSERVICE']._serialized_end=1957
 # @@protoc_insertion_point(module_scope)

@@ -121,19 +121,25 @@ class Actor(_message.Message):
 
     OWNER_FIELD_NUMBER: _builtins.int
     TOKEN_NAME_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
-    """Who the accelerators are or were held for, as the caller said."""
+    """Who the accelerators are or were held for."""
     token_name: _builtins.str
-    """The name of the token that made the request. Empty if it did not pass through the inventory."""
+    """The name of the token that made the request. Empty if it did not pass through the inventory, or
+    the host's shim is too old to tell.
+    """
+    user: _builtins.str
+    """The user whose token that is. Empty for an admin's."""
     def __init__(
         self,
         *,
         owner: _builtins.str = ...,
         token_name: _builtins.str = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner", "token_name", b"token_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["owner", b"owner", "token_name", b"token_name", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

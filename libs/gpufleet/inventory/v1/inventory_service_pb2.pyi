@@ -481,19 +481,33 @@ class GetPublicKeysResponse(_message.Message):
 
     AUTHORITY_CERTIFICATE_FIELD_NUMBER: _builtins.int
     TUNNEL_KEY_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    TLS_FIELD_NUMBER: _builtins.int
+    OWN_CERTIFICATE_FIELD_NUMBER: _builtins.int
     authority_certificate: _builtins.str
     """The certificate of the inventory's own authority, in PEM."""
     tunnel_key: _builtins.str
     """The key with which the inventory opens SSH tunnels, as `type base64`."""
+    address: _builtins.str
+    """Where the inventory expects other machines to find it, as `host:port`. It is a loopback address or a
+    socket if it listens on no other.
+    """
+    tls: _builtins.bool
+    """It serves TLS there."""
+    own_certificate: _builtins.bool
+    """That is with a certificate that it was given, and not one from its authority."""
     def __init__(
         self,
         *,
         authority_certificate: _builtins.str = ...,
         tunnel_key: _builtins.str = ...,
+        address: _builtins.str = ...,
+        tls: _builtins.bool = ...,
+        own_certificate: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["authority_certificate", b"authority_certificate", "tunnel_key", b"tunnel_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "authority_certificate", b"authority_certificate", "own_certificate", b"own_certificate", "tls", b"tls", "tunnel_key", b"tunnel_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -23,10 +23,11 @@ _sym_db = _symbol_database.Default()
 
 
 from google.api import annotations_pb2 as google_dot_api_dot_annotations__pb2
+from gpufleet.common.v1 import permission_pb2 as gpufleet_dot_common_dot_v1_dot_permission__pb2
 from gpufleet.common.v1 import readings_pb2 as gpufleet_dot_common_dot_v1_dot_readings__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+gpufleet/inventory/v1/metrics_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a!gpufleet/common/v1/readings.proto\"*\n\x1aGetInstanceReadingsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"M\n\x1bGetInstanceReadingsResponse\x12.\n\x08readings\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.Readings\"\x13\n\x11GetMetricsRequest\"\x98\x01\n\x12GetMetricsResponse\x12,\n\x06gauges\x18\x01 \x03(\x0b\x32\x1c.gpufleet.inventory.v1.Gauge\x12\x35\n\x08requests\x18\x02 \x03(\x0b\x32#.gpufleet.inventory.v1.RequestCount\x12\x1d\n\x15\x62ucket_bounds_seconds\x18\x03 \x03(\x01\"n\n\x05Gauge\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x13\n\x0blabel_names\x18\x03 \x03(\t\x12-\n\x06series\x18\x04 \x03(\x0b\x32\x1d.gpufleet.inventory.v1.Series\"-\n\x06Series\x12\x14\n\x0clabel_values\x18\x01 \x03(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\"Z\n\x0cRequestCount\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\x12\x15\n\rbucket_counts\x18\x03 \x03(\x04\x12\x15\n\rtotal_seconds\x18\x04 \x01(\x01\x32\xbe\x02\n\x0eMetricsService\x12\xb0\x01\n\x13GetInstanceReadings\x12\x31.gpufleet.inventory.v1.GetInstanceReadingsRequest\x1a\x32.gpufleet.inventory.v1.GetInstanceReadingsResponse\"2\x90\x02\x01\x82\xd3\xe4\x93\x02)\x12\x1d/v1/instances/{name}/readingsb\x08readings\x12y\n\nGetMetrics\x12(.gpufleet.inventory.v1.GetMetricsRequest\x1a).gpufleet.inventory.v1.GetMetricsResponse\"\x16\x90\x02\x01\x82\xd3\xe4\x93\x02\r\x12\x0b/v1/metricsBQ\n\x15gpufleet.inventory.v1B\x13MetricsServiceProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+gpufleet/inventory/v1/metrics_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a#gpufleet/common/v1/permission.proto\x1a!gpufleet/common/v1/readings.proto\"*\n\x1aGetInstanceReadingsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"M\n\x1bGetInstanceReadingsResponse\x12.\n\x08readings\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.Readings\"\x13\n\x11GetMetricsRequest\"\x98\x01\n\x12GetMetricsResponse\x12,\n\x06gauges\x18\x01 \x03(\x0b\x32\x1c.gpufleet.inventory.v1.Gauge\x12\x35\n\x08requests\x18\x02 \x03(\x0b\x32#.gpufleet.inventory.v1.RequestCount\x12\x1d\n\x15\x62ucket_bounds_seconds\x18\x03 \x03(\x01\"n\n\x05Gauge\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x13\n\x0blabel_names\x18\x03 \x03(\t\x12-\n\x06series\x18\x04 \x03(\x0b\x32\x1d.gpufleet.inventory.v1.Series\"-\n\x06Series\x12\x14\n\x0clabel_values\x18\x01 \x03(\t\x12\r\n\x05\x63ount\x18\x02 \x01(\x04\"Z\n\x0cRequestCount\x12\x0e\n\x06method\x18\x01 \x01(\t\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\x12\x15\n\rbucket_counts\x18\x03 \x03(\x04\x12\x15\n\rtotal_seconds\x18\x04 \x01(\x01\x32\xc6\x02\n\x0eMetricsService\x12\xb4\x01\n\x13GetInstanceReadings\x12\x31.gpufleet.inventory.v1.GetInstanceReadingsRequest\x1a\x32.gpufleet.inventory.v1.GetInstanceReadingsResponse\"6\x90\x02\x01\x98\x84\x1c\x01\x82\xd3\xe4\x93\x02)\x12\x1d/v1/instances/{name}/readingsb\x08readings\x12}\n\nGetMetrics\x12(.gpufleet.inventory.v1.GetMetricsRequest\x1a).gpufleet.inventory.v1.GetMetricsResponse\"\x1a\x90\x02\x01\x98\x84\x1c\x01\x82\xd3\xe4\x93\x02\r\x12\x0b/v1/metricsBQ\n\x15gpufleet.inventory.v1B\x13MetricsServiceProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,23 +36,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\025gpufleet.inventory.v1B\023MetricsServiceProtoP\001Z!gpufleet/inventory/v1;inventoryv1'
   _globals['_METRICSSERVICE'].methods_by_name['GetInstanceReadings']._loaded_options = None
-  _globals['_METRICSSERVICE'].methods_by_name['GetInstanceReadings']._serialized_options = b'\220\002\001\202\323\344\223\002)\022\035/v1/instances/{name}/readingsb\010readings'
+  _globals['_METRICSSERVICE'].methods_by_name['GetInstanceReadings']._serialized_options = b'\220\002\001\230\204\034\001\202\323\344\223\002)\022\035/v1/instances/{name}/readingsb\010readings'
   _globals['_METRICSSERVICE'].methods_by_name['GetMetrics']._loaded_options = None
-  _globals['_METRICSSERVICE'].methods_by_name['GetMetrics']._serialized_options = b'\220\002\001\202\323\344\223\002\r\022\013/v1/metrics'
-  _globals['_GETINSTANCEREADINGSREQUEST']._serialized_start=135
-  _globals['_GETINSTANCEREADINGSREQUEST']._serialized_end=177
-  _globals['_GETINSTANCEREADINGSRESPONSE']._serialized_start=179
-  _globals['_GETINSTANCEREADINGSRESPONSE']._serialized_end=256
-  _globals['_GETMETRICSREQUEST']._serialized_start=258
-  _globals['_GETMETRICSREQUEST']._serialized_end=277
-  _globals['_GETMETRICSRESPONSE']._serialized_start=280
-  _globals['_GETMETRICSRESPONSE']._serialized_end=432
-  _globals['_GAUGE']._serialized_start=434
-  _globals['_GAUGE']._serialized_end=544
-  _globals['_SERIES']._serialized_start=546
-  _globals['_SERIES']._serialized_end=591
-  _globals['_REQUESTCOUNT']._serialized_start=593
-  _globals['_REQUESTCOUNT']._serialized_end=683
-  _globals['_METRICSSERVICE']._serialized_start=686
-  _globals['_METRICSSERVICE']._serialized_end=1004
+  _globals['_METRICSSERVICE'].methods_by_name['GetMetrics']._serialized_options = b'\220\002\001\230\204\034\001\202\323\344\223\002\r\022\013/v1/metrics'
+  _globals['_GETINSTANCEREADINGSREQUEST']._serialized_start=172
+  _globals['_GETINSTANCEREADINGSREQUEST']._serialized_end=214
+  _globals['_GETINSTANCEREADINGSRESPONSE']._serialized_start=216
+  _globals['_GETINSTANCEREADINGSRESPONSE']._serialized_end=293
+  _globals['_GETMETRICSREQUEST']._serialized_start=295
+  _globals['_GETMETRICSREQUEST']._serialized_end=314
+  _globals['_GETMETRICSRESPONSE']._serialized_start=317
+  _globals['_GETMETRICSRESPONSE']._serialized_end=469
+  _globals['_GAUGE']._serialized_start=471
+  _globals['_GAUGE']._serialized_end=581
+  _globals['_SERIES']._serialized_start=583
+  _globals['_SERIES']._serialized_end=628
+  _globals['_REQUESTCOUNT']._serialized_start=630
+  _globals['_REQUESTCOUNT']._serialized_end=720
+  _globals['_METRICSSERVICE']._serialized_start=723
+  _globals['_METRICSSERVICE']._serialized_end=1049
 # @@protoc_insertion_point(module_scope)

@@ -90,7 +90,7 @@ class DeployProjectRequest(_message.Message):
     VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
     PLAN_ID_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
-    """Who it is for. Up to 128 characters."""
+    """Who it is for, in up to 128 characters. A user's work is always theirs, whatever this says."""
     validate_only: _builtins.bool
     """Only sends the plan."""
     plan_id: _builtins.str
@@ -165,7 +165,7 @@ class RunContainerRequest(_message.Message):
     ORIGIN_FIELD_NUMBER: _builtins.int
     DETACH_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
-    """Who it is for. Up to 128 characters."""
+    """Who it is for, in up to 128 characters. A user's work is always theirs, whatever this says."""
     detach: _builtins.bool
     """Ends once the container runs, and leaves it. Otherwise its output and exit status follow, and it is
     removed when it exits.
@@ -460,8 +460,11 @@ class HostPlacement(_message.Message):
     ASKED_REPLICAS_FIELD_NUMBER: _builtins.int
     ANCHORED_REPLICAS_FIELD_NUMBER: _builtins.int
     VOLUMES_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     shim_id: _builtins.str
     """The host's `Instance.shim_id`, which outlasts being removed and added again."""
+    user: _builtins.str
+    """The user who last deployed it here. Empty for an admin."""
     @_builtins.property
     def asked_replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What release 0.1.0 stored in place of an `Assignment`. It is always empty now."""
@@ -481,10 +484,11 @@ class HostPlacement(_message.Message):
         asked_replicas: _abc.Iterable[_builtins.str] | None = ...,
         anchored_replicas: _abc.Iterable[_builtins.str] | None = ...,
         volumes: _abc.Iterable[_builtins.str] | None = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchored_replicas", b"anchored_replicas", "asked_replicas", b"asked_replicas", "shim_id", b"shim_id", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["anchored_replicas", b"anchored_replicas", "asked_replicas", b"asked_replicas", "shim_id", b"shim_id", "user", b"user", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -28,6 +28,7 @@ if _version_not_supported:
 class ProjectServiceStub:
     """Containers and Compose projects on the fleet. The inventory chooses the hosts, and their shims do the
     rest. One project is changed by one call at a time. When a call ends, every list shows its effect.
+    A user gets ALREADY_EXISTS for a name that someone else has, and PERMISSION_DENIED for their work.
     """
 
     def __init__(self, channel):
@@ -66,6 +67,7 @@ class ProjectServiceStub:
 class ProjectServiceServicer:
     """Containers and Compose projects on the fleet. The inventory chooses the hosts, and their shims do the
     rest. One project is changed by one call at a time. When a call ends, every list shows its effect.
+    A user gets ALREADY_EXISTS for a name that someone else has, and PERMISSION_DENIED for their work.
     """
 
     def ListContainers(self, request, context):
@@ -100,7 +102,7 @@ class ProjectServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def StreamLogs(self, request, context):
-        """Sends what containers printed. That may hold secrets, so it needs an admin token.
+        """Sends what containers printed. That may hold secrets, so only their user and an admin may ask.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -145,6 +147,7 @@ def add_ProjectServiceServicer_to_server(servicer, server):
 class ProjectService:
     """Containers and Compose projects on the fleet. The inventory chooses the hosts, and their shims do the
     rest. One project is changed by one call at a time. When a call ends, every list shows its effect.
+    A user gets ALREADY_EXISTS for a name that someone else has, and PERMISSION_DENIED for their work.
     """
 
     @staticmethod

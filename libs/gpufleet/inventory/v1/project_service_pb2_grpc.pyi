@@ -29,6 +29,7 @@ GRPC_VERSION: str
 class ProjectServiceStub:
     """Containers and Compose projects on the fleet. The inventory chooses the hosts, and their shims do the
     rest. One project is changed by one call at a time. When a call ends, every list shows its effect.
+    A user gets ALREADY_EXISTS for a name that someone else has, and PERMISSION_DENIED for their work.
     """
 
     @_typing.overload
@@ -50,12 +51,13 @@ class ProjectServiceStub:
     caller hangs up, and is safe to repeat: the plan for an unknown project is empty.
     """
     StreamLogs: _grpc.UnaryStreamMultiCallable[_project_service_pb2.StreamLogsRequest, _project_service_pb2.StreamLogsResponse]
-    """Sends what containers printed. That may hold secrets, so it needs an admin token."""
+    """Sends what containers printed. That may hold secrets, so only their user and an admin may ask."""
 
 @_typing.type_check_only
 class ProjectServiceAsyncStub(ProjectServiceStub):
     """Containers and Compose projects on the fleet. The inventory chooses the hosts, and their shims do the
     rest. One project is changed by one call at a time. When a call ends, every list shows its effect.
+    A user gets ALREADY_EXISTS for a name that someone else has, and PERMISSION_DENIED for their work.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -74,11 +76,12 @@ class ProjectServiceAsyncStub(ProjectServiceStub):
     caller hangs up, and is safe to repeat: the plan for an unknown project is empty.
     """
     StreamLogs: _aio.UnaryStreamMultiCallable[_project_service_pb2.StreamLogsRequest, _project_service_pb2.StreamLogsResponse]  # type: ignore[assignment]
-    """Sends what containers printed. That may hold secrets, so it needs an admin token."""
+    """Sends what containers printed. That may hold secrets, so only their user and an admin may ask."""
 
 class ProjectServiceServicer(metaclass=_abc_1.ABCMeta):
     """Containers and Compose projects on the fleet. The inventory chooses the hosts, and their shims do the
     rest. One project is changed by one call at a time. When a call ends, every list shows its effect.
+    A user gets ALREADY_EXISTS for a name that someone else has, and PERMISSION_DENIED for their work.
     """
 
     @_abc_1.abstractmethod
@@ -125,6 +128,6 @@ class ProjectServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _project_service_pb2.StreamLogsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_project_service_pb2.StreamLogsResponse], _abc.AsyncIterator[_project_service_pb2.StreamLogsResponse]]:
-        """Sends what containers printed. That may hold secrets, so it needs an admin token."""
+        """Sends what containers printed. That may hold secrets, so only their user and an admin may ask."""
 
 def add_ProjectServiceServicer_to_server(servicer: ProjectServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -23,10 +23,12 @@ _sym_db = _symbol_database.Default()
 
 
 from google.api import annotations_pb2 as google_dot_api_dot_annotations__pb2
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
+from gpufleet.common.v1 import permission_pb2 as gpufleet_dot_common_dot_v1_dot_permission__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)gpufleet/inventory/v1/token_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x88\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x04role\x18\x02 \x01(\x0e\x32\x1b.gpufleet.inventory.v1.Role\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rsecret_sha256\x18\x04 \x01(\t\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"[\n\x12ListTokensResponse\x12,\n\x06tokens\x18\x01 \x03(\x0b\x32\x1c.gpufleet.inventory.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"x\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x04role\x18\x02 \x01(\x0e\x32\x1b.gpufleet.inventory.v1.Role\x12\x15\n\rsecret_sha256\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"B\n\x13\x43reateTokenResponse\x12+\n\x05token\x18\x01 \x01(\x0b\x32\x1c.gpufleet.inventory.v1.Token\"6\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x15\n\x13RevokeTokenResponse*J\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n\tROLE_READ\x10\x01\x12\x0e\n\nROLE_ADMIN\x10\x02\x12\r\n\tROLE_JOIN\x10\x03\x32\x95\x03\n\x0cTokenService\x12x\n\nListTokens\x12(.gpufleet.inventory.v1.ListTokensRequest\x1a).gpufleet.inventory.v1.ListTokensResponse\"\x15\x90\x02\x02\x82\xd3\xe4\x93\x02\x0c\x12\n/v1/tokens\x12\x85\x01\n\x0b\x43reateToken\x12).gpufleet.inventory.v1.CreateTokenRequest\x1a*.gpufleet.inventory.v1.CreateTokenResponse\"\x1f\x90\x02\x02\x82\xd3\xe4\x93\x02\x16\"\n/v1/tokens:\x01*b\x05token\x12\x82\x01\n\x0bRevokeToken\x12).gpufleet.inventory.v1.RevokeTokenRequest\x1a*.gpufleet.inventory.v1.RevokeTokenResponse\"\x1c\x90\x02\x02\x82\xd3\xe4\x93\x02\x13*\x11/v1/tokens/{name}BO\n\x15gpufleet.inventory.v1B\x11TokenServiceProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)gpufleet/inventory/v1/token_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a#gpufleet/common/v1/permission.proto\"\xc7\x01\n\x05Token\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x04role\x18\x02 \x01(\x0e\x32\x1b.gpufleet.inventory.v1.Role\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x15\n\rsecret_sha256\x18\x04 \x01(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\":\n\x11ListTokensRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"[\n\x12ListTokensResponse\x12,\n\x06tokens\x18\x01 \x03(\x0b\x32\x1c.gpufleet.inventory.v1.Token\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xb3\x01\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x04role\x18\x02 \x01(\x0e\x32\x1b.gpufleet.inventory.v1.Role\x12\x15\n\rsecret_sha256\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x0c\n\x04user\x18\x05 \x01(\t\x12+\n\x08lifetime\x18\x06 \x01(\x0b\x32\x19.google.protobuf.Duration\"B\n\x13\x43reateTokenResponse\x12+\n\x05token\x18\x01 \x01(\x0b\x32\x1c.gpufleet.inventory.v1.Token\"6\n\x12RevokeTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x15\n\x13RevokeTokenResponse*Y\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n\tROLE_READ\x10\x01\x12\x0e\n\nROLE_ADMIN\x10\x02\x12\r\n\tROLE_JOIN\x10\x03\x12\r\n\tROLE_USER\x10\x04\x32\xa1\x03\n\x0cTokenService\x12|\n\nListTokens\x12(.gpufleet.inventory.v1.ListTokensRequest\x1a).gpufleet.inventory.v1.ListTokensResponse\"\x19\x90\x02\x02\x98\x84\x1c\x04\x82\xd3\xe4\x93\x02\x0c\x12\n/v1/tokens\x12\x89\x01\n\x0b\x43reateToken\x12).gpufleet.inventory.v1.CreateTokenRequest\x1a*.gpufleet.inventory.v1.CreateTokenResponse\"#\x90\x02\x02\x98\x84\x1c\x04\x82\xd3\xe4\x93\x02\x16\"\n/v1/tokens:\x01*b\x05token\x12\x86\x01\n\x0bRevokeToken\x12).gpufleet.inventory.v1.RevokeTokenRequest\x1a*.gpufleet.inventory.v1.RevokeTokenResponse\" \x90\x02\x02\x98\x84\x1c\x04\x82\xd3\xe4\x93\x02\x13*\x11/v1/tokens/{name}BO\n\x15gpufleet.inventory.v1B\x11TokenServiceProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,27 +37,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\025gpufleet.inventory.v1B\021TokenServiceProtoP\001Z!gpufleet/inventory/v1;inventoryv1'
   _globals['_TOKENSERVICE'].methods_by_name['ListTokens']._loaded_options = None
-  _globals['_TOKENSERVICE'].methods_by_name['ListTokens']._serialized_options = b'\220\002\002\202\323\344\223\002\014\022\n/v1/tokens'
+  _globals['_TOKENSERVICE'].methods_by_name['ListTokens']._serialized_options = b'\220\002\002\230\204\034\004\202\323\344\223\002\014\022\n/v1/tokens'
   _globals['_TOKENSERVICE'].methods_by_name['CreateToken']._loaded_options = None
-  _globals['_TOKENSERVICE'].methods_by_name['CreateToken']._serialized_options = b'\220\002\002\202\323\344\223\002\026\"\n/v1/tokens:\001*b\005token'
+  _globals['_TOKENSERVICE'].methods_by_name['CreateToken']._serialized_options = b'\220\002\002\230\204\034\004\202\323\344\223\002\026\"\n/v1/tokens:\001*b\005token'
   _globals['_TOKENSERVICE'].methods_by_name['RevokeToken']._loaded_options = None
-  _globals['_TOKENSERVICE'].methods_by_name['RevokeToken']._serialized_options = b'\220\002\002\202\323\344\223\002\023*\021/v1/tokens/{name}'
-  _globals['_ROLE']._serialized_start=692
-  _globals['_ROLE']._serialized_end=766
-  _globals['_TOKEN']._serialized_start=132
-  _globals['_TOKEN']._serialized_end=268
-  _globals['_LISTTOKENSREQUEST']._serialized_start=270
-  _globals['_LISTTOKENSREQUEST']._serialized_end=328
-  _globals['_LISTTOKENSRESPONSE']._serialized_start=330
-  _globals['_LISTTOKENSRESPONSE']._serialized_end=421
-  _globals['_CREATETOKENREQUEST']._serialized_start=423
-  _globals['_CREATETOKENREQUEST']._serialized_end=543
-  _globals['_CREATETOKENRESPONSE']._serialized_start=545
-  _globals['_CREATETOKENRESPONSE']._serialized_end=611
-  _globals['_REVOKETOKENREQUEST']._serialized_start=613
-  _globals['_REVOKETOKENREQUEST']._serialized_end=667
-  _globals['_REVOKETOKENRESPONSE']._serialized_start=669
-  _globals['_REVOKETOKENRESPONSE']._serialized_end=690
-  _globals['_TOKENSERVICE']._serialized_start=769
-  _globals['_TOKENSERVICE']._serialized_end=1174
+  _globals['_TOKENSERVICE'].methods_by_name['RevokeToken']._serialized_options = b'\220\002\002\230\204\034\004\202\323\344\223\002\023*\021/v1/tokens/{name}'
+  _globals['_ROLE']._serialized_start=884
+  _globals['_ROLE']._serialized_end=973
+  _globals['_TOKEN']._serialized_start=201
+  _globals['_TOKEN']._serialized_end=400
+  _globals['_LISTTOKENSREQUEST']._serialized_start=402
+  _globals['_LISTTOKENSREQUEST']._serialized_end=460
+  _globals['_LISTTOKENSRESPONSE']._serialized_start=462
+  _globals['_LISTTOKENSRESPONSE']._serialized_end=553
+  _globals['_CREATETOKENREQUEST']._serialized_start=556
+  _globals['_CREATETOKENREQUEST']._serialized_end=735
+  _globals['_CREATETOKENRESPONSE']._serialized_start=737
+  _globals['_CREATETOKENRESPONSE']._serialized_end=803
+  _globals['_REVOKETOKENREQUEST']._serialized_start=805
+  _globals['_REVOKETOKENREQUEST']._serialized_end=859
+  _globals['_REVOKETOKENRESPONSE']._serialized_start=861
+  _globals['_REVOKETOKENRESPONSE']._serialized_end=882
+  _globals['_TOKENSERVICE']._serialized_start=976
+  _globals['_TOKENSERVICE']._serialized_end=1393
 # @@protoc_insertion_point(module_scope)

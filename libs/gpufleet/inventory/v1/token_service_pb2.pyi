@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
@@ -34,6 +35,8 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     """Everything."""
     ROLE_JOIN: _Role.ValueType  # 3
     """AutoJoinInstance, and nothing else."""
+    ROLE_USER: _Role.ValueType  # 4
+    """Reading facts, taking accelerators within the user's limits, and seeing and changing their own work."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
     """What a token allows."""
@@ -46,6 +49,8 @@ ROLE_ADMIN: Role.ValueType  # 2
 """Everything."""
 ROLE_JOIN: Role.ValueType  # 3
 """AutoJoinInstance, and nothing else."""
+ROLE_USER: Role.ValueType  # 4
+"""Reading facts, taking accelerators within the user's limits, and seeing and changing their own work."""
 Global___Role: _TypeAlias = Role  # noqa: Y015
 
 @_typing.final
@@ -58,6 +63,8 @@ class Token(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     CREATE_TIME_FIELD_NUMBER: _builtins.int
     SECRET_SHA256_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Spelt like an instance's name. `admin` is the one in the inventory's state folder, and `join` the one
     that it was started with.
@@ -66,9 +73,15 @@ class Token(_message.Message):
     """What it allows."""
     secret_sha256: _builtins.str
     """The SHA-256 of its secret, in lower-case hex. Stored, and in no reply."""
+    user: _builtins.str
+    """Whose it is. Set only with ROLE_USER."""
     @_builtins.property
     def create_time(self) -> _timestamp_pb2.Timestamp:
         """When it was made."""
+
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When it stops working. Unset is never."""
 
     def __init__(
         self,
@@ -77,10 +90,12 @@ class Token(_message.Message):
         role: Global___Role.ValueType = ...,
         create_time: _timestamp_pb2.Timestamp | None = ...,
         secret_sha256: _builtins.str = ...,
+        user: _builtins.str = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "name", b"name", "role", b"role", "secret_sha256", b"secret_sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "expire_time", b"expire_time", "name", b"name", "role", b"role", "secret_sha256", b"secret_sha256", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -150,6 +165,8 @@ class CreateTokenRequest(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     SECRET_SHA256_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    LIFETIME_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """A name that no other token has."""
     role: Global___Role.ValueType
@@ -158,6 +175,12 @@ class CreateTokenRequest(_message.Message):
     """The SHA-256 of a long random secret, in hex."""
     request_id: _builtins.str
     """Makes a retry safe, as in AddInstanceRequest."""
+    user: _builtins.str
+    """The user that it is for, with ROLE_USER."""
+    @_builtins.property
+    def lifetime(self) -> _duration_pb2.Duration:
+        """How long it works, at most ten years. Unset is until it is revoked."""
+
     def __init__(
         self,
         *,
@@ -165,10 +188,12 @@ class CreateTokenRequest(_message.Message):
         role: Global___Role.ValueType = ...,
         secret_sha256: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        user: _builtins.str = ...,
+        lifetime: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lifetime", b"lifetime"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "request_id", b"request_id", "role", b"role", "secret_sha256", b"secret_sha256"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lifetime", b"lifetime", "name", b"name", "request_id", b"request_id", "role", b"role", "secret_sha256", b"secret_sha256", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

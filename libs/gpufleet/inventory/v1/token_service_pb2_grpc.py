@@ -73,7 +73,7 @@ class TokenServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def RevokeToken(self, request, context):
-        """Stops accepting a token, also on watches that are open. Revoking `admin` writes a new admin.token.
+        """Stops accepting a token, and ends its open streams. Revoking `admin` writes a new admin.token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -40,7 +40,7 @@ class TokenServiceStub:
     CreateToken: _grpc.UnaryUnaryMultiCallable[_token_service_pb2.CreateTokenRequest, _token_service_pb2.CreateTokenResponse]
     """Starts to accept a token."""
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_token_service_pb2.RevokeTokenRequest, _token_service_pb2.RevokeTokenResponse]
-    """Stops accepting a token, also on watches that are open. Revoking `admin` writes a new admin.token."""
+    """Stops accepting a token, and ends its open streams. Revoking `admin` writes a new admin.token."""
 
 @_typing.type_check_only
 class TokenServiceAsyncStub(TokenServiceStub):
@@ -54,7 +54,7 @@ class TokenServiceAsyncStub(TokenServiceStub):
     CreateToken: _aio.UnaryUnaryMultiCallable[_token_service_pb2.CreateTokenRequest, _token_service_pb2.CreateTokenResponse]  # type: ignore[assignment]
     """Starts to accept a token."""
     RevokeToken: _aio.UnaryUnaryMultiCallable[_token_service_pb2.RevokeTokenRequest, _token_service_pb2.RevokeTokenResponse]  # type: ignore[assignment]
-    """Stops accepting a token, also on watches that are open. Revoking `admin` writes a new admin.token."""
+    """Stops accepting a token, and ends its open streams. Revoking `admin` writes a new admin.token."""
 
 class TokenServiceServicer(metaclass=_abc_1.ABCMeta):
     """The tokens that the inventory accepts. Every method needs an admin token. The caller makes a token's
@@ -83,6 +83,6 @@ class TokenServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _token_service_pb2.RevokeTokenRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_token_service_pb2.RevokeTokenResponse, _abc.Awaitable[_token_service_pb2.RevokeTokenResponse]]:
-        """Stops accepting a token, also on watches that are open. Revoking `admin` writes a new admin.token."""
+        """Stops accepting a token, and ends its open streams. Revoking `admin` writes a new admin.token."""
 
 def add_TokenServiceServicer_to_server(servicer: TokenServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from gpufleet.common.v1 import permission_pb2 as gpufleet_dot_common_dot_v1_dot_permission__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*gpufleet/shim/v1/certificate_service.proto\x12\x10gpufleet.shim.v1\".\n\x17RenewCertificateRequest\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\t\"\x1a\n\x18RenewCertificateResponse2\x84\x01\n\x12\x43\x65rtificateService\x12n\n\x10RenewCertificate\x12).gpufleet.shim.v1.RenewCertificateRequest\x1a*.gpufleet.shim.v1.RenewCertificateResponse\"\x03\x90\x02\x02\x42\x46\n\x10gpufleet.shim.v1B\x17\x43\x65rtificateServiceProtoP\x01Z\x17gpufleet/shim/v1;shimv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*gpufleet/shim/v1/certificate_service.proto\x12\x10gpufleet.shim.v1\x1a#gpufleet/common/v1/permission.proto\".\n\x17RenewCertificateRequest\x12\x13\n\x0b\x63\x65rtificate\x18\x01 \x01(\t\"\x1a\n\x18RenewCertificateResponse2\x88\x01\n\x12\x43\x65rtificateService\x12r\n\x10RenewCertificate\x12).gpufleet.shim.v1.RenewCertificateRequest\x1a*.gpufleet.shim.v1.RenewCertificateResponse\"\x07\x90\x02\x02\x98\x84\x1c\x04\x42\x46\n\x10gpufleet.shim.v1B\x17\x43\x65rtificateServiceProtoP\x01Z\x17gpufleet/shim/v1;shimv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,11 +34,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\020gpufleet.shim.v1B\027CertificateServiceProtoP\001Z\027gpufleet/shim/v1;shimv1'
   _globals['_CERTIFICATESERVICE'].methods_by_name['RenewCertificate']._loaded_options = None
-  _globals['_CERTIFICATESERVICE'].methods_by_name['RenewCertificate']._serialized_options = b'\220\002\002'
-  _globals['_RENEWCERTIFICATEREQUEST']._serialized_start=64
-  _globals['_RENEWCERTIFICATEREQUEST']._serialized_end=110
-  _globals['_RENEWCERTIFICATERESPONSE']._serialized_start=112
-  _globals['_RENEWCERTIFICATERESPONSE']._serialized_end=138
-  _globals['_CERTIFICATESERVICE']._serialized_start=141
-  _globals['_CERTIFICATESERVICE']._serialized_end=273
+  _globals['_CERTIFICATESERVICE'].methods_by_name['RenewCertificate']._serialized_options = b'\220\002\002\230\204\034\004'
+  _globals['_RENEWCERTIFICATEREQUEST']._serialized_start=101
+  _globals['_RENEWCERTIFICATEREQUEST']._serialized_end=147
+  _globals['_RENEWCERTIFICATERESPONSE']._serialized_start=149
+  _globals['_RENEWCERTIFICATERESPONSE']._serialized_end=175
+  _globals['_CERTIFICATESERVICE']._serialized_start=178
+  _globals['_CERTIFICATESERVICE']._serialized_end=314
 # @@protoc_insertion_point(module_scope)

@@ -23,9 +23,10 @@ _sym_db = _symbol_database.Default()
 
 
 from gpufleet.common.v1 import health_pb2 as gpufleet_dot_common_dot_v1_dot_health__pb2
+from gpufleet.common.v1 import permission_pb2 as gpufleet_dot_common_dot_v1_dot_permission__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%gpufleet/shim/v1/health_service.proto\x12\x10gpufleet.shim.v1\x1a\x1fgpufleet/common/v1/health.proto\"\x12\n\x10GetHealthRequest\"?\n\x11GetHealthResponse\x12*\n\x06health\x18\x01 \x01(\x0b\x32\x1a.gpufleet.common.v1.Health2j\n\rHealthService\x12Y\n\tGetHealth\x12\".gpufleet.shim.v1.GetHealthRequest\x1a#.gpufleet.shim.v1.GetHealthResponse\"\x03\x90\x02\x01\x42\x41\n\x10gpufleet.shim.v1B\x12HealthServiceProtoP\x01Z\x17gpufleet/shim/v1;shimv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%gpufleet/shim/v1/health_service.proto\x12\x10gpufleet.shim.v1\x1a\x1fgpufleet/common/v1/health.proto\x1a#gpufleet/common/v1/permission.proto\"\x12\n\x10GetHealthRequest\"?\n\x11GetHealthResponse\x12*\n\x06health\x18\x01 \x01(\x0b\x32\x1a.gpufleet.common.v1.Health2n\n\rHealthService\x12]\n\tGetHealth\x12\".gpufleet.shim.v1.GetHealthRequest\x1a#.gpufleet.shim.v1.GetHealthResponse\"\x07\x90\x02\x01\x98\x84\x1c\x01\x42\x41\n\x10gpufleet.shim.v1B\x12HealthServiceProtoP\x01Z\x17gpufleet/shim/v1;shimv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,11 +35,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\020gpufleet.shim.v1B\022HealthServiceProtoP\001Z\027gpufleet/shim/v1;shimv1'
   _globals['_HEALTHSERVICE'].methods_by_name['GetHealth']._loaded_options = None
-  _globals['_HEALTHSERVICE'].methods_by_name['GetHealth']._serialized_options = b'\220\002\001'
-  _globals['_GETHEALTHREQUEST']._serialized_start=92
-  _globals['_GETHEALTHREQUEST']._serialized_end=110
-  _globals['_GETHEALTHRESPONSE']._serialized_start=112
-  _globals['_GETHEALTHRESPONSE']._serialized_end=175
-  _globals['_HEALTHSERVICE']._serialized_start=177
-  _globals['_HEALTHSERVICE']._serialized_end=283
+  _globals['_HEALTHSERVICE'].methods_by_name['GetHealth']._serialized_options = b'\220\002\001\230\204\034\001'
+  _globals['_GETHEALTHREQUEST']._serialized_start=129
+  _globals['_GETHEALTHREQUEST']._serialized_end=147
+  _globals['_GETHEALTHRESPONSE']._serialized_start=149
+  _globals['_GETHEALTHRESPONSE']._serialized_end=212
+  _globals['_HEALTHSERVICE']._serialized_start=214
+  _globals['_HEALTHSERVICE']._serialized_end=324
 # @@protoc_insertion_point(module_scope)

@@ -11,6 +11,7 @@ from google.protobuf.internal import containers as _containers
 from gpufleet.common.v1 import health_pb2 as _health_pb2
 from gpufleet.common.v1 import instance_info_pb2 as _instance_info_pb2
 from gpufleet.common.v1 import usage_pb2 as _usage_pb2
+from gpufleet.common.v1 import user_pb2 as _user_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -48,6 +49,7 @@ class GetInstanceInfoResponse(_message.Message):
     INFO_FIELD_NUMBER: _builtins.int
     DETECT_TIME_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    ATTRIBUTIONS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> _instance_info_pb2.InstanceInfo:
         """The facts."""
@@ -60,16 +62,21 @@ class GetInstanceInfoResponse(_message.Message):
     def usage(self) -> _usage_pb2.Usage:
         """Who was using the accelerators then."""
 
+    @_builtins.property
+    def attributions(self) -> _containers.RepeatedCompositeFieldContainer[_user_pb2.Attribution]:
+        """Who asked for the latest changes that this shows. At most 64. Capability: `users`."""
+
     def __init__(
         self,
         *,
         info: _instance_info_pb2.InstanceInfo | None = ...,
         detect_time: _timestamp_pb2.Timestamp | None = ...,
         usage: _usage_pb2.Usage | None = ...,
+        attributions: _abc.Iterable[_user_pb2.Attribution] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["detect_time", b"detect_time", "info", b"info", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["detect_time", b"detect_time", "info", b"info", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributions", b"attributions", "detect_time", b"detect_time", "info", b"info", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -101,6 +108,7 @@ class WatchInstanceInfoResponse(_message.Message):
     INFO_FIELD_NUMBER: _builtins.int
     HEALTH_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    ATTRIBUTIONS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> _instance_info_pb2.InstanceInfo:
         """The facts."""
@@ -113,16 +121,21 @@ class WatchInstanceInfoResponse(_message.Message):
     def usage(self) -> _usage_pb2.Usage:
         """Who is using the accelerators."""
 
+    @_builtins.property
+    def attributions(self) -> _containers.RepeatedCompositeFieldContainer[_user_pb2.Attribution]:
+        """Who asked for the latest changes that this shows. At most 64. Capability: `users`."""
+
     def __init__(
         self,
         *,
         info: _instance_info_pb2.InstanceInfo | None = ...,
         health: _health_pb2.Health | None = ...,
         usage: _usage_pb2.Usage | None = ...,
+        attributions: _abc.Iterable[_user_pb2.Attribution] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["health", b"health", "info", b"info", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["health", b"health", "info", b"info", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributions", b"attributions", "health", b"health", "info", b"info", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -135,16 +148,22 @@ class AcceptChangesRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    REQUESTER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Makes a retry safe: it returns the first reply, and accepts no loss that happened since."""
+    @_builtins.property
+    def requester(self) -> _user_pb2.Requester:
+        """Who asked. Capability: `users`."""
+
     def __init__(
         self,
         *,
         request_id: _builtins.str = ...,
+        requester: _user_pb2.Requester | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["requester", b"requester"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id", "requester", b"requester"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from gpufleet.common.v1 import permission_pb2 as gpufleet_dot_common_dot_v1_dot_permission__pb2
 from gpufleet.common.v1 import readings_pb2 as gpufleet_dot_common_dot_v1_dot_readings__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'gpufleet/shim/v1/readings_service.proto\x12\x10gpufleet.shim.v1\x1a!gpufleet/common/v1/readings.proto\"\x14\n\x12GetReadingsRequest\"E\n\x13GetReadingsResponse\x12.\n\x08readings\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.Readings2r\n\x0fReadingsService\x12_\n\x0bGetReadings\x12$.gpufleet.shim.v1.GetReadingsRequest\x1a%.gpufleet.shim.v1.GetReadingsResponse\"\x03\x90\x02\x01\x42\x43\n\x10gpufleet.shim.v1B\x14ReadingsServiceProtoP\x01Z\x17gpufleet/shim/v1;shimv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'gpufleet/shim/v1/readings_service.proto\x12\x10gpufleet.shim.v1\x1a#gpufleet/common/v1/permission.proto\x1a!gpufleet/common/v1/readings.proto\"\x14\n\x12GetReadingsRequest\"E\n\x13GetReadingsResponse\x12.\n\x08readings\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.Readings2v\n\x0fReadingsService\x12\x63\n\x0bGetReadings\x12$.gpufleet.shim.v1.GetReadingsRequest\x1a%.gpufleet.shim.v1.GetReadingsResponse\"\x07\x90\x02\x01\x98\x84\x1c\x01\x42\x43\n\x10gpufleet.shim.v1B\x14ReadingsServiceProtoP\x01Z\x17gpufleet/shim/v1;shimv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,11 +35,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\020gpufleet.shim.v1B\024ReadingsServiceProtoP\001Z\027gpufleet/shim/v1;shimv1'
   _globals['_READINGSSERVICE'].methods_by_name['GetReadings']._loaded_options = None
-  _globals['_READINGSSERVICE'].methods_by_name['GetReadings']._serialized_options = b'\220\002\001'
-  _globals['_GETREADINGSREQUEST']._serialized_start=96
-  _globals['_GETREADINGSREQUEST']._serialized_end=116
-  _globals['_GETREADINGSRESPONSE']._serialized_start=118
-  _globals['_GETREADINGSRESPONSE']._serialized_end=187
-  _globals['_READINGSSERVICE']._serialized_start=189
-  _globals['_READINGSSERVICE']._serialized_end=303
+  _globals['_READINGSSERVICE'].methods_by_name['GetReadings']._serialized_options = b'\220\002\001\230\204\034\001'
+  _globals['_GETREADINGSREQUEST']._serialized_start=133
+  _globals['_GETREADINGSREQUEST']._serialized_end=153
+  _globals['_GETREADINGSRESPONSE']._serialized_start=155
+  _globals['_GETREADINGSRESPONSE']._serialized_end=224
+  _globals['_READINGSSERVICE']._serialized_start=226
+  _globals['_READINGSSERVICE']._serialized_end=344
 # @@protoc_insertion_point(module_scope)

@@ -25,10 +25,12 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from gpufleet.common.v1 import allocation_pb2 as gpufleet_dot_common_dot_v1_dot_allocation__pb2
 from gpufleet.common.v1 import container_pb2 as gpufleet_dot_common_dot_v1_dot_container__pb2
+from gpufleet.common.v1 import permission_pb2 as gpufleet_dot_common_dot_v1_dot_permission__pb2
 from gpufleet.common.v1 import project_pb2 as gpufleet_dot_common_dot_v1_dot_project__pb2
+from gpufleet.common.v1 import user_pb2 as gpufleet_dot_common_dot_v1_dot_user__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'gpufleet/shim/v1/workload_service.proto\x12\x10gpufleet.shim.v1\x1a\x1egoogle/protobuf/duration.proto\x1a#gpufleet/common/v1/allocation.proto\x1a\"gpufleet/common/v1/container.proto\x1a gpufleet/common/v1/project.proto\"\xc2\x01\n\x0f\x41llocateRequest\x12\x15\n\rallocation_id\x18\x01 \x01(\t\x12+\n\x03gpu\x18\x02 \x01(\x0b\x32\x1e.gpufleet.common.v1.GpuRequest\x12\r\n\x05owner\x18\x03 \x01(\t\x12+\n\x08lifetime\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06\x62locks\x18\x05 \x01(\r\x12\x1f\n\x17planned_accelerator_ids\x18\x06 \x03(\t\"F\n\x10\x41llocateResponse\x12\x32\n\nallocation\x18\x01 \x01(\x0b\x32\x1e.gpufleet.common.v1.Allocation\"\'\n\x0eReleaseRequest\x12\x15\n\rallocation_id\x18\x01 \x01(\t\"\x11\n\x0fReleaseResponse\"`\n\x10SetCordonRequest\x12\x16\n\x0e\x61\x63\x63\x65lerator_id\x18\x01 \x01(\t\x12\x10\n\x08\x63ordoned\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\"\x13\n\x11SetCordonResponse\"\x9a\x01\n\x13\x41pplyProjectRequest\x12,\n\x07project\x18\x01 \x01(\x0b\x32\x1b.gpufleet.common.v1.Project\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x0e\n\x06\x62locks\x18\x03 \x01(\r\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\x12\x1f\n\x17planned_accelerator_ids\x18\x05 \x03(\t\"F\n\x14\x41pplyProjectResponse\x12.\n\x08progress\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.Progress\"\xa7\x01\n\x13RunContainerRequest\x12,\n\x07project\x18\x01 \x01(\x0b\x32\x1b.gpufleet.common.v1.Project\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x0e\n\x06\x62locks\x18\x03 \x01(\r\x12\x0e\n\x06\x64\x65tach\x18\x04 \x01(\x08\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x1f\n\x17planned_accelerator_ids\x18\x06 \x03(\t\"F\n\x14RunContainerResponse\x12.\n\x08progress\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.Progress\"8\n\x14RemoveProjectRequest\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x0f\n\x07volumes\x18\x02 \x01(\x08\"G\n\x15RemoveProjectResponse\x12.\n\x08progress\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.Progress\"b\n\x11StreamLogsRequest\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x10\n\x08services\x18\x02 \x03(\t\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x11\n\x04tail\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_tail\"?\n\x12StreamLogsResponse\x12)\n\x03log\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.LogChunk\"w\n\x1bGetImageRequirementsRequest\x12\r\n\x05image\x18\x01 \x01(\t\x12\x0c\n\x04pull\x18\x02 \x01(\x08\x12;\n\x0b\x63redentials\x18\x03 \x03(\x0b\x32&.gpufleet.common.v1.RegistryCredential\"H\n\x1cGetImageRequirementsResponse\x12\x14\n\x0crequirements\x18\x01 \x03(\t\x12\x12\n\nneeds_cuda\x18\x02 \x01(\x08\" \n\x0c\x41\x64optRequest\x12\x10\n\x08shim_ids\x18\x01 \x03(\t\"\x0f\n\rAdoptResponse2\xf9\x06\n\x0fWorkloadService\x12V\n\x08\x41llocate\x12!.gpufleet.shim.v1.AllocateRequest\x1a\".gpufleet.shim.v1.AllocateResponse\"\x03\x90\x02\x02\x12S\n\x07Release\x12 .gpufleet.shim.v1.ReleaseRequest\x1a!.gpufleet.shim.v1.ReleaseResponse\"\x03\x90\x02\x02\x12Y\n\tSetCordon\x12\".gpufleet.shim.v1.SetCordonRequest\x1a#.gpufleet.shim.v1.SetCordonResponse\"\x03\x90\x02\x02\x12\x64\n\x0c\x41pplyProject\x12%.gpufleet.shim.v1.ApplyProjectRequest\x1a&.gpufleet.shim.v1.ApplyProjectResponse\"\x03\x90\x02\x02\x30\x01\x12\x64\n\x0cRunContainer\x12%.gpufleet.shim.v1.RunContainerRequest\x1a&.gpufleet.shim.v1.RunContainerResponse\"\x03\x90\x02\x02\x30\x01\x12g\n\rRemoveProject\x12&.gpufleet.shim.v1.RemoveProjectRequest\x1a\'.gpufleet.shim.v1.RemoveProjectResponse\"\x03\x90\x02\x02\x30\x01\x12^\n\nStreamLogs\x12#.gpufleet.shim.v1.StreamLogsRequest\x1a$.gpufleet.shim.v1.StreamLogsResponse\"\x03\x90\x02\x02\x30\x01\x12z\n\x14GetImageRequirements\x12-.gpufleet.shim.v1.GetImageRequirementsRequest\x1a..gpufleet.shim.v1.GetImageRequirementsResponse\"\x03\x90\x02\x02\x12M\n\x05\x41\x64opt\x12\x1e.gpufleet.shim.v1.AdoptRequest\x1a\x1f.gpufleet.shim.v1.AdoptResponse\"\x03\x90\x02\x02\x42\x43\n\x10gpufleet.shim.v1B\x14WorkloadServiceProtoP\x01Z\x17gpufleet/shim/v1;shimv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'gpufleet/shim/v1/workload_service.proto\x12\x10gpufleet.shim.v1\x1a\x1egoogle/protobuf/duration.proto\x1a#gpufleet/common/v1/allocation.proto\x1a\"gpufleet/common/v1/container.proto\x1a#gpufleet/common/v1/permission.proto\x1a gpufleet/common/v1/project.proto\x1a\x1dgpufleet/common/v1/user.proto\"\xf4\x01\n\x0f\x41llocateRequest\x12\x15\n\rallocation_id\x18\x01 \x01(\t\x12+\n\x03gpu\x18\x02 \x01(\x0b\x32\x1e.gpufleet.common.v1.GpuRequest\x12\r\n\x05owner\x18\x03 \x01(\t\x12+\n\x08lifetime\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0e\n\x06\x62locks\x18\x05 \x01(\r\x12\x1f\n\x17planned_accelerator_ids\x18\x06 \x03(\t\x12\x30\n\trequester\x18\x07 \x01(\x0b\x32\x1d.gpufleet.common.v1.Requester\"F\n\x10\x41llocateResponse\x12\x32\n\nallocation\x18\x01 \x01(\x0b\x32\x1e.gpufleet.common.v1.Allocation\"Y\n\x0eReleaseRequest\x12\x15\n\rallocation_id\x18\x01 \x01(\t\x12\x30\n\trequester\x18\x02 \x01(\x0b\x32\x1d.gpufleet.common.v1.Requester\"\x11\n\x0fReleaseResponse\"\x92\x01\n\x10SetCordonRequest\x12\x16\n\x0e\x61\x63\x63\x65lerator_id\x18\x01 \x01(\t\x12\x10\n\x08\x63ordoned\x18\x02 \x01(\x08\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x30\n\trequester\x18\x05 \x01(\x0b\x32\x1d.gpufleet.common.v1.Requester\"\x13\n\x11SetCordonResponse\"\xcc\x01\n\x13\x41pplyProjectRequest\x12,\n\x07project\x18\x01 \x01(\x0b\x32\x1b.gpufleet.common.v1.Project\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x0e\n\x06\x62locks\x18\x03 \x01(\r\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\x12\x1f\n\x17planned_accelerator_ids\x18\x05 \x03(\t\x12\x30\n\trequester\x18\x06 \x01(\x0b\x32\x1d.gpufleet.common.v1.Requester\"F\n\x14\x41pplyProjectResponse\x12.\n\x08progress\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.Progress\"\xd9\x01\n\x13RunContainerRequest\x12,\n\x07project\x18\x01 \x01(\x0b\x32\x1b.gpufleet.common.v1.Project\x12\r\n\x05owner\x18\x02 \x01(\t\x12\x0e\n\x06\x62locks\x18\x03 \x01(\r\x12\x0e\n\x06\x64\x65tach\x18\x04 \x01(\x08\x12\x12\n\nrequest_id\x18\x05 \x01(\t\x12\x1f\n\x17planned_accelerator_ids\x18\x06 \x03(\t\x12\x30\n\trequester\x18\x07 \x01(\x0b\x32\x1d.gpufleet.common.v1.Requester\"F\n\x14RunContainerResponse\x12.\n\x08progress\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.Progress\"j\n\x14RemoveProjectRequest\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x0f\n\x07volumes\x18\x02 \x01(\x08\x12\x30\n\trequester\x18\x03 \x01(\x0b\x32\x1d.gpufleet.common.v1.Requester\"G\n\x15RemoveProjectResponse\x12.\n\x08progress\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.Progress\"\x94\x01\n\x11StreamLogsRequest\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x10\n\x08services\x18\x02 \x03(\t\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x11\n\x04tail\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x30\n\trequester\x18\x05 \x01(\x0b\x32\x1d.gpufleet.common.v1.RequesterB\x07\n\x05_tail\"?\n\x12StreamLogsResponse\x12)\n\x03log\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.LogChunk\"w\n\x1bGetImageRequirementsRequest\x12\r\n\x05image\x18\x01 \x01(\t\x12\x0c\n\x04pull\x18\x02 \x01(\x08\x12;\n\x0b\x63redentials\x18\x03 \x03(\x0b\x32&.gpufleet.common.v1.RegistryCredential\"H\n\x1cGetImageRequirementsResponse\x12\x14\n\x0crequirements\x18\x01 \x03(\t\x12\x12\n\nneeds_cuda\x18\x02 \x01(\x08\" \n\x0c\x41\x64optRequest\x12\x10\n\x08shim_ids\x18\x01 \x03(\t\"\x0f\n\rAdoptResponse2\x9d\x07\n\x0fWorkloadService\x12Z\n\x08\x41llocate\x12!.gpufleet.shim.v1.AllocateRequest\x1a\".gpufleet.shim.v1.AllocateResponse\"\x07\x90\x02\x02\x98\x84\x1c\x04\x12W\n\x07Release\x12 .gpufleet.shim.v1.ReleaseRequest\x1a!.gpufleet.shim.v1.ReleaseResponse\"\x07\x90\x02\x02\x98\x84\x1c\x04\x12]\n\tSetCordon\x12\".gpufleet.shim.v1.SetCordonRequest\x1a#.gpufleet.shim.v1.SetCordonResponse\"\x07\x90\x02\x02\x98\x84\x1c\x04\x12h\n\x0c\x41pplyProject\x12%.gpufleet.shim.v1.ApplyProjectRequest\x1a&.gpufleet.shim.v1.ApplyProjectResponse\"\x07\x90\x02\x02\x98\x84\x1c\x04\x30\x01\x12h\n\x0cRunContainer\x12%.gpufleet.shim.v1.RunContainerRequest\x1a&.gpufleet.shim.v1.RunContainerResponse\"\x07\x90\x02\x02\x98\x84\x1c\x04\x30\x01\x12k\n\rRemoveProject\x12&.gpufleet.shim.v1.RemoveProjectRequest\x1a\'.gpufleet.shim.v1.RemoveProjectResponse\"\x07\x90\x02\x02\x98\x84\x1c\x04\x30\x01\x12\x62\n\nStreamLogs\x12#.gpufleet.shim.v1.StreamLogsRequest\x1a$.gpufleet.shim.v1.StreamLogsResponse\"\x07\x90\x02\x02\x98\x84\x1c\x04\x30\x01\x12~\n\x14GetImageRequirements\x12-.gpufleet.shim.v1.GetImageRequirementsRequest\x1a..gpufleet.shim.v1.GetImageRequirementsResponse\"\x07\x90\x02\x02\x98\x84\x1c\x04\x12Q\n\x05\x41\x64opt\x12\x1e.gpufleet.shim.v1.AdoptRequest\x1a\x1f.gpufleet.shim.v1.AdoptResponse\"\x07\x90\x02\x02\x98\x84\x1c\x04\x42\x43\n\x10gpufleet.shim.v1B\x14WorkloadServiceProtoP\x01Z\x17gpufleet/shim/v1;shimv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,59 +39,59 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\020gpufleet.shim.v1B\024WorkloadServiceProtoP\001Z\027gpufleet/shim/v1;shimv1'
   _globals['_WORKLOADSERVICE'].methods_by_name['Allocate']._loaded_options = None
-  _globals['_WORKLOADSERVICE'].methods_by_name['Allocate']._serialized_options = b'\220\002\002'
+  _globals['_WORKLOADSERVICE'].methods_by_name['Allocate']._serialized_options = b'\220\002\002\230\204\034\004'
   _globals['_WORKLOADSERVICE'].methods_by_name['Release']._loaded_options = None
-  _globals['_WORKLOADSERVICE'].methods_by_name['Release']._serialized_options = b'\220\002\002'
+  _globals['_WORKLOADSERVICE'].methods_by_name['Release']._serialized_options = b'\220\002\002\230\204\034\004'
   _globals['_WORKLOADSERVICE'].methods_by_name['SetCordon']._loaded_options = None
-  _globals['_WORKLOADSERVICE'].methods_by_name['SetCordon']._serialized_options = b'\220\002\002'
+  _globals['_WORKLOADSERVICE'].methods_by_name['SetCordon']._serialized_options = b'\220\002\002\230\204\034\004'
   _globals['_WORKLOADSERVICE'].methods_by_name['ApplyProject']._loaded_options = None
-  _globals['_WORKLOADSERVICE'].methods_by_name['ApplyProject']._serialized_options = b'\220\002\002'
+  _globals['_WORKLOADSERVICE'].methods_by_name['ApplyProject']._serialized_options = b'\220\002\002\230\204\034\004'
   _globals['_WORKLOADSERVICE'].methods_by_name['RunContainer']._loaded_options = None
-  _globals['_WORKLOADSERVICE'].methods_by_name['RunContainer']._serialized_options = b'\220\002\002'
+  _globals['_WORKLOADSERVICE'].methods_by_name['RunContainer']._serialized_options = b'\220\002\002\230\204\034\004'
   _globals['_WORKLOADSERVICE'].methods_by_name['RemoveProject']._loaded_options = None
-  _globals['_WORKLOADSERVICE'].methods_by_name['RemoveProject']._serialized_options = b'\220\002\002'
+  _globals['_WORKLOADSERVICE'].methods_by_name['RemoveProject']._serialized_options = b'\220\002\002\230\204\034\004'
   _globals['_WORKLOADSERVICE'].methods_by_name['StreamLogs']._loaded_options = None
-  _globals['_WORKLOADSERVICE'].methods_by_name['StreamLogs']._serialized_options = b'\220\002\002'
+  _globals['_WORKLOADSERVICE'].methods_by_name['StreamLogs']._serialized_options = b'\220\002\002\230\204\034\004'
   _globals['_WORKLOADSERVICE'].methods_by_name['GetImageRequirements']._loaded_options = None
-  _globals['_WORKLOADSERVICE'].methods_by_name['GetImageRequirements']._serialized_options = b'\220\002\002'
+  _globals['_WORKLOADSERVICE'].methods_by_name['GetImageRequirements']._serialized_options = b'\220\002\002\230\204\034\004'
   _globals['_WORKLOADSERVICE'].methods_by_name['Adopt']._loaded_options = None
-  _globals['_WORKLOADSERVICE'].methods_by_name['Adopt']._serialized_options = b'\220\002\002'
-  _globals['_ALLOCATEREQUEST']._serialized_start=201
-  _globals['_ALLOCATEREQUEST']._serialized_end=395
-  _globals['_ALLOCATERESPONSE']._serialized_start=397
-  _globals['_ALLOCATERESPONSE']._serialized_end=467
-  _globals['_RELEASEREQUEST']._serialized_start=469
-  _globals['_RELEASEREQUEST']._serialized_end=508
-  _globals['_RELEASERESPONSE']._serialized_start=510
-  _globals['_RELEASERESPONSE']._serialized_end=527
-  _globals['_SETCORDONREQUEST']._serialized_start=529
-  _globals['_SETCORDONREQUEST']._serialized_end=625
-  _globals['_SETCORDONRESPONSE']._serialized_start=627
-  _globals['_SETCORDONRESPONSE']._serialized_end=646
-  _globals['_APPLYPROJECTREQUEST']._serialized_start=649
-  _globals['_APPLYPROJECTREQUEST']._serialized_end=803
-  _globals['_APPLYPROJECTRESPONSE']._serialized_start=805
-  _globals['_APPLYPROJECTRESPONSE']._serialized_end=875
-  _globals['_RUNCONTAINERREQUEST']._serialized_start=878
-  _globals['_RUNCONTAINERREQUEST']._serialized_end=1045
-  _globals['_RUNCONTAINERRESPONSE']._serialized_start=1047
-  _globals['_RUNCONTAINERRESPONSE']._serialized_end=1117
-  _globals['_REMOVEPROJECTREQUEST']._serialized_start=1119
-  _globals['_REMOVEPROJECTREQUEST']._serialized_end=1175
-  _globals['_REMOVEPROJECTRESPONSE']._serialized_start=1177
-  _globals['_REMOVEPROJECTRESPONSE']._serialized_end=1248
-  _globals['_STREAMLOGSREQUEST']._serialized_start=1250
-  _globals['_STREAMLOGSREQUEST']._serialized_end=1348
-  _globals['_STREAMLOGSRESPONSE']._serialized_start=1350
-  _globals['_STREAMLOGSRESPONSE']._serialized_end=1413
-  _globals['_GETIMAGEREQUIREMENTSREQUEST']._serialized_start=1415
-  _globals['_GETIMAGEREQUIREMENTSREQUEST']._serialized_end=1534
-  _globals['_GETIMAGEREQUIREMENTSRESPONSE']._serialized_start=1536
-  _globals['_GETIMAGEREQUIREMENTSRESPONSE']._serialized_end=1608
-  _globals['_ADOPTREQUEST']._serialized_start=1610
-  _globals['_ADOPTREQUEST']._serialized_end=1642
-  _globals['_ADOPTRESPONSE']._serialized_start=1644
-  _globals['_ADOPTRESPONSE']._serialized_end=1659
-  _globals['_WORKLOADSERVICE']._serialized_start=1662
-  _globals['_WORKLOADSERVICE']._serialized_end=2551
+  _globals['_WORKLOADSERVICE'].methods_by_name['Adopt']._serialized_options = b'\220\002\002\230\204\034\004'
+  _globals['_ALLOCATEREQUEST']._serialized_start=269
+  _globals['_ALLOCATEREQUEST']._serialized_end=513
+  _globals['_ALLOCATERESPONSE']._serialized_start=515
+  _globals['_ALLOCATERESPONSE']._serialized_end=585
+  _globals['_RELEASEREQUEST']._serialized_start=587
+  _globals['_RELEASEREQUEST']._serialized_end=676
+  _globals['_RELEASERESPONSE']._serialized_start=678
+  _globals['_RELEASERESPONSE']._serialized_end=695
+  _globals['_SETCORDONREQUEST']._serialized_start=698
+  _globals['_SETCORDONREQUEST']._serialized_end=844
+  _globals['_SETCORDONRESPONSE']._serialized_start=846
+  _globals['_SETCORDONRESPONSE']._serialized_end=865
+  _globals['_APPLYPROJECTREQUEST']._serialized_start=868
+  _globals['_APPLYPROJECTREQUEST']._serialized_end=1072
+  _globals['_APPLYPROJECTRESPONSE']._serialized_start=1074
+  _globals['_APPLYPROJECTRESPONSE']._serialized_end=1144
+  _globals['_RUNCONTAINERREQUEST']._serialized_start=1147
+  _globals['_RUNCONTAINERREQUEST']._serialized_end=1364
+  _globals['_RUNCONTAINERRESPONSE']._serialized_start=1366
+  _globals['_RUNCONTAINERRESPONSE']._serialized_end=1436
+  _globals['_REMOVEPROJECTREQUEST']._serialized_start=1438
+  _globals['_REMOVEPROJECTREQUEST']._serialized_end=1544
+  _globals['_REMOVEPROJECTRESPONSE']._serialized_start=1546
+  _globals['_REMOVEPROJECTRESPONSE']._serialized_end=1617
+  _globals['_STREAMLOGSREQUEST']._serialized_start=1620
+  _globals['_STREAMLOGSREQUEST']._serialized_end=1768
+  _globals['_STREAMLOGSRESPONSE']._serialized_start=1770
+  _globals['_STREAMLOGSRESPONSE']._serialized_end=1833
+  _globals['_GETIMAGEREQUIREMENTSREQUEST']._serialized_start=1835
+  _globals['_GETIMAGEREQUIREMENTSREQUEST']._serialized_end=1954
+  _globals['_GETIMAGEREQUIREMENTSRESPONSE']._serialized_start=1956
+  _globals['_GETIMAGEREQUIREMENTSRESPONSE']._serialized_end=2028
+  _globals['_ADOPTREQUEST']._serialized_start=2030
+  _globals['_ADOPTREQUEST']._serialized_end=2062
+  _globals['_ADOPTRESPONSE']._serialized_start=2064
+  _globals['_ADOPTRESPONSE']._serialized_end=2079
+  _globals['_WORKLOADSERVICE']._serialized_start=2082
+  _globals['_WORKLOADSERVICE']._serialized_end=3007
 # @@protoc_insertion_point(module_scope)

@@ -11,6 +11,7 @@ from google.protobuf.internal import containers as _containers
 from gpufleet.common.v1 import allocation_pb2 as _allocation_pb2
 from gpufleet.common.v1 import container_pb2 as _container_pb2
 from gpufleet.common.v1 import project_pb2 as _project_pb2
+from gpufleet.common.v1 import user_pb2 as _user_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -34,6 +35,7 @@ class AllocateRequest(_message.Message):
     LIFETIME_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     PLANNED_ACCELERATOR_IDS_FIELD_NUMBER: _builtins.int
+    REQUESTER_FIELD_NUMBER: _builtins.int
     allocation_id: _builtins.str
     """Chosen by the caller. The same id gets the same answer, be that an allocation or a refusal, for a
     week after it has ended and while it is among the last 2000 that have.
@@ -57,6 +59,10 @@ class AllocateRequest(_message.Message):
         Capability: `planned_accelerators`.
         """
 
+    @_builtins.property
+    def requester(self) -> _user_pb2.Requester:
+        """Who asked. Capability: `users`."""
+
     def __init__(
         self,
         *,
@@ -66,10 +72,11 @@ class AllocateRequest(_message.Message):
         lifetime: _duration_pb2.Duration | None = ...,
         blocks: _builtins.int = ...,
         planned_accelerator_ids: _abc.Iterable[_builtins.str] | None = ...,
+        requester: _user_pb2.Requester | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "lifetime", b"lifetime"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "lifetime", b"lifetime", "requester", b"requester"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_id", b"allocation_id", "blocks", b"blocks", "gpu", b"gpu", "lifetime", b"lifetime", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_id", b"allocation_id", "blocks", b"blocks", "gpu", b"gpu", "lifetime", b"lifetime", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids", "requester", b"requester"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -106,16 +113,22 @@ class ReleaseRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ALLOCATION_ID_FIELD_NUMBER: _builtins.int
+    REQUESTER_FIELD_NUMBER: _builtins.int
     allocation_id: _builtins.str
     """The allocation's id."""
+    @_builtins.property
+    def requester(self) -> _user_pb2.Requester:
+        """Who asked. Capability: `users`."""
+
     def __init__(
         self,
         *,
         allocation_id: _builtins.str = ...,
+        requester: _user_pb2.Requester | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["requester", b"requester"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_id", b"allocation_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allocation_id", b"allocation_id", "requester", b"requester"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -148,6 +161,7 @@ class SetCordonRequest(_message.Message):
     CORDONED_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    REQUESTER_FIELD_NUMBER: _builtins.int
     accelerator_id: _builtins.str
     """As in `GpuRequest.accelerator_ids`. Empty is the host."""
     cordoned: _builtins.bool
@@ -156,6 +170,10 @@ class SetCordonRequest(_message.Message):
     """Why, for people."""
     request_id: _builtins.str
     """Makes a retry safe: it does not undo a later change."""
+    @_builtins.property
+    def requester(self) -> _user_pb2.Requester:
+        """Who asked. Capability: `users`."""
+
     def __init__(
         self,
         *,
@@ -163,10 +181,11 @@ class SetCordonRequest(_message.Message):
         cordoned: _builtins.bool = ...,
         reason: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        requester: _user_pb2.Requester | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["requester", b"requester"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_id", b"accelerator_id", "cordoned", b"cordoned", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_id", b"accelerator_id", "cordoned", b"cordoned", "reason", b"reason", "request_id", b"request_id", "requester", b"requester"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -200,6 +219,7 @@ class ApplyProjectRequest(_message.Message):
     BLOCKS_FIELD_NUMBER: _builtins.int
     VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
     PLANNED_ACCELERATOR_IDS_FIELD_NUMBER: _builtins.int
+    REQUESTER_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
     """Who it is for."""
     blocks: _builtins.int
@@ -214,6 +234,10 @@ class ApplyProjectRequest(_message.Message):
     def planned_accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """As in AllocateRequest, for all of its containers together."""
 
+    @_builtins.property
+    def requester(self) -> _user_pb2.Requester:
+        """Who asked. Capability: `users`."""
+
     def __init__(
         self,
         *,
@@ -222,10 +246,11 @@ class ApplyProjectRequest(_message.Message):
         blocks: _builtins.int = ...,
         validate_only: _builtins.bool = ...,
         planned_accelerator_ids: _abc.Iterable[_builtins.str] | None = ...,
+        requester: _user_pb2.Requester | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["project", b"project"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["project", b"project", "requester", b"requester"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids", "project", b"project", "validate_only", b"validate_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids", "project", b"project", "requester", b"requester", "validate_only", b"validate_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -267,6 +292,7 @@ class RunContainerRequest(_message.Message):
     DETACH_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     PLANNED_ACCELERATOR_IDS_FIELD_NUMBER: _builtins.int
+    REQUESTER_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
     """Who it is for."""
     blocks: _builtins.int
@@ -287,6 +313,10 @@ class RunContainerRequest(_message.Message):
     def planned_accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """As in AllocateRequest."""
 
+    @_builtins.property
+    def requester(self) -> _user_pb2.Requester:
+        """Who asked. Capability: `users`."""
+
     def __init__(
         self,
         *,
@@ -296,10 +326,11 @@ class RunContainerRequest(_message.Message):
         detach: _builtins.bool = ...,
         request_id: _builtins.str = ...,
         planned_accelerator_ids: _abc.Iterable[_builtins.str] | None = ...,
+        requester: _user_pb2.Requester | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["project", b"project"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["project", b"project", "requester", b"requester"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "detach", b"detach", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids", "project", b"project", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "detach", b"detach", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids", "project", b"project", "request_id", b"request_id", "requester", b"requester"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -337,19 +368,25 @@ class RemoveProjectRequest(_message.Message):
 
     PROJECT_FIELD_NUMBER: _builtins.int
     VOLUMES_FIELD_NUMBER: _builtins.int
+    REQUESTER_FIELD_NUMBER: _builtins.int
     project: _builtins.str
     """The project's name."""
     volumes: _builtins.bool
     """Removes its volumes too."""
+    @_builtins.property
+    def requester(self) -> _user_pb2.Requester:
+        """Who asked. Capability: `users`."""
+
     def __init__(
         self,
         *,
         project: _builtins.str = ...,
         volumes: _builtins.bool = ...,
+        requester: _user_pb2.Requester | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["requester", b"requester"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["project", b"project", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["project", b"project", "requester", b"requester", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -389,6 +426,7 @@ class StreamLogsRequest(_message.Message):
     SERVICES_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
     TAIL_FIELD_NUMBER: _builtins.int
+    REQUESTER_FIELD_NUMBER: _builtins.int
     project: _builtins.str
     """The project's name."""
     follow: _builtins.bool
@@ -399,6 +437,10 @@ class StreamLogsRequest(_message.Message):
     def services(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Only these services. If empty, all."""
 
+    @_builtins.property
+    def requester(self) -> _user_pb2.Requester:
+        """Who asked. Capability: `users`."""
+
     def __init__(
         self,
         *,
@@ -406,10 +448,11 @@ class StreamLogsRequest(_message.Message):
         services: _abc.Iterable[_builtins.str] | None = ...,
         follow: _builtins.bool = ...,
         tail: _builtins.int | None = ...,
+        requester: _user_pb2.Requester | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "tail", b"tail"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "requester", b"requester", "tail", b"tail"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "follow", b"follow", "project", b"project", "services", b"services", "tail", b"tail"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "follow", b"follow", "project", b"project", "requester", b"requester", "services", b"services", "tail", b"tail"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__tail: _TypeAlias = _typing.Literal["tail"]  # noqa: Y015
     _WhichOneofArgType__tail: _TypeAlias = _typing.Literal["_tail", b"_tail"]  # noqa: Y015

@@ -1,5 +1,6 @@
 """Gives a container its accelerators, each in its vendor's way."""
 
+import posixpath
 from collections.abc import Iterable, Sequence
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
@@ -188,7 +189,8 @@ def no_toolkit(container: str, evidence: str, stale_spec: str = "") -> FailedPre
 def mount_targets(host_config: Json) -> list[str]:
     binds = [bind.split(":")[:2][-1] for bind in host_config.get("Binds") or ()]
     mounts = [mount.get("Target", "") for mount in host_config.get("Mounts") or ()]
-    return [target.rstrip("/") for target in (*binds, *mounts, *(host_config.get("Tmpfs") or ()))]
+    targets = (*binds, *mounts, *(host_config.get("Tmpfs") or ()))
+    return [posixpath.normpath("/" + target.lstrip("/")).rstrip("/") for target in targets]
 
 
 def check_recorded(body: Json, inspected: Json) -> None:

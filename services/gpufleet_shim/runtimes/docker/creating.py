@@ -2,14 +2,14 @@
 
 import dataclasses
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from gpufleet_docker.engine import Json
 from gpufleet_docker.errors import EngineRefusalError
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_shim.runtimes.containers import ManagedContainer, Record
-from gpufleet_shim.runtimes.docker import access, engine_config, labels
+from gpufleet_shim.runtimes.docker import access, confinement, engine_config, labels
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.labels import ANONYMOUS_VOLUME, REPLACEMENT_SUFFIX
 from gpufleet_shim.runtimes.docker.pulling import Image
@@ -45,6 +45,7 @@ async def create(
     wanted: WantedContainer,
     image: Image | None,
     joined_ids: Mapping[str, str],
+    outgoing_ids: Collection[str],
     *,
     is_name_taken: bool,
 ) -> list[str]:
@@ -62,14 +63,18 @@ async def create(
     endpoints = list(_endpoints(wanted).items())
     body["NetworkingConfig"] = {"EndpointsConfig": dict(endpoints[:1])}
     name = record.name + (REPLACEMENT_SUFFIX if is_name_taken else "")
-    made = await engine.call(
-        "POST", "/containers/create", body, name=name, platform=wanted.spec.service.platform
-    )
+    async with host.paths.pinned(record):
+        made = await engine.call(
+            "POST", "/containers/create", body, name=name, platform=wanted.spec.service.platform
+        )
     wanted.id = made["Id"]
     for network, endpoint in endpoints[1:]:
         joining = {"Container": wanted.id, "EndpointConfig": endpoint}
         await engine.call("POST", f"/networks/{network}/connect", joining)
-    access.check_recorded(body, await engine.call("GET", f"/containers/{wanted.id}/json"))
+    inspected = await engine.call("GET", f"/containers/{wanted.id}/json")
+    access.check_recorded(body, inspected)
+    if wanted.spec.user:
+        await confinement.check_volumes(host, record, wanted.spec.user, inspected, outgoing_ids)
     return made.get("Warnings") or []
 
 
@@ -88,7 +93,9 @@ async def try_toolkit(host: Host, containers: Iterable[WantedContainer]) -> None
 
 async def _trial(host: Host, wanted: WantedContainer) -> None:
     """Its start fails either way, and runs nothing."""
-    record = dataclasses.replace(wanted.record, name=f"{wanted.id[:12]}-trial", shares=[], nodes=[])
+    record = dataclasses.replace(
+        wanted.record, name=f"{wanted.id[:12]}-trial", shares=[], nodes=[], host_paths={}
+    )
     settings = {key: wanted.spec.body["HostConfig"].get(key) for key in ("DeviceRequests", "Runtime")}
     body = {
         "Image": record.image,

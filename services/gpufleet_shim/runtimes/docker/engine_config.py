@@ -9,7 +9,8 @@ from typing import Any
 from google.protobuf.struct_pb2 import ListValue, Struct
 
 from gpufleet.common.v1.project_pb2 import Project, Service
-from gpufleet_docker import images
+from gpufleet.common.v1.user_pb2 import User
+from gpufleet_docker import images, user_settings
 from gpufleet_docker.engine import Json, Version
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, quoted
 from gpufleet_shim.runtimes.docker import labels, limits
@@ -19,7 +20,7 @@ _PROJECT_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,127}")
 _NAME = re.compile(r"[a-zA-Z0-9_][a-zA-Z0-9_.-]{0,254}")
 # Docker's rule for a container, and for a volume of its own driver.
 _DOCKER_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]+")
-_BUILT_IN_NETWORKS = ("bridge", "default", "host", "none")
+BUILT_IN_NETWORKS = ("bridge", "default", "host", "none")
 _MAX_CONTAINERS = 1000
 # The types of the settings that the shim reads. The engine checks the others.
 _SHAPE: Json = {
@@ -53,8 +54,11 @@ def check_name(project: str) -> None:
         )
 
 
-def check(project: Project) -> None:
+def check(project: Project, user: User) -> None:
+    """A user without a name stands for an admin."""
     check_name(project.name)
+    if user.name:
+        user_settings.check(project, user)
     if sum(len(service.replicas) for service in project.services) > _MAX_CONTAINERS:
         raise InvalidArgumentError(f"A project has at most {_MAX_CONTAINERS} containers on one host.")
     _check_names("service", (service.name for service in project.services))
@@ -99,6 +103,20 @@ def ports(host_config: Json) -> set[str]:
     """The host's ports that a container publishes on."""
     bindings = (host_config.get("PortBindings") or {}).values()
     return {entry["HostPort"] for group in bindings for entry in group or () if entry.get("HostPort")}
+
+
+def named_volumes(host_config: Json) -> set[str]:
+    sources = {bind.partition(":")[0] for bind in host_config.get("Binds") or () if ":" in bind}
+    mounts = host_config.get("Mounts") or ()
+    sources |= {mount.get("Source") or "" for mount in mounts if mount.get("Type") == "volume"}
+    return {source for source in sources if source and not source.startswith("/")}
+
+
+def networks(config: Json) -> set[str]:
+    """Those that a container joins, besides Docker's own."""
+    endpoints = (config.get("NetworkingConfig") or {}).get("EndpointsConfig") or {}
+    names = {config["HostConfig"].get("NetworkMode") or "", *endpoints}
+    return {name for name in names if name and ":" not in name and name not in BUILT_IN_NETWORKS}
 
 
 def has_restart_policy(host_config: Json) -> bool:
@@ -164,7 +182,7 @@ def _check_docker_takes_names(project: Project) -> None:
         if not wanted.external and plain(wanted.engine_config).get("Driver") in (None, "", "local"):
             _check_docker_name("volume", wanted.name)
     for network in project.networks:
-        if not network.external and network.name in _BUILT_IN_NETWORKS:
+        if not network.external and network.name in BUILT_IN_NETWORKS:
             raise InvalidArgumentError(
                 f"Docker keeps the network name {quoted(network.name)} for itself. Choose another name."
             )
@@ -172,13 +190,9 @@ def _check_docker_takes_names(project: Project) -> None:
 
 def _local_volumes(project: Project, host_config: Json) -> set[str]:
     """The named volumes that Docker's own driver is to make for a container, as the project lists none."""
-    sources = {bind.partition(":")[0] for bind in host_config.get("Binds") or () if ":" in bind}
-    sources |= {
-        mount.get("Source") or ""
-        for mount in host_config.get("Mounts") or ()
-        if mount.get("Type") == "volume" and not (mount.get("VolumeOptions") or {}).get("DriverConfig")
-    }
-    named = {source for source in sources if source and not source.startswith("/")}
+    mounts = host_config.get("Mounts") or ()
+    of_others = {one.get("Source") for one in mounts if (one.get("VolumeOptions") or {}).get("DriverConfig")}
+    named = named_volumes(host_config) - of_others
     return set() if host_config.get("VolumeDriver") else named - {volume.name for volume in project.volumes}
 
 

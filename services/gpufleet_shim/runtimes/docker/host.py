@@ -14,6 +14,7 @@ from gpufleet_docker.engine import Engine
 from gpufleet_docker.errors import EngineDownError
 from gpufleet_rpc import state_files
 from gpufleet_shim.devices.allocator import Allocator
+from gpufleet_shim.runtimes.docker.host_paths import HostPaths
 from gpufleet_shim.runtimes.shim_ids import ShimIds
 
 _USUAL_SOCKET = "unix:///var/run/docker.sock"
@@ -28,6 +29,7 @@ class Host:
         self.folder = settings.state_dir / "containers"
         self._settings, self._root = settings, settings.root
         self.engine_url = engine_url(settings)
+        self.paths = HostPaths(self.engine_url or "", self.folder / "pins")
         # Nothing but a start shows this. An engine looks for the toolkit once, so it holds until a restart.
         self.lacks_nvidia_toolkit = False
         # Volumes are listed only when they may have changed.

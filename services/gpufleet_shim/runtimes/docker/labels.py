@@ -12,6 +12,8 @@ PROJECT = "gpufleet.project"
 SERVICE = "gpufleet.service"
 RECORD = "gpufleet.record"
 DIGEST = "gpufleet.digest"
+# On a network or a volume that a user made.
+USER = "gpufleet.user"
 ANONYMOUS_VOLUME = re.compile(r"[0-9a-f]{64}")
 # Ends a new container's name until the one that it replaces is gone.
 REPLACEMENT_SUFFIX = ".gpufleet-new"

@@ -1,13 +1,24 @@
 """Creates, lists and removes a project's networks and named volumes."""
 
 import contextlib
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from gpufleet.common.v1.project_pb2 import EngineResource, Project
+from gpufleet.common.v1.user_pb2 import User
+from gpufleet_docker import user_settings
 from gpufleet_docker.engine import Json
 from gpufleet_docker.errors import EngineRefusalError
-from gpufleet_rpc.errors import AlreadyExistsError, FailedPreconditionError, NotFoundError
+from gpufleet_docker.user_settings import Setting
+from gpufleet_rpc.errors import (
+    AlreadyExistsError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    PermissionDeniedError,
+    quoted,
+)
 from gpufleet_shim.runtimes.docker import engine_config, labels
 from gpufleet_shim.runtimes.docker.host import Host
 
@@ -27,15 +38,25 @@ class Resource:
             await host.engine.call("POST", f"/{self.kind}s/create", self.body)
 
 
-async def missing(host: Host, project: Project) -> list[Resource]:
+async def missing(host: Host, project: Project, user: User | None) -> list[Resource]:
     """Those that are to be made. Raises for one that cannot be used."""
     wanted = [
         *((NETWORK, network) for network in project.networks),
         *((VOLUME, volume) for volume in project.volumes),
     ]
-    return [
-        found for kind, resource in wanted if (found := await _if_missing(host, project.name, kind, resource))
-    ]
+    unlisted = await _check_for_user(host, project, user) if user else []
+    own = {labels.USER: user.name} if user else {}
+    listed = [await _if_missing(host, project.name, kind, resource, own) for kind, resource in wanted]
+    return [*filter(None, listed), *unlisted]
+
+
+def check_may_use(kind: str, found: Json, user: User) -> None:
+    name, maker = found["Name"], (found["Labels"] or {}).get(labels.USER)
+    if maker != user.name and not (setting := Setting(kind, name)).is_granted(user):
+        raise PermissionDeniedError(
+            f"The {kind} {name} belongs to {maker or 'an admin'}. Choose another name. "
+            f"{user_settings.how_to_grant([setting], user)}"
+        )
 
 
 async def labelled(host: Host, kind: str, project: str | None = None) -> dict[str, dict[str, str]]:
@@ -79,7 +100,33 @@ def _changing(host: Host, kind: str) -> Iterator[None]:
         host.volumes_are_stale |= kind == VOLUME
 
 
-async def _if_missing(host: Host, project: str, kind: str, wanted: EngineResource) -> Resource | None:
+async def _check_for_user(host: Host, project: Project, user: User) -> list[Resource]:
+    """Refuses what is not theirs. Returns the volumes that Docker would make unasked, with no user."""
+    listed = {(NETWORK, one.name) for one in project.networks} | {
+        (VOLUME, one.name) for one in project.volumes
+    }
+    used = set(listed)
+    for config in map(engine_config.config_of, project.services):
+        used |= {(NETWORK, name) for name in engine_config.networks(config)}
+        used |= {(VOLUME, name) for name in engine_config.named_volumes(config["HostConfig"])}
+    unlisted = []
+    for kind, name in sorted(used - {(NETWORK, name) for name in engine_config.BUILT_IN_NETWORKS}):
+        # The engine would take such a name for the id of another's network or anonymous volume.
+        if not re.fullmatch(r"(?![0-9a-f]{64}$)[a-zA-Z0-9][a-zA-Z0-9_.-]*", name):
+            raise InvalidArgumentError(f"{quoted(name)} is no name for a user's {kind}.")
+        found = await host.engine.find(f"/{kind}s/{name}")
+        if found and found["Name"] == name:
+            check_may_use(kind, found, user)
+        elif kind == NETWORK and (kind, name) not in listed:
+            raise NotFoundError(f"This host has no network named {name}.")
+        elif (kind, name) not in listed:
+            unlisted.append(Resource(kind, name, {"Name": name, "Labels": {labels.USER: user.name}}))
+    return unlisted
+
+
+async def _if_missing(
+    host: Host, project: str, kind: str, wanted: EngineResource, of_user: dict[str, str]
+) -> Resource | None:
     name, config = wanted.name, engine_config.plain(wanted.engine_config)
     found, digest = await host.engine.find(f"/{kind}s/{name}"), host.digest(config)
     # The engine also finds a network by the start of its id.
@@ -89,7 +136,7 @@ async def _if_missing(host: Host, project: str, kind: str, wanted: EngineResourc
                 f"This host lacks the external {kind} {name}. Make it there: `docker {kind} create {name}`."
             )
         own = {labels.SHIM: host.shim_ids.current, labels.PROJECT: project, labels.DIGEST: digest}
-        body = config | {"Name": name, "Labels": (config.get("Labels") or {}) | own}
+        body = config | {"Name": name, "Labels": (config.get("Labels") or {}) | own | of_user}
         return Resource(kind, name, body | ({"CheckDuplicate": True} if kind == NETWORK else {}))
     written = found["Labels"] or {}
     if not wanted.external and written.get(labels.SHIM) not in host.shim_ids:

@@ -24,7 +24,11 @@ class DockerRuntime:
         return EngineInfo(await self._watcher.info())
 
     async def survey(self, project: str | None) -> Survey:
-        return await self._watcher.survey(project)
+        # A pin that is made during the survey may have a container that the survey has missed.
+        settled = self._host.paths.settled_pins()
+        survey = await self._watcher.survey(project)
+        await self._host.paths.unpin_unused(settled, [container.record for container in survey.containers])
+        return survey
 
     async def watch(self, on_change: Callable[[], None]) -> None:
         await self._watcher.watch(on_change)
@@ -34,6 +38,8 @@ class DockerRuntime:
         return inspecting.managed_container(record, inspected) if inspected else None
 
     async def start(self, container_id: str) -> None:
+        if record := self._watcher.record_of(container_id):
+            await self._host.paths.pin(record)
         await self._host.engine.start(container_id)
 
     async def stop(self, container_id: str, grace_seconds: int | None = None) -> None:

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.project_pb2 import Service
+from gpufleet.common.v1.user_pb2 import User
 from gpufleet_docker.engine import Json
 from gpufleet_drivers.platforms import NVIDIA
 from gpufleet_shim.runtimes.containers import ManagedContainer, Settings
-from gpufleet_shim.runtimes.docker import engine_config, isolation, limits, reach
+from gpufleet_shim.runtimes.docker import confinement, engine_config, isolation, limits, reach
 from gpufleet_shim.runtimes.docker.access import Access
 from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.host_paths import Account
 from gpufleet_shim.runtimes.docker.pulling import Image
 
 _WORDS = {
@@ -47,6 +49,8 @@ class Spec:
 
     def __init__(self, service: Service) -> None:
         self.service = service
+        # Set once it is confined.
+        self.user: User | None = None
         # Of the call that creates it. Only this folder reads it.
         self.body = engine_config.config_of(service)
         self._host_config: Json = self.body["HostConfig"]
@@ -108,6 +112,11 @@ class Spec:
         access = Access(host, info.reported, self.body, image.config if image else {})
         access.grant(self.service.gpus, granted)
         return access
+
+    def confine(self, user: User, account: Account | None) -> Settings:
+        """Makes it a user's, and returns `Record.host_paths`. Call it after `grant`."""
+        self.user = user
+        return confinement.confine(self.service, self.body, user, account)
 
 
 def words(setting: str) -> str:

@@ -84,6 +84,11 @@ class Watcher:
             self._survey_later()
         return survey
 
+    def record_of(self, container_id: str) -> Record | None:
+        """None if no survey has seen it."""
+        seen = self._seen.get(container_id)
+        return seen.listed.record if seen else None
+
     async def watch(self, on_change: Callable[[], None]) -> None:
         async with (
             lifecycle.in_background(self._follow_events()),
@@ -195,7 +200,7 @@ class Watcher:
         return Survey(
             containers=sorted(own, key=lambda it: (it.record.project, it.record.service, it.record.replica)),
             volumes=[
-                Volume(name=name, project=written[labels.PROJECT])
+                Volume(name=name, project=written[labels.PROJECT], user=written.get(labels.USER, ""))
                 for name, written in sorted(self._volumes.items())
                 if written[labels.SHIM] in shim_ids
             ],

@@ -1,0 +1,37 @@
+"""Defines who a call comes from."""
+
+from dataclasses import dataclass
+
+from gpufleet.common.v1.user_pb2 import Requester, User
+from gpufleet.inventory.v1.token_service_pb2 import Token
+
+
+@dataclass(frozen=True)
+class Principal:
+    """The caller of a method. The guard has checked that they have the permission that it declares."""
+
+    # None for a caller who sent none.
+    token: Token | None = None
+    # For a user's token, with the defaults and the placeholders filled in.
+    user: User | None = None
+
+    @property
+    def token_name(self) -> str:
+        return self.token.name if self.token else ""
+
+    @property
+    def user_name(self) -> str:
+        """Empty for an admin."""
+        return self.user.name if self.user else ""
+
+    @property
+    def requester(self) -> Requester:
+        return Requester(token_name=self.token_name, user=self.user)
+
+    def owner(self, label: str) -> str:
+        """Who their work is for. Only an admin may name someone else."""
+        return self.user_name or label
+
+    def may_touch(self, user_name: str) -> bool:
+        """Whether they may change, and read the logs of, what that user made."""
+        return self.user is None or self.user.name == user_name

@@ -1,0 +1,133 @@
+"""Keeps a user's container from being root on the host, beyond the settings that it may not have."""
+
+from collections.abc import Collection, Iterator
+
+from gpufleet.common.v1.project_pb2 import Project, Service
+from gpufleet.common.v1.user_pb2 import User
+from gpufleet_docker.engine import Json
+from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, PermissionDeniedError, quoted
+from gpufleet_shim.runtimes.containers import Record, Settings
+from gpufleet_shim.runtimes.docker import engine_config, host_paths, labels, reach, resources
+from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.host_paths import Account, HostPath
+
+
+def paths_of(service: Service) -> list[HostPath]:
+    return list(_paths(engine_config.config_of(service)["HostConfig"], service.name))
+
+
+def run_as_account(project: Project) -> set[str]:
+    """The services with host paths, and those that share a volume or a namespace with one of them.
+
+    Through either, one container can hand an open folder to another, which may be root.
+    """
+    shared = {}
+    for service in project.services:
+        config = engine_config.config_of(service)
+        volumes = (f"volume:{name}" for name in engine_config.named_volumes(config["HostConfig"]))
+        shared[service.name] = {service.name, *engine_config.joined_services(config).values(), *volumes}
+    found = {service.name for service in project.services if paths_of(service)}
+    while True:
+        reached = {member for name in found for member in shared[name]}
+        if not (more := {name for name, own in shared.items() if own & reached} - found):
+            return found
+        found |= more
+
+
+def confine(service: Service, body: Json, user: User, account: Account | None) -> Settings:
+    """Changes the body of the call that creates the container. Returns `Record.host_paths`."""
+    host_config = body["HostConfig"]
+    _extend(host_config, "SecurityOpt", "no-new-privileges")
+    if account is None:
+        _extend(host_config, "CapDrop", "MKNOD", "NET_RAW")
+        return {}
+    asked = engine_config.config_of(service)
+    _check_identity(service.name, asked, account)
+    body["User"] = f"{account.uid}:{account.gid}"
+    # What else it has are the groups of its accelerators' device nodes.
+    of_devices = set(host_config.get("GroupAdd") or ()).difference(asked["HostConfig"].get("GroupAdd") or ())
+    groups = sorted(of_devices.union(map(str, account.groups.values())))
+    host_config |= {"GroupAdd": groups, "CapAdd": [], "CapDrop": ["ALL"]}
+    # The image does not know the account, and programs fail without its name or a home to write to.
+    usual = {"HOME": "/tmp", "LOGNAME": account.name, "USER": account.name}
+    given = reach.variables(body)
+    _extend(body, "Env", *(f"{name}={value}" for name, value in usual.items() if name not in given))
+    described = host_paths.describe(user, paths := paths_of(service))
+    own_binds = [bind for bind in asked["HostConfig"].get("Binds") or () if _is_path(bind)]
+    host_config["Binds"] = [bind for bind in host_config.get("Binds") or () if bind not in own_binds]
+    host_config["Mounts"] = [
+        *(mount for mount in host_config.get("Mounts") or () if mount.get("Type") != "bind"),
+        *(
+            {"Type": "bind", "Source": pin, "Target": path.target, "ReadOnly": path.read_only}
+            for path, pin in zip(paths, host_paths.pins_of(described), strict=True)
+        ),
+    ]
+    return described
+
+
+async def check_volumes(
+    host: Host, record: Record, user: User, inspected: Json, outgoing_ids: Collection[str]
+) -> None:
+    """For a container that was just made. It keeps its volumes in place now, and others can see that."""
+    folders = []
+    for name in (mount["Name"] for mount in inspected["Mounts"] or () if mount["Type"] == "volume"):
+        volume = await host.engine.call("GET", f"/volumes/{name}")
+        is_anonymous = labels.ANONYMOUS_VOLUME.fullmatch(name)
+        if not is_anonymous:
+            resources.check_may_use(resources.VOLUME, volume, user)
+            await _check_sharers(host, record, name, outgoing_ids)
+        is_own = is_anonymous or (volume["Labels"] or {}).get(labels.USER) == user.name
+        if record.account and is_own and volume["Driver"] == "local" and not volume.get("Options"):
+            folders.append(volume["Mountpoint"])
+    await host.paths.hand_over(record.account, folders)
+
+
+async def _check_sharers(host: Host, record: Record, volume: str, outgoing_ids: Collection[str]) -> None:
+    for entry in await host.engine.call("GET", "/containers/json", all=True, filters={"volume": [volume]}):
+        other = labels.record_of(entry["Names"][0][1:], entry["Labels"] or {})
+        is_alike = other is None or other.user != record.user or bool(other.account) == bool(record.account)
+        if other and not is_alike and entry["Id"] not in outgoing_ids:
+            raise FailedPreconditionError(
+                f"{record.name} cannot share the volume {volume} with {other.name}, as only one of them runs "
+                f"as your account. Give both a host path or neither, or run `gpufleet down {other.project}`."
+            )
+
+
+def _paths(host_config: Json, service: str) -> Iterator[HostPath]:
+    for bind in filter(_is_path, host_config.get("Binds") or ()):
+        source, target, options = [*bind.split(":", 2), ""][:3]
+        yield _path(service, source, target, read_only="ro" in options.split(","), creates=True)
+    for mount in host_config.get("Mounts") or ():
+        if mount.get("Type") == "bind":
+            creates = bool((mount.get("BindOptions") or {}).get("CreateMountpoint"))
+            source, target = mount.get("Source") or "", mount.get("Target") or ""
+            yield _path(service, source, target, read_only=bool(mount.get("ReadOnly")), creates=creates)
+
+
+def _path(service: str, source: str, target: str, *, read_only: bool, creates: bool) -> HostPath:
+    if not (source.startswith("/") and source.isprintable()):
+        raise InvalidArgumentError(f"In {service}, {quoted(source)} is no absolute path of the host.")
+    return HostPath(source, target, read_only, creates)
+
+
+def _is_path(bind: str) -> bool:
+    """One without a colon is an anonymous volume."""
+    return bind.startswith("/") and ":" in bind
+
+
+def _check_identity(service: str, asked: Json, account: Account) -> None:
+    name, _, group = str(asked.get("User") or "").partition(":")
+    groups = {*account.groups, *map(str, account.groups.values())}
+    refused = [f"group_add: {one}" for one in asked["HostConfig"].get("GroupAdd") or () if one not in groups]
+    if name not in ("", account.name, str(account.uid)) or (group and group not in groups):
+        refused.insert(0, f"user: {asked['User']}")
+    if refused:
+        raise PermissionDeniedError(
+            f"{service} has a path of the host, or shares a volume or a namespace with a service that has. "
+            f"So it runs as your account {account.name}, with its groups and those of its GPUs, and may not "
+            f"have {quoted(refused[0])}. Leave that out."
+        )
+
+
+def _extend(settings: Json, key: str, *values: str) -> None:
+    settings[key] = [*(settings.get(key) or ()), *values]
