@@ -6,7 +6,7 @@ import signal
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 # Whoever runs the tests may be logged in to a real fleet. A test that logs in has a folder of its own.
-os.environ["XDG_CONFIG_HOME"] = "/dev/null/config"
+os.environ["XDG_CONFIG_HOME"] = "/proc/nonexistent"
 
 import pytest
 from click.testing import CliRunner

@@ -108,7 +108,7 @@ async def test_a_detached_container_is_listed_read_and_removed(fleet):
     assert started.stdout == f"job {made['Id'][:12]}\n"
     assert made["HostConfig"]["ShmSize"] == 2**30
     assert made["HostConfig"]["PortBindings"]["80/tcp"][0]["HostPort"] == "8080"
-    assert (await fleet.run("ps")).stdout.split()[6:] == ["job", "job", "a", "2", "running", "busybox"]
+    assert (await fleet.run("ps")).stdout.split()[7:-1] == ["job", "job", "a", "2", "running", "busybox"]
     assert (await fleet.json("offer"))["offers"] == []
     assert (await fleet.run("logs", "--tail", "1", "job")).stdout == "\x1b[31mtwo\x1b]0;title\x07\n"
     shown = await asyncio.to_thread(on_a_terminal, fleet.shell, "logs", "job")

@@ -18,7 +18,9 @@ def test_a_lab_shares_its_gpus_and_nobody_can_do_harm(shell, engines):
     shell.environment["GPUFLEET_LOG_LEVEL"] = "debug"
     fleet, homes = MixedFleet(shell, engines), make_homes(shell.folder)
     inventory = shell.inventory("--tls")
+    shell.environment["GPUFLEET_CA_CERT"] = str(shell.state_dir / "keys/ca.crt")
     fleet.add_host("a", CURRENT, gpus=4, joins=True)
+    del shell.environment["GPUFLEET_CA_CERT"]
     admin, secrets = shell.run, []
     admin("user", "defaults", "--max-gpus", "2", "--max-time", "24h", "--mount", f"{homes}/{{user}}")
 

@@ -164,7 +164,8 @@ async def test_a_slow_watcher_catches_up_and_is_told_of_a_gap(store, monkeypatch
     seen = [each.sequence for _ in range(11) for each in (await anext(slow)).events]
     assert seen == list(range(1, 1101))
 
-    first = await Events(store.cache, store.history).ListEvents(api.ListEventsRequest(page_size=1000))
+    request = api.ListEventsRequest(page_size=1000)
+    first = await Events(store.cache, store.history).ListEvents(request, Principal())
     rest = await listed(store, page_token=first.next_page_token)
     assert [each.sequence for each in (*rest, *first.events[::-1])] == seen
 
