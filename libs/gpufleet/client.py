@@ -453,13 +453,17 @@ class Client:
             request.lifetime.FromTimedelta(lifetime)
         return self._write(request, _users.CreateUserResponse, ""), secret
 
-    def update_user(self, name: str, values: User, fields: Iterable[str], *, request_id: str = "") -> User:
-        """Replaces these fields with those of `values`. One that `values` lacks is cleared."""
-        request = _users.UpdateUserRequest(name=name, user=values, fields=_several(fields))
+    def update_user(
+        self, name: str, values: User, fields: Iterable[str], *, append: bool = False, request_id: str = ""
+    ) -> User:
+        """Replaces these fields with those of `values`, or clears them. With `append`, lists are added to."""
+        request = _users.UpdateUserRequest(name=name, user=values, fields=_several(fields), append=append)
         return self._write(request, _users.UpdateUserResponse, request_id).user
 
-    def update_user_defaults(self, values: User, fields: Iterable[str], *, request_id: str = "") -> User:
-        request = _users.UpdateUserDefaultsRequest(defaults=values, fields=_several(fields))
+    def update_user_defaults(
+        self, values: User, fields: Iterable[str], *, append: bool = False, request_id: str = ""
+    ) -> User:
+        request = _users.UpdateUserDefaultsRequest(defaults=values, fields=_several(fields), append=append)
         return self._write(request, _users.UpdateUserDefaultsResponse, request_id).defaults
 
     def remove_user(self, name: str, *, request_id: str = "") -> _users.Holdings:

@@ -94,7 +94,7 @@ def how_to_grant(settings: Iterable[Setting], user: User) -> str:
     flags = " ".join(
         f"--grant {shlex.quote(printable(one.grant[:80]))}" for one in settings if one.name in GRANTS
     )
-    return flags and f"An admin can allow it: `gpufleet user set {user.name} {flags}`."
+    return flags and f"An admin can allow it: `gpufleet user set {user.name} --append {flags}`."
 
 
 def _refusal(place: str, refused: list[Setting], user: User) -> PermissionDeniedError:

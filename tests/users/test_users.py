@@ -57,6 +57,21 @@ async def test_own_settings_combine_with_the_defaults_and_outlast_a_restart(serv
     ]
 
 
+async def test_appending_keeps_the_mounts_and_grants_that_are_there(run):
+    await run("user", "add", "alice")
+    for command in (("user", "set", "alice"), ("user", "defaults")):
+        await run(*command, "--mount", "/a", "--mount", "/b", "--grant", "ipc=host")
+        more = ("--mount", "/b/:ro", "--mount", "/c", "--grant", "uts", "--grant", "ipc: host")
+        now = await data(run, *command, "--append", *more)
+        assert [tuple(each.values()) for each in now["mounts"]] == [
+            ("/a", False),
+            ("/b", True),
+            ("/c", False),
+        ]
+        assert now["grants"] == ["ipc=host", "uts"]
+        assert (await data(run, *command, "--grant", "pid"))["grants"] == ["pid"]
+
+
 async def test_a_user_has_several_tokens_with_an_expiry(inventory, run):
     await run("token", "create", "alice")
     await run("user", "add", "alice", "--expires", "90d")
@@ -78,6 +93,8 @@ async def test_bad_input_names_its_cause_and_changes_nothing(run):
     before = await data(run, "user", "list"), await data(run, "token", "list")
     for command, status, words in [
         ("user add alice", 1, "A user named alice already exists"),
+        ("user add Alice", 1, "A user named alice already exists"),
+        ("user add bob --max-time 24", 2, "'--max-time': '24' is not a length of time"),
         ("user add admin", 2, "cannot be named admin"),
         ("user add ../x", 2, "not a valid user name"),
         (f"user add {'x' * 65}", 2, "up to 64"),

@@ -26,7 +26,8 @@ def _max_gpus(text: str) -> int:
 
 
 def _max_time(text: str) -> timedelta:
-    return timedelta() if text == _UNLIMITED else options.Duration().convert(text, None, None)
+    flag = click.Option(["--max-time"])
+    return timedelta() if text == _UNLIMITED else options.Duration().convert(text, flag, None)
 
 
 def _mounts(texts: tuple[str, ...]) -> list[Mount]:
@@ -83,6 +84,12 @@ _account = click.option(
     "--account", type=options.Text(), metavar="UNIX_NAME", help="Their account on the hosts. By default NAME."
 )
 
+_append = click.option(
+    "--append",
+    is_flag=True,
+    help="Add to the mounts and grants. Without it they are replaced, and `none` empties them.",
+)
+
 
 @click.group()
 def user() -> None:
@@ -136,28 +143,30 @@ def list_(client: Client, output: str) -> None:
 @click.argument("name", type=options.Text())
 @_account
 @_settings
+@_append
 @options.output
 @options.client
-def set_(client: Client, name: str, values: User, fields: list[str], output: str) -> None:
-    """Change a user's settings. Work that runs already is left as it is.
-
-    --mount and --grant replace the user's whole list, and `none` empties it.
-    """
+def set_(client: Client, name: str, values: User, fields: list[str], append: bool, output: str) -> None:
+    """Change a user's settings. Work that runs already is left as it is."""
     if not fields:
         raise click.UsageError("Say what to change, such as --max-gpus 4.")
-    _print(client.update_user(name, values, fields), output)
+    _print(client.update_user(name, values, fields, append=append), output)
 
 
 @user.command()
 @_settings
+@_append
 @options.output
 @options.client
-def defaults(client: Client, values: User, fields: list[str], output: str) -> None:
+def defaults(client: Client, values: User, fields: list[str], append: bool, output: str) -> None:
     """Show or change what every user has.
 
     A user's own limits replace these, and their own mounts and grants add to them.
     """
-    _print(client.update_user_defaults(values, fields) if fields else client.list_users().defaults, output)
+    if fields:
+        _print(client.update_user_defaults(values, fields, append=append), output)
+    else:
+        _print(client.list_users().defaults, output)
 
 
 @user.command()

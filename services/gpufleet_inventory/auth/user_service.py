@@ -51,10 +51,11 @@ class Users:
         token = token_service.new_token(request.secret_sha256, lifetime)
 
         async def create() -> api.CreateUserResponse:
-            if user.name in self._users:
+            # Names that differ only in case would be taken for one person.
+            if taken := {name.lower(): name for name in self._users}.get(user.name.lower()):
                 raise errors.AlreadyExistsError(
-                    f"A user named {user.name} already exists. For another token, run "
-                    f"`gpufleet token create NAME --user {user.name}`."
+                    f"A user named {taken} already exists. For another token, run "
+                    f"`gpufleet token create NAME --user {taken}`."
                 )
             if token.secret_sha256 in self._access.by_hash:
                 raise errors.AlreadyExistsError("A token with that secret already exists.")
@@ -71,7 +72,8 @@ class Users:
 
     async def UpdateUser(self, request: api.UpdateUserRequest, principal: Principal) -> Reply:
         async def update() -> api.UpdateUserResponse:
-            user = users.updated(users.find(request.name, self._users), request.user, request.fields)
+            stored = users.find(request.name, self._users)
+            user = users.updated(stored, request.user, request.fields, append=request.append)
             reply = api.UpdateUserResponse(user=user)
             await self._store.commit(Change(saved_records=[user], receipts=[Receipt(request, reply)]))
             log.info("user changed", user=user.name, fields=list(request.fields), by=principal.token_name)
@@ -81,7 +83,9 @@ class Users:
 
     async def UpdateUserDefaults(self, request: api.UpdateUserDefaultsRequest, principal: Principal) -> Reply:
         async def update() -> api.UpdateUserDefaultsResponse:
-            defaults = users.updated(self._defaults(), request.defaults, request.fields)
+            defaults = users.updated(
+                self._defaults(), request.defaults, request.fields, append=request.append
+            )
             reply = api.UpdateUserDefaultsResponse(defaults=defaults)
             await self._store.commit(Change(saved_records=[defaults], receipts=[Receipt(request, reply)]))
             log.info("user defaults changed", fields=list(request.fields), by=principal.token_name)

@@ -37,21 +37,23 @@ def find(name: str, stored: Mapping[str, User]) -> User:
     return stored[name]
 
 
-def updated(user: User, values: User, fields: Sequence[str] = _SETTINGS) -> User:
+def updated(user: User, values: User, fields: Sequence[str] = _SETTINGS, *, append: bool = False) -> User:
     """A copy of the user in which these fields are as in `values`, checked and in their usual spelling."""
     known = [field for field in _SETTINGS if user.name != DEFAULTS or field != "account"]
     result = copy.deepcopy(user)
     for field in fields:
         if field not in known:
             raise InvalidArgumentError(f"{quoted(field)} cannot be set. These can: {', '.join(known)}.")
-        result.ClearField(field)  # type: ignore[arg-type]
+        if not (append and field in ("mounts", "grants")):
+            result.ClearField(field)  # type: ignore[arg-type]
     given: dict[str, Any] = {
         field.name: value for field, value in values.ListFields() if field.name in fields
     }
     result.MergeFrom(User(**given))
     _check_limits(result)
-    for mount in result.mounts:
-        mount.path = _folder(mount.path)
+    read_only = {_folder(mount.path): mount.read_only for mount in result.mounts}
+    del result.mounts[:]
+    result.mounts.extend(Mount(path=path, read_only=read_only[path]) for path in read_only)
     result.grants[:] = dict.fromkeys(map(user_settings.grant_of, result.grants))
     return result
 

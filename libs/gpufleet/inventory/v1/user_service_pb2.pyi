@@ -308,10 +308,13 @@ class UpdateUserRequest(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     FIELDS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    APPEND_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The user's name."""
     request_id: _builtins.str
     """Makes a retry safe, as in AddInstanceRequest."""
+    append: _builtins.bool
+    """Adds to `mounts` and `grants` instead of replacing them. A mount replaces one of the same path."""
     @_builtins.property
     def user(self) -> _user_pb2.User:
         """The new values."""
@@ -329,10 +332,11 @@ class UpdateUserRequest(_message.Message):
         user: _user_pb2.User | None = ...,
         fields: _abc.Iterable[_builtins.str] | None = ...,
         request_id: _builtins.str = ...,
+        append: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["user", b"user"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields", "name", b"name", "request_id", b"request_id", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["append", b"append", "fields", b"fields", "name", b"name", "request_id", b"request_id", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -371,8 +375,11 @@ class UpdateUserDefaultsRequest(_message.Message):
     DEFAULTS_FIELD_NUMBER: _builtins.int
     FIELDS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    APPEND_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Makes a retry safe, as in AddInstanceRequest."""
+    append: _builtins.bool
+    """As in UpdateUserRequest."""
     @_builtins.property
     def defaults(self) -> _user_pb2.User:
         """The new values."""
@@ -387,10 +394,11 @@ class UpdateUserDefaultsRequest(_message.Message):
         defaults: _user_pb2.User | None = ...,
         fields: _abc.Iterable[_builtins.str] | None = ...,
         request_id: _builtins.str = ...,
+        append: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults", "fields", b"fields", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["append", b"append", "defaults", b"defaults", "fields", b"fields", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -193,7 +193,8 @@ def _folder_above(real_path: str, path: _Json, folders: list[_Json]) -> _Folder:
     )
     raise RefusalError(
         f"{source!r} {'has a link that leads out of' if is_link else 'is not beneath'} the folders that you "
-        f"may mount ({named or 'none'}). An admin can add one with `gpufleet user set USER --mount PATH`."
+        f"may mount ({named or 'none'}). An admin can add one with "
+        "`gpufleet user set USER --append --mount PATH`."
     )
 
 
