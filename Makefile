@@ -4,7 +4,8 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup --quiet
 SLOW := $(addprefix tests/,clients dashboard deployment end_to_end replicas kubernetes/test_cluster.py \
-	compatibility/test_mixed_releases.py compatibility/test_upgrading.py)
+	compatibility/test_mixed_releases.py compatibility/test_upgrading.py \
+	users/test_confinement.py users/test_longest_hold.py users/test_projects.py)
 # Without cached bytecode, every command and every process of the tests would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 

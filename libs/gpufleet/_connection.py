@@ -23,13 +23,14 @@ _NOT_AS_PINNED = (
     "It is not the server that your login line was made for, so your token was not sent. "
     "Check the address, or ask an admin for a new line."
 )
+_LOG_OUT = "That token is from your login, which `gpufleet logout` forgets."
 _START_IT = "Start it with `gpufleet up` or `gpufleet inventory`, or set GPUFLEET_SERVER to where it runs."
 
 
 class Connection:
     def __init__(self, target: Target, timeout: float) -> None:
         self._address, self._trust, self._token = target.address, target.trust, target.token
-        self._timeout = timeout
+        self._timeout, self._is_logged_in = timeout, target.token_is_the_logins
         self._resources = ExitStack()
         # Left until the interpreter ends, a channel that has streamed waits for ever for its own thread.
         weakref.finalize(self, self._resources.close)
@@ -78,6 +79,11 @@ class Connection:
         try:
             with channels.explained(peer):
                 yield channel, f"/{method.containing_service.full_name}/{method.name}", metadata
+        except (errors.UnauthenticatedError, errors.PermissionDeniedError) as error:
+            # An admin may have tried a user's line, and a removed user can still read on loopback.
+            if self._is_logged_in and (error.code == "UNAUTHENTICATED" or self._stored_token()):
+                raise type(error)(f"{error} {_LOG_OUT}") from None
+            raise
         except errors.UnavailableError as error:
             # It may come back with TLS, or without.
             self._working = None

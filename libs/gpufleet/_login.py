@@ -49,3 +49,14 @@ def load() -> Login | None:
 def save(login: Login) -> None:
     state_files.make_folder(path().parent)
     state_json.save(path(), login, _FORMAT)
+
+
+def delete() -> bool:
+    """Returns whether there was a login."""
+    try:
+        path().unlink()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError as error:
+        raise FailedPreconditionError(f"Cannot delete {path()}: {error.strerror}.") from None
+    return True

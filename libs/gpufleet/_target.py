@@ -18,6 +18,7 @@ class Target:
     trust: Trust
     # Empty stands for the admin token in the state folder.
     token: str = field(repr=False)
+    token_is_the_logins: bool = False
 
 
 def find(
@@ -32,11 +33,12 @@ def find(
     token = os.environ.get("GPUFLEET_TOKEN") or None if token is None else token
     ca_cert = ca_cert or os.environ.get("GPUFLEET_CA_CERT")
     address = parse_address(server, base=Path.cwd()) if server else None
-    lacks_nothing = address and token is not None and (ca_cert or isinstance(address, UnixAddress))
-    login = None if lacks_nothing else _login.load()
+    lacks_nothing = address and token and (ca_cert or isinstance(address, UnixAddress))
+    # The admin token in the state folder is not for a login's server.
+    login = None if lacks_nothing or token == "" else _login.load()
     if login and address in (None, own_address := parse_address(login.server)):
         pinned = b"" if ca_cert else login.authority.encode()
         trust = Trust(state_dir, Path(ca_cert) if ca_cert else None, insecure or login.insecure, pinned)
-        return Target(own_address, trust, login.token if token is None else token)
+        return Target(own_address, trust, token or login.token, token_is_the_logins=not token)
     trust = Trust(state_dir, Path(ca_cert) if ca_cert else None, insecure)
     return Target(address or parse_address(defaults.INVENTORY), trust, token or "")

@@ -57,6 +57,8 @@ _WITHOUT_VALUES = (
     *("privileged", "stop_grace_period"),
 )
 _OWN_NAMESPACE = r"|private|shareable|none|service:.+"
+# All but `nice` and `rtprio`, which can starve the host.
+_ULIMITS = r"as|core|cpu|data|fsize|locks|memlock|msgqueue|nofile|nproc|rss|rttime|sigpending|stack"
 _BIND_OPTIONS = r"r[ow]|nocopy|r?private|cached|delegated|consistent"
 _TMPFS_OPTIONS = r"|r[ow]|(no)?(exec|atime)|no(suid|dev)|(size|mode|uid|gid|nr_inodes)=\w+%?"
 
@@ -86,7 +88,7 @@ def check(project: Project, user: User) -> None:
     ]
     for place, rule, config in places:
         if refused := [one for one in dict.fromkeys(rule(_plain(config))) if not one.is_granted(user)]:
-            raise _refusal(place, refused[:_MOST_TOLD], user)
+            raise _refusal(place, refused, user)
 
 
 def how_to_grant(settings: Iterable[Setting], user: User) -> str:
@@ -98,8 +100,10 @@ def how_to_grant(settings: Iterable[Setting], user: User) -> str:
 
 
 def _refusal(place: str, refused: list[Setting], user: User) -> PermissionDeniedError:
+    refused, rest = refused[:_MOST_TOLD], refused[_MOST_TOLD:]
     advice = dict.fromkeys(filter(None, (GRANTS.get(setting.name) for setting in refused)))
-    told = f"In {place}, a user may not have {', '.join(map(str, refused))}."
+    more = f", and {len(rest)} more" if rest else ""
+    told = f"In {place}, a user may not have {', '.join(map(str, refused))}{more}."
     return PermissionDeniedError(
         " ".join([told, *(advice or ["Leave it out."]), how_to_grant(refused, user)]).strip()
     )
@@ -287,7 +291,7 @@ _HOST_CONFIG = _fields(
     Sysctls=_keys("sysctls"),
     Tmpfs=_values(_options("tmpfs option", _TMPFS_OPTIONS)),
     UTSMode=_text("uts"),
-    Ulimits=_items(_fields("Soft Hard", Name=_text("ulimits", "(?!nice|rtprio).*"))),
+    Ulimits=_items(_fields("Soft Hard", Name=_text("ulimits", _ULIMITS))),
     UsernsMode=_text("userns_mode"),
     VolumeDriver=_text("driver", "|local"),
     VolumesFrom=_unset("volumes_from"),

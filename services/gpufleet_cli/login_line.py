@@ -40,8 +40,12 @@ def destination(client: Client, chosen: Address | None) -> Login:
     return Login(str(address), "", authority, insecure=not (keys.tls or address.is_local))
 
 
-def warn_if_local(login: Login, chosen: Address | None) -> None:
-    if not chosen and parse_address(login.server).is_local:
+def warn_about(login: Login, chosen: Address | None) -> None:
+    if login.insecure:
+        remark(
+            "Warning: the inventory has no TLS, so that line verifies nothing, and may send the token openly."
+        )
+    elif not chosen and parse_address(login.server).is_local:
         remark(
             f"Warning: {login.server} works only on the inventory's own machine. For users elsewhere, have "
             "it listen on 0.0.0.0:7411."

@@ -7,9 +7,10 @@ from typing import Any
 from google.protobuf.descriptor import Descriptor, EnumDescriptor, FieldDescriptor
 
 import gpufleet
+from gpufleet._permissions import needed_for
+from gpufleet.common.v1.permission_pb2 import PERMISSION_READ
 from gpufleet_gateway.failures import HTTP_STATUS
 from gpufleet_gateway.routes import Route, commented_protos
-from gpufleet_rpc.handlers import is_write
 
 Json = dict[str, Any]
 
@@ -66,7 +67,7 @@ def _operation(route: Route, schemas: Json) -> Json:
         "operationId": method.name,
         "tags": [method.containing_service.name],
         "description": _comment(method.full_name),
-        "security": [{"token": []}] if is_write(method) else [{}, {"token": []}],
+        "security": [{}, {"token": []}] if needed_for(method) == PERMISSION_READ else [{"token": []}],
         "parameters": [
             {
                 "name": field.name,

@@ -1,6 +1,7 @@
 """The ProjectService, between a client and real shims."""
 
 import asyncio
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -101,6 +102,8 @@ async def test_a_lost_reply_is_asked_again_of_the_same_shim_and_never_of_another
     await fleet.host("a")
     await fleet.host("b")
     real, asked = ShimClient.stream, []
+    # It would find out from the shim that nothing was made, before the shim is stopped.
+    monkeypatch.setattr("gpufleet_inventory.scheduling.reconciler.Reconciler._inquire", AsyncMock())
 
     async def losing_every_change(shim, method, request):
         if not getattr(request, "validate_only", False):

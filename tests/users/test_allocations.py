@@ -32,7 +32,10 @@ async def test_rights_come_from_the_token_and_an_admins_label_gives_none(add_hos
     await alice.release(hers.id)
     await alice.release(hers.id)
     removed = (await run("user", "rm", "alice")).stdout.splitlines()
-    assert ("still holds" in removed[0], removed[2].split()) == (True, ["allocation", labelled.id, "a", "2"])
+    assert ("still holds" in removed[0], removed[2].split()) == (
+        True,
+        ["allocation", labelled.id, "a", "2", "-"],
+    )
     assert [one.id for one in await bob.list_allocations()] == [labelled.id]
 
 

@@ -82,11 +82,32 @@ async def test_with_a_host_path_it_is_their_account_and_what_it_writes_is_theirs
     assert made[-1].read_text() == "1\n"
 
 
+async def test_a_volume_that_root_has_filled_becomes_the_accounts_and_no_link_is_followed(homes, sh):
+    await sh(f"mkdir /hf/hub; ln -s {homes}/private /hf/hub/link; chown 1000 /hf", "-v", "hf:/hf")
+    assert (
+        await sh("touch /hf/hub/new; ls /hf/hub", "-v", "hf:/hf", "-v", f"{homes}/alice:/h") == "link\nnew\n"
+    )
+    assert [(homes / path).stat().st_uid for path in ("private", "private/file")] == [0, 0]
+
+
+async def test_a_service_that_gains_a_host_path_is_made_anew_as_the_account(fleet, homes, alice, admin):
+    await admin.update_user("alice", User(grants=["cap_add=IPC_LOCK"]), "grants")
+    for mounts, user in (("'v:/v'", ""), (f"'v:/v', '{homes}/alice:/h'", "2001:2001")):
+        text = (
+            compose(x=f"cap_add: [IPC_LOCK], volumes: [{mounts}]", y="volumes: ['v:/v']") + "volumes: {v: }"
+        )
+        told = str(await alice.deploy_project(fleet.project(text)))
+        assert {fleet.engines["a"].inspect(f"app-{name}-1")["Config"]["User"] for name in "xy"} == {user}
+        assert ("cap_add has no effect" in told) == bool(user)
+    await alice.remove_project("app")
+    await eventually(lambda: not pins(fleet.engines["a"]))
+
+
 async def test_another_user_or_group_is_refused(fleet, homes, sh, alice):
     mount = ("-v", f"{homes}/alice:/h")
     for flags in ("-u 0", "-u root", "-u bob", "-u 2001:0", "--group-add 0", "--group-add docker"):
         assert "runs as your account alice" in await sh("id", *mount, *flags.split(), status=1)
-    assert await sh("id -u", *mount, "-u", "alice:lab", "--group-add", "2100") == "2001\n"
+    assert await sh("id -u; id -g", *mount, "-u", "alice:lab", "--group-add", "2100") == "2001\n2100\n"
     for keys, name in (("user: '0'", "'user: 0'"), ("group_add: [disk]", "'group_add: disk'")):
         with pytest.raises(FailedPreconditionError, match=name):
             await alice.deploy_project(fleet.project(compose(x=f"volumes: ['{homes}/alice:/h'], {keys}")))
@@ -132,6 +153,8 @@ async def test_paths_stay_beneath_their_folders(homes, sh, admin, tmp_path):
     ]:
         assert cause in await sh("true", "-v", f"{source}:/m", status=1), source
     assert [path.name for path in (homes / "private").iterdir()] == ["file"]
+    data.chmod(0o777)
+    assert "No such file" in await sh("true", "-v", f"{data}/typo:/d:ro", status=1)
     assert await sh("cat /d/set /f", "-v", f"{home}/data:/d:ro", "-v", f"{data}/set:/f:ro") == "samples\n" * 2
 
 

@@ -10,10 +10,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gpufleet import _target
 from gpufleet._login import Login
 from gpufleet.errors import InvalidArgumentError
 from gpufleet_cli import login_line
 from gpufleet_inventory.auth.authority import Authority
+from gpufleet_rpc import defaults
 from gpufleet_rpc.addresses import TcpAddress
 from gpufleet_rpc.tls import ServerTls
 from tests.support.ports import free_port
@@ -103,6 +105,21 @@ async def test_a_file_that_others_can_read_or_that_is_damaged_is_refused(run, la
     assert ("Paste your login line again" in refusal.stderr, secret in refusal.output) == (True, False)
 
 
+async def test_a_login_that_hides_the_admin_token_is_named_and_gets_no_admin_token(
+    inventory, run, laptop, monkeypatch, tmp_path
+):
+    await laptop(*(await invite(run))[0])
+    assert "logout" not in (await laptop("user", "list", status=1)).stderr
+    refusal = await laptop("user", "list", status=1, GPUFLEET_STATE_DIR=str(inventory.state_dir))
+    assert "`gpufleet logout`" in refusal.stderr
+    await run("user", "rm", "alice")
+    assert "`gpufleet logout`" in (await laptop("fleet", status=1)).stderr
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.delenv("GPUFLEET_SERVER", raising=False)
+    found = [_target.find(None, token, tmp_path, None, insecure=False).address for token in (None, "")]
+    assert list(map(str, found)) == [str(inventory.address), defaults.INVENTORY]
+
+
 async def test_the_line_has_the_address_that_others_reach(services, inventory, run):
     await inventory.stop()
     port = free_port()
@@ -128,6 +145,9 @@ async def test_on_one_machine_without_tls_the_line_works_too(services, inventory
     added = await run("user", "add", "alice")
     assert "only on the inventory's own machine" in added.stderr
     assert "as alice" in (await laptop(*shlex.split(added.stdout)[1:])).stdout
+    assert (
+        "has no TLS" in (await run("token", "create", "t", "--user", "alice", "--address", "lab:99")).stderr
+    )
 
 
 def test_a_line_as_mail_and_chat_pass_it_on_is_the_same(tmp_path):

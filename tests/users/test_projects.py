@@ -31,6 +31,14 @@ def notes(replies):
     return " ".join(note for reply in replies for note in (*reply.plan.notes, reply.progress.note))
 
 
+def named(fleet, name, keys):
+    project = fleet.project(compose(x=keys))
+    project.name = name
+    del project.networks[:]
+    project.services[0].engine_config.update({"HostConfig": {}, "NetworkingConfig": {}})
+    return project
+
+
 async def test_a_project_is_its_users_until_its_data_is_gone(fleet, inventory, admin, alice, bob):
     await fleet.host("a")
     app = fleet.project(WITH_DATA)
@@ -84,6 +92,59 @@ async def test_an_admins_plan_says_whose_work_it_replaces(fleet, admin, alice):
         await alice.remove_project("app")
     assert "belongs" not in notes(await admin.deploy_project(second, owner="lab", validate_only=True))
     assert "belongs to lab" in notes(await admin.deploy_project(second, owner="ops", validate_only=True))
+
+
+async def test_a_user_keeps_their_data_and_their_limits_after_an_admins_deploy(fleet, admin, alice):
+    await fleet.host("a")
+    app = fleet.project(WITH_DATA)
+    await alice.deploy_project(app)
+    with pytest.raises(errors.FailedPreconditionError, match="app-x-1 belongs to alice, and would stay"):
+        await admin.deploy_project(fleet.project(compose(x="profiles: [off]", y="init: false")))
+    with pytest.raises(errors.AlreadyExistsError, match="in use by alice"):
+        await admin.run_container(app)
+    await admin.deploy_project(app)
+    await admin.remove_project("app")
+    await alice.deploy_project(app)
+    await alice.remove_project("app", volumes=True)
+    assert fleet.engines["a"].volumes() == []
+
+
+async def test_a_hold_stays_the_users_until_an_admins_deploy_has_worked(fleet, inventory, admin):
+    await fleet.host("a")
+    alice = await add_user(inventory, "alice", max_time=timedelta(hours=1))
+    await alice.deploy_project(app := fleet.project(compose(x="x-gpu: '1'")))
+
+    async def terms():
+        [container] = await alice.list_containers()
+        return container.HasField("expire_time"), (await alice.who_am_i()).holdings.gpu_count
+
+    with pytest.raises(errors.FailedPreconditionError, match="running again"):
+        await admin.deploy_project(fleet.project(compose(x="x-gpu: '1', entrypoint: nothing")), owner="ops")
+    assert await terms() == (True, 1)
+    await admin.deploy_project(app, owner="ops")
+    assert await terms() == (False, 0)
+
+
+async def test_a_containers_name_is_refused_with_its_owner_and_finds_ones_own_logs(fleet, alice, bob):
+    await fleet.host("a")
+    await alice.deploy_project(named(fleet, "hers", "container_name: lab"))
+    his = named(fleet, "his", "container_name: lab")
+    with pytest.raises(errors.AlreadyExistsError, match=r"taken by a container of alice.* -p NAME"):
+        await bob.deploy_project(his)
+    await fleet.host("b")
+    await bob.deploy_project(his)
+    for person in (alice, bob):
+        told = await eventually(lambda person=person: person.stream_logs("lab"))
+        assert [reply.log.data for reply in told] == [b"hi\n"]
+
+
+async def test_the_volume_of_a_users_run_is_listed_and_can_be_deleted(fleet, run, alice):
+    await fleet.host("a")
+    await run("run", "--name", "job", "-v", "cache:/c", "busybox", "true", GPUFLEET_TOKEN=alice.token)
+    assert [item.volumes for item in (await alice.who_am_i()).holdings.items] == [["cache"]]
+    assert "project  job   a     -     cache" in (await run("user", "rm", "alice")).stdout
+    await run("down", "job", "--volumes", "-y")
+    assert fleet.engines["a"].volumes() == []
 
 
 async def test_the_shim_keeps_users_apart_by_itself(fleet, alice):
@@ -177,47 +238,44 @@ async def test_a_user_runs_on_the_gpus_that_they_have_reserved(fleet, inventory,
     assert await gpus(alice, "--gpu", "2") == reserved
     assert await gpus(alice, "--gpu-id", reserved[1]) == reserved[1:]
     assert "held by allocation" in await gpus(bob, "--gpu-id", reserved[0], status=1)
-    one = fleet.project(compose(x="x-gpu: '1'"))
-    two = fleet.project(compose(x="x-gpu: '1'"))
-    two.name = "other"
-    del two.networks[:]
-    two.services[0].engine_config.update({"HostConfig": {}, "NetworkingConfig": {}})
-    await asyncio.gather(alice.deploy_project(one), alice.deploy_project(two))
+    await asyncio.gather(*(alice.deploy_project(named(fleet, name, "x-gpu: '1'")) for name in ("one", "two")))
     assert sorted(c.accelerator_ids[0] for c in await alice.list_containers()) == sorted(reserved)
     assert "would make 3" in await gpus(alice, "--gpu", "1", status=1)
     await alice.release(held.id)
     assert ((await alice.who_am_i()).holdings.gpu_count, await fleet.held()) == (2, set(reserved))
 
 
-async def test_containers_are_stopped_when_the_longest_hold_ends(fleet, inventory, admin):
-    await fleet.host("a")
-    engine, alice = fleet.engines["a"], await add_user(inventory, "alice", max_time=timedelta(hours=1))
+async def test_reserved_gpus_are_found_on_whichever_hosts_they_are(fleet, inventory):
+    alice = await add_user(inventory, "alice", max_gpus=3)
+    for name, count in (("a", "1"), ("b", "2")):
+        await fleet.host(name, gpus=4)
+        await alice.allocate(count, instance=name)
+    reserved = await fleet.held()
 
-    def app(hostname):
-        return fleet.project(
-            compose(x=f"x-gpu: '1', restart: always, hostname: {hostname}", web="init: false")
+    async def planned(keys):
+        replies = await alice.deploy_project(fleet.project(compose(x=keys)), validate_only=True)
+        containers = [step.container for reply in replies for step in reply.plan.steps]
+        assert {id_ for container in containers for id_ in container.accelerator_ids} <= reserved
+        return sorted(container.instance for container in containers)
+
+    assert await planned("x-gpu: '2'") == ["b"]
+    assert await planned("x-gpu: '1', scale: 3") == ["a", "b", "b"]
+    with pytest.raises(errors.ResourceExhaustedError, match="may hold 3 GPUs"):
+        await planned("x-gpu: '1', scale: 4")
+
+
+async def test_no_other_gpu_stands_in_for_a_reserved_one_that_the_user_has_put_to_use(fleet, inventory):
+    """As when two deploys were planned on one reservation, with a restart of the inventory between them."""
+    await fleet.host("a", gpus=4)
+    alice = await add_user(inventory, "alice", max_gpus=2)
+    reserved = (await alice.allocate("2")).accelerator_ids
+    await alice.deploy_project(named(fleet, "one", "x-gpu: '2'"))
+    async with (
+        channels.connect(UnixAddress(fleet.shims["a"].state_dir / "shim.sock")) as channel,
+        refused("RESOURCE_EXHAUSTED", "2 GPUs where 0 were planned"),
+    ):
+        await Caller(channel).apply(
+            named(fleet, "two", "x-gpu: '2'"),
+            requester=Requester(user=User(name="alice")),
+            planned_accelerator_ids=reserved,
         )
-
-    assert "when your longest hold ends" in notes(await alice.deploy_project(app("one")))
-    end = (await fleet.containers())["app-x-1"].expire_time
-    await alice.deploy_project(app("two"))
-    await fleet.stop("a")
-    await fleet.start("a")
-    assert (await fleet.containers())["app-x-1"].expire_time == end != type(end)()
-
-    await admin.update_user("alice", User(max_time=timedelta(seconds=4)), "max_time")
-    try:
-        await alice.deploy_project(app("three"))
-    except errors.FailedPreconditionError as error:
-        # On a slow machine the hold ends during the deploy, which does not keep it either.
-        assert "broken off" in str(error)
-    returned = await Story(inventory).until("gpus_returned")
-    assert (returned.actor.owner, returned.actor.token_name) == ("alice", "")
-    await eventually(
-        lambda: [engine.inspect(name)["State"]["Running"] for name in engine.names()] == [True, False]
-    )
-
-    await admin.update_user("alice", User(), "max_time")
-    await alice.deploy_project(app("three"))
-    assert engine.inspect("app-x-1")["HostConfig"]["RestartPolicy"]["Name"] == "always"
-    assert not (await fleet.containers())["app-x-1"].HasField("expire_time")

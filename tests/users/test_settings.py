@@ -72,6 +72,7 @@ SETTINGS = [
 ]
 # What only a program can send. The engine would take each of these keys, whatever its case.
 RAW = [
+    ("ulimits: RTPRIO", {"HostConfig": {"Ulimits": [{"Name": "RTPRIO", "Soft": 9, "Hard": 9}]}}),
     ('"privileged"', {"HostConfig": {"privileged": True}}),
     ('"hostconfig"', {"hostconfig": {"Privileged": True}}),
     ('"hostconfig"', {"hostconfig": None}),

@@ -95,6 +95,8 @@ async def test_bad_input_names_its_cause_and_changes_nothing(run):
         ("user add alice", 1, "A user named alice already exists"),
         ("user add Alice", 1, "A user named alice already exists"),
         ("user add bob --max-time 24", 2, "'--max-time': '24' is not a length of time"),
+        ("user add bob --shares 0", 2, "'--shares': 0 is not in the range"),
+        ("token create t --address lab:1", 2, "Add --user"),
         ("user add admin", 2, "cannot be named admin"),
         ("user add ../x", 2, "not a valid user name"),
         (f"user add {'x' * 65}", 2, "up to 64"),

@@ -50,8 +50,7 @@ def login(words: tuple[str, ...], insecure: bool, output: str) -> None:
 @options.output
 def logout(output: str) -> None:
     """Forget your login on this machine. Its token works until an admin revokes it."""
-    was_logged_in = _login.path().exists()
-    _login.path().unlink(missing_ok=True)
+    was_logged_in = _login.delete()
     if output == "json":
         print_plain({})
     else:

@@ -41,6 +41,8 @@ def create(
     """Make a token and print it. It cannot be shown again."""
     if role and user:
         raise click.UsageError("A user's token has no other role. Leave out --role.")
+    if address and not user:
+        raise click.UsageError("--address is for a user's login line. Add --user, or leave it out.")
     role, destination = role or ("user" if user else "read"), user and login_line.destination(client, address)
     made, secret = client.create_token(
         name, role=Role.Value(f"ROLE_{role.upper()}"), user=user, lifetime=expires
@@ -51,6 +53,8 @@ def create(
     else:
         click.echo(line or secret)
         remark(f"Made the {role} token {name}. Keep it now: the inventory stores only its hash.")
+    if destination:
+        login_line.warn_about(destination, address)
 
 
 @token.command("list")

@@ -30,6 +30,10 @@ def _max_time(text: str) -> timedelta:
     return timedelta() if text == _UNLIMITED else options.Duration().convert(text, flag, None)
 
 
+def _shares(text: str) -> int:
+    return click.IntRange(1, 10**9)(text, click.Option(["--shares"])) or 1
+
+
 def _mounts(texts: tuple[str, ...]) -> list[Mount]:
     return [Mount(path=re.sub(r":r[ow]$", "", text), read_only=text.endswith(":ro")) for text in texts]
 
@@ -41,7 +45,7 @@ def _settings(command: Callable[..., None]) -> Callable[..., None]:
         "account": str,
         "max_gpus": _max_gpus,
         "max_time": _max_time,
-        "shares": int,
+        "shares": _shares,
         "mounts": _mounts,
         "grants": list,
     }
@@ -50,9 +54,7 @@ def _settings(command: Callable[..., None]) -> Callable[..., None]:
     @click.option(
         "--max-time", type=text, metavar="TIME", help="The longest hold: 24h, unlimited or default."
     )
-    @click.option(
-        "--shares", type=click.IntRange(1, 10**9), metavar="N", help="The weight beside other users."
-    )
+    @click.option("--shares", type=text, metavar="N", help="The weight beside other users, or default.")
     @click.option(
         "--mount",
         "mounts",
@@ -122,7 +124,7 @@ def add(
     else:
         click.echo(line)
         remark(f"Made the user {name}. Give them that line, and keep it secret: it holds their token.")
-    login_line.warn_if_local(destination, address)
+    login_line.warn_about(destination, address)
     if reply.holdings.items:
         remark(f"Warning: work under the name {name} is on the fleet already, and counts as theirs.")
 

@@ -57,10 +57,11 @@ def holdings(held: Holdings) -> Iterator[str]:
             item.project or item.allocation_id,
             item.instance,
             str(len(item.accelerator_ids) or words.NONE),
+            " ".join(item.volumes) or words.NONE,
         ]
         for item in held.items
     )
-    return layout.table(["KIND", "NAME", "HOST", "GPUS"], rows)
+    return layout.table(["KIND", "NAME", "HOST", "GPUS", "VOLUMES"], rows)
 
 
 def expiry(token: Token) -> str:

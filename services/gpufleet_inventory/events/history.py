@@ -12,6 +12,7 @@ from typing import TypeVar
 from sqlmodel import Session
 
 from gpufleet.common.v1.allocation_pb2 import Allocation
+from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.inventory.v1.event_service_pb2 import Event
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_inventory.events import baselines, flapping, host_changes, use_changes
@@ -28,7 +29,7 @@ STEP_EVENTS = 100
 MAX_MESSAGE_LENGTH = 500
 MAX_VALUE_LENGTH = 253
 MAX_ACCELERATORS = 1024
-# A host's clock decides when an allocation expires.
+# A host's clock decides when a hold expires.
 _CLOCK_SKEW_SECONDS = 5
 
 _Result = TypeVar("_Result")
@@ -113,9 +114,9 @@ class History:
         host = after if after.id else before
         actors = Actors(host, change.attributions.get(host.id, ()))
 
-        def has_expired(allocation: Allocation) -> bool:
-            is_due = 0 < allocation.expire_time.seconds <= time.time() + _CLOCK_SKEW_SECONDS
-            return is_due and not actors.has_released(allocation.id)
+        def has_expired(work: Allocation | Container) -> bool:
+            is_due = 0 < work.expire_time.seconds <= time.time() + _CLOCK_SKEW_SECONDS
+            return is_due and not actors.has_released(work.id)
 
         for event in itertools.chain(
             host_changes.between(before, after), use_changes.between(before, after, has_expired)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from gpufleet.common.v1.allocation_pb2 import Allocation
+from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT, Holder
 from gpufleet.inventory.v1.event_service_pb2 import Actor, Event
 from gpufleet.inventory.v1.instance_pb2 import Instance
@@ -12,7 +13,9 @@ from gpufleet_inventory.store.event_kinds import Kind
 from gpufleet_offers import holders
 
 
-def between(before: Instance, after: Instance, has_expired: Callable[[Allocation], bool]) -> Iterator[Event]:
+def between(
+    before: Instance, after: Instance, has_expired: Callable[[Allocation | Container], bool]
+) -> Iterator[Event]:
     """What is given back comes before what is taken, which may be the same."""
     if not (before.HasField("info") and after.HasField("info")) or before.usage == after.usage:
         return
@@ -20,7 +23,10 @@ def between(before: Instance, after: Instance, has_expired: Callable[[Allocation
     for allocation in old.allocations_beyond(new):
         kind = Kind.EXPIRED if has_expired(allocation) else Kind.RELEASED
         yield old.of_allocation(allocation, kind, "expired" if kind == Kind.EXPIRED else "was released")
-    yield from old.projects_beyond(new, Kind.GPUS_RETURNED, "gave back")
+    expired = {container.project for container in before.usage.containers if has_expired(container)}
+    for event in old.projects_beyond(new, Kind.GPUS_RETURNED, "gave back"):
+        event.message += " Its longest hold had ended." if event.project in expired else ""
+        yield event
     yield from old.cordons_beyond(new, Kind.UNCORDONED)
     for allocation in new.allocations_beyond(old):
         yield new.of_allocation(allocation, Kind.ALLOCATED, "was made")

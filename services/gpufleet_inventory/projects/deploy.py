@@ -109,7 +109,10 @@ class Deploy:
             maker for maker in makers if maker.user or maker.owner not in ("", self._owner)
         )
         is_replaced = whose and not self._principal.user
-        return [f"{self._name} belongs to {whose}, and this replaces their work."] if is_replaced else []
+        note = f"{self._name} belongs to {whose}, and this replaces their work."
+        if any(maker.user for maker in makers):
+            note += " They can still use the volumes and networks that they made."
+        return [note] if is_replaced else []
 
     async def _check(self, delivery: Delivery, part: Part) -> _Checked:
         """As nothing changes, even silence may be taken for a refusal."""
@@ -180,8 +183,8 @@ class Deploy:
             checked.part.host,
             anchored.union(recorded.anchored_replicas),
             own.union(recorded.volumes),
-            # An admin who changes nothing leaves it its user's.
-            self._principal.user_name if checked.changes else recorded.user or self._principal.user_name,
+            # The data stays its user's, also when an admin replaces the containers.
+            recorded.user or self._principal.user_name,
         )
 
 

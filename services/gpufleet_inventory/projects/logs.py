@@ -72,9 +72,10 @@ async def stream_logs(
 
 def _wanted(containers: list[Container], request: StreamLogsRequest, principal: Principal) -> list[Container]:
     name = request.project
-    found = [container for container in containers if container.project == name] or [
-        container for container in containers if container.name == name
-    ]
+    # Several people's containers may have one name, each on another host.
+    named = [container for container in containers if container.name == name]
+    own = [container for container in named if principal.user_name in ("", container.user)]
+    found = [container for container in containers if container.project == name] or own or named
     if not found:
         raise errors.NotFoundError(
             f"There is no project or container named {quoted(name)}. `gpufleet ps` lists them."

@@ -1,5 +1,6 @@
 """Whether one host can take some replicas of a project, as far as the inventory knows."""
 
+import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -34,15 +35,22 @@ class Feasibility:
     hosts: ProposedFleet
     # By instance name.
     footprints: Mapping[str, Footprint]
+    # Allows only the accelerators that the project has, and those that its user has reserved.
+    takes_no_more: bool = False
 
     @property
     def user_name(self) -> str:
         return self.request.requester.user.name
 
-    def hosts_with_reserved(self) -> list[Instance]:
-        """The hosts on which the user has reserved accelerators that nothing uses."""
-        hosts = self.hosts.with_allocations_of(self.user_name)
-        return [host for host in hosts if holders.reserved_for(host.usage, self.user_name)]
+    def hosts_with_reserved(self, replicas: Sequence[Replica]) -> list[Instance]:
+        """The hosts on which the replicas would get reserved accelerators, and the fewest others first."""
+        more: dict[str, int] = {}
+        for host in self.hosts.with_allocations_of(self.user_name):
+            with contextlib.suppress(GpufleetError):
+                ids = self.accelerators(host, replicas)
+                if ids & (reserved := holders.reserved_for(host.usage, self.user_name)):
+                    more[host.name] = len(ids - reserved)
+        return [self.hosts.find(name) for name in sorted(more, key=more.__getitem__)]
 
     def check(self, host: Instance, planned: Sequence[Replica], more: Sequence[Replica]) -> None:
         """Raises unless the host can have more replicas beside those that have passed this check."""
@@ -84,7 +92,10 @@ class Feasibility:
             if not (request.all or request.accelerator_ids):
                 private |= ids(request, private.union(kept, *named))
         the_rest = [ids(request, private | kept) for request in _distinct(r for r in requests if r.all)]
-        return private.union(*named, *the_rest)
+        found = private.union(*named, *the_rest)
+        if self.takes_no_more and not found <= own:
+            raise FailedPreconditionError(f"Too few GPUs are reserved on {host.name}.")
+        return found
 
     def _check_allowed(self, host: Instance, service: Service) -> None:
         if service.machines and not {host.name, host.id} & set(service.machines):

@@ -17,6 +17,10 @@ MAX_ITEMS = 1000
 _MOST_TOLD = 3
 
 
+class OverLimitError(ResourceExhaustedError):
+    """A user would hold more GPUs than they may."""
+
+
 class OwnerIndex:
     """What the hosts report of each owner. A `DerivedIndex` keeps it up to date."""
 
@@ -77,7 +81,7 @@ def check_limit(
     if count > max(user.max_gpus, _count(reported, before)):
         held = {_key(item): describe(item) for item in (*before, *reported) if item.accelerator_ids}
         told = [*list(held.values())[:_MOST_TOLD], *(["more"] if len(held) > _MOST_TOLD else [])]
-        raise ResourceExhaustedError(
+        raise OverLimitError(
             f"{user.name} may hold {holders.gpus(user.max_gpus)} at once, and this would make {count}. "
             f"{user.name} holds {', '.join(told) or 'none now'}."
         )
@@ -101,7 +105,8 @@ def _reported(host: Instance) -> Iterator[tuple[str, Holding]]:
             if holder.kind == HOLDER_KIND_PROJECT:
                 projects[holder.user, holder.name].append(use.accelerator_id)
     for (owner, project), held in projects.items():
-        yield owner, Holding(project=project, instance=host.name, accelerator_ids=held)
+        volumes = [one.name for one in usage.volumes if (one.user, one.project) == (owner, project)]
+        yield owner, Holding(project=project, instance=host.name, accelerator_ids=held, volumes=volumes)
 
 
 def _assigned(

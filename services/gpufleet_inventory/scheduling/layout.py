@@ -99,8 +99,7 @@ class _LayoutBuilder:
     def _hosts_for(self, replicas: Sequence[Replica]) -> Iterator[Instance]:
         planned = [self._hosts.find(name) for name in self.layout.replicas]
         present = [footprint.host for footprint in self._footprints if footprint.replicas]
-        needs_gpus = any(replica.service.gpus for replica in replicas)
-        reserved = self._feasibility.hosts_with_reserved() if needs_gpus else []
+        reserved = self._feasibility.hosts_with_reserved(replicas)
         return distinct(itertools.chain(planned, present, reserved, self._fewest_candidates(replicas)))
 
     def _place_on_first(self, replicas: Sequence[Replica], hosts: Iterable[Instance]) -> Instance | None:

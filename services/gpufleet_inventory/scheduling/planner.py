@@ -15,7 +15,8 @@ from gpufleet_inventory.scheduling.ranking import Ranking, accelerators_for
 from gpufleet_inventory.scheduling.reasons import explained
 from gpufleet_inventory.scheduling.requests import AllocationRequest, Decision, Part, ProjectRequest, Request
 from gpufleet_inventory.scheduling.snapshot import ProposedFleet, Snapshot
-from gpufleet_rpc.errors import AlreadyExistsError, FailedPreconditionError, quoted
+from gpufleet_offers import ownership
+from gpufleet_rpc.errors import AlreadyExistsError, FailedPreconditionError, GpufleetError, quoted
 
 
 def plan(snapshot: Snapshot, requests: Iterable[Request]) -> list[Decision | Exception]:
@@ -25,13 +26,9 @@ def plan(snapshot: Snapshot, requests: Iterable[Request]) -> list[Decision | Exc
     for request in requests:
         try:
             if isinstance(request, AllocationRequest):
-                decision = _plan_allocation(hosts, request)
+                decision = _within_limit(hosts, request, _plan_allocation(hosts, request))
             else:
                 decision = _plan_project(hosts, request)
-            more = [part.assignment for part in decision.parts]
-            holdings.check_limit(
-                request.requester.user, snapshot.owners, snapshot.hosts, hosts.assignments, more
-            )
         # Even a fault of the planner fails only the request that met it.
         except Exception as refusal:
             outcomes.append(refusal)
@@ -44,6 +41,12 @@ def plan(snapshot: Snapshot, requests: Iterable[Request]) -> list[Decision | Exc
 
 def takes_effect(request: Request) -> bool:
     return isinstance(request, AllocationRequest) or not request.is_dry_run
+
+
+def _within_limit(hosts: ProposedFleet, request: Request, decision: Decision) -> Decision:
+    snapshot, more = hosts.snapshot, [part.assignment for part in decision.parts]
+    holdings.check_limit(request.requester.user, snapshot.owners, snapshot.hosts, hosts.assignments, more)
+    return decision
 
 
 def _plan_allocation(hosts: ProposedFleet, request: AllocationRequest) -> Decision:
@@ -89,7 +92,19 @@ def _plan_project(hosts: ProposedFleet, request: ProjectRequest) -> Decision:
     _check_footprints(request, footprints.values())
     if next(iter(hosts), None) is None:
         raise FailedPreconditionError("The fleet has no hosts. Add one with `gpufleet host add`.")
-    feasibility = Feasibility(request, hosts, footprints)
+    try:
+        return _within_limit(hosts, request, _lay_out(Feasibility(request, hosts, footprints)))
+    except holdings.OverLimitError:
+        # What the user has reserved may be enough, if the project is spread over hosts.
+        with contextlib.suppress(GpufleetError):
+            return _within_limit(
+                hosts, request, _lay_out(Feasibility(request, hosts, footprints, takes_no_more=True))
+            )
+        raise
+
+
+def _lay_out(feasibility: Feasibility) -> Decision:
+    request, hosts, footprints = feasibility.request, feasibility.hosts, feasibility.footprints
     laid_out = layout.lay_out(feasibility)
     occupied = {name for name, footprint in footprints.items() if footprint.replicas}
     parts = []
@@ -112,8 +127,10 @@ def _check_footprints(request: ProjectRequest, footprints: Iterable[Footprint]) 
         if footprint.is_unadopted:
             raise FailedPreconditionError(f"Nothing was changed. {how_to_adopt(name, host)}")
         if footprint.replicas and request.must_be_new:
+            whose = ownership.named(one for one in footprint.makers if one.user)
             raise AlreadyExistsError(
-                f"The name {name} is in use. Choose another, or run `gpufleet down {name}`."
+                f"The name {name} is in use{whose and f' by {whose}'}. Choose another, or run "
+                f"`gpufleet down {name}`."
             )
         if footprint.replicas and (why := capabilities.why_not(host, CONTAINERS)):
             raise FailedPreconditionError(

@@ -74,7 +74,9 @@ def void(session: Session, allocation_ids: Sequence[str]) -> None:
 
 
 def reused(request_id: str) -> InvalidArgumentError:
-    return InvalidArgumentError(f"The request id {quoted(request_id)} was used for another request.")
+    """Leaves out the user's name that comes before theirs."""
+    own = request_id.rpartition("\t")[2]
+    return InvalidArgumentError(f"The request id {quoted(own)} was used for another request.")
 
 
 def _key(request: Any) -> str:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from dataclasses import replace
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
@@ -84,10 +86,16 @@ class Allocator:
         hold, present = self.checkpoint.projects.get(project), self.accelerators
         return [found for key in (hold.keys if hold else ()) if (found := keys.find(key, present))]
 
-    def at_hand(self, project: str, user_name: str) -> set[str]:
+    def _at_hand(self, project: str, user_name: str) -> set[str]:
         """The ids that a project may have though they are not idle: its own, and its user's reserved ones."""
         reserved = holders.reserved_for(self.describe().usage, user_name) if project and user_name else set()
         return reserved.union(accelerator.id for accelerator in self.held_by(project))
+
+    def held_for(self, owner: str) -> set[str]:
+        """The ids in all of an owner's allocations and projects."""
+        holds = (*self.checkpoint.allocations.values(), *self.checkpoint.projects.values())
+        present, held = self.accelerators, (key for hold in holds if hold.owner == owner for key in hold.keys)
+        return {found.id for key in held if (found := keys.find(key, present))}
 
     def choose(
         self,
@@ -103,7 +111,7 @@ class Allocator:
         self._refuse_if_damaged()
         if not project and (unheld := choosing.open_to_all(self.accelerators, request)):
             raise FailedPreconditionError(f"{unheld[0].id} is for a display, and is not handed out.")
-        own, unread = self.at_hand(project, user_name), self._monitor.use.unread_ids
+        own, unread = self._at_hand(project, user_name), self._monitor.use.unread_ids
         return choosing.choose(
             self.describe(blocks), request, own=own, taken=taken, unread=unread, preferred=planned
         )
@@ -120,6 +128,7 @@ class Allocator:
         """Replaces all that a project holds.
 
         Without `force`, what is new to it must be idle, and it is held for the requester's longest hold.
+        A user's hold stays theirs until `take_over`, as an admin's deploy may be undone.
         """
         user = (requester or Requester()).user
         async with self.change(requester) as draft:
@@ -128,15 +137,24 @@ class Allocator:
             wanted = {accelerator.id: keys.key_of(accelerator) for accelerator in accelerators}
             if not force and wanted.keys() - before:
                 await self.refresh_use()
-                new = wanted.keys() - self.at_hand(project, user.name)
+                new = wanted.keys() - self._at_hand(project, user.name)
                 choosing.check_idle(self.describe(), new, self._monitor.use.unread_ids)
+            hold = replace(earlier or Hold(owner, [], time.time()), keys=sorted(wanted.values()))
+            if user.name and not force:
+                end = _end_of_hold(hold, lifetimes.seconds(None, user))
+                hold = replace(hold, owner=owner, user=user.name, expire_time=end)
             if wanted:
-                since = earlier.create_time if earlier else time.time()
-                longest = lifetimes.seconds(None, user)
-                end = (earlier.expire_time if earlier else None) if force else longest and since + longest
-                draft.projects[project] = Hold(owner, sorted(wanted.values()), since, end)
+                draft.projects[project] = hold if hold.user else replace(hold, owner=owner)
         if given_back := before - wanted.keys():
             self._monitor.use.forget(given_back)
+
+    async def take_over(self, project: str, owner: str, requester: Requester | None) -> None:
+        """Frees a hold of its user's limits, once an admin's containers have replaced theirs."""
+        async with self.change(requester) as draft:
+            draft.projects[project] = replace(draft.projects[project], owner=owner, user="", expire_time=None)
+
+    def is_due(self, project: str) -> bool:
+        return project in self.checkpoint.projects and self.checkpoint.projects[project].is_due
 
     def describe(self, blocks: int = 0) -> Instance:
         """Returns the host's facts, with the holders, cordons and past faults of its accelerators."""
@@ -170,11 +188,19 @@ class Allocator:
             raise FailedPreconditionError(f"{self.damage.message} {self.damage.fix}")
 
 
-def check_as_planned(
-    chosen: Collection[str], planned: Collection[str], at_hand: Collection[str] = ()
-) -> None:
-    """Refuses a user more accelerators than the inventory has counted towards their limit."""
-    more, counted = (len(set(ids).difference(at_hand)) for ids in (chosen, planned))
+def _end_of_hold(hold: Hold, longest: float | None) -> float | None:
+    """A limit that is new or lowered runs from now, or it would end at once what was allowed so far."""
+    return longest and max(
+        hold.create_time + longest, min(hold.expire_time or math.inf, time.time() + longest)
+    )
+
+
+def check_as_planned(chosen: Collection[str], planned: Collection[str], held: Collection[str] = ()) -> None:
+    """Refuses a user more accelerators than the inventory has counted towards their limit.
+
+    A planned one that they hold already has added nothing to that count, so no other may take its place.
+    """
+    more, counted = (len(set(ids).difference(held)) for ids in (chosen, planned))
     if more > counted:
         raise ResourceExhaustedError(
             f"The host has changed, and would give {holders.gpus(more)} where {counted} were planned. "

@@ -28,7 +28,7 @@ class Hold:
     keys: list[str]
     create_time: float
     expire_time: float | None = None
-    # For an allocation that a user made, their name and their Unix account.
+    # The name of the user who made it, and for an allocation their Unix account.
     user: str = ""
     account: str = ""
 

@@ -12,8 +12,9 @@ from gpufleet.common.v1.project_pb2 import Progress, Step
 from gpufleet.common.v1.user_pb2 import Requester
 from gpufleet_docker.errors import EngineDownError, EngineRefusalError
 from gpufleet_offers import ownership
-from gpufleet_rpc import errors, logs
+from gpufleet_rpc import errors, lifecycle, logs
 from gpufleet_rpc.progress import ProgressStream
+from gpufleet_shim.devices import expiry
 from gpufleet_shim.projects import plan, rollout
 from gpufleet_shim.projects.plan import Observed, Part, Plan
 from gpufleet_shim.projects.rollout import BeforeStart, Rollout
@@ -25,8 +26,7 @@ from gpufleet_shim.runtimes.docker.pulling import Image
 from gpufleet_shim.runtimes.docker.runtime import DockerRuntime
 from gpufleet_shim.runtimes.docker.spec import EngineInfo
 
-# How long a container has to end, once its user's longest hold is over.
-EXPIRY_GRACE_SECONDS = 30
+_EXPIRED = "It was broken off, as the project's longest hold has ended."
 
 log = logs.logger("shim")
 
@@ -54,6 +54,10 @@ class Deployer:
             async with self._tracker.lock(project, None if is_preview else part.requester):
                 ownership.check(project, self._tracker.makers(project), user_name)
                 yield
+        except asyncio.CancelledError as cancel:
+            if cancel.args == (_EXPIRED,) and not task.uncancel():
+                raise errors.FailedPreconditionError(_EXPIRED) from None
+            raise
         finally:
             del self._deploys[project][task]
             if not self._deploys[project]:
@@ -83,7 +87,7 @@ class Deployer:
             await allocator.hold(
                 name, part.owner, [*allocator.held_by(name), *planned.accelerators], part.requester
             )
-        if (hold := allocator.checkpoint.projects.get(name)) and hold.expire_time:
+        if (hold := allocator.checkpoint.projects.get(name)) and hold.expire_time and part.user:
             end = datetime.datetime.fromtimestamp(hold.expire_time, datetime.UTC)
             progress.send(
                 Progress(note=f"{name} is stopped on {end:%F at %H:%M} UTC, when your longest hold ends.")
@@ -133,23 +137,29 @@ class Deployer:
 
     async def expire(self, project: str) -> None:
         """Stops the containers that hold accelerators. They stay, with their logs."""
-        self._cancel_deploys(project, "")
-        async with self._tracker.lock(project):
-            if (hold := self._host.allocator.checkpoint.projects.get(project)) and hold.is_due:
-                holding = [
-                    one for one in self._tracker.containers(project) if one.holds_gpus and one.record.keys
-                ]
-                for container in holding:
-                    if container.has_restart_policy:
-                        await self._runtime.clear_restart_policy(container.id)
-                await asyncio.gather(*(self._runtime.stop(one.id, EXPIRY_GRACE_SECONDS) for one in holding))
-                log.info("project expired", project=project, owner=hold.owner)
+        self._cancel_deploys(project, "", _EXPIRED)
+        # Whoever has the lock may be waiting for a container that is slow to stop.
+        async with lifecycle.in_background(self._hurry(project)), self._tracker.lock(project):
+            await self._stop_if_due(project)
+        log.info("project expired", project=project)
 
-    def _cancel_deploys(self, project: str, user_name: str) -> None:
+    async def _hurry(self, project: str) -> None:
+        with contextlib.suppress(errors.GpufleetError):
+            await self._stop_if_due(project)
+
+    async def _stop_if_due(self, project: str) -> None:
+        if self._host.allocator.is_due(project):
+            holding = [one for one in self._tracker.containers(project) if one.holds_gpus and one.record.keys]
+            for container in holding:
+                if container.has_restart_policy:
+                    await self._runtime.clear_restart_policy(container.id)
+            await asyncio.gather(*(self._runtime.stop(one.id, expiry.GRACE_SECONDS) for one in holding))
+
+    def _cancel_deploys(self, project: str, user_name: str, why: str | None = None) -> None:
         """Those of this user, or everyone's for an admin."""
         for task, deploying_user in self._deploys.get(project, {}).items():
             if user_name in ("", deploying_user) and not task.cancelling():
-                task.cancel()
+                task.cancel(why)
 
     async def _plan(self, part: Part, observed: Observed) -> Plan:
         if any(service.gpus for service in part.project.services):

@@ -1,11 +1,13 @@
 """Records a deploy's steps on disk, so that `commit_or_rollback` can finish or undo it after any end."""
 
+import asyncio
 import contextlib
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 
 from gpufleet_docker.errors import EngineRefusalError
 from gpufleet_rpc import logs, state_files
+from gpufleet_shim.devices import expiry
 from gpufleet_shim.runtimes.containers import ManagedContainer, Settings
 from gpufleet_shim.runtimes.docker import resources
 from gpufleet_shim.runtimes.docker.host import Host
@@ -65,7 +67,7 @@ async def commit_or_rollback(
         if journal.succeeded:
             await _commit(runtime, journal, containers, failures)
         else:
-            await _rollback(host, runtime, journal, containers, failures)
+            await _rollback(host, runtime, project, journal, containers, failures)
         if failures or not journal.succeeded:
             log.info("deploy settled", project=project, undone=not journal.succeeded, failures=failures)
         with contextlib.suppress(OSError):
@@ -87,8 +89,17 @@ async def _commit(
 
 
 async def _rollback(
-    host: Host, runtime: Runtime, journal: Journal, containers: list[ManagedContainer], failures: list[str]
+    host: Host,
+    runtime: Runtime,
+    project: str,
+    journal: Journal,
+    containers: list[ManagedContainer],
+    failures: list[str],
 ) -> None:
+    """If the project's hold has ended, its containers get time to save their work, and that is kept."""
+    is_due = host.allocator.is_due(project)
+    expired = [container.id for container in containers if is_due and container.record.keys]
+    await asyncio.gather(*(runtime.stop(container_id, expiry.GRACE_SECONDS) for container_id in expired))
     in_order = sorted(containers, key=lambda container: container.record.depth)
     for container in reversed(in_order):
         if container.id not in journal.before:
@@ -100,11 +111,13 @@ async def _rollback(
         if container.id in journal.settings:
             with _noting(failures, f"{container.name} did not get its old settings back."):
                 await runtime.update(container.id, journal.settings[container.id])
-        if container.id in journal.stopped and not container.strays(host.allocator.accelerators):
+        may_run = container.id not in expired and not container.strays(host.allocator.accelerators)
+        if container.id in journal.stopped and may_run:
             with _noting(failures, f"{container.name} could not be started again."):
                 await runtime.start(container.id)
     for kind, name in journal.resources:
-        await resources.undo(host, kind, name)
+        if not (is_due and kind == resources.VOLUME):
+            await resources.undo(host, kind, name)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.project_pb2 import Project, Service
 from gpufleet.common.v1.user_pb2 import Requester, User
 from gpufleet_drivers.platforms import NVIDIA
+from gpufleet_offers.ownership import Maker
 from gpufleet_rpc.errors import AlreadyExistsError, FailedPreconditionError
 from gpufleet_shim.devices import keys
 from gpufleet_shim.devices.allocator import check_as_planned
@@ -58,8 +59,8 @@ class Observed:
 
     info: EngineInfo
     containers: list[ManagedContainer]
-    # Of containers that are not the project's.
-    other_names: set[str]
+    # Of containers that are not the project's, each with its record if it is this shim's.
+    other_names: dict[str, Record | None]
     # By service. None is an image that is yet to be pulled.
     images: dict[str, Image | None]
     missing: list[Resource]
@@ -145,6 +146,7 @@ class _Planner:
             if all(container is not old for _, _, old in slots)
         ]
         untouched = [container for container in rest if container.record.service in project.disabled_services]
+        self._check_one_maker(untouched)
         plan.removals = [container for container in rest if container not in untouched]
         reserved = [
             gpu.id for container in untouched if container.holds_gpus for gpu in self._gpus_of(container)
@@ -162,19 +164,37 @@ class _Planner:
         )
         plan.accelerators = [gpu for claim in every_claim for gpu in claim.accelerators]
         if user := self._part.user:
-            at_hand = self._host.allocator.at_hand(project.name, user.name)
-            check_as_planned([gpu.id for gpu in plan.accelerators], self._part.planned_ids, at_hand)
-        taken_names = self._observed.other_names | {container.name for container in untouched}
+            held = self._host.allocator.held_for(user.name)
+            check_as_planned([gpu.id for gpu in plan.accelerators], self._part.planned_ids, held)
+        taken_names = self._observed.other_names | {one.name: one.record for one in untouched}
         for (service, replica, old), own in zip(slots, claimed, strict=True):
             change = self._change(service, replica, old, [claim.accelerators for claim in own])
             if change.record.name in taken_names:
-                raise AlreadyExistsError(
-                    f"Another container on this host is named {change.record.name}. Remove it, or choose "
-                    "another name for the project or the container."
-                )
+                raise self._name_is_taken(change.record.name, taken_names[change.record.name])
             plan.changes.append(change)
         plan.notes = list(dict.fromkeys(plan.notes))
         return plan
+
+    def _check_one_maker(self, untouched: list[ManagedContainer]) -> None:
+        """A project has one hold, so a user's container in an admin's project would escape their limits."""
+        for record in (container.record for container in untouched):
+            if record.user != self._part.requester.user.name:
+                raise FailedPreconditionError(
+                    f"{record.name} belongs to {Maker(record.user, record.owner)}, and would stay, as its "
+                    f"profile is not enabled. Enable that, or run `gpufleet down {record.project}` first."
+                )
+
+    def _name_is_taken(self, name: str, other: Record | None) -> AlreadyExistsError:
+        maker = Maker(other.user, other.owner) if other else Maker("")
+        if maker.user != self._part.requester.user.name:
+            return AlreadyExistsError(
+                f"The name {name} is taken by a container of {maker}. Choose another, with `deploy -p NAME`, "
+                "`container_name` or `run --name NAME`."
+            )
+        return AlreadyExistsError(
+            f"Another container on this host is named {name}. Remove it, or choose "
+            "another name for the project or the container."
+        )
 
     def _depth(self, service: Service) -> int:
         return self._depths[service.name]
@@ -262,6 +282,10 @@ class _Planner:
         if not (user := self._part.user):
             return record
         account = self._observed.accounts.get(record.service)
+        if account and spec.body["HostConfig"].get("CapAdd"):
+            self._plan.notes.append(
+                f"{record.service} runs as your account, which has no capabilities, so cap_add has no effect."
+            )
         paths = spec.confine(user, account)
         if account and not paths["paths"]:
             self._plan.notes.append(

@@ -98,7 +98,10 @@ class Run:
                     await self._attach_late(earlier)
                 elif not self._has_run():
                     await self._start()
+            hold = self._host.allocator.checkpoint.projects.get(self._project)
             exit_code = await self._follow() if self._end else self._recalled_exit_code()
+            if hold and hold.is_due:
+                self._progress.send(Progress(note=f"{self._name} was stopped, as your longest hold ended."))
         # Whoever hears of the exit finds the accelerators idle.
         async with self._tracker.lock(self._project):
             if self._part.project.networks:

@@ -17,7 +17,7 @@ from gpufleet_rpc.progress import BackgroundTasks
 from gpufleet_shim.projects import journal, problems
 from gpufleet_shim.projects.data_marker import DataMarker
 from gpufleet_shim.projects.stops import Stops
-from gpufleet_shim.runtimes.containers import ManagedContainer, Survey
+from gpufleet_shim.runtimes.containers import ManagedContainer, Record, Survey
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.runtime import Runtime
 
@@ -70,9 +70,11 @@ class Tracker:
             container for container in failed if not (container in self._stops or container.strays(present))
         ]
 
-    def other_names(self, project: str) -> set[str]:
-        """Returns the names of all containers that are not the project's."""
-        return self._survey.names - {container.name for container in self.containers(project)}
+    def other_names(self, project: str) -> dict[str, Record | None]:
+        """Returns the names of all containers that are not the project's, and the records of this shim's."""
+        records = {container.name: container.record for container in self.containers()}
+        own = {container.name for container in self.containers(project)}
+        return {name: records.get(name) for name in self._survey.names - own}
 
     def makers(self, project: str) -> list[Maker]:
         """Returns who made the project's containers and volumes."""
@@ -223,10 +225,16 @@ class Tracker:
             if project in changing:
                 wanted |= held
             has_none_left = not holding and project in allocator.projects and project not in changing
+            owner = max(holding, key=lambda container: container.created).record.owner if holding else ""
+            requester = self._requesters.get(project)
             if has_none_left or wanted.keys() != held.keys():
-                owner = max(holding, key=lambda container: container.created).record.owner if holding else ""
-                requester = self._requesters.get(project)
                 await allocator.hold(project, owner, list(wanted.values()), requester, force=True)
+            hold, is_admins = (
+                allocator.checkpoint.projects.get(project),
+                not any(c.record.user for c in holding),
+            )
+            if hold and hold.user and is_admins and project not in changing:
+                await allocator.take_over(project, owner, requester)
 
     async def _stop_misplaced(self) -> None:
         present = self._allocator.accelerators

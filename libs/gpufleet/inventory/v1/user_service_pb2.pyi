@@ -59,6 +59,7 @@ class Holding(_message.Message):
     PROJECT_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
     ACCELERATOR_IDS_FIELD_NUMBER: _builtins.int
+    VOLUMES_FIELD_NUMBER: _builtins.int
     allocation_id: _builtins.str
     """The allocation's id. Empty for a project."""
     project: _builtins.str
@@ -69,6 +70,10 @@ class Holding(_message.Message):
     def accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its accelerators. A project may have none, or some that an allocation has too."""
 
+    @_builtins.property
+    def volumes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The project's named volumes there."""
+
     def __init__(
         self,
         *,
@@ -76,10 +81,11 @@ class Holding(_message.Message):
         project: _builtins.str = ...,
         instance: _builtins.str = ...,
         accelerator_ids: _abc.Iterable[_builtins.str] | None = ...,
+        volumes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "allocation_id", b"allocation_id", "instance", b"instance", "project", b"project"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "allocation_id", b"allocation_id", "instance", b"instance", "project", b"project", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -42,8 +42,7 @@ def confine(service: Service, body: Json, user: User, account: Account | None) -
         _extend(host_config, "CapDrop", "MKNOD", "NET_RAW")
         return {}
     asked = engine_config.config_of(service)
-    _check_identity(service.name, asked, account)
-    body["User"] = f"{account.uid}:{account.gid}"
+    body["User"] = f"{account.uid}:{_checked_gid(service.name, asked, account)}"
     # What else it has are the groups of its accelerators' device nodes.
     of_devices = set(host_config.get("GroupAdd") or ()).difference(asked["HostConfig"].get("GroupAdd") or ())
     groups = sorted(of_devices.union(map(str, account.groups.values())))
@@ -115,9 +114,10 @@ def _is_path(bind: str) -> bool:
     return bind.startswith("/") and ":" in bind
 
 
-def _check_identity(service: str, asked: Json, account: Account) -> None:
+def _checked_gid(service: str, asked: Json, account: Account) -> int:
+    """The main group that was asked for. Refuses a user or a group that is not the account's."""
     name, _, group = str(asked.get("User") or "").partition(":")
-    groups = {*account.groups, *map(str, account.groups.values())}
+    groups = account.groups | {str(gid): gid for gid in account.groups.values()}
     refused = [f"group_add: {one}" for one in asked["HostConfig"].get("GroupAdd") or () if one not in groups]
     if name not in ("", account.name, str(account.uid)) or (group and group not in groups):
         refused.insert(0, f"user: {asked['User']}")
@@ -127,6 +127,7 @@ def _check_identity(service: str, asked: Json, account: Account) -> None:
             f"So it runs as your account {account.name}, with its groups and those of its GPUs, and may not "
             f"have {quoted(refused[0])}. Leave that out."
         )
+    return groups.get(group, account.gid)
 
 
 def _extend(settings: Json, key: str, *values: str) -> None:

@@ -120,7 +120,7 @@ class HostPaths:
         return "".join(self._refusals.get(pin, "") for pin in pins_of(record.host_paths))
 
     async def hand_over(self, account: str, volume_folders: Sequence[str]) -> None:
-        """Lets the account write to volumes that Docker has made for root."""
+        """Lets the account write to volumes that were made or filled by root, or as the image says."""
         if volume_folders:
             await self._ask("hand_over", account=account, volume_folders=volume_folders)
 

@@ -78,8 +78,14 @@ def _unpin(_engine: str, pins: list[str]) -> None:
 def _hand_over(engine: str, account: str, volume_folders: list[str]) -> None:
     entry = _account(account, engine)
     for folder in volume_folders:
-        if os.lstat(folder).st_uid == 0:
-            os.lchown(folder, entry.pw_uid, entry.pw_gid)
+        if os.lstat(folder).st_uid == entry.pw_uid:
+            continue
+        # A container may be changing it, so no path is followed. The top comes last, and marks it as done.
+        for _, folders, files, parent in os.fwalk(folder, topdown=False):
+            for name in (*folders, *files):
+                with contextlib.suppress(FileNotFoundError):
+                    os.chown(name, entry.pw_uid, entry.pw_gid, dir_fd=parent, follow_symlinks=False)
+        os.lchown(folder, entry.pw_uid, entry.pw_gid)
 
 
 _ACTIONS: dict[str, Any] = {"check": _check, "pin": _pin, "unpin": _unpin, "hand_over": _hand_over}
@@ -148,12 +154,12 @@ def _open(path: _Json, folders: list[_Json], entry: pwd.struct_passwd, *, may_cr
     # This has an automounter do its work, which opening a bare path does not.
     os.path.exists(f"{source}/.")
     real_path = os.path.realpath(source)
-    folder = _folder_above(real_path, path, folders)
+    folder, is_writable = _folder_above(real_path, path, folders)
     opened = folder.anchor
     with _acting_as(entry):
         try:
             for name in real_path.removeprefix(folder.anchor_path).split("/"):
-                if name and path["creates"] and not _exists(name, opened):
+                if name and path["creates"] and is_writable and not _exists(name, opened):
                     if not may_create:
                         return None
                     os.mkdir(name, dir_fd=opened)
@@ -177,15 +183,18 @@ def _exists(name: str, folder: int) -> bool:
     return True
 
 
-def _folder_above(real_path: str, path: _Json, folders: list[_Json]) -> _Folder:
-    source, is_readable = path["source"], False
+def _folder_above(real_path: str, path: _Json, folders: list[_Json]) -> tuple[_Folder, bool]:
+    """The granted folder that a path is beneath, and whether it is granted for writing."""
+    source, readable = path["source"], None
     # The likeliest first, as another may be on a file server that does not answer.
     for granted in sorted(folders, key=lambda granted: not _is_beneath(source, granted["path"])):
         if _is_beneath(real_path, (folder := _open_granted(granted["path"])).real_path):
-            if path["read_only"] or not granted["read_only"]:
-                return folder
-            is_readable = True
-    if is_readable:
+            if not granted["read_only"] or (path["read_only"] and os.path.exists(real_path)):
+                return folder, not granted["read_only"]
+            readable = folder
+    if readable and path["read_only"]:
+        return readable, False
+    if readable:
         raise RefusalError(f"You may only read {source!r}. Mount it with `:ro`.")
     is_link = any(_is_beneath(os.path.normpath(source), granted["path"]) for granted in folders)
     named = ", ".join(granted["path"] for granted in folders[:_MOST_TOLD]) + (

@@ -120,7 +120,9 @@ async def _check_for_user(host: Host, project: Project, user: User) -> list[Reso
         elif kind == NETWORK and (kind, name) not in listed:
             raise NotFoundError(f"This host has no network named {name}.")
         elif (kind, name) not in listed:
-            unlisted.append(Resource(kind, name, {"Name": name, "Labels": {labels.USER: user.name}}))
+            # As a project's, it is reported, and `down --volumes` deletes it.
+            own = {labels.SHIM: host.shim_ids.current, labels.PROJECT: project.name, labels.USER: user.name}
+            unlisted.append(Resource(kind, name, {"Name": name, "Labels": own}))
     return unlisted
 
 
@@ -158,7 +160,7 @@ async def _if_missing(
         not wanted.external
         and written.get(labels.SHIM) == host.shim_ids.current
         and written.get(labels.PROJECT) == project
-        and written.get(labels.DIGEST) != digest
+        and written.get(labels.DIGEST, digest) != digest
     ):
         raise FailedPreconditionError(
             f"The settings of the {kind} {name} have changed, and Docker cannot change a {kind}. "
