@@ -90,6 +90,18 @@ async def test_a_volume_that_root_has_filled_becomes_the_accounts_and_no_link_is
     assert [(homes / path).stat().st_uid for path in ("private", "private/file")] == [0, 0]
 
 
+@pytest.mark.parametrize("owned", ["/v", "/v/data"])
+async def test_a_failed_deploy_gives_a_volume_back_to_the_service_that_ran(fleet, homes, sh, alice, owned):
+    engine, named = fleet.engines["a"], "volumes: {v: }"
+    await alice.deploy_project(fleet.project(compose(x="user: '999', volumes: ['v:/v']") + named))
+    await sh(f"mkdir -p {owned}; touch {owned}/row; chown -R 999:998 {owned}", "-v", "app_v:/v")
+    broken = compose(x=f"entrypoint: nothing, volumes: ['v:/v', '{homes}/alice:/h', /scratch]")
+    with pytest.raises(FailedPreconditionError, match=r"What ran before is running again\.$"):
+        await alice.deploy_project(fleet.project(broken + named))
+    folder = engine.api("GET", "/volumes/app_v")["Mountpoint"] + owned.removeprefix("/v")
+    assert engine.on_host("stat", "-c", "%u:%g", folder, f"{folder}/row").split() == ["999:998"] * 2
+
+
 async def test_a_service_that_gains_a_host_path_is_made_anew_as_the_account(fleet, homes, alice, admin):
     await admin.update_user("alice", User(grants=["cap_add=IPC_LOCK"]), "grants")
     for mounts, user in (("'v:/v'", ""), (f"'v:/v', '{homes}/alice:/h'", "2001:2001")):

@@ -245,6 +245,23 @@ async def test_a_user_runs_on_the_gpus_that_they_have_reserved(fleet, inventory,
     assert ((await alice.who_am_i()).holdings.gpu_count, await fleet.held()) == (2, set(reserved))
 
 
+@pytest.mark.parametrize("reserved", ["0", "1"])
+async def test_a_reserved_gpu_goes_before_one_that_a_stopped_project_gave_back(
+    fleet, inventory, admin, reserved
+):
+    await fleet.host("a")
+    alice = await add_user(inventory, "alice", max_gpus=1)
+    app = fleet.project(compose(x="x-gpu: '1'"))
+    in_the_way = await admin.allocate(accelerator_ids=[reserved], instance="a")
+    await alice.deploy_project(app)
+    await admin.release(in_the_way.id)
+    fleet.engines["a"].api("POST", "/containers/app-x-1/kill")
+    await fleet.inventory.when("a", lambda host: not any(use.holders for use in host.usage.accelerators))
+    allocation = await alice.allocate(accelerator_ids=[reserved], instance="a")
+    await alice.deploy_project(app)
+    assert (await fleet.containers())["app-x-1"].accelerator_ids == allocation.accelerator_ids
+
+
 async def test_reserved_gpus_are_found_on_whichever_hosts_they_are(fleet, inventory):
     alice = await add_user(inventory, "alice", max_gpus=3)
     for name, count in (("a", "1"), ("b", "2")):

@@ -70,6 +70,9 @@ async def test_appending_keeps_the_mounts_and_grants_that_are_there(run):
         ]
         assert now["grants"] == ["ipc=host", "uts"]
         assert (await data(run, *command, "--grant", "pid"))["grants"] == ["pid"]
+        assert (
+            "cannot go with --append" in (await run(*command, "--append", "--grant", "none", status=2)).stderr
+        )
 
 
 async def test_a_user_has_several_tokens_with_an_expiry(inventory, run):

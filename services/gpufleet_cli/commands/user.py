@@ -74,6 +74,8 @@ def _settings(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def with_settings(**flags: Any) -> None:
         given = {name: value for name in readers if (value := flags.pop(name, None)) not in (None, ())}
+        if flags.get("append") and (_NONE,) in given.values():
+            raise click.UsageError(f"`{_NONE}` empties a list, so it cannot go with --append.")
         kept = {
             name: readers[name](value) for name, value in given.items() if value not in (_DEFAULT, (_NONE,))
         }

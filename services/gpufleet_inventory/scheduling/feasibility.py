@@ -71,17 +71,17 @@ class Feasibility:
         footprint, disabled = self.footprints.get(host.name, _NOTHING), self.request.project.disabled_services
         left_alone = [container for container in footprint.containers if container.service in disabled]
         kept = {id_ for container in left_alone for id_ in container.accelerator_ids}
-        own = _own_ids(host, self.request.project.name, footprint)
-        own |= holders.reserved_for(host.usage, self.user_name)
+        held, given_back = _own_ids(host, self.request.project.name, footprint)
+        own = held | (holders.reserved_for(host.usage, self.user_name) or given_back)
         requests = [claim.request for replica in replicas for claim in replica.service.gpus]
 
         def ids(request: GpuRequest, taken: set[str]) -> set[str]:
             try:
-                chosen = choose(host, request, own=own, taken=taken)
+                chosen = choose(host, request, own=own, taken=taken, preferred=given_back)
             except GpufleetError as error:
                 # On a host with several vendors, only the shim knows whether it must choose among NVIDIA's.
                 try:
-                    chosen = choose(host, for_nvidia(request), own=own, taken=taken)
+                    chosen = choose(host, for_nvidia(request), own=own, taken=taken, preferred=given_back)
                 except GpufleetError:
                     raise error from None
             return {accelerator.id for accelerator in chosen}
@@ -122,15 +122,15 @@ class Feasibility:
         return bool(boot_id) and (is_local or host.info.boot_id == boot_id)
 
 
-def _own_ids(host: Instance, project: str, footprint: Footprint) -> set[str]:
-    """The accelerators of its containers. One that has exited has given its own back, perhaps to another."""
-    ids = {id_ for container in footprint.containers for id_ in container.accelerator_ids}
+def _own_ids(host: Instance, project: str, footprint: Footprint) -> tuple[set[str], set[str]]:
+    """The accelerators that it holds, and those that its containers gave back and nobody has taken."""
+    held, given_back = set(), {id_ for container in footprint.containers for id_ in container.accelerator_ids}
     for use in host.usage.accelerators:
         if any(holder.kind == HOLDER_KIND_PROJECT and holder.name == project for holder in use.holders):
-            ids.add(use.accelerator_id)
-        elif use.holders:
-            ids.discard(use.accelerator_id)
-    return ids
+            held.add(use.accelerator_id)
+        if use.holders:
+            given_back.discard(use.accelerator_id)
+    return held, given_back
 
 
 def _distinct(requests: Iterable[GpuRequest]) -> Iterable[GpuRequest]:

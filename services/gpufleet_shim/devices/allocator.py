@@ -86,9 +86,12 @@ class Allocator:
         hold, present = self.checkpoint.projects.get(project), self.accelerators
         return [found for key in (hold.keys if hold else ()) if (found := keys.find(key, present))]
 
+    def reserved_for(self, user_name: str) -> set[str]:
+        return holders.reserved_for(self.describe().usage, user_name) if user_name else set()
+
     def _at_hand(self, project: str, user_name: str) -> set[str]:
         """The ids that a project may have though they are not idle: its own, and its user's reserved ones."""
-        reserved = holders.reserved_for(self.describe().usage, user_name) if project and user_name else set()
+        reserved = self.reserved_for(user_name) if project else set()
         return reserved.union(accelerator.id for accelerator in self.held_by(project))
 
     def held_for(self, owner: str) -> set[str]:

@@ -40,6 +40,7 @@ def assign(
 ) -> None:
     """Fills in the claims. `reserved` stay with containers of the project that are left as they are."""
     held = {accelerator.id for accelerator in allocator.held_by(project)}
+    allocated = allocator.reserved_for(user_name)
 
     def choose(request: GpuRequest, taken: Collection[str]) -> list[Accelerator]:
         return allocator.choose(
@@ -72,7 +73,9 @@ def assign(
     counted = [claim for claim in claims if not (claim.request.accelerator_ids or claim.request.all)]
     private: set[str] = set()
     for claim in counted:
-        if can_keep(claim, shared | private):
+        # What it gave back goes after what its user has reserved.
+        has_better = not _ids(claim.before) <= held | allocated and allocated - shared - private
+        if not has_better and can_keep(claim, shared | private):
             claim.accelerators = claim.before
             private |= _ids(claim.accelerators)
     for claim in counted:

@@ -136,8 +136,8 @@ class Deployer:
         log.info("project removed", project=project, containers=len(containers))
 
     async def expire(self, project: str) -> None:
-        """Stops the containers that hold accelerators. They stay, with their logs."""
-        self._cancel_deploys(project, "", _EXPIRED)
+        """Stops the user's containers that hold accelerators. They stay, with their logs."""
+        self._cancel_deploys(project, self._host.allocator.checkpoint.projects[project].user, _EXPIRED)
         # Whoever has the lock may be waiting for a container that is slow to stop.
         async with lifecycle.in_background(self._hurry(project)), self._tracker.lock(project):
             await self._stop_if_due(project)
@@ -149,7 +149,7 @@ class Deployer:
 
     async def _stop_if_due(self, project: str) -> None:
         if self._host.allocator.is_due(project):
-            holding = [one for one in self._tracker.containers(project) if one.holds_gpus and one.record.keys]
+            holding = [one for one in self._tracker.containers(project) if one.holds_gpus and one.can_expire]
             for container in holding:
                 if container.has_restart_policy:
                     await self._runtime.clear_restart_policy(container.id)

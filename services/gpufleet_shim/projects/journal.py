@@ -11,6 +11,7 @@ from gpufleet_shim.devices import expiry
 from gpufleet_shim.runtimes.containers import ManagedContainer, Settings
 from gpufleet_shim.runtimes.docker import resources
 from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.host_paths import Owners
 from gpufleet_shim.runtimes.runtime import Runtime
 from gpufleet_shim.state import files
 from gpufleet_shim.state.files import StateFile
@@ -34,6 +35,8 @@ class Journal:
     started: list[str] = field(default_factory=list)
     # For each old container that it updated, the update that undoes that.
     settings: dict[str, Settings] = field(default_factory=dict)
+    # The volumes that it gave to a user's account, and whose they were.
+    owners: Owners = field(default_factory=dict)
     succeeded: bool = False
 
     def __post_init__(self) -> None:
@@ -96,9 +99,9 @@ async def _rollback(
     containers: list[ManagedContainer],
     failures: list[str],
 ) -> None:
-    """If the project's hold has ended, its containers get time to save their work, and that is kept."""
+    """If the project's hold has ended, its containers get time to save their work in named volumes."""
     is_due = host.allocator.is_due(project)
-    expired = [container.id for container in containers if is_due and container.record.keys]
+    expired = [container.id for container in containers if is_due and container.can_expire]
     await asyncio.gather(*(runtime.stop(container_id, expiry.GRACE_SECONDS) for container_id in expired))
     in_order = sorted(containers, key=lambda container: container.record.depth)
     for container in reversed(in_order):
@@ -107,6 +110,8 @@ async def _rollback(
         # The engine goes on with a stop whose caller was killed, and would end what is started below.
         elif container.id in journal.stopped or container.id in journal.started:
             await runtime.stop(container.id)
+    with _noting(failures, "The volumes did not get their old owners back."):
+        await host.paths.give(journal.owners)
     for container in in_order:
         if container.id in journal.settings:
             with _noting(failures, f"{container.name} did not get its old settings back."):

@@ -117,6 +117,8 @@ class Rollout:
         if not change.is_new:
             self.journal.started.append(change.id)
             await self._save()
+        if change.volume_folders:
+            await self._hand_over(change)
         if before_start:
             await before_start(change.id)
         try:
@@ -124,13 +126,21 @@ class Rollout:
         except EngineRefusalError as error:
             raise creating.cannot_start(self._host, change, error) from None
 
+    async def _hand_over(self, change: Change) -> None:
+        """Lets its account write to volumes that were made or filled by root, or as the image says."""
+        paths, account = self._host.paths, self._observed.accounts[change.service.name]
+        if owners := await paths.other_owners(account, change.volume_folders):
+            self.journal.owners = owners | self.journal.owners
+            await self._save()
+            await paths.give({folder: [account.uid, account.gid] for folder in owners})
+
     def _is_in_the_way(self, old: ManagedContainer, change: Change) -> bool:
         present = self._host.allocator.accelerators
         needed = change.record.accelerators(present)
         has_its_gpu = any(accelerator in needed for accelerator in old.record.accelerators(present))
         has_its_port = not old.ports.isdisjoint(change.spec.ports)
-        # Only one of the two runs as its user's account, so they must not meet in a volume.
-        is_unlike = bool(old.record.account) != bool(change.record.account)
+        # Containers that do not run as the same account must not meet in a volume.
+        is_unlike = old.record.account != change.record.account
         return old is change.old or has_its_gpu or has_its_port or is_unlike
 
     async def _wait_for(self, dependency: Dependency) -> None:

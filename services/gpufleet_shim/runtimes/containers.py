@@ -106,6 +106,11 @@ class ManagedContainer:
         """It has exited, though its restart policy would have it run."""
         return self.state == "exited" and self.holds_gpus
 
+    @property
+    def can_expire(self) -> bool:
+        """It is a user's and has accelerators, so their longest hold applies."""
+        return bool(self.record.user and self.record.keys)
+
     def strays(self, present: list[Accelerator]) -> list[Accelerator]:
         """The accelerators of others that its device nodes lead to, since they were renumbered."""
         own, nodes = self.record.accelerators(present), set(self.record.nodes)

@@ -66,8 +66,11 @@ def confine(service: Service, body: Json, user: User, account: Account | None) -
 
 async def check_volumes(
     host: Host, record: Record, user: User, inspected: Json, outgoing_ids: Collection[str]
-) -> None:
-    """For a container that was just made. It keeps its volumes in place now, and others can see that."""
+) -> list[str]:
+    """For a container that was just made. It keeps its volumes in place now, and others can see that.
+
+    Returns the folders of those that must be given to its account.
+    """
     folders = []
     for name in (mount["Name"] for mount in inspected["Mounts"] or () if mount["Type"] == "volume"):
         volume = await host.engine.call("GET", f"/volumes/{name}")
@@ -78,7 +81,7 @@ async def check_volumes(
         is_own = is_anonymous or (volume["Labels"] or {}).get(labels.USER) == user.name
         if record.account and is_own and volume["Driver"] == "local" and not volume.get("Options"):
             folders.append(volume["Mountpoint"])
-    await host.paths.hand_over(record.account, folders)
+    return folders
 
 
 async def _check_sharers(host: Host, record: Record, volume: str, outgoing_ids: Collection[str]) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpufleet_docker.engine import Json
@@ -38,6 +38,8 @@ class WantedContainer:
     id: str = ""
     # As in `Access`.
     stale_spec: str = ""
+    # The folders of the volumes that must be its account's before it starts.
+    volume_folders: Sequence[str] = ()
 
 
 async def create(
@@ -73,8 +75,8 @@ async def create(
         await engine.call("POST", f"/networks/{network}/connect", joining)
     inspected = await engine.call("GET", f"/containers/{wanted.id}/json")
     access.check_recorded(body, inspected)
-    if wanted.spec.user:
-        await confinement.check_volumes(host, record, wanted.spec.user, inspected, outgoing_ids)
+    if user := wanted.spec.user:
+        wanted.volume_folders = await confinement.check_volumes(host, record, user, inspected, outgoing_ids)
     return made.get("Warnings") or []
 
 

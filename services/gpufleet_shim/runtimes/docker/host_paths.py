@@ -27,9 +27,14 @@ MAX_PATHS = 100
 PINS = "/run/gpufleet/pins"
 # A folder may be on a file server that does not answer.
 _CHILD_SECONDS = 20.0
+# A volume may hold millions of files.
+_VOLUME_SECONDS = 600.0
 _CHILD = Path(__file__).with_name("host_paths_child.py")
 
 log = logs.logger("shim")
+
+# A uid and a gid, by the folder of a volume.
+Owners = dict[str, list[int]]
 
 
 class HostPathError(EngineRefusalError):
@@ -119,10 +124,15 @@ class HostPaths:
         """Why its paths could not be pinned the last time. Empty if they could."""
         return "".join(self._refusals.get(pin, "") for pin in pins_of(record.host_paths))
 
-    async def hand_over(self, account: str, volume_folders: Sequence[str]) -> None:
-        """Lets the account write to volumes that were made or filled by root, or as the image says."""
-        if volume_folders:
-            await self._ask("hand_over", account=account, volume_folders=volume_folders)
+    async def other_owners(self, account: Account, volume_folders: Sequence[str]) -> Owners:
+        """Whose the volumes are that are not the account's."""
+        owners: Owners = await self._ask("owners", _VOLUME_SECONDS, folders=volume_folders, but=account.uid)
+        return owners
+
+    async def give(self, owners: Owners) -> None:
+        """Gives volumes to these owners, with all that they hold."""
+        if owners:
+            await self._ask("give", _VOLUME_SECONDS, owners=owners)
 
     def settled_pins(self) -> set[str]:
         return self._pins.value - self._without_container
@@ -139,7 +149,7 @@ class HostPaths:
         await self._pins.set(self._pins.value.difference(unused) | used)
         self._refusals = {pin: why for pin, why in self._refusals.items() if pin in self._pins.value}
 
-    async def _ask(self, action: str, **request: Any) -> Any:
+    async def _ask(self, action: str, seconds: float = _CHILD_SECONDS, /, **request: Any) -> Any:
         if os.geteuid() != 0 or not self._engine_url.startswith("unix://"):
             raise HostPathError(
                 "A user's container can mount paths only where the shim runs as root and reaches Docker by "
@@ -147,7 +157,7 @@ class HostPaths:
             )
         socket = self._engine_url.removeprefix("unix://")
         command = [sys.executable, "-I", "-S", str(_CHILD), action, socket, json.dumps(request)]
-        running = asyncio.to_thread(Children().run, action, command, os.environ, _CHILD_SECONDS)
+        running = asyncio.to_thread(Children().run, action, command, os.environ, seconds)
         output = await lifecycle.uninterrupted(running)
         if output.status != 0:
             why = output.failure or f"failed: {output.text[-200:]}"

@@ -7,6 +7,7 @@ What is opened stays open until it exits.
 import contextlib
 import ctypes
 import grp
+import itertools
 import json
 import os
 import pwd
@@ -75,20 +76,38 @@ def _unpin(_engine: str, pins: list[str]) -> None:
         _unbind(pin)
 
 
-def _hand_over(engine: str, account: str, volume_folders: list[str]) -> None:
-    entry = _account(account, engine)
-    for folder in volume_folders:
-        if os.lstat(folder).st_uid == entry.pw_uid:
-            continue
-        # A container may be changing it, so no path is followed. The top comes last, and marks it as done.
-        for _, folders, files, parent in os.fwalk(folder, topdown=False):
-            for name in (*folders, *files):
-                with contextlib.suppress(FileNotFoundError):
-                    os.chown(name, entry.pw_uid, entry.pw_gid, dir_fd=parent, follow_symlinks=False)
-        os.lchown(folder, entry.pw_uid, entry.pw_gid)
+def _owners(_engine: str, folders: list[str], but: int) -> dict[str, list[int]]:
+    return {folder: _owner(folder) for folder in folders if os.lstat(folder).st_uid != but}
 
 
-_ACTIONS: dict[str, Any] = {"check": _check, "pin": _pin, "unpin": _unpin, "hand_over": _hand_over}
+def _owner(folder: str) -> list[int]:
+    """Root can use anyone's files, so the first other owner counts."""
+    found = os.lstat(folder)
+    for name, parent in _entries(folder):
+        if found.st_uid:
+            break
+        with contextlib.suppress(FileNotFoundError):
+            status = os.lstat(name, dir_fd=parent)
+            found = status if status.st_uid else found
+    return [found.st_uid, found.st_gid]
+
+
+def _give(_engine: str, owners: dict[str, list[int]]) -> None:
+    for folder, (uid, gid) in owners.items():
+        # The top comes last, as its owner tells whether this is done.
+        for name, parent in itertools.chain(_entries(folder), [(folder, None)]):
+            with contextlib.suppress(FileNotFoundError):
+                os.chown(name, uid, gid, dir_fd=parent, follow_symlinks=False)
+
+
+def _entries(folder: str) -> Iterator[tuple[str, int]]:
+    """Each name with its open folder. A container may be changing the volume, so no path is followed."""
+    with contextlib.suppress(FileNotFoundError):
+        for _, folders, files, parent in os.fwalk(folder):
+            yield from ((name, parent) for name in (*folders, *files))
+
+
+_ACTIONS: dict[str, Any] = {"check": _check, "pin": _pin, "unpin": _unpin, "owners": _owners, "give": _give}
 
 
 def _enter_namespace_of(socket_path: str) -> str:

@@ -1,7 +1,9 @@
 """Implements `Runtime` with a Docker Engine."""
 
+import asyncio
 import contextlib
 import json
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from gpufleet_docker import engine, transport
@@ -18,6 +20,7 @@ class DockerRuntime:
 
     def __init__(self, host: Host) -> None:
         self._host, self._watcher = host, Watcher(host)
+        self._stopping = weakref.WeakValueDictionary[tuple[str, int | None], asyncio.Lock]()
 
     async def info(self) -> EngineInfo:
         """Asks what the engine can do, which a `Spec` depends on."""
@@ -43,7 +46,9 @@ class DockerRuntime:
         await self._host.engine.start(container_id)
 
     async def stop(self, container_id: str, grace_seconds: int | None = None) -> None:
-        await self._host.engine.stop(container_id, grace_seconds)
+        # Each call sends a signal, and many programs take a second one as an order to quit without saving.
+        async with self._stopping.setdefault((container_id, grace_seconds), asyncio.Lock()):
+            await self._host.engine.stop(container_id, grace_seconds)
 
     async def remove(self, container_id: str, *, volumes: bool = False) -> None:
         await self._host.engine.remove(container_id, volumes=volumes)
