@@ -145,11 +145,11 @@ async def test_paths_stay_beneath_their_folders(homes, sh, admin, tmp_path):
         "out": homes / "private",
         "up": "..",
         "data": data,
-        "work": "/",
+        "scratch": "/",
         "loop": "loop",
     }.items():
         link(home / name, target)
-    granted = [Mount(path=f"{tmp_path}/by-root", read_only=True), Mount(path=f"{home}/work")]
+    granted = [Mount(path=f"{tmp_path}/by-root", read_only=True), Mount(path=f"{home}/scratch")]
     await admin.update_user("alice", User(mounts=granted), "mounts")
     for source, cause in [
         ("/", "is not beneath"),
@@ -158,7 +158,7 @@ async def test_paths_stay_beneath_their_folders(homes, sh, admin, tmp_path):
         (f"{home}/../bob", "is not beneath"),
         (f"{home}/out", "has a link that leads out"),
         (f"{home}/up/private/new", "has a link that leads out"),
-        (f"{home}/work/etc", "has a link that leads out"),
+        (f"{home}/scratch/etc", "has a link that leads out"),
         (f"{home}/loop", "a link that cannot be followed"),
         (f"{home}/data", "may only read"),
         (f"{home}/roots/new", "alice cannot open or make"),

@@ -108,11 +108,12 @@ class Deploy:
         whose = ownership.named(
             maker for maker in makers if maker.user or maker.owner not in ("", self._owner)
         )
-        is_replaced = whose and not self._principal.user
+        if self._principal.user or not whose:
+            return []
         note = f"{self._name} belongs to {whose}, and this replaces their work."
         if any(maker.user for maker in makers):
             note += " They can still use the volumes and networks that they made."
-        return [note] if is_replaced else []
+        return [note]
 
     async def _check(self, delivery: Delivery, part: Part) -> _Checked:
         """As nothing changes, even silence may be taken for a refusal."""

@@ -74,7 +74,7 @@ def _wanted(containers: list[Container], request: StreamLogsRequest, principal: 
     name = request.project
     # Several people's containers may have one name, each on another host.
     named = [container for container in containers if container.name == name]
-    own = [container for container in named if principal.user_name in ("", container.user)]
+    own = [container for container in named if principal.may_touch(container.user)]
     found = [container for container in containers if container.project == name] or own or named
     if not found:
         raise errors.NotFoundError(

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
@@ -83,22 +83,25 @@ class Allocator:
         return list(self.checkpoint.projects)
 
     def held_by(self, project: str) -> list[Accelerator]:
-        hold, present = self.checkpoint.projects.get(project), self.accelerators
-        return [found for key in (hold.keys if hold else ()) if (found := keys.find(key, present))]
+        hold = self.checkpoint.projects.get(project)
+        return self._in_holds([hold] if hold else [])
 
     def reserved_for(self, user_name: str) -> set[str]:
         return holders.reserved_for(self.describe().usage, user_name) if user_name else set()
 
-    def _at_hand(self, project: str, user_name: str) -> set[str]:
+    def _at_hand(self, host: Instance, project: str, user_name: str) -> set[str]:
         """The ids that a project may have though they are not idle: its own, and its user's reserved ones."""
-        reserved = self.reserved_for(user_name) if project else set()
+        reserved = holders.reserved_for(host.usage, user_name) if project else set()
         return reserved.union(accelerator.id for accelerator in self.held_by(project))
 
     def held_for(self, owner: str) -> set[str]:
         """The ids in all of an owner's allocations and projects."""
         holds = (*self.checkpoint.allocations.values(), *self.checkpoint.projects.values())
-        present, held = self.accelerators, (key for hold in holds if hold.owner == owner for key in hold.keys)
-        return {found.id for key in held if (found := keys.find(key, present))}
+        return {found.id for found in self._in_holds(hold for hold in holds if hold.owner == owner)}
+
+    def _in_holds(self, holds: Iterable[Hold]) -> list[Accelerator]:
+        present = self.accelerators
+        return [found for hold in holds for key in hold.keys if (found := keys.find(key, present))]
 
     def choose(
         self,
@@ -114,10 +117,9 @@ class Allocator:
         self._refuse_if_damaged()
         if not project and (unheld := choosing.open_to_all(self.accelerators, request)):
             raise FailedPreconditionError(f"{unheld[0].id} is for a display, and is not handed out.")
-        own, unread = self._at_hand(project, user_name), self._monitor.use.unread_ids
-        return choosing.choose(
-            self.describe(blocks), request, own=own, taken=taken, unread=unread, preferred=planned
-        )
+        host = self.describe(blocks)
+        own, unread = self._at_hand(host, project, user_name), self._monitor.use.unread_ids
+        return choosing.choose(host, request, own=own, taken=taken, unread=unread, preferred=planned)
 
     async def hold(
         self,
@@ -140,8 +142,9 @@ class Allocator:
             wanted = {accelerator.id: keys.key_of(accelerator) for accelerator in accelerators}
             if not force and wanted.keys() - before:
                 await self.refresh_use()
-                new = wanted.keys() - self._at_hand(project, user.name)
-                choosing.check_idle(self.describe(), new, self._monitor.use.unread_ids)
+                host = self.describe()
+                new = wanted.keys() - self._at_hand(host, project, user.name)
+                choosing.check_idle(host, new, self._monitor.use.unread_ids)
             hold = replace(earlier or Hold(owner, [], time.time()), keys=sorted(wanted.values()))
             if user.name and not force:
                 end = _end_of_hold(hold, lifetimes.seconds(None, user))

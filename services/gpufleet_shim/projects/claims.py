@@ -36,11 +36,11 @@ def assign(
     user_name: str,
     blocks: int,
     planned: Collection[str],
-    reserved: Collection[str],
+    kept: Collection[str],
 ) -> None:
-    """Fills in the claims. `reserved` stay with containers of the project that are left as they are."""
+    """Fills in the claims. `kept` stay with containers of the project that are left as they are."""
     held = {accelerator.id for accelerator in allocator.held_by(project)}
-    allocated = allocator.reserved_for(user_name)
+    reserved = allocator.reserved_for(user_name)
 
     def choose(request: GpuRequest, taken: Collection[str]) -> list[Accelerator]:
         return allocator.choose(
@@ -65,7 +65,7 @@ def assign(
                 return claim.before
             raise
 
-    shared = set(reserved)
+    shared = set(kept)
     for claim in claims:
         if claim.request.accelerator_ids:
             claim.accelerators = choose_or_keep(claim, set())
@@ -74,7 +74,7 @@ def assign(
     private: set[str] = set()
     for claim in counted:
         # What it gave back goes after what its user has reserved.
-        has_better = not _ids(claim.before) <= held | allocated and allocated - shared - private
+        has_better = not _ids(claim.before) <= held | reserved and reserved - shared - private
         if not has_better and can_keep(claim, shared | private):
             claim.accelerators = claim.before
             private |= _ids(claim.accelerators)
@@ -84,7 +84,7 @@ def assign(
             private |= _ids(claim.accelerators)
     for claim in claims:
         if claim.request.all:
-            claim.accelerators = choose_or_keep(claim, private | set(reserved))
+            claim.accelerators = choose_or_keep(claim, private | set(kept))
 
 
 def _ids(accelerators: list[Accelerator]) -> set[str]:

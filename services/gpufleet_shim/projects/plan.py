@@ -148,9 +148,7 @@ class _Planner:
         untouched = [container for container in rest if container.record.service in project.disabled_services]
         self._check_one_maker(untouched)
         plan.removals = [container for container in rest if container not in untouched]
-        reserved = [
-            gpu.id for container in untouched if container.holds_gpus for gpu in self._gpus_of(container)
-        ]
+        kept = [gpu.id for container in untouched if container.holds_gpus for gpu in self._gpus_of(container)]
         claimed = [self._claims(service, old) for service, _, old in slots]
         every_claim = [claim for of_replica in claimed for claim in of_replica]
         claims.assign(
@@ -160,7 +158,7 @@ class _Planner:
             user_name=self._part.requester.user.name,
             blocks=self._part.blocks,
             planned=self._part.planned_ids,
-            reserved=reserved,
+            kept=kept,
         )
         plan.accelerators = [gpu for claim in every_claim for gpu in claim.accelerators]
         if user := self._part.user:
@@ -180,12 +178,12 @@ class _Planner:
         for record in (container.record for container in untouched):
             if record.user != self._part.requester.user.name:
                 raise FailedPreconditionError(
-                    f"{record.name} belongs to {Maker(record.user, record.owner)}, and would stay, as its "
+                    f"{record.name} belongs to {record.maker}, and would stay, as its "
                     f"profile is not enabled. Enable that, or run `gpufleet down {record.project}` first."
                 )
 
     def _name_is_taken(self, name: str, other: Record | None) -> AlreadyExistsError:
-        maker = Maker(other.user, other.owner) if other else Maker("")
+        maker = other.maker if other else Maker("")
         if maker.user != self._part.requester.user.name:
             return AlreadyExistsError(
                 f"The name {name} is taken by a container of {maker}. Choose another, with `deploy -p NAME`, "

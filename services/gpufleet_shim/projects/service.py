@@ -103,7 +103,7 @@ class ProjectService:
         containers = self.tracker.containers(request.project)
         if not containers:
             raise NotFoundError(f"This host has no container of the project {quoted(request.project)}.")
-        makers = (ownership.Maker(one.record.user, one.record.owner) for one in containers)
+        makers = (container.record.maker for container in containers)
         ownership.check(request.project, makers, request.requester.user.name)
         chosen = [
             container

@@ -79,7 +79,7 @@ class Tracker:
     def makers(self, project: str) -> list[Maker]:
         """Returns who made the project's containers and volumes."""
         return [
-            *(Maker(container.record.user, container.record.owner) for container in self.containers(project)),
+            *(container.record.maker for container in self.containers(project)),
             *(Maker(volume.user) for volume in self._survey.volumes if volume.project == project),
         ]
 
@@ -229,10 +229,8 @@ class Tracker:
             requester = self._requesters.get(project)
             if has_none_left or wanted.keys() != held.keys():
                 await allocator.hold(project, owner, list(wanted.values()), requester, force=True)
-            hold, is_admins = (
-                allocator.checkpoint.projects.get(project),
-                not any(c.record.user for c in holding),
-            )
+            hold = allocator.checkpoint.projects.get(project)
+            is_admins = not any(container.record.user for container in holding)
             if hold and hold.user and is_admins and project not in changing:
                 await allocator.take_over(project, owner, requester)
 

@@ -8,6 +8,7 @@ from typing import Any
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.common.v1.usage_pb2 import UnadoptedProject, Volume
+from gpufleet_offers.ownership import Maker
 from gpufleet_shim.devices import keys
 
 # Settings in a runtime's own words. Other code may store them and hand them back, and does not read them.
@@ -44,6 +45,10 @@ class Record:
     account: str = ""
     # The paths of the host that it mounts, and the folders that they had to be beneath.
     host_paths: Settings = field(default_factory=dict)
+
+    @property
+    def maker(self) -> Maker:
+        return Maker(self.user, self.owner)
 
     @property
     def keys(self) -> list[str]:
