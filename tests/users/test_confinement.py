@@ -240,6 +240,9 @@ async def test_no_container_that_is_root_meets_one_that_has_host_paths(fleet, ho
         engine.inspect(f"app-{name}-1")["Config"]["User"] for name in ("binds", "shares", "joins", "apart")
     ]
     assert users == ["2001:2001"] * 3 + [""]
+    # Docker lists the name that a link gives before the container's own.
+    linking = {"Image": "busybox", "HostConfig": {"NetworkMode": "none", "Links": ["app-apart-1"]}}
+    engine.api("POST", "/containers/create", linking, name="admins")
     assert "cannot share the volume app_v" in await sh("true", "-v", "app_v:/v", status=1)
     assert "cannot share the volume app_w" in await sh(
         "true", "-v", "app_w:/w", "-v", f"{homes}/alice:/h", status=1

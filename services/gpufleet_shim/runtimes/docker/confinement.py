@@ -7,7 +7,7 @@ from gpufleet.common.v1.user_pb2 import User
 from gpufleet_docker.engine import Json
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, PermissionDeniedError, quoted
 from gpufleet_shim.runtimes.containers import Record, Settings
-from gpufleet_shim.runtimes.docker import engine_config, host_paths, labels, reach, resources
+from gpufleet_shim.runtimes.docker import engine_config, host_paths, inspecting, labels, reach, resources
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.host_paths import Account, HostPath
 
@@ -86,7 +86,7 @@ async def check_volumes(
 
 async def _check_sharers(host: Host, record: Record, volume: str, outgoing_ids: Collection[str]) -> None:
     for entry in await host.engine.call("GET", "/containers/json", all=True, filters={"volume": [volume]}):
-        other = labels.record_of(entry["Names"][0][1:], entry["Labels"] or {})
+        other = labels.record_of(inspecting.listed_name(entry), entry["Labels"] or {})
         is_alike = other is None or other.user != record.user or bool(other.account) == bool(record.account)
         if other and not is_alike and entry["Id"] not in outgoing_ids:
             raise FailedPreconditionError(

@@ -1,9 +1,15 @@
-"""Turns what the engine tells of a container into a `ManagedContainer`."""
+"""Turns what the engine tells of a container into its name and a `ManagedContainer`."""
 
 from gpufleet_accelerators import cdi
 from gpufleet_docker.engine import Json
 from gpufleet_shim.runtimes.containers import ManagedContainer, Record
 from gpufleet_shim.runtimes.docker import engine_config, limits
+
+
+def listed_name(entry: Json) -> str:
+    # A link gives a container further names, each beneath another's.
+    paths: list[str] = entry.get("Names") or ["/"]
+    return min(paths, key=lambda path: path.count("/"))[1:]
 
 
 def managed_container(record: Record, inspected: Json) -> ManagedContainer:

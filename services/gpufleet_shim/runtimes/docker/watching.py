@@ -159,8 +159,7 @@ class Watcher:
 
     def _read(self, entry: Json) -> _Listed:
         written, known = entry.get("Labels") or {}, self._seen.get(entry["Id"])
-        # A link gives a container further names, each beneath another's.
-        name = min(entry.get("Names") or ["/"], key=lambda path: path.count("/"))[1:]
+        name = inspecting.listed_name(entry)
         # Labels never change.
         record = (
             known.listed.record if known and known.listed.name == name else labels.record_of(name, written)
