@@ -1,6 +1,7 @@
 """What becomes of a user's containers when their longest hold ends, on a real engine."""
 
 import asyncio
+import contextlib
 import time
 from datetime import timedelta
 
@@ -9,6 +10,7 @@ import pytest
 from gpufleet import errors
 from gpufleet.common.v1.user_pb2 import User
 from gpufleet_shim.projects import journal
+from tests.support.docker import EngineError
 from tests.support.events import Story
 from tests.support.projects import compose
 from tests.support.users import add_user
@@ -43,7 +45,10 @@ def clock(monkeypatch):
 
 
 def printed(engine, container):
-    return engine.api("GET", f"/containers/{container}/logs", stdout=1) or b""
+    """Nothing until the container is made. Docker's list cannot tell when, as it has one sooner."""
+    with contextlib.suppress(EngineError):
+        return engine.api("GET", f"/containers/{container}/logs", stdout=1) or b""
+    return b""
 
 
 async def test_containers_are_stopped_when_the_longest_hold_ends(fleet, inventory, admin, clock):
@@ -126,7 +131,7 @@ async def test_a_hold_that_ends_during_a_deploy_lets_it_save_its_work_and_keeps_
         volumes: {out: }"""
     deploy = asyncio.ensure_future(alice.deploy_project(fleet.project(text)))
     engine = fleet.engines["a"]
-    await eventually(lambda: "app-train-1" in engine.names() and printed(engine, "app-train-1"))
+    await eventually(lambda: printed(engine, "app-train-1"))
     clock.skip_hours(1)
     with pytest.raises(errors.FailedPreconditionError, match="longest hold has ended"):
         await deploy
