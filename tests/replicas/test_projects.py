@@ -53,7 +53,7 @@ async def test_a_burst_of_every_kind_across_two_replicas_takes_every_idle_gpu(fl
     )
 
     async def all_are_held():
-        return len(await fleet.held()) == 6
+        return [len(await rig.held()) for rig in (fleet, there)] == [6, 6]
 
     await eventually(all_are_held)
     assert all(len(use.holders) == 1 for host in await other.instances() for use in host.usage.accelerators)

@@ -27,7 +27,14 @@ async def test_a_burst_at_two_replicas_keeps_to_the_limit(inventory, other, add_
         *(allocate(one, "1", here.bearer) for one in (inventory, other) * 8), return_exceptions=True
     )
     assert sum("may hold 5 GPUs" in str(one) for one in made) == 11
-    assert len(await here.list_allocations()) == 5
+    for person, replies in ((here, made[::2]), (there, made[1::2])):
+        granted = {one.id for one in replies if not isinstance(one, Exception)}
+        assert granted <= {one.id for one in await person.list_allocations()}
+
+    async def both_list_all():
+        return [len(await person.list_allocations()) for person in (here, there)] == [5, 5]
+
+    await eventually(both_list_all)
 
     watch = other.stub.WatchInstances(WatchInstancesRequest(), metadata=here.bearer)
     await watch.read()
