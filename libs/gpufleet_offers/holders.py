@@ -3,6 +3,7 @@
 from gpufleet.common.v1 import usage_pb2
 from gpufleet.common.v1.usage_pb2 import Holder, Usage
 
+# A job's id says what it is.
 _KINDS = {
     usage_pb2.HOLDER_KIND_PROCESS: "process",
     usage_pb2.HOLDER_KIND_POD: "pod",

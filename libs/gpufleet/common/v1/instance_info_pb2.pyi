@@ -13,10 +13,10 @@ import builtins as _builtins
 import sys
 import typing as _typing
 
-if sys.version_info >= (3, 10):
-    from typing import TypeAlias as _TypeAlias
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
 else:
-    from typing_extensions import TypeAlias as _TypeAlias
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -47,6 +47,7 @@ class InstanceInfo(_message.Message):
     LINKS_FIELD_NUMBER: _builtins.int
     SIMULATED_FIELD_NUMBER: _builtins.int
     SHIM_ID_FIELD_NUMBER: _builtins.int
+    PROCESSES_FIELD_NUMBER: _builtins.int
     hostname: _builtins.str
     """The kernel's host name."""
     shim_version: _builtins.str
@@ -99,6 +100,10 @@ class InstanceInfo(_message.Message):
         no such link, what joins them is unknown.
         """
 
+    @_builtins.property
+    def processes(self) -> Global___ProcessSupport:
+        """Set if the shim runs jobs as plain processes."""
+
     def __init__(
         self,
         *,
@@ -121,10 +126,11 @@ class InstanceInfo(_message.Message):
         links: _abc.Iterable[_accelerator_pb2.Link] | None = ...,
         simulated: _builtins.bool = ...,
         shim_id: _builtins.str | None = ...,
+        processes: Global___ProcessSupport | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_architecture", b"_architecture", "_boot_id", b"_boot_id", "_cpu_count", b"_cpu_count", "_cpu_model", b"_cpu_model", "_disk_mib", b"_disk_mib", "_hostname", b"_hostname", "_kernel", b"_kernel", "_memory_mib", b"_memory_mib", "_os", b"_os", "_shim_id", b"_shim_id", "_shim_version", b"_shim_version", "architecture", b"architecture", "boot_id", b"boot_id", "cpu_count", b"cpu_count", "cpu_model", b"cpu_model", "disk_mib", b"disk_mib", "hostname", b"hostname", "kernel", b"kernel", "memory_mib", b"memory_mib", "os", b"os", "shim_id", b"shim_id", "shim_version", b"shim_version"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_architecture", b"_architecture", "_boot_id", b"_boot_id", "_cpu_count", b"_cpu_count", "_cpu_model", b"_cpu_model", "_disk_mib", b"_disk_mib", "_hostname", b"_hostname", "_kernel", b"_kernel", "_memory_mib", b"_memory_mib", "_os", b"_os", "_shim_id", b"_shim_id", "_shim_version", b"_shim_version", "architecture", b"architecture", "boot_id", b"boot_id", "cpu_count", b"cpu_count", "cpu_model", b"cpu_model", "disk_mib", b"disk_mib", "hostname", b"hostname", "kernel", b"kernel", "memory_mib", b"memory_mib", "os", b"os", "processes", b"processes", "shim_id", b"shim_id", "shim_version", b"shim_version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_architecture", b"_architecture", "_boot_id", b"_boot_id", "_cpu_count", b"_cpu_count", "_cpu_model", b"_cpu_model", "_disk_mib", b"_disk_mib", "_hostname", b"_hostname", "_kernel", b"_kernel", "_memory_mib", b"_memory_mib", "_os", b"_os", "_shim_id", b"_shim_id", "_shim_version", b"_shim_version", "accelerators", b"accelerators", "addresses", b"addresses", "architecture", b"architecture", "boot_id", b"boot_id", "capabilities", b"capabilities", "cpu_count", b"cpu_count", "cpu_model", b"cpu_model", "disk_mib", b"disk_mib", "drivers", b"drivers", "hostname", b"hostname", "kernel", b"kernel", "links", b"links", "memory_mib", b"memory_mib", "os", b"os", "problems", b"problems", "shim_id", b"shim_id", "shim_version", b"shim_version", "simulated", b"simulated", "wsl", b"wsl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_architecture", b"_architecture", "_boot_id", b"_boot_id", "_cpu_count", b"_cpu_count", "_cpu_model", b"_cpu_model", "_disk_mib", b"_disk_mib", "_hostname", b"_hostname", "_kernel", b"_kernel", "_memory_mib", b"_memory_mib", "_os", b"_os", "_shim_id", b"_shim_id", "_shim_version", b"_shim_version", "accelerators", b"accelerators", "addresses", b"addresses", "architecture", b"architecture", "boot_id", b"boot_id", "capabilities", b"capabilities", "cpu_count", b"cpu_count", "cpu_model", b"cpu_model", "disk_mib", b"disk_mib", "drivers", b"drivers", "hostname", b"hostname", "kernel", b"kernel", "links", b"links", "memory_mib", b"memory_mib", "os", b"os", "problems", b"problems", "processes", b"processes", "shim_id", b"shim_id", "shim_version", b"shim_version", "simulated", b"simulated", "wsl", b"wsl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__architecture: _TypeAlias = _typing.Literal["architecture"]  # noqa: Y015
     _WhichOneofArgType__architecture: _TypeAlias = _typing.Literal["_architecture", b"_architecture"]  # noqa: Y015
@@ -172,3 +178,45 @@ class InstanceInfo(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__shim_version) -> _WhichOneofReturnType__shim_version | None: ...
 
 Global___InstanceInfo: _TypeAlias = InstanceInfo  # noqa: Y015
+
+@_typing.final
+class ProcessSupport(_message.Message):
+    """How a host runs jobs as plain processes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ACCOUNT_FIELD_NUMBER: _builtins.int
+    FOR_USERS_FIELD_NUMBER: _builtins.int
+    FENCED_FIELD_NUMBER: _builtins.int
+    UNFENCED_REASON_FIELD_NUMBER: _builtins.int
+    LIMITS_CPUS_FIELD_NUMBER: _builtins.int
+    LIMITS_MEMORY_FIELD_NUMBER: _builtins.int
+    account: _builtins.str
+    """The shim's own Unix account, which an admin's jobs run as."""
+    for_users: _builtins.bool
+    """The shim is root, so it runs users' jobs too, each as its user's account."""
+    fenced: _builtins.bool
+    """A job can open only its own accelerators. The shim has seen a forbidden device fail to open."""
+    unfenced_reason: _builtins.str
+    """Why it is not fenced, for people."""
+    limits_cpus: _builtins.bool
+    """The kernel holds a job to its CPUs. Otherwise they are only counted."""
+    limits_memory: _builtins.bool
+    """The kernel holds a job to its memory. Otherwise it is only counted."""
+    def __init__(
+        self,
+        *,
+        account: _builtins.str = ...,
+        for_users: _builtins.bool = ...,
+        fenced: _builtins.bool = ...,
+        unfenced_reason: _builtins.str = ...,
+        limits_cpus: _builtins.bool = ...,
+        limits_memory: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["account", b"account", "fenced", b"fenced", "for_users", b"for_users", "limits_cpus", b"limits_cpus", "limits_memory", b"limits_memory", "unfenced_reason", b"unfenced_reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProcessSupport: _TypeAlias = ProcessSupport  # noqa: Y015

@@ -10,6 +10,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from gpufleet.common.v1 import allocation_pb2 as _allocation_pb2
 from gpufleet.common.v1 import container_pb2 as _container_pb2
+from gpufleet.common.v1 import execution_pb2 as _execution_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -32,7 +33,7 @@ class _AcceleratorStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Acce
     ACCELERATOR_STATE_IDLE: _AcceleratorState.ValueType  # 1
     """It can be had."""
     ACCELERATOR_STATE_BUSY: _AcceleratorState.ValueType  # 2
-    """An allocation or one of gpufleet's containers holds it."""
+    """An allocation, a job or one of gpufleet's containers holds it."""
     ACCELERATOR_STATE_UNHEALTHY: _AcceleratorState.ValueType  # 3
     """It is not allocatable."""
     ACCELERATOR_STATE_CORDONED: _AcceleratorState.ValueType  # 4
@@ -48,7 +49,7 @@ ACCELERATOR_STATE_UNSPECIFIED: AcceleratorState.ValueType  # 0
 ACCELERATOR_STATE_IDLE: AcceleratorState.ValueType  # 1
 """It can be had."""
 ACCELERATOR_STATE_BUSY: AcceleratorState.ValueType  # 2
-"""An allocation or one of gpufleet's containers holds it."""
+"""An allocation, a job or one of gpufleet's containers holds it."""
 ACCELERATOR_STATE_UNHEALTHY: AcceleratorState.ValueType  # 3
 """It is not allocatable."""
 ACCELERATOR_STATE_CORDONED: AcceleratorState.ValueType  # 4
@@ -75,6 +76,8 @@ class _HolderKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_HolderKind
     """A project of gpufleet's containers."""
     HOLDER_KIND_CONTAINER: _HolderKind.ValueType  # 5
     """A container that gpufleet did not make."""
+    HOLDER_KIND_JOB: _HolderKind.ValueType  # 6
+    """A job, in a container or as a plain process."""
 
 class HolderKind(_HolderKind, metaclass=_HolderKindEnumTypeWrapper):
     """What holds an accelerator."""
@@ -91,6 +94,8 @@ HOLDER_KIND_PROJECT: HolderKind.ValueType  # 4
 """A project of gpufleet's containers."""
 HOLDER_KIND_CONTAINER: HolderKind.ValueType  # 5
 """A container that gpufleet did not make."""
+HOLDER_KIND_JOB: HolderKind.ValueType  # 6
+"""A job, in a container or as a plain process."""
 Global___HolderKind: _TypeAlias = HolderKind  # noqa: Y015
 
 @_typing.final
@@ -107,6 +112,7 @@ class Usage(_message.Message):
     VOLUMES_FIELD_NUMBER: _builtins.int
     UNADOPTED_PROJECTS_FIELD_NUMBER: _builtins.int
     VOLUMES_EXPECTED_FIELD_NUMBER: _builtins.int
+    EXECUTIONS_FIELD_NUMBER: _builtins.int
     cordon_reason: _builtins.str
     """Set if the whole host is out of use: why."""
     containers_unknown: _builtins.bool
@@ -135,6 +141,12 @@ class Usage(_message.Message):
     def unadopted_projects(self) -> _containers.RepeatedCompositeFieldContainer[Global___UnadoptedProject]:
         """What the host's Docker has that was made under another shim id, in order of that id and of name."""
 
+    @_builtins.property
+    def executions(self) -> _containers.RepeatedCompositeFieldContainer[_execution_pb2.Execution]:
+        """Those that have not ended, and those whose ending the inventory has not acknowledged, oldest first.
+        Capability: `jobs`.
+        """
+
     def __init__(
         self,
         *,
@@ -146,10 +158,11 @@ class Usage(_message.Message):
         volumes: _abc.Iterable[Global___Volume] | None = ...,
         unadopted_projects: _abc.Iterable[Global___UnadoptedProject] | None = ...,
         volumes_expected: _builtins.bool = ...,
+        executions: _abc.Iterable[_execution_pb2.Execution] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "cordon_reason", b"cordon_reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "accelerators", b"accelerators", "allocations", b"allocations", "containers", b"containers", "containers_unknown", b"containers_unknown", "cordon_reason", b"cordon_reason", "unadopted_projects", b"unadopted_projects", "volumes", b"volumes", "volumes_expected", b"volumes_expected"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "accelerators", b"accelerators", "allocations", b"allocations", "containers", b"containers", "containers_unknown", b"containers_unknown", "cordon_reason", b"cordon_reason", "executions", b"executions", "unadopted_projects", b"unadopted_projects", "volumes", b"volumes", "volumes_expected", b"volumes_expected"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cordon_reason: _TypeAlias = _typing.Literal["cordon_reason"]  # noqa: Y015
     _WhichOneofArgType__cordon_reason: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason"]  # noqa: Y015
@@ -284,7 +297,7 @@ class Holder(_message.Message):
     kind: Global___HolderKind.ValueType
     """What it is."""
     name: _builtins.str
-    """An allocation's id, a project's or container's or process's name, or a pod's `namespace/name`.
+    """An allocation's or job's id, a project's or container's or process's name, or a pod's `namespace/name`.
     Empty if unknown.
     """
     user: _builtins.str

@@ -37,11 +37,13 @@ class User(_message.Message):
     name: _builtins.str
     """Up to 64 letters, digits, dots, dashes and underscores. It is the owner of their work."""
     account: _builtins.str
-    """The Unix account that their containers with host paths run as. If empty, their name."""
+    """The Unix account that their plain processes, and their containers with host paths, run as.
+    If empty, their name.
+    """
     max_gpus: _builtins.int
     """The most accelerators that they hold at once. -1 is no limit. Unset is the fleet's default."""
     shares: _builtins.int
-    """Their weight beside other users, from 1. It is stored, and limits nothing."""
+    """Their weight beside other users, from 1. The queue gives out GPU-hours in that proportion."""
     @_builtins.property
     def max_time(self) -> _duration_pb2.Duration:
         """The longest that they hold an accelerator. Zero is no limit. Unset is the fleet's default."""

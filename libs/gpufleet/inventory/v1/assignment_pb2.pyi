@@ -55,6 +55,8 @@ class _ObservedStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Observe
     """It is being delivered, so its accelerators count as taken."""
     OBSERVED_STATE_IN_DOUBT: _ObservedState.ValueType  # 2
     """Its delivery has ended, and the shim may or may not have done it."""
+    OBSERVED_STATE_BOUND: _ObservedState.ValueType  # 3
+    """Its pod is bound to a Kubernetes node. No shim reports it, so it stays, and counts towards its user's limit."""
 
 class ObservedState(_ObservedState, metaclass=_ObservedStateEnumTypeWrapper):
     """What is known of an assignment."""
@@ -65,6 +67,8 @@ OBSERVED_STATE_IN_FLIGHT: ObservedState.ValueType  # 1
 """It is being delivered, so its accelerators count as taken."""
 OBSERVED_STATE_IN_DOUBT: ObservedState.ValueType  # 2
 """Its delivery has ended, and the shim may or may not have done it."""
+OBSERVED_STATE_BOUND: ObservedState.ValueType  # 3
+"""Its pod is bound to a Kubernetes node. No shim reports it, so it stays, and counts towards its user's limit."""
 Global___ObservedState: _TypeAlias = ObservedState  # noqa: Y015
 
 @_typing.final
@@ -86,14 +90,18 @@ class Assignment(_message.Message):
     INVENTORY_ID_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     TOKEN_NAME_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    CPUS_FIELD_NUMBER: _builtins.int
+    MEMORY_MIB_FIELD_NUMBER: _builtins.int
+    HOLD_SECONDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Unique. For an allocation, it is the allocation's id."""
+    """Unique. It is an allocation's id, or a job's `Execution.id`."""
     instance_id: _builtins.str
     """The host."""
     owner: _builtins.str
     """Who it is for: the user, or whoever an admin named."""
     project: _builtins.str
-    """The project that it is part of. Empty for an allocation."""
+    """The project that it is part of. Empty for an allocation or a job."""
     desired_state: Global___DesiredState.ValueType
     """What is wanted of it."""
     observed_state: Global___ObservedState.ValueType
@@ -104,6 +112,14 @@ class Assignment(_message.Message):
     """The user who asked for it. Empty for an admin."""
     token_name: _builtins.str
     """The name of the token that asked for it."""
+    job_id: _builtins.str
+    """The job that it is a node of."""
+    cpus: _builtins.float
+    """The CPUs that are counted for that node."""
+    memory_mib: _builtins.int
+    """The memory that is counted for that node."""
+    hold_seconds: _builtins.float
+    """How long that node may hold its accelerators. 0 is without end."""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The project's replicas that the host is to have, each written `SERVICE/NUMBER`."""
@@ -126,10 +142,14 @@ class Assignment(_message.Message):
         inventory_id: _builtins.str = ...,
         user: _builtins.str = ...,
         token_name: _builtins.str = ...,
+        job_id: _builtins.str = ...,
+        cpus: _builtins.float = ...,
+        memory_mib: _builtins.int = ...,
+        hold_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "desired_state", b"desired_state", "instance_id", b"instance_id", "inventory_id", b"inventory_id", "name", b"name", "observed_state", b"observed_state", "owner", b"owner", "project", b"project", "replicas", b"replicas", "token_name", b"token_name", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "cpus", b"cpus", "desired_state", b"desired_state", "hold_seconds", b"hold_seconds", "instance_id", b"instance_id", "inventory_id", b"inventory_id", "job_id", b"job_id", "memory_mib", b"memory_mib", "name", b"name", "observed_state", b"observed_state", "owner", b"owner", "project", b"project", "replicas", b"replicas", "token_name", b"token_name", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&gpufleet/inventory/v1/kubernetes.proto\x12\x15gpufleet.inventory.v1\"_\n\x11KubernetesCluster\x12\x12\n\nkubeconfig\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x02 \x01(\t\x12\x10\n\x08selector\x18\x03 \x01(\t\x12\x13\n\x0btolerations\x18\x04 \x03(\t\"\xf6\x01\n\x0eKubernetesNode\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bschedulable\x18\x02 \x01(\x08\x12!\n\x14unschedulable_reason\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x36\n\tresources\x18\x04 \x03(\x0b\x32#.gpufleet.inventory.v1.NodeResource\x12\x10\n\x08\x63ordoned\x18\x05 \x01(\x08\x12\x11\n\tnot_ready\x18\x06 \x01(\x08\x12\x0e\n\x06taints\x18\x07 \x03(\t\x12\x18\n\x10\x66\x61ult_conditions\x18\x08 \x03(\tB\x17\n\x15_unschedulable_reason\"\xd3\x01\n\x0cNodeResource\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\r\x12\x13\n\x0b\x61llocatable\x18\x03 \x01(\r\x12\x16\n\trequested\x18\x04 \x01(\rH\x00\x88\x01\x01\x12/\n\x07sharing\x18\x05 \x01(\x0e\x32\x1e.gpufleet.inventory.v1.Sharing\x12\x10\n\x08replicas\x18\x06 \x01(\r\x12\x17\n\x0f\x61\x63\x63\x65lerator_ids\x18\x07 \x03(\t\x12\x0c\n\x04\x66ree\x18\x08 \x03(\rB\x0c\n\n_requested*\xd6\x01\n\x07Sharing\x12\x17\n\x13SHARING_UNSPECIFIED\x10\x00\x12\x10\n\x0cSHARING_NONE\x10\x01\x12\x18\n\x14SHARING_TIME_SLICING\x10\x02\x12\x0f\n\x0bSHARING_MPS\x10\x03\x12\x16\n\x12SHARING_MIG_SINGLE\x10\x04\x12\x15\n\x11SHARING_MIG_MIXED\x10\x05\x12\x10\n\x0cSHARING_VGPU\x10\x06\x12\x16\n\x12SHARING_PARTITIONS\x10\x07\x12\x1c\n\x18SHARING_VIRTUAL_MACHINES\x10\x08\x42M\n\x15gpufleet.inventory.v1B\x0fKubernetesProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&gpufleet/inventory/v1/kubernetes.proto\x12\x15gpufleet.inventory.v1\"r\n\x11KubernetesCluster\x12\x12\n\nkubeconfig\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontext\x18\x02 \x01(\t\x12\x10\n\x08selector\x18\x03 \x01(\t\x12\x13\n\x0btolerations\x18\x04 \x03(\t\x12\x11\n\tnamespace\x18\x05 \x01(\t\"\xf6\x01\n\x0eKubernetesNode\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0bschedulable\x18\x02 \x01(\x08\x12!\n\x14unschedulable_reason\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x36\n\tresources\x18\x04 \x03(\x0b\x32#.gpufleet.inventory.v1.NodeResource\x12\x10\n\x08\x63ordoned\x18\x05 \x01(\x08\x12\x11\n\tnot_ready\x18\x06 \x01(\x08\x12\x0e\n\x06taints\x18\x07 \x03(\t\x12\x18\n\x10\x66\x61ult_conditions\x18\x08 \x03(\tB\x17\n\x15_unschedulable_reason\"\xd3\x01\n\x0cNodeResource\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x63\x61pacity\x18\x02 \x01(\r\x12\x13\n\x0b\x61llocatable\x18\x03 \x01(\r\x12\x16\n\trequested\x18\x04 \x01(\rH\x00\x88\x01\x01\x12/\n\x07sharing\x18\x05 \x01(\x0e\x32\x1e.gpufleet.inventory.v1.Sharing\x12\x10\n\x08replicas\x18\x06 \x01(\r\x12\x17\n\x0f\x61\x63\x63\x65lerator_ids\x18\x07 \x03(\t\x12\x0c\n\x04\x66ree\x18\x08 \x03(\rB\x0c\n\n_requested*\xd6\x01\n\x07Sharing\x12\x17\n\x13SHARING_UNSPECIFIED\x10\x00\x12\x10\n\x0cSHARING_NONE\x10\x01\x12\x18\n\x14SHARING_TIME_SLICING\x10\x02\x12\x0f\n\x0bSHARING_MPS\x10\x03\x12\x16\n\x12SHARING_MIG_SINGLE\x10\x04\x12\x15\n\x11SHARING_MIG_MIXED\x10\x05\x12\x10\n\x0cSHARING_VGPU\x10\x06\x12\x16\n\x12SHARING_PARTITIONS\x10\x07\x12\x1c\n\x18SHARING_VIRTUAL_MACHINES\x10\x08\x42M\n\x15gpufleet.inventory.v1B\x0fKubernetesProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,12 +32,12 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gpufleet.inventory.v1.kuber
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\025gpufleet.inventory.v1B\017KubernetesProtoP\001Z!gpufleet/inventory/v1;inventoryv1'
-  _globals['_SHARING']._serialized_start=626
-  _globals['_SHARING']._serialized_end=840
+  _globals['_SHARING']._serialized_start=645
+  _globals['_SHARING']._serialized_end=859
   _globals['_KUBERNETESCLUSTER']._serialized_start=65
-  _globals['_KUBERNETESCLUSTER']._serialized_end=160
-  _globals['_KUBERNETESNODE']._serialized_start=163
-  _globals['_KUBERNETESNODE']._serialized_end=409
-  _globals['_NODERESOURCE']._serialized_start=412
-  _globals['_NODERESOURCE']._serialized_end=623
+  _globals['_KUBERNETESCLUSTER']._serialized_end=179
+  _globals['_KUBERNETESNODE']._serialized_start=182
+  _globals['_KUBERNETESNODE']._serialized_end=428
+  _globals['_NODERESOURCE']._serialized_start=431
+  _globals['_NODERESOURCE']._serialized_end=642
 # @@protoc_insertion_point(module_scope)

@@ -77,6 +77,7 @@ class KubernetesCluster(_message.Message):
     CONTEXT_FIELD_NUMBER: _builtins.int
     SELECTOR_FIELD_NUMBER: _builtins.int
     TOLERATIONS_FIELD_NUMBER: _builtins.int
+    NAMESPACE_FIELD_NUMBER: _builtins.int
     kubeconfig: _builtins.str
     """The kubeconfig's absolute path on the inventory's machine. The file is read, never copied. If empty,
     the inventory's service account is used, or else its user's default kubeconfig.
@@ -85,6 +86,8 @@ class KubernetesCluster(_message.Message):
     """The kubeconfig's context. If empty, its current one."""
     selector: _builtins.str
     """A label selector, as `kubectl get nodes -l` takes it. If empty, every node."""
+    namespace: _builtins.str
+    """The namespace in which container jobs run, as `batch/v1` Jobs. If empty, the fleet is only read."""
     @_builtins.property
     def tolerations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Node taints that keep no node of this fleet out of offers: `key`, `key=value`, `key:Effect` or
@@ -98,10 +101,11 @@ class KubernetesCluster(_message.Message):
         context: _builtins.str = ...,
         selector: _builtins.str = ...,
         tolerations: _abc.Iterable[_builtins.str] | None = ...,
+        namespace: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "kubeconfig", b"kubeconfig", "selector", b"selector", "tolerations", b"tolerations"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "kubeconfig", b"kubeconfig", "namespace", b"namespace", "selector", b"selector", "tolerations", b"tolerations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

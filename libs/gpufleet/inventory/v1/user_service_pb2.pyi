@@ -60,12 +60,15 @@ class Holding(_message.Message):
     INSTANCE_FIELD_NUMBER: _builtins.int
     ACCELERATOR_IDS_FIELD_NUMBER: _builtins.int
     VOLUMES_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
     allocation_id: _builtins.str
     """The allocation's id. Empty for a project."""
     project: _builtins.str
     """The project's name. Empty for an allocation."""
     instance: _builtins.str
     """The instance's name."""
+    job_id: _builtins.str
+    """The job's id, if it is a job."""
     @_builtins.property
     def accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its accelerators. A project may have none, or some that an allocation has too."""
@@ -82,10 +85,11 @@ class Holding(_message.Message):
         instance: _builtins.str = ...,
         accelerator_ids: _abc.Iterable[_builtins.str] | None = ...,
         volumes: _abc.Iterable[_builtins.str] | None = ...,
+        job_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "allocation_id", b"allocation_id", "instance", b"instance", "project", b"project", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "allocation_id", b"allocation_id", "instance", b"instance", "job_id", b"job_id", "project", b"project", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -293,6 +293,7 @@ class RunContainerRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     PLANNED_ACCELERATOR_IDS_FIELD_NUMBER: _builtins.int
     REQUESTER_FIELD_NUMBER: _builtins.int
+    EXECUTION_ID_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
     """Who it is for."""
     blocks: _builtins.int
@@ -304,6 +305,10 @@ class RunContainerRequest(_message.Message):
     request_id: _builtins.str
     """An equal request with the same id starts no second container. For an hour after an attached run has
     ended, it gets that run's exit status. Without an id, a retry is known only while the container is there.
+    """
+    execution_id: _builtins.str
+    """For an attached run, keeps its exit status and its output as an `Execution` with this id, which is
+    reported once the container has started. Capability: `jobs`.
     """
     @_builtins.property
     def project(self) -> _project_pb2.Project:
@@ -327,10 +332,11 @@ class RunContainerRequest(_message.Message):
         request_id: _builtins.str = ...,
         planned_accelerator_ids: _abc.Iterable[_builtins.str] | None = ...,
         requester: _user_pb2.Requester | None = ...,
+        execution_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["project", b"project", "requester", b"requester"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "detach", b"detach", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids", "project", b"project", "request_id", b"request_id", "requester", b"requester"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "detach", b"detach", "execution_id", b"execution_id", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids", "project", b"project", "request_id", b"request_id", "requester", b"requester"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
