@@ -34,6 +34,8 @@ class Config:
     refresh_seconds: float | None = None
     # Where Prometheus finds `/metrics`.
     metrics_listen: Listen | None = None
+    # Whether jobs may run as plain processes, outside any container.
+    processes: bool = False
 
 
 @asynccontextmanager

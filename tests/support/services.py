@@ -140,10 +140,13 @@ class Services:
     async def _own_stack(self):
         return await self._stack.enter_async_context(contextlib.AsyncExitStack())
 
-    async def shim(self, tree, listen=None, refresh=0.05, tls=False, **settings):
+    async def shim(self, tree, listen=None, refresh=0.05, tls=False, processes=False, **settings):
         stack, state_dir = await self._own_stack(), self.folder / f"shim-{tree.root.name}"
         config = shim.Config(
-            Settings(tree.root, state_dir, **settings), Listen(listen or _free_address(), tls), refresh
+            Settings(tree.root, state_dir, **settings),
+            Listen(listen or _free_address(), tls),
+            refresh,
+            processes=processes,
         )
         running = Running(stack, await stack.enter_async_context(shim.running(config)))
         running.state_dir = state_dir
