@@ -4,7 +4,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gpufleet_cli.applying import fleet_file
+from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
+from gpufleet_cli.applying import fleet_file, plan
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_ssh.routes import Login
 
@@ -59,6 +60,28 @@ def test_a_bad_toleration_is_placed_and_explained(read, written, words):
     with pytest.raises(FailedPreconditionError) as refusal:
         read(f"kubernetes:\n  tolerations: {written}")
     assert words in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "action", "words"),
+    [
+        ("", "namespace: ml", "update", "follow every node; run jobs in the namespace ml"),
+        ("ml", "namespace: ml", "check", "follow every node; run jobs in the namespace ml"),
+        ("ml", "namespace: 7", "update", "follow every node; run jobs in the namespace 7, no longer in ml"),
+        ("ml", "", "update", "follow every node; run no more jobs in the namespace ml"),
+        ("", "", "check", "follow every node"),
+    ],
+)
+def test_the_plan_shows_a_clusters_namespace(read, before, now, action, words):
+    fleet = Fleet(name="fleet", kubernetes={"namespace": before})
+    [step] = plan.make(read(f"kubernetes: {{{now}}}"), [], fleet).steps
+    assert (step.action, step.detail) == (action, words)
+
+
+@pytest.mark.parametrize("written", ["ML", "-a", "a-", "a.b", "a/../b", '"a\\nb"', "a" * 64, "[a]"])
+def test_a_namespace_is_a_dns_label(read, written):
+    with pytest.raises(FailedPreconditionError, match=":2:14: `namespace` must be"):
+        read(f"kubernetes:\n  namespace: {written}")
 
 
 def test_the_innermost_setting_counts(read):

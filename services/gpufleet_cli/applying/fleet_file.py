@@ -1,6 +1,7 @@
 """Parses and checks a fleet file: dstack's format for SSH fleets, or a Kubernetes cluster."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,7 +18,8 @@ from gpufleet_ssh import routes, user_keys
 from gpufleet_ssh.routes import Login, Route
 
 _MAX_BLOCKS = 1024
-_CLUSTER_KEYS = ("kubeconfig", "context", "selector", "tolerations")
+_CLUSTER_KEYS = ("kubeconfig", "context", "selector", "tolerations", "namespace")
+_DNS_LABEL = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 _LOGIN_KEYS = ("user", "port", "identity_file", "ssh_key")
 # Each of these may stand at the top, in `ssh_config` or in a host. The innermost counts.
 _SHIM_KEYS = ("blocks", "root", "probe_user", "allow_integrated")
@@ -117,6 +119,8 @@ class _Reader:
             cluster.kubeconfig = str(self._local_path(fields["kubeconfig"]))
         if "tolerations" in fields:
             cluster.tolerations.extend(_tolerations(fields["tolerations"]))
+        if "namespace" in fields:
+            cluster.namespace = _namespace(fields["namespace"])
         return cluster
 
     def _hosts(self, top: _Fields) -> list[Host]:
@@ -221,6 +225,12 @@ def _blocks(fields: _Fields) -> int | None:
     if "blocks" not in fields or fields["blocks"].written.lower() == "auto":
         return None
     return fields["blocks"].integer(1, _MAX_BLOCKS, ", or auto")
+
+
+def _namespace(node: Node) -> str:
+    if not _DNS_LABEL.fullmatch(name := node.text()):
+        raise node.expected("up to 63 small letters, digits and dashes, with no dash at either end")
+    return name
 
 
 def _tolerations(node: Node) -> tuple[str, ...]:

@@ -41,7 +41,11 @@ def make(file: FleetFile, instances: Iterable[Instance], fleet: Fleet | None, bu
     followed = fleet.kubernetes if fleet and fleet.HasField("kubernetes") else None
     if file.kubernetes is not None:
         action = "add" if followed is None else "check" if followed == file.kubernetes else "update"
-        steps.append(Step(action, _cluster(file.kubernetes), _nodes(file.kubernetes)))
+        steps.append(
+            Step(
+                action, _cluster(file.kubernetes), _nodes(file.kubernetes) + _jobs(file.kubernetes, followed)
+            )
+        )
     elif followed is not None:
         steps.append(Step("remove", _cluster(followed), "forget its nodes"))
     steps += _expectation_steps(file.expect or Expectation(), fleet.expect if fleet else Expectation())
@@ -90,3 +94,11 @@ def _nodes(cluster: KubernetesCluster) -> str:
     nodes = f"the nodes that match {cluster.selector}" if cluster.selector else "every node"
     tolerating = f", and tolerate {', '.join(cluster.tolerations)}" if cluster.tolerations else ""
     return f"follow {nodes}{tolerating}"
+
+
+def _jobs(cluster: KubernetesCluster, followed: KubernetesCluster | None) -> str:
+    before = followed.namespace if followed else ""
+    if not cluster.namespace:
+        return f"; run no more jobs in the namespace {before}" if before else ""
+    change = f", no longer in {before}" if before not in ("", cluster.namespace) else ""
+    return f"; run jobs in the namespace {cluster.namespace}{change}"

@@ -25,6 +25,10 @@ from gpufleet_rpc.tls import ServerTls, Trust
     type=options.AddressType(any_port=True, tcp_only=True),
     help="Serve the GPUs' readings to Prometheus, at /metrics on this address.",
 )
+@click.option(
+    "--processes/--no-processes",
+    help="Run jobs as plain processes too, outside any container. Off unless set.",
+)
 @options.refresh
 @options.tls
 @options.insecure
@@ -34,6 +38,7 @@ def shim(
     settings: Settings,
     listen: Address,
     metrics_listen: Address | None,
+    processes: bool,
     refresh: float | None,
     tls: bool,
     insecure: bool,
@@ -43,7 +48,7 @@ def shim(
     from gpufleet_shim import app
 
     metrics = Listen(metrics_listen, tls, insecure) if metrics_listen else None
-    config = app.Config(settings, Listen(listen, tls, insecure), refresh, metrics)
+    config = app.Config(settings, Listen(listen, tls, insecure), refresh, metrics, processes=processes)
     _serve("shim", app.running(config), log_level)
 
 

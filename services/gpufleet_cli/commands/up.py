@@ -25,6 +25,11 @@ _FIRST_DETECTION_SECONDS = 35.0
 @options.listen(defaults.GATEWAY, what="Where the gateway listens.", tcp_only=True)
 @options.server(any_port=True)
 @options.listen(defaults.SHIM, "--shim-listen", "Where the shim listens.")
+@click.option(
+    "--processes/--no-processes",
+    default=True,
+    help="Run jobs as plain processes too, outside any container. On unless set.",
+)
 @options.database
 @options.webhook
 @options.refresh
@@ -40,6 +45,7 @@ def up(
     listen: TcpAddress,
     server: Address,
     shim_listen: Address,
+    processes: bool,
     database: str | None,
     webhook: str | None,
     refresh: float | None,
@@ -61,9 +67,10 @@ def up(
         socket = UnixAddress(state_dir / "inventory.sock")
         api, web = Listen(server, tls, insecure), Listen(listen, tls, insecure)
         scheme = "https" if web.needs_tls() else "http"
-        shim_address = await enter(
-            shim.running(shim.Config(settings, Listen(shim_listen, insecure=insecure), refresh))
+        shim_config = shim.Config(
+            settings, Listen(shim_listen, insecure=insecure), refresh, processes=processes
         )
+        shim_address = await enter(shim.running(shim_config))
         address = await enter(
             inventory.running(
                 inventory.Config(
