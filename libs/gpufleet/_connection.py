@@ -3,7 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import tenacity
@@ -24,6 +24,9 @@ _NOT_AS_PINNED = (
     "Check the address, or ask an admin for a new line."
 )
 _LOG_OUT = "That token is from your login, which `gpufleet logout` forgets."
+_NO_QUEUE = (
+    "The inventory at {} is too old to have a job queue. Upgrade gpufleet there, or check the address."
+)
 _START_IT = "Start it with `gpufleet up` or `gpufleet inventory`, or set GPUFLEET_SERVER to where it runs."
 
 
@@ -40,11 +43,27 @@ class Connection:
     def close(self) -> None:
         self._resources.close()
 
-    def call(self, request: Message, reply_type: type[Reply], least_seconds: float = 0) -> Reply:
+    def call(
+        self, request: Message, reply_type: type[Reply], least_seconds: float = 0, *, identify: bool = False
+    ) -> Reply:
+        """With `identify`, a read that would go without a token tries the admin token first."""
         method = _method_that_takes(request)
+        if identify and not self._token and self._stored_token():
+            with suppress(errors.UnauthenticatedError):
+                return self._call(method, request, reply_type, least_seconds, identify=True)
+        return self._call(method, request, reply_type, least_seconds, identify=False)
 
+    def _call(
+        self,
+        method: MethodDescriptor,
+        request: Message,
+        reply_type: type[Reply],
+        least_seconds: float,
+        *,
+        identify: bool,
+    ) -> Reply:
         def attempt() -> Reply:
-            with self._prepared(method) as (channel, path, metadata):
+            with self._prepared(method, identify) as (channel, path, metadata):
                 timeout = max(self._timeout, least_seconds)
                 reply = channel.unary_unary(path)(request.SerializeToString(), timeout, metadata)
                 return reply_type.FromString(reply)
@@ -67,11 +86,14 @@ class Connection:
                 replies.cancel()
 
     @contextmanager
-    def _prepared(self, method: MethodDescriptor) -> Iterator[tuple[Any, str, list[tuple[str, str]]]]:
+    def _prepared(
+        self, method: MethodDescriptor, identify: bool = False
+    ) -> Iterator[tuple[Any, str, list[tuple[str, str]]]]:
         channel, has_tls = self._working = self._working or self._open()
         is_read = method.GetOptions().idempotency_level == MethodOptions.NO_SIDE_EFFECTS
         # The admin token leaves its file only when it is needed.
-        token = (self._token or ("" if is_read and not has_tls else self._stored_token())).strip()
+        needs_token = identify or has_tls or not is_read
+        token = (self._token or (self._stored_token() if needs_token else "")).strip()
         if not (token.isascii() and token.isprintable()):
             raise errors.UnauthenticatedError("The token holds characters that no token has.")
         metadata = [*request_ids.metadata(), *([("authorization", f"Bearer {token}")] if token else [])]
@@ -83,6 +105,10 @@ class Connection:
             # An admin may have tried a user's line, and a removed user can still read on loopback.
             if self._is_logged_in and (error.code == "UNAUTHENTICATED" or self._stored_token()):
                 raise type(error)(f"{error} {_LOG_OUT}") from None
+            raise
+        except errors.UnimplementedError as error:
+            if method.containing_service.name == "JobService" and "does not know this request" in str(error):
+                raise errors.UnimplementedError(_NO_QUEUE.format(self._address)) from None
             raise
         except errors.UnavailableError as error:
             # It may come back with TLS, or without.

@@ -10,7 +10,6 @@ import sys
 import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
-from gpufleet import client as client_module
 from gpufleet import errors
 from gpufleet.client import Client
 from gpufleet.common.v1.project_pb2 import Project
@@ -69,7 +68,8 @@ def test_the_client_can_make_every_call_of_the_inventory():
     files = FileDescriptorSet.FromString((PROJECT / "libs/gpufleet/descriptors.binpb").read_bytes()).file
     services = [each for file in files if file.package == "gpufleet.inventory.v1" for each in file.service]
     methods = {method.name for service in services for method in service.method}
-    assert set(re.findall(r"\.(\w+)Request\(", inspect.getsource(client_module))) == methods
+    source = "".join(inspect.getsource(part) for part in Client.__bases__)
+    assert set(re.findall(r"\.(\w+)Request\(", source)) == methods
 
 
 def test_an_error_names_its_public_module():

@@ -1,0 +1,1 @@
+"""The methods of `gpufleet.client.Client`, by subject."""

@@ -1,0 +1,59 @@
+"""The client's calls about projects and their containers."""
+
+from collections.abc import Generator, Iterable, Iterator
+
+from gpufleet._calls.base import Calls, origin, several
+from gpufleet._connection import must_be_iterated
+from gpufleet.common.v1.container_pb2 import Container
+from gpufleet.common.v1.project_pb2 import Progress, Project
+from gpufleet.inventory.v1 import project_service_pb2 as api
+
+
+class ProjectCalls(Calls):
+    """The part of `Client` that is about projects and their containers."""
+
+    def list_containers(self, project: str = "") -> Iterator[Container]:
+        request = api.ListContainersRequest(project=project)
+        for page in self._pages(request, api.ListContainersResponse):
+            yield from page.containers
+
+    def deploy_project(
+        self, project: Project, *, owner: str = "", validate_only: bool = False, plan_id: str = ""
+    ) -> Generator[api.DeployProjectResponse, None, None]:
+        """The plan, and then the progress. Here and below, nothing is sent until it is iterated."""
+        request = api.DeployProjectRequest(
+            project=project, owner=owner, origin=origin(), validate_only=validate_only, plan_id=plan_id
+        )
+        replies = self._connection.stream(request, api.DeployProjectResponse)
+        return must_be_iterated("deploy_project", replies)
+
+    def run_container(
+        self, project: Project, *, owner: str = "", detach: bool = False
+    ) -> Generator[Progress, None, None]:
+        """`project` has one service with one replica."""
+        request = api.RunContainerRequest(project=project, owner=owner, origin=origin(), detach=detach)
+        replies = self._connection.stream(request, api.RunContainerResponse)
+        return must_be_iterated("run_container", (reply.progress for reply in replies))
+
+    def remove_project(
+        self,
+        name: str,
+        *,
+        volumes: bool = False,
+        instance: str = "",
+        validate_only: bool = False,
+        plan_id: str = "",
+    ) -> Generator[api.RemoveProjectResponse, None, None]:
+        """With `instance`, it removes only what the project has on that host."""
+        request = api.RemoveProjectRequest(
+            project=name, volumes=volumes, instance=instance, validate_only=validate_only, plan_id=plan_id
+        )
+        replies = self._connection.stream(request, api.RemoveProjectResponse)
+        return must_be_iterated("remove_project", replies)
+
+    def stream_logs(
+        self, name: str, services: Iterable[str] = (), *, follow: bool = False, tail: int | None = None
+    ) -> Generator[api.StreamLogsResponse, None, None]:
+        """`name` is a project's or a container's."""
+        request = api.StreamLogsRequest(project=name, services=several(services), follow=follow, tail=tail)
+        return self._connection.stream(request, api.StreamLogsResponse)
