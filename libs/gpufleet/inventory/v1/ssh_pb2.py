@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgpufleet/inventory/v1/ssh.proto\x12\x15gpufleet.inventory.v1\"\x9f\x01\n\x07SshHost\x12\x13\n\x0b\x64\x65stination\x18\x01 \x01(\t\x12+\n\x04hops\x18\x02 \x03(\x0b\x32\x1d.gpufleet.inventory.v1.SshHop\x12\r\n\x05\x62uild\x18\x03 \x01(\t\x12/\n\x06logins\x18\x04 \x03(\x0b\x32\x1f.gpufleet.inventory.v1.SshLogin\x12\x12\n\nshim_flags\x18\x05 \x03(\t\"L\n\x08SshLogin\x12\r\n\x05\x61lias\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x15\n\ridentity_file\x18\x04 \x01(\t\"H\n\x06SshHop\x12\x10\n\x08hostname\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x10\n\x08host_key\x18\x04 \x01(\tBF\n\x15gpufleet.inventory.v1B\x08SshProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fgpufleet/inventory/v1/ssh.proto\x12\x15gpufleet.inventory.v1\"\xad\x01\n\x07SshHost\x12\x13\n\x0b\x64\x65stination\x18\x01 \x01(\t\x12+\n\x04hops\x18\x02 \x03(\x0b\x32\x1d.gpufleet.inventory.v1.SshHop\x12\r\n\x05\x62uild\x18\x03 \x01(\t\x12/\n\x06logins\x18\x04 \x03(\x0b\x32\x1f.gpufleet.inventory.v1.SshLogin\x12\x12\n\nshim_flags\x18\x05 \x03(\t\x12\x0c\n\x04sudo\x18\x06 \x01(\x08\"L\n\x08SshLogin\x12\r\n\x05\x61lias\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x15\n\ridentity_file\x18\x04 \x01(\t\"H\n\x06SshHop\x12\x10\n\x08hostname\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0c\n\x04user\x18\x03 \x01(\t\x12\x10\n\x08host_key\x18\x04 \x01(\tBF\n\x15gpufleet.inventory.v1B\x08SshProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,9 +33,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\025gpufleet.inventory.v1B\010SshProtoP\001Z!gpufleet/inventory/v1;inventoryv1'
   _globals['_SSHHOST']._serialized_start=59
-  _globals['_SSHHOST']._serialized_end=218
-  _globals['_SSHLOGIN']._serialized_start=220
-  _globals['_SSHLOGIN']._serialized_end=296
-  _globals['_SSHHOP']._serialized_start=298
-  _globals['_SSHHOP']._serialized_end=370
+  _globals['_SSHHOST']._serialized_end=232
+  _globals['_SSHLOGIN']._serialized_start=234
+  _globals['_SSHLOGIN']._serialized_end=310
+  _globals['_SSHHOP']._serialized_start=312
+  _globals['_SSHHOP']._serialized_end=384
 # @@protoc_insertion_point(module_scope)

@@ -29,10 +29,13 @@ class SshHost(_message.Message):
     BUILD_FIELD_NUMBER: _builtins.int
     LOGINS_FIELD_NUMBER: _builtins.int
     SHIM_FLAGS_FIELD_NUMBER: _builtins.int
+    SUDO_FIELD_NUMBER: _builtins.int
     destination: _builtins.str
     """The host as its fleet file names it, which is how the next apply knows it."""
     build: _builtins.str
     """Names the exact gpufleet that was installed."""
+    sudo: _builtins.bool
+    """The shim runs as root, installed through sudo by a login that is not."""
     @_builtins.property
     def hops(self) -> _containers.RepeatedCompositeFieldContainer[Global___SshHop]:
         """The way there, jump hosts first. The inventory's tunnel follows it with its own key. Empty if it
@@ -45,7 +48,7 @@ class SshHost(_message.Message):
 
     @_builtins.property
     def shim_flags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The flags that the fleet file gives the shim."""
+        """The flags that `apply` gives the shim."""
 
     def __init__(
         self,
@@ -55,10 +58,11 @@ class SshHost(_message.Message):
         build: _builtins.str = ...,
         logins: _abc.Iterable[Global___SshLogin] | None = ...,
         shim_flags: _abc.Iterable[_builtins.str] | None = ...,
+        sudo: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "destination", b"destination", "hops", b"hops", "logins", b"logins", "shim_flags", b"shim_flags"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "destination", b"destination", "hops", b"hops", "logins", b"logins", "shim_flags", b"shim_flags", "sudo", b"sudo"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
