@@ -1,6 +1,7 @@
 """Decides which inventory a client talks to, how it verifies that, and with which token."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -32,7 +33,8 @@ def find(
     server = server or os.environ.get("GPUFLEET_SERVER")
     token = os.environ.get("GPUFLEET_TOKEN") or None if token is None else token
     ca_cert = ca_cert or os.environ.get("GPUFLEET_CA_CERT")
-    address = parse_address(server, base=Path.cwd()) if server else None
+    base = Path.cwd() if re.match("unix:[^/]", server or "") else None
+    address = parse_address(server, base=base) if server else None
     lacks_nothing = address and token and (ca_cert or isinstance(address, UnixAddress))
     # The admin token in the state folder is not for a login's server.
     login = None if lacks_nothing or token == "" else _login.load()

@@ -35,8 +35,10 @@ class AddressType(click.ParamType[Address]):
         self._tcp_only = tcp_only
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> Address:
+        # The current folder may have been deleted, so it is asked for only where it matters.
+        base = Path.cwd() if re.match("unix:[^/]", value) else None
         try:
-            address = parse_address(value, any_port=self._any_port, base=Path.cwd())
+            address = parse_address(value, any_port=self._any_port, base=base)
         except InvalidArgumentError as error:
             self.fail(str(error), param, ctx)
         if self._tcp_only and not isinstance(address, TcpAddress):
@@ -71,15 +73,20 @@ class Duration(click.ParamType[timedelta]):
 
     name = "duration"
 
+    def __init__(self, *, zero: bool = False) -> None:
+        self._allows_zero = zero
+
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> timedelta:
         parts = re.findall(r"([0-9]{1,6}(?:\.[0-9]{1,6})?)([smhdw])", value[:40].lower())
         seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
+        if self._allows_zero and value in ("0", "0s"):
+            return timedelta()
         if not seconds or "".join(map("".join, parts)) != value.lower():
             self.fail(f"{value!a} is not a length of time. Write it like 90s, 30m, 1h30m or 2d.", param, ctx)
         return timedelta(seconds=seconds)
 
 
-def _user_name() -> str:
+def user_name() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):
@@ -138,7 +145,7 @@ output = click.option(
 owner = click.option(
     "--owner",
     type=Text(),
-    default=_user_name,
+    default=user_name,
     help="Who it is for. By default you, and a user's work is always theirs.",
 )
 token_lifetime = click.option(

@@ -9,12 +9,11 @@ import click
 
 from gpufleet.client import Client
 from gpufleet.common.v1.container_pb2 import Container
-from gpufleet.common.v1.project_pb2 import Project
-from gpufleet_cli import options
+from gpufleet.common.v1.project_pb2 import GpuClaim, Project
+from gpufleet_cli import options, run_flags
 from gpufleet_cli.output import print_json, print_message, remark
 from gpufleet_cli.text.container_output import Printer
 from gpufleet_cli.text.progress import Reporter
-from gpufleet_cli.text.run_flags import Argument, service_of
 from gpufleet_compose import credentials
 from gpufleet_rpc.errors import GpufleetError, UnavailableError, printable
 
@@ -23,34 +22,14 @@ _BROKEN_PIPE = 141
 _SHORT_ID = 12
 
 
-def _repeated(*names: str, metavar: str, what: str) -> Callable[[Any], Any]:
-    return click.option(*names, type=Argument(), multiple=True, metavar=metavar, help=what)
-
-
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("image", type=options.Text())
-@click.argument("command", type=Argument(), nargs=-1)
-@click.option("--gpu", type=options.Text(), metavar="SPEC", help="Such as 2, H100:4 or all. By default none.")
-@_repeated("--gpu-id", metavar="ID", what="This accelerator. Repeat for more.")
-@click.option("--host", type=options.InstanceName(), help="Only this instance.")
+@click.argument("command", type=run_flags.Argument(), nargs=-1)
+@run_flags.placement
 @click.option("-d", "--detach", is_flag=True, help="Leave it running, until `gpufleet down NAME`.")
 @click.option("--name", type=options.Text(), help="By default one that is made up.")
-@_repeated("-e", "--env", metavar="NAME[=VALUE]", what="A variable. Without a value, it has yours.")
-@_repeated("-v", "--volume", metavar="SOURCE:TARGET[:ro]", what="A path on the host, or a named volume.")
-@_repeated("-p", "--publish", metavar="[[IP:]HOST:]PORT", what="A port to publish on the host.")
-@click.option("-w", "--workdir", type=options.Text(), metavar="DIR", help="The folder that it starts in.")
-@click.option("-u", "--user", type=options.Text(), help="The user that it runs as.")
-@click.option("--entrypoint", type=options.Text(), metavar="PROGRAM", help="In place of the image's.")
-@click.option("--shm-size", type=options.Text(), metavar="SIZE", help="Of /dev/shm, such as 16g.")
-@click.option("--ipc", type=options.Text(), metavar="MODE", help="Such as host.")
-@click.option("--network", type=options.Text(), help="Such as host, none or a network of that host.")
-@click.option("--pid", type=options.Text(), metavar="MODE", help="Such as host.")
-@click.option("--privileged", is_flag=True, help="Give it every capability and device.")
-@_repeated("--cap-add", metavar="NAME", what="A capability, such as SYS_PTRACE.")
-@_repeated("--device", metavar="PATH", what="A device that is no GPU, such as /dev/fuse.")
-@_repeated("--group-add", metavar="GROUP", what="A further group for its user.")
-@_repeated("--security-opt", metavar="OPTION", what="Such as seccomp=unconfined.")
-@click.option("--pull", type=click.Choice(["missing", "always", "never"]), default="missing", help="When.")
+@run_flags.environment
+@run_flags.container
 @click.option("--rm", is_flag=True, hidden=True)
 @options.owner
 @options.output
@@ -61,7 +40,8 @@ def run(
     """Run one container, on a host whose GPUs are idle.
 
     Flags after IMAGE belong to COMMAND. Without -d, the container's output and exit status are this
-    command's, and it is removed when it exits or on Ctrl-C.
+    command's, and it is removed when it exits or on Ctrl-C. It is then kept as a job of the same name, for
+    `gpufleet logs NAME` and `gpufleet wait NAME`. To wait for GPUs that are busy, use `gpufleet submit`.
     """
     if rm and detach:
         raise click.UsageError("With -d, a container stays until `gpufleet down`. Leave out --rm.")
@@ -73,9 +53,11 @@ def run(
         is_ours = True
 
     name = name or f"run-{os.urandom(4).hex()}"
-    project = Project(
-        name=name, services=[service_of(name, flags)], credentials=credentials.for_images([flags["image"]])
-    )
+    service = run_flags.service_of(name, flags)
+    service.machines.extend(filter(None, [flags["host"]]))
+    if request := run_flags.gpu_request(flags):
+        service.gpus.append(GpuClaim(request=request, capabilities=["gpu"]))
+    project = Project(name=name, services=[service], credentials=credentials.for_images([service.image]))
     try:
         status = _follow(client, project, owner, claim, detach=detach, as_json=output == "json")
     except (KeyboardInterrupt, BrokenPipeError) as error:
@@ -141,4 +123,7 @@ def _remove(client: Client, name: str) -> None:
 
 
 def _still_there(name: str) -> str:
-    return f"{name} may still run: see `gpufleet logs -f {name}`, or remove it with `gpufleet down {name}`."
+    return (
+        f"{name} may still run: see `gpufleet logs -f {name}`, or remove it with `gpufleet down {name}`. "
+        f"`gpufleet wait {name}` tells how it ends."
+    )

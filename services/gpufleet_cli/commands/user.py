@@ -183,7 +183,9 @@ def rm(client: Client, name: str, output: str) -> None:
     if output == "json":
         print_message(RemoveUserResponse(holdings=held))
     elif held.items:
-        advice = "End it with `gpufleet release ID` and `gpufleet down --volumes PROJECT`."
+        advice = (
+            "End it with `gpufleet cancel ID`, `gpufleet release ID` and `gpufleet down --volumes PROJECT`."
+        )
         print_lines([f"Removed {name}, who still holds this:", *users.holdings(held), advice])
     else:
         click.echo(f"Removed {name}, who held nothing.")

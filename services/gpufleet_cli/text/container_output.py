@@ -16,10 +16,11 @@ _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\
 
 
 class Printer:
-    """Writes containers' output. With several `names`, every line starts with its container's name."""
+    """Writes containers' output. With several `names` or a `width`, lines start with the container's name."""
 
-    def __init__(self, names: Collection[str] = ()) -> None:
-        self._width = max(map(len, names)) if len(names) > 1 else 0
+    def __init__(self, names: Collection[str] = (), *, width: int = 0, to_stderr: bool = False) -> None:
+        self._width = max(map(len, names)) if len(names) > 1 else width
+        self._to_stderr = to_stderr
         self._streams: dict[tuple[str, bool], _Stream] = {}
 
     def print(self, chunk: LogChunk) -> None:
@@ -27,7 +28,7 @@ class Printer:
         if key not in self._streams:
             label = f"{printable(chunk.container):{self._width}} | " if self._width else ""
             self._streams[key] = _Stream(
-                (sys.stderr if chunk.stderr else sys.stdout).fileno(), label.encode()
+                (sys.stderr if chunk.stderr or self._to_stderr else sys.stdout).fileno(), label.encode()
             )
         self._streams[key].write(chunk.data)
 

@@ -43,7 +43,8 @@ def instance(shown: Instance) -> Iterator[str]:
     ]
     if not shown.HasField("info"):
         return layout.labelled(about)
-    return report(shown.info, shown.health, about, [*_resources(node), *_holders(shown)])
+    processes = [] if shown.HasField("kubernetes") else ["", *layout.labelled(_processes(shown.info))]
+    return report(shown.info, shown.health, about, [*_resources(node), *_holders(shown), *processes])
 
 
 def report(
@@ -106,6 +107,28 @@ def _holders(shown: Instance) -> Iterator[str]:
     if rows:
         title = "LAST HELD BY" if shown.status == INSTANCE_STATUS_UNREACHABLE else "HELD BY"
         yield from ("", *layout.table(["#", title], rows))
+
+
+def _processes(info: InstanceInfo) -> Iterator[tuple[str, str]]:
+    if not info.HasField("processes"):
+        yield (
+            "Plain processes",
+            "no. Start its shim with --processes, or set `processes: true` in its fleet file.",
+        )
+        return
+    support = info.processes
+    if support.for_users:
+        yield "Plain processes", f"yes: a user's as their own account, and an admin's as {support.account}"
+    else:
+        yield (
+            "Plain processes",
+            f"for admins only, as {support.account}, since the shim is not root. For users too, run it as "
+            "root: `gpufleet apply` installs it by sudo if the fleet file has `sudo: true`.",
+        )
+    unfenced = f"no, so a job can open other GPUs than its own. {support.unfenced_reason}".strip()
+    yield "Fenced", "yes: a job can open only its own GPUs" if support.fenced else unfenced
+    yield "CPU limits", "enforced" if support.limits_cpus else "only counted"
+    yield "Memory limits", "enforced" if support.limits_memory else "only counted"
 
 
 def _facts(info: InstanceInfo) -> list[tuple[str, str]]:

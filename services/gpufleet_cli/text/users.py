@@ -53,8 +53,8 @@ def table(listed: ListUsersResponse) -> Iterator[str]:
 def holdings(held: Holdings) -> Iterator[str]:
     rows = (
         [
-            "project" if item.project else "allocation",
-            item.project or item.allocation_id,
+            "job" if item.job_id else "project" if item.project else "allocation",
+            item.job_id or item.project or item.allocation_id,
             item.instance,
             str(len(item.accelerator_ids) or words.NONE),
             " ".join(item.volumes) or words.NONE,

@@ -34,7 +34,9 @@ export function enumWord(value, prefix) {
 export function holder({ kind, name, user, pid, unlisted }) {
   if (unlisted) return "an unlisted process, which has taken its memory";
   const details = joined(user, pid && `pid ${pid}`);
-  return [enumWord(kind, "HOLDER_KIND"), name, details && `(${details})`].filter(Boolean).join(" ");
+  // A job's id says what it is.
+  const what = kind === "HOLDER_KIND_JOB" ? "" : enumWord(kind, "HOLDER_KIND");
+  return [what, name, details && `(${details})`].filter(Boolean).join(" ");
 }
 
 export function ago(time) {

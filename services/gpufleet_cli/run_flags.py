@@ -1,16 +1,22 @@
-"""Converts the flags of `gpufleet run` to a service."""
+"""The flags that `gpufleet run` and `submit` share, and their conversion to messages."""
 
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from gpufleet.common.v1 import project_pb2
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
-from gpufleet.common.v1.project_pb2 import GpuClaim, Service
+from gpufleet.common.v1.project_pb2 import Service
+from gpufleet_cli import options
+from gpufleet_cli.own_process import is_utf8
 from gpufleet_rpc.errors import GpufleetError
+
+_Decorator = Callable[[Any], Any]
 
 
 class Argument(click.ParamType[str]):
@@ -22,24 +28,91 @@ class Argument(click.ParamType[str]):
     name = "text"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> str:
-        if value != value.encode(errors="replace").decode():
+        if not is_utf8(value):
             self.fail("It is not UTF-8.", param, ctx)
         return value
 
 
+class _ForContainers(click.Option):
+    """A flag that means nothing to a plain process."""
+
+
+_option = functools.partial(click.option, cls=_ForContainers)
+
+
+def _repeated(*names: str, metavar: str, what: str, cls: type[click.Option] = _ForContainers) -> _Decorator:
+    return click.option(*names, type=Argument(), multiple=True, metavar=metavar, help=what, cls=cls)
+
+
+def _together(*flags: _Decorator) -> _Decorator:
+    return lambda command: functools.reduce(lambda inner, flag: flag(inner), reversed(flags), command)
+
+
+placement = _together(
+    click.option(
+        "--gpu", type=options.Text(), metavar="SPEC", help="Such as 2, H100:4 or all. By default none."
+    ),
+    _repeated("--gpu-id", metavar="ID", what="This accelerator. Repeat for more.", cls=click.Option),
+    click.option("--host", type=options.InstanceName(), help="Only this instance."),
+)
+environment = _together(
+    _repeated(
+        "-e",
+        "--env",
+        metavar="NAME[=VALUE]",
+        what="A variable. Without a value, it has yours.",
+        cls=click.Option,
+    ),
+    click.option("-w", "--workdir", type=options.Text(), metavar="DIR", help="The folder that it starts in."),
+)
+container = _together(
+    _repeated("-v", "--volume", metavar="SOURCE:TARGET[:ro]", what="A path on the host, or a named volume."),
+    _repeated("-p", "--publish", metavar="[[IP:]HOST:]PORT", what="A port to publish on the host."),
+    _option("-u", "--user", type=options.Text(), help="The user that it runs as."),
+    _option("--entrypoint", type=options.Text(), metavar="PROGRAM", help="In place of the image's."),
+    _option("--shm-size", type=options.Text(), metavar="SIZE", help="Of /dev/shm, such as 16g."),
+    _option("--ipc", type=options.Text(), metavar="MODE", help="Such as host."),
+    _option("--network", type=options.Text(), help="Such as host, none or a network of that host."),
+    _option("--pid", type=options.Text(), metavar="MODE", help="Such as host."),
+    _option("--privileged", is_flag=True, help="Give it every capability and device."),
+    _repeated("--cap-add", metavar="NAME", what="A capability, such as SYS_PTRACE."),
+    _repeated("--device", metavar="PATH", what="A device that is no GPU, such as /dev/fuse."),
+    _repeated("--group-add", metavar="GROUP", what="A further group for its user."),
+    _repeated("--security-opt", metavar="OPTION", what="Such as seccomp=unconfined."),
+    _option("--pull", type=click.Choice(["missing", "always", "never"]), default="missing", help="When."),
+)
+
+
+def container_flags_given() -> list[str]:
+    context = click.get_current_context()
+    return [
+        flag.opts[-1]
+        for flag in context.command.params
+        if isinstance(flag, _ForContainers)
+        and context.get_parameter_source(flag.name or "") != ParameterSource.DEFAULT
+    ]
+
+
+def gpu_request(flags: dict[str, Any]) -> GpuRequest | None:
+    if not (flags["gpu"] or flags["gpu_id"]):
+        return None
+    is_all = flags["gpu"] == "all"
+    return GpuRequest(spec="" if is_all else flags["gpu"], all=is_all, accelerator_ids=flags["gpu_id"])
+
+
+def variables(flags: dict[str, Any]) -> dict[str, str]:
+    return dict(line.split("=", 1) for variable in flags["env"] if (line := _variable(variable)))
+
+
 def service_of(name: str, flags: dict[str, Any]) -> Service:
+    """The container, without its host and its GPUs."""
     service = Service(
         name=name,
         container_name=name,
         image=flags["image"],
         replicas=[1],
-        machines=filter(None, [flags["host"]]),
         pull_policy=getattr(project_pb2, f"PULL_POLICY_{flags['pull'].upper()}"),
     )
-    if flags["gpu"] or flags["gpu_id"]:
-        is_all = flags["gpu"] == "all"
-        request = GpuRequest(spec="" if is_all else flags["gpu"], all=is_all, accelerator_ids=flags["gpu_id"])
-        service.gpus.append(GpuClaim(request=request, capabilities=["gpu"]))
     exposed, published = _ports(flags["publish"]) if flags["publish"] else ({}, {})
     host_config = {
         "Binds": [_bind(volume, service) for volume in flags["volume"]],

@@ -1,0 +1,80 @@
+"""`gpufleet logs`, which prints the output of a project, a container or a job."""
+
+import contextlib
+
+import click
+
+from gpufleet.client import Client
+from gpufleet.common.v1.job_pb2 import Job
+from gpufleet.errors import NotFoundError, UnimplementedError
+from gpufleet_cli import options
+from gpufleet_cli.job_output import JobPrinter
+from gpufleet_cli.output import print_json, remark
+from gpufleet_cli.text.container_output import Printer
+
+_INTERRUPTED = 130
+
+
+@click.command()
+@click.argument("name", type=options.Text())
+@click.argument("services", metavar="[SERVICE]...", type=options.Text(), nargs=-1)
+@click.option("-f", "--follow", is_flag=True, help="Go on until the job ends, or the containers stop.")
+@click.option(
+    "-n", "--tail", type=click.IntRange(0, 2**32 - 1), metavar="N", help="Only the last N lines of each."
+)
+@options.output
+@options.client
+def logs(
+    client: Client, name: str, services: tuple[str, ...], follow: bool, tail: int | None, output: str
+) -> None:
+    """Print what a job, a project or a container printed.
+
+    NAME is a job's id, or a project's or a container's name. If none has that name, it is a job's number or
+    name. The jobs of an array are printed one after the other.
+    """
+    try:
+        if name.startswith("job@"):
+            if services:
+                raise click.UsageError("Name one job or array. A job has no services.")
+            jobs = list(client.list_jobs(id=name))
+        else:
+            try:
+                _print_containers(client, name, services, follow, tail, as_json=output == "json")
+                return
+            except NotFoundError as error:
+                if services:
+                    raise
+                jobs = _jobs_instead(client, name, error)
+        printer = JobPrinter(jobs, as_json=output == "json")
+        for job in jobs:
+            printer.print(job, client.stream_job_logs(job.id, follow=follow, tail=tail))
+    except KeyboardInterrupt:
+        raise click.exceptions.Exit(_INTERRUPTED) from None
+
+
+def _print_containers(
+    client: Client, name: str, services: tuple[str, ...], follow: bool, tail: int | None, *, as_json: bool
+) -> None:
+    names = [
+        container.name
+        for container in client.list_containers(name)
+        if container.service in services or not services
+    ]
+    with contextlib.closing(Printer(names)) as printer:
+        for reply in client.stream_logs(name, services, follow=follow, tail=tail):
+            if reply.note:
+                remark(f"Warning: {reply.note}")
+            elif as_json:
+                print_json(one_line=True, log=reply.log)
+            else:
+                printer.print(reply.log)
+
+
+def _jobs_instead(client: Client, name: str, no_project: NotFoundError) -> list[Job]:
+    try:
+        with contextlib.suppress(NotFoundError):
+            if jobs := name and list(client.list_jobs(id=name)):
+                return jobs
+    except UnimplementedError:
+        raise no_project from None
+    raise NotFoundError(f"{no_project} Nor is it a job of yours, which `gpufleet jobs --all` lists.")

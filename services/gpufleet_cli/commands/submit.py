@@ -1,0 +1,147 @@
+"""`gpufleet submit`, which queues a job."""
+
+import math
+import os
+import re
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpufleet.client import Client
+from gpufleet.common.v1.job_pb2 import JobSpec, Process
+from gpufleet.common.v1.project_pb2 import Project
+from gpufleet_cli import options, own_process, run_flags, submitting
+from gpufleet_cli.output import remark
+
+_MAX_MIB = 2**32 - 1
+_MIB_IN = {"m": 1, "g": 2**10, "t": 2**20}
+
+
+class _TimeLimit(options.Duration):
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> timedelta:
+        slurm = re.fullmatch(r"(?:([0-9]{1,6})-)?([0-9]{1,6}(?::[0-9]{1,6}){0,2})", value)
+        if slurm and value.strip("0:-"):
+            numbers = slurm[2].split(":")
+            units = "hms" if slurm[1] or len(numbers) == 3 else "ms"
+            parts = [(slurm[1] or "0", "d"), *zip(numbers, units, strict=False)]
+            same = "".join(f"{int(number)}{unit}" for number, unit in parts if int(number))
+            self.fail(f"{value!a} needs units. What Slurm means by it is written {same} here.", param, ctx)
+        return super().convert(value, param, ctx)
+
+
+class _Mebibytes(click.ParamType[int]):
+    name = "size"
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        size = re.fullmatch(r"([0-9]{1,10}(?:\.[0-9]{1,10})?) ?([mgt])(?:i?b)?", value.lower())
+        mib = math.ceil(float(size[1]) * _MIB_IN[size[2]]) if size else 0
+        if not 0 < mib <= _MAX_MIB:
+            self.fail(f"{value!a} is not a size of memory. Write it like 512MB or 16GB.", param, ctx)
+        return mib
+
+
+def _job_ids(_context: click.Context, _parameter: click.Parameter, given: tuple[str, ...]) -> list[str]:
+    ids = [id.strip() for several in given for id in several.split(",")]
+    if not all(ids):
+        raise click.BadParameter("A job's id is empty. If another command was to give it, that has failed.")
+    return ids
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", type=run_flags.Argument(), nargs=-1)
+@run_flags.placement
+@options.only_fleet
+@click.option(
+    "--cpus",
+    type=click.FloatRange(min=0, min_open=True),
+    callback=options.finite,
+    metavar="N",
+    help="The CPUs that it needs, and is held to.",
+)
+@click.option("--memory", "memory_mib", type=_Mebibytes(), help="The same for memory, such as 16GB.")
+@click.option("--nodes", type=click.IntRange(1, 10_000), metavar="N", help="Run on N hosts at once.")
+@click.option(
+    "--array", type=options.Text(), metavar="INDEXES", help="Such as 1-20, or 1-20%4 for 4 at once."
+)
+@click.option("--time", "time_limit", type=_TimeLimit(), help="Stop it after this long, such as 90m or 2d.")
+@click.option("--grace", type=options.Duration(zero=True), help="From SIGTERM to SIGKILL. By default 30s.")
+@click.option(
+    "--after",
+    type=options.Text(),
+    multiple=True,
+    callback=_job_ids,
+    metavar="JOB",
+    help="Start once this job or array has succeeded. Repeat it, or use commas.",
+)
+@click.option("--retries", type=click.IntRange(0, 1000), metavar="N", help="Try again if it fails.")
+@click.option("--priority", type=click.IntRange(-1000, 1000), metavar="N", help="Higher goes first.")
+@click.option("--name", type=options.Text(), help="A name for people. Commands take it in place of the id.")
+@click.option("--wait", is_flag=True, help="Follow its output, and exit with its status.")
+@run_flags.environment
+@click.option("--image", type=options.Text(), metavar="IMAGE", help="Run it in a container of this image.")
+@run_flags.container
+@options.owner
+@options.output
+@options.client
+def submit(client: Client, wait: bool, owner: str, output: str, **flags: Any) -> None:
+    """Queue a job, which runs when its GPUs are free.
+
+    Without --image, COMMAND runs as a plain process, in this folder and with this environment. Flags after
+    COMMAND belong to it. The job's id is printed, as in:
+
+    \b
+      first=$(gpufleet submit --gpu 1 -- python train.py)
+      gpufleet submit --after $first -- python report.py
+    """
+    same = ("name", "fleet", "cpus", "memory_mib", "nodes", "array", "after", "retries", "priority")
+    spec = JobSpec(
+        gpu=run_flags.gpu_request(flags),
+        instance=flags["host"],
+        **{name: flags[name] for name in (*same, "time_limit", "grace")},
+    )
+    if flags["image"] is None:
+        spec.process.CopyFrom(_process(flags))
+    else:
+        spec.container.CopyFrom(_container(flags))
+    jobs = submitting.queue(client, spec, owner)
+    if wait:
+        raise click.exceptions.Exit(submitting.follow_to_end(client, jobs, as_json=output == "json"))
+    submitting.print_queued(jobs, as_json=output == "json")
+
+
+def _container(flags: dict[str, Any]) -> Project:
+    from gpufleet_compose import credentials
+
+    if not flags["image"]:
+        raise click.BadParameter("It is empty.", param_hint="--image")
+    service = run_flags.service_of("job", flags)
+    return Project(name="job", services=[service], credentials=credentials.for_images([service.image]))
+
+
+def _process(flags: dict[str, Any]) -> Process:
+    if given := run_flags.container_flags_given():
+        raise click.UsageError(
+            f"Only a container takes {' and '.join(given)}. Add --image, or leave it out for a plain process."
+        )
+    if not any(flags["command"][:1]):
+        raise click.UsageError("Say what to run, as in `gpufleet submit --gpu 1 -- python train.py`.")
+    process = own_process.inherited(flags["command"], flags["workdir"], run_flags.variables(flags))
+    _warn_of_mistakes(process)
+    return process
+
+
+def _warn_of_mistakes(process: Process) -> None:
+    """These are only warnings, since the job's host may have programs that this one lacks."""
+    program = process.command[0]
+
+    def is_in(*folders: str) -> bool:
+        return any(os.access(Path(process.directory, folder, program), os.F_OK) for folder in folders)
+
+    if is_in(*process.environment.get("PATH", "").split(":")):
+        return
+    if "/" not in program and is_in("."):
+        remark(f"Warning: {program} is looked for in PATH. For the file in this folder, write ./{program}.")
+    elif " " in program and not is_in("."):
+        remark("Warning: no shell reads the command. Leave out its quotes, or put `sh -c` before them.")

@@ -1,0 +1,35 @@
+"""Prints what jobs printed."""
+
+import contextlib
+from collections.abc import Iterable, Sequence
+
+from gpufleet.common.v1.job_pb2 import Job
+from gpufleet.inventory.v1.job_service_pb2 import StreamJobLogsResponse
+from gpufleet_cli.output import print_json, remark
+from gpufleet_cli.text.container_output import Printer
+
+
+class JobPrinter:
+    """Prints the logs of a job, or of an array's jobs in turn. With several, each line is labelled."""
+
+    def __init__(self, jobs: Sequence[Job], *, as_json: bool = False, to_stderr: bool = False) -> None:
+        self._width = max(len(job.id) for job in jobs) if len(jobs) > 1 else 0
+        self._as_json, self._to_stderr = as_json, to_stderr
+
+    def print(self, job: Job, replies: Iterable[StreamJobLogsResponse]) -> None:
+        width = max([self._width, *map(len, job.instances), 1]) if job.nodes > 1 else self._width
+        with contextlib.closing(Printer(width=width, to_stderr=self._to_stderr)) as printer:
+            for reply in replies:
+                if reply.note:
+                    self.note(job, reply.note)
+                elif not reply.log.data:
+                    continue
+                elif self._as_json:
+                    print_json(one_line=True, job_id=job.id, log=reply.log)
+                else:
+                    if self._width:
+                        reply.log.container = f"{job.id} {reply.log.container}" if job.nodes > 1 else job.id
+                    printer.print(reply.log)
+
+    def note(self, job: Job, text: str) -> None:
+        remark(f"{job.id}: {text}" if self._width and job.id not in text else text)
