@@ -4,13 +4,14 @@ import re
 from collections.abc import Generator, Iterable, Iterator
 
 from gpufleet._calls.base import SLOW_SECONDS, Calls, origin, several
+from gpufleet._connection import Connection
 from gpufleet._following import reconnecting
 from gpufleet.common.v1.job_pb2 import Job, JobSpec
-from gpufleet.errors import NotFoundError
+from gpufleet.errors import NotFoundError, UnavailableError
 from gpufleet.inventory.v1 import job_service_pb2 as api
 from gpufleet_rpc.errors import quoted
 
-_ID = re.compile(r"(?:job@)?([0-9]+(?:\.[0-9]+)?)")
+_ID = re.compile(r"(?:job@)?([0-9]{1,15}(?:\.[0-9]{1,9})?)")
 _MOST_IDS = 1000
 
 
@@ -65,21 +66,7 @@ class JobCalls(Calls):
             return
         # This also shows that the inventory answers, which the log of a silent job would not.
         request.id = self.get_job(id).id
-        positions: dict[str, str] = {}
-        notes: set[str] = set()
-
-        def one_connection() -> Iterator[api.StreamJobLogsResponse]:
-            request.positions[:] = positions.values()
-            told_before = set(notes)
-            for reply in self._connection.stream(request, api.StreamJobLogsResponse):
-                if reply.position:
-                    positions[reply.position.rpartition(":")[0]] = reply.position
-                if reply.note:
-                    notes.add(reply.note)
-                if reply.note not in told_before:
-                    yield reply
-
-        yield from reconnecting(one_connection, has_begun=True)
+        yield from reconnecting(_FollowedLog(self._connection, request).rest, has_begun=True)
 
     def _job_id(self, id_or_name: str) -> str:
         """A name is looked up once, since it may be another job's after a lost connection."""
@@ -101,3 +88,34 @@ class JobCalls(Calls):
 
         for reply in reconnecting(one_connection, has_begun=has_begun):
             ended.update((job.id, job) for job in reply.jobs)
+
+
+class _FollowedLog:
+    """How far a job's log has been read."""
+
+    def __init__(self, connection: Connection, request: api.StreamJobLogsRequest) -> None:
+        self._connection, self._request = connection, request
+        self._positions: dict[str, str] = {}
+        self._notes: set[str] = set()
+        self._is_lost = False
+
+    def rest(self) -> Iterator[api.StreamJobLogsResponse]:
+        """What one more connection gives. Notes have no position, so those of earlier ones are left out."""
+        self._request.positions[:] = self._positions.values()
+        told_before = set(self._notes)
+        try:
+            for reply in self._connection.stream(self._request, api.StreamJobLogsResponse):
+                self._is_lost = False
+                if reply.position:
+                    self._positions[reply.position.rpartition(":")[0]] = reply.position
+                if reply.note:
+                    self._notes.add(reply.note)
+                if reply.note not in told_before:
+                    yield reply
+        except UnavailableError:
+            if not self._is_lost:
+                self._is_lost = True
+                yield api.StreamJobLogsResponse(
+                    note="The connection is lost. The log goes on when it is back."
+                )
+            raise

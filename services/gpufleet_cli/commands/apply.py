@@ -1,4 +1,4 @@
-"""`gpufleet apply` and `delete`, which create, update and remove a fleet from its file."""
+"""`gpufleet apply` and `delete`, which create, update and remove a fleet from its file, and submit tasks."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,7 @@ _file = click.option(
     type=click.Path(path_type=Path),
     required=True,
     metavar="FILE",
-    help="The fleet file.",
+    help="The file, in YAML.",
 )
 _dry_run = click.option("--dry-run", is_flag=True, help="Show the plan, and contact no host.")
 _yes = click.option("-y", "--yes", is_flag=True, help="Ask nothing, and trust host keys that are new.")
@@ -40,7 +40,16 @@ _force = click.option("--force", is_flag=True, help="Remove hosts even if they a
 def apply(
     client: Client, path: Path, dry_run: bool, yes: bool, force: bool, wheels: Path | None, output: str
 ) -> None:
-    """Make a fleet of SSH hosts or Kubernetes nodes match its file."""
+    """Make a fleet match its file, or submit a dstack task.
+
+    A file of `type: fleet` lists SSH hosts or names a Kubernetes cluster. One of `type: task` is queued as a
+    job, whose id is printed.
+    """
+    from gpufleet_cli.tasks import command, task_file
+
+    if document := task_file.load(path):
+        command.apply(client, task_file.read(document), dry_run=dry_run, as_json=output == "json")
+        return
     from gpufleet_cli.applying import fleet_file
     from gpufleet_cli.applying.command import ApplyCommand
     from gpufleet_cli.applying.execution import ApplyOptions
@@ -65,6 +74,12 @@ def delete(client: Client, path: Path, dry_run: bool, yes: bool, force: bool, ou
     from gpufleet_cli.applying import fleet_file
     from gpufleet_cli.applying.command import ApplyCommand
     from gpufleet_cli.applying.execution import ApplyOptions
+    from gpufleet_cli.tasks import task_file
 
+    if task_file.load(path):
+        raise FailedPreconditionError(
+            f"{path} is a task, which leaves nothing to delete. "
+            "End its job with `gpufleet cancel ID`, which also takes the task's name."
+        )
     emptied = replace(fleet_file.read(path), hosts=[], kubernetes=None, expect=None)
     ApplyCommand(client, emptied, output, dry_run=dry_run).delete(ApplyOptions(yes, force))

@@ -56,7 +56,7 @@ def report(job: Job) -> Iterator[str]:
             ("Why", job.reason),
             ("Exit status", str(job.exit_code) if job.HasField("exit_code") else ""),
             ("Image", job.image),
-            ("Command", _command(job.command)),
+            ("Command", command_line(job.command)),
             ("Folder", job.directory),
             ("Needs", needs(job)),
             ("Time limit", in_words(job.time_limit) if job.HasField("time_limit") else ""),
@@ -139,7 +139,7 @@ def _state(job: Job) -> str:
     return words.enum_word(job, "state").replace("_", " ")
 
 
-def _command(arguments: Iterable[str]) -> str:
+def command_line(arguments: Iterable[str]) -> str:
     return shlex.join(arguments).replace("\n", "\\n").replace("\t", "\\t")
 
 

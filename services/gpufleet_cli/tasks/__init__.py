@@ -1,0 +1,1 @@
+"""Reads dstack's task files as jobs, and submits them for `gpufleet apply`."""

@@ -1,0 +1,245 @@
+"""Reading dstack's task files."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+from google.protobuf.json_format import MessageToDict
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from gpufleet_cli.tasks import resources, task_file
+from gpufleet_offers.spec import parse_gpu
+from gpufleet_rpc.errors import FailedPreconditionError
+from tests.support.needs import PROJECT
+
+PROCESS = "commands: [true]\n"
+CONTAINER = "image: busybox\n"
+
+
+@pytest.fixture
+def read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    monkeypatch.setenv("MINE", "hunter2")
+
+    def read(text, start="type: task\n"):
+        path = tmp_path / "t.dstack.yml"
+        path.write_text(start + text)
+        document = task_file.load(path)
+        return document and task_file.read(document)
+
+    return read
+
+
+def test_commands_run_in_one_shell_until_one_fails(read):
+    script = """commands:
+  - export A=1 ${{ run.args }}
+  - sleep 0 &
+  - |
+    for i in 1 2; do
+      echo $A$i '$${{ x }}'
+    done
+  - echo one
+    line
+  - false
+  - echo never
+"""
+    command = list(read(script).spec.process.command)
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert command[:2] == ["/bin/bash", "-c"]
+    assert (done.returncode, done.stdout, done.stderr) == (1, "11 ${{ x }}\n12 ${{ x }}\none line\n", "")
+
+
+def test_without_an_image_it_has_the_submitters_folder_and_environment(read, tmp_path, monkeypatch):
+    monkeypatch.setenv("GPUFLEET_TOKEN", "secret")
+    spec = read(f"{PROCESS}working_dir: sub\nenv: {{A: 1.10, B: yes, C: '', D: \"a\\nb\"}}\nvolumes: []").spec
+    environment = spec.process.environment
+    assert (spec.process.directory, spec.dstack_variables) == (str(tmp_path / "sub"), True)
+    assert [environment[name] for name in (*"ABCD", "MINE")] == ["1.10", "yes", "", "a\nb", "hunter2"]
+    assert "GPUFLEET_TOKEN" not in environment
+
+
+def test_a_container(read):
+    project = read("""image: ghcr.io/a/b:1
+commands: [a, b]
+shell: bash
+user: 1000:1000
+privileged: yes
+working_dir: /work/
+env: [MINE, A=b=c]
+registry_auth: {username: me, password: "${{ env.MINE }}"}
+volumes:
+  - /srv/data:/data
+  - {instance_path: /cache, path: /root/.cache, optional: true}
+resources: {shm_size: 16GB}
+""").spec.container
+    assert MessageToDict(project.services[0].engine_config) == {
+        "Entrypoint": ["/bin/bash", "-c"],
+        "Cmd": ["a && b"],
+        "Env": ["MINE=hunter2", "A=b=c"],
+        "User": "1000:1000",
+        "WorkingDir": "/work",
+        "HostConfig": {
+            "Binds": ["/srv/data:/data", "/cache:/root/.cache"],
+            "Privileged": True,
+            "ShmSize": 16 * 2**30,
+        },
+    }
+    [login] = project.credentials
+    assert (login.registry, login.username, login.password) == ("ghcr.io", "me", "hunter2")
+
+
+@pytest.mark.parametrize(
+    ("text", "config"),
+    [
+        ("", {}),
+        ("commands: [a]", {"Entrypoint": ["/bin/sh", "-c"], "Cmd": ["a"]}),
+        (
+            "entrypoint: py -c 'a b'\ncommands: [c d, 1]",
+            {"Entrypoint": ["py", "-c", "a b"], "Cmd": ["c d", "1"]},
+        ),
+    ],
+)
+def test_a_containers_command(read, text, config):
+    assert MessageToDict(read(CONTAINER + text).spec.container.services[0].engine_config) == config
+
+
+@pytest.mark.parametrize(
+    ("text", "fields", "warning"),
+    [
+        ("resources: {gpu: 2}", {"gpu": {"spec": "2"}}, ""),
+        ("resources:\n  gpu: 24GB..", {"gpu": {"spec": "24GB.."}}, ""),
+        ("resources: {gpu: 0}", {}, ""),
+        ("resources: {gpu: 0..}", {}, "which is 0"),
+        ("resources: {gpu: 1..8}", {"gpu": {"spec": "1..8"}}, "which is 1"),
+        ("resources: {gpu: {}}", {"gpu": {"spec": "1.."}}, ""),
+        (
+            "resources: {gpu: {vendor: nvidia, name: [A100, H100], memory: {min: 40}, count: 10}}",
+            {"gpu": {"spec": "nvidia:A100,H100:40GB..:10"}},
+            "",
+        ),
+        ("resources: {cpu: 4..8, memory: 1.5}", {"cpus": 4, "memoryMib": 1536, "mayExceed": True}, ""),
+        ("resources: {cpu: {count: 2}, memory: ..8GB}", {"cpus": 2, "mayExceed": True}, ""),
+        ("resources: {disk: 100GB, shm_size: 1GB}", {}, "`disk` is not checked"),
+        ("name: 7\nnodes: 2\npriority: 100", {"name": "7", "nodes": 2, "priority": 100}, ""),
+        ("fleets: [lab]\ninstances: [name: gpu-1]", {"fleet": "lab", "instance": "gpu-1"}, ""),
+        ("max_duration: 2 h\nstop_duration: 0", {"timeLimit": "7200s", "grace": "0s"}, ""),
+        ("max_duration: off\nstop_duration: off", {"grace": "600s"}, "at most 10m"),
+        ("retry: true", {"retries": 3}, ""),
+        ("retry: {on_events: [no-capacity], duration: 1d}", {}, "waits without end."),
+        ("retry: {on_events: [interruption]}", {"retries": 3}, "alike"),
+        ("spot_policy: auto", {}, ":3:1: `spot_policy` is about clouds"),
+        ("nvcc: false\nports: []\nfiles:\nstartup_order: any\nprivileged: no", {}, ""),
+    ],
+)
+def test_what_a_task_asks_for(read, text, fields, warning):
+    task = read(PROCESS + text)
+    task.spec.ClearField("process")
+    assert MessageToDict(task.spec) == fields | {"dstackVariables": True}
+    assert [warning in given for given in task.warnings] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("name: x", ":1:1: A task needs `commands`"),
+        (f"{PROCESS}python: 3.10\nports: [80]", r":3:1: `python` is not supported.* `ports` on line 4\."),
+        (f"{PROCESS}startup_order: workers-first", ":3:1: `startup_order` is not supported"),
+        (f"{PROCESS}resource: {{}}", ":3:1: Unknown key 'resource'. Did you mean `resources`"),
+        (f"{PROCESS}zzz: 1", r"Unknown key 'zzz'. The keys here are .*instances\.$"),
+        (f"{PROCESS}gpu: 1", "belongs under `resources`"),
+        (f"{PROCESS}volumes: [/a:/b]", ":3:1: `volumes` needs an `image`"),
+        (f"{PROCESS}user: no", ":3:1: `user` needs an `image`"),
+        ("commands: echo", "must be a list"),
+        ("commands:\n  - echo a: hunter2", ":3:5: A command must be text.*quotes"),
+        ('commands: ["a\\0"]', "no program can be given"),
+        ("commands: ['${{ env.MINE }}']", "only in `registry_auth`"),
+        (f"{PROCESS}env: [NOT_SET_HERE]", "NOT_SET_HERE is not set"),
+        (f"{PROCESS}env: [A=1, A=2]", "given twice"),
+        (f"{PROCESS}env: [A = hunter2]", "no space before"),
+        (f"{PROCESS}env: A=hunter2", "must be a list"),
+        (f"{PROCESS}env: ['A=${{{{ secrets.key }}}}']", "keeps no secrets"),
+        (f"{PROCESS}shell: zsh", "sh, bash or an absolute path"),
+        (f'{PROCESS}entrypoint: a "b', "not closed"),
+        (f"{PROCESS}resources: {{gpu: 2xH100}}", ":3:18: .*Write H100:2"),
+        (f"{PROCESS}resources: {{gpu: {{name: 4090}}}}", "starts with a letter"),
+        (f"{PROCESS}resources: {{gpu: {{total_memory: 80GB}}}}", "`total_memory` is not supported"),
+        (f"{PROCESS}resources: {{cpu: 'arm:4'}}", "architecture is not supported"),
+        (f"{PROCESS}resources: {{memory: 16Gi}}", "In `memory`: .*Write 16GB"),
+        (f"{PROCESS}nodes: 2..4", "a whole number"),
+        (f"{PROCESS}max_duration: 1h30m", "one unit"),
+        (f"{PROCESS}retry: {{on_events: []}}", "one or more of"),
+        (f"{PROCESS}fleets: [a, b]", "several fleets is not supported"),
+        (f"{PROCESS}instances: [hostname: 10.0.0.1]", "`hostname` is not supported"),
+        (f"{CONTAINER}volumes: ['data:/data']", "network volume"),
+        (f"{CONTAINER}volumes: [/a/../b:/b]", "cannot be mounted"),
+        (f"{CONTAINER}working_dir: src", "must be absolute"),
+        (f"{CONTAINER}registry_auth: hunter2", "needs a `username`"),
+    ],
+)
+def test_what_is_refused_is_named_and_no_secret_is_quoted(read, text, words):
+    with pytest.raises(FailedPreconditionError, match=words) as raised:
+        read(text)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_other_types(read, tmp_path):
+    assert read("type: fleet", "") is read("ssh_config: {}", "") is None
+    for text, words in [
+        ("type: service", "fleet or task.*deploy"),
+        ("type: taks", "`task`"),
+        (PROCESS, "no `type`"),
+    ]:
+        with pytest.raises(FailedPreconditionError, match=words):
+            read(text, "")
+    os.mkfifo(tmp_path / "pipe")
+    assert task_file.load(tmp_path / "pipe") is None
+
+
+KEYS = (*task_file._KEYS, *task_file._CLOUD_KEYS, *task_file._UNSUPPORTED)
+
+
+def test_the_page_names_every_key():
+    assert {*KEYS, *resources.KEYS} <= set(re.findall(r"`(\w+)`", (PROJECT / "docs/tasks.md").read_text()))
+
+
+INNER_KEYS = ["name", "count", "min", "max", "memory", "vendor", "path", "instance_path"]
+INNER_KEYS += ["username", "password", "on_events", "duration"]
+    "name",
+    "count",
+    "min",
+    "max",
+    "memory",
+    "vendor",
+    "path",
+    "instance_path",
+    "username",
+    "password",
+    "on_events",
+    "duration",
+]
+WORDS = ["", "off", "2..", "..", "1TB..", "H100:2", "/a:/b", "A=b", "${{ a }}", "'", "1h", "error", "\ud800"]
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | st.sampled_from(WORDS),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(INNER_KEYS + WORDS), inner, max_size=2)
+    ),
+    max_leaves=4,
+)
+
+
+@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow])
+@given(st.sampled_from([*task_file._KEYS[1:], *resources.KEYS]), VALUES, st.booleans())
+def test_any_value_is_read_or_refused_with_its_place(read, key, value, has_image):
+    fields = {"resources": {key: value}} if key in resources.KEYS else {key: value}
+    start = {"type": "task", "commands": ["true"]} | ({"image": "busybox"} if has_image else {})
+    try:
+        spec = read(json.dumps(start | fields), "").spec
+    except FailedPreconditionError as error:
+        assert re.search(r"t\.dstack\.yml:\d+:\d+: ", str(error))
+    else:
+        assert spec.SerializeToString()
+        assert not spec.HasField("gpu") or parse_gpu(spec.gpu.spec).count.low
