@@ -27,7 +27,7 @@ from gpufleet.common.v1 import permission_pb2 as gpufleet_dot_common_dot_v1_dot_
 from gpufleet.inventory.v1 import kubernetes_pb2 as gpufleet_dot_inventory_dot_v1_dot_kubernetes__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)gpufleet/inventory/v1/fleet_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a#gpufleet/common/v1/permission.proto\x1a&gpufleet/inventory/v1/kubernetes.proto\"\xb7\x01\n\x05\x46leet\x12\x0c\n\x04name\x18\x01 \x01(\t\x12<\n\nkubernetes\x18\x02 \x01(\x0b\x32(.gpufleet.inventory.v1.KubernetesCluster\x12\x1b\n\x0estatus_message\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x32\n\x06\x65xpect\x18\x04 \x01(\x0b\x32\".gpufleet.inventory.v1.ExpectationB\x11\n\x0f_status_message\"*\n\x0b\x45xpectation\x12\x0e\n\x06\x64river\x18\x01 \x01(\t\x12\x0b\n\x03gpu\x18\x02 \x01(\t\":\n\x11ListFleetsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"q\n\x12ListFleetsResponse\x12,\n\x06\x66leets\x18\x01 \x03(\x0b\x32\x1c.gpufleet.inventory.v1.Fleet\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x03 \x03(\t\"\xa7\x01\n\x11\x41pplyFleetRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12<\n\nkubernetes\x18\x02 \x01(\x0b\x32(.gpufleet.inventory.v1.KubernetesCluster\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x32\n\x06\x65xpect\x18\x04 \x01(\x0b\x32\".gpufleet.inventory.v1.Expectation\"A\n\x12\x41pplyFleetResponse\x12+\n\x05\x66leet\x18\x01 \x01(\x0b\x32\x1c.gpufleet.inventory.v1.Fleet\"6\n\x12RemoveFleetRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x15\n\x13RemoveFleetResponse2\xa5\x03\n\x0c\x46leetService\x12|\n\nListFleets\x12(.gpufleet.inventory.v1.ListFleetsRequest\x1a).gpufleet.inventory.v1.ListFleetsResponse\"\x19\x90\x02\x01\x98\x84\x1c\x01\x82\xd3\xe4\x93\x02\x0c\x12\n/v1/fleets\x12\x8d\x01\n\nApplyFleet\x12(.gpufleet.inventory.v1.ApplyFleetRequest\x1a).gpufleet.inventory.v1.ApplyFleetResponse\"*\x90\x02\x02\x98\x84\x1c\x04\x82\xd3\xe4\x93\x02\x1d\x1a\x11/v1/fleets/{name}:\x01*b\x05\x66leet\x12\x86\x01\n\x0bRemoveFleet\x12).gpufleet.inventory.v1.RemoveFleetRequest\x1a*.gpufleet.inventory.v1.RemoveFleetResponse\" \x90\x02\x02\x98\x84\x1c\x04\x82\xd3\xe4\x93\x02\x13*\x11/v1/fleets/{name}BO\n\x15gpufleet.inventory.v1B\x11\x46leetServiceProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n)gpufleet/inventory/v1/fleet_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a#gpufleet/common/v1/permission.proto\x1a&gpufleet/inventory/v1/kubernetes.proto\"\xc4\x01\n\x05\x46leet\x12\x0c\n\x04name\x18\x01 \x01(\t\x12<\n\nkubernetes\x18\x02 \x01(\x0b\x32(.gpufleet.inventory.v1.KubernetesCluster\x12\x1b\n\x0estatus_message\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x32\n\x06\x65xpect\x18\x04 \x01(\x0b\x32\".gpufleet.inventory.v1.Expectation\x12\x0b\n\x03uid\x18\x05 \x01(\tB\x11\n\x0f_status_message\"*\n\x0b\x45xpectation\x12\x0e\n\x06\x64river\x18\x01 \x01(\t\x12\x0b\n\x03gpu\x18\x02 \x01(\t\":\n\x11ListFleetsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"q\n\x12ListFleetsResponse\x12,\n\x06\x66leets\x18\x01 \x03(\x0b\x32\x1c.gpufleet.inventory.v1.Fleet\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x14\n\x0c\x63\x61pabilities\x18\x03 \x03(\t\"\xa7\x01\n\x11\x41pplyFleetRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12<\n\nkubernetes\x18\x02 \x01(\x0b\x32(.gpufleet.inventory.v1.KubernetesCluster\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x32\n\x06\x65xpect\x18\x04 \x01(\x0b\x32\".gpufleet.inventory.v1.Expectation\"A\n\x12\x41pplyFleetResponse\x12+\n\x05\x66leet\x18\x01 \x01(\x0b\x32\x1c.gpufleet.inventory.v1.Fleet\"6\n\x12RemoveFleetRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"\x15\n\x13RemoveFleetResponse2\xa5\x03\n\x0c\x46leetService\x12|\n\nListFleets\x12(.gpufleet.inventory.v1.ListFleetsRequest\x1a).gpufleet.inventory.v1.ListFleetsResponse\"\x19\x90\x02\x01\x98\x84\x1c\x01\x82\xd3\xe4\x93\x02\x0c\x12\n/v1/fleets\x12\x8d\x01\n\nApplyFleet\x12(.gpufleet.inventory.v1.ApplyFleetRequest\x1a).gpufleet.inventory.v1.ApplyFleetResponse\"*\x90\x02\x02\x98\x84\x1c\x04\x82\xd3\xe4\x93\x02\x1d\x1a\x11/v1/fleets/{name}:\x01*b\x05\x66leet\x12\x86\x01\n\x0bRemoveFleet\x12).gpufleet.inventory.v1.RemoveFleetRequest\x1a*.gpufleet.inventory.v1.RemoveFleetResponse\" \x90\x02\x02\x98\x84\x1c\x04\x82\xd3\xe4\x93\x02\x13*\x11/v1/fleets/{name}BO\n\x15gpufleet.inventory.v1B\x11\x46leetServiceProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,21 +42,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_FLEETSERVICE'].methods_by_name['RemoveFleet']._loaded_options = None
   _globals['_FLEETSERVICE'].methods_by_name['RemoveFleet']._serialized_options = b'\220\002\002\230\204\034\004\202\323\344\223\002\023*\021/v1/fleets/{name}'
   _globals['_FLEET']._serialized_start=176
-  _globals['_FLEET']._serialized_end=359
-  _globals['_EXPECTATION']._serialized_start=361
-  _globals['_EXPECTATION']._serialized_end=403
-  _globals['_LISTFLEETSREQUEST']._serialized_start=405
-  _globals['_LISTFLEETSREQUEST']._serialized_end=463
-  _globals['_LISTFLEETSRESPONSE']._serialized_start=465
-  _globals['_LISTFLEETSRESPONSE']._serialized_end=578
-  _globals['_APPLYFLEETREQUEST']._serialized_start=581
-  _globals['_APPLYFLEETREQUEST']._serialized_end=748
-  _globals['_APPLYFLEETRESPONSE']._serialized_start=750
-  _globals['_APPLYFLEETRESPONSE']._serialized_end=815
-  _globals['_REMOVEFLEETREQUEST']._serialized_start=817
-  _globals['_REMOVEFLEETREQUEST']._serialized_end=871
-  _globals['_REMOVEFLEETRESPONSE']._serialized_start=873
-  _globals['_REMOVEFLEETRESPONSE']._serialized_end=894
-  _globals['_FLEETSERVICE']._serialized_start=897
-  _globals['_FLEETSERVICE']._serialized_end=1318
+  _globals['_FLEET']._serialized_end=372
+  _globals['_EXPECTATION']._serialized_start=374
+  _globals['_EXPECTATION']._serialized_end=416
+  _globals['_LISTFLEETSREQUEST']._serialized_start=418
+  _globals['_LISTFLEETSREQUEST']._serialized_end=476
+  _globals['_LISTFLEETSRESPONSE']._serialized_start=478
+  _globals['_LISTFLEETSRESPONSE']._serialized_end=591
+  _globals['_APPLYFLEETREQUEST']._serialized_start=594
+  _globals['_APPLYFLEETREQUEST']._serialized_end=761
+  _globals['_APPLYFLEETRESPONSE']._serialized_start=763
+  _globals['_APPLYFLEETRESPONSE']._serialized_end=828
+  _globals['_REMOVEFLEETREQUEST']._serialized_start=830
+  _globals['_REMOVEFLEETREQUEST']._serialized_end=884
+  _globals['_REMOVEFLEETRESPONSE']._serialized_start=886
+  _globals['_REMOVEFLEETRESPONSE']._serialized_end=907
+  _globals['_FLEETSERVICE']._serialized_start=910
+  _globals['_FLEETSERVICE']._serialized_end=1331
 # @@protoc_insertion_point(module_scope)

@@ -29,10 +29,13 @@ class Fleet(_message.Message):
     KUBERNETES_FIELD_NUMBER: _builtins.int
     STATUS_MESSAGE_FIELD_NUMBER: _builtins.int
     EXPECT_FIELD_NUMBER: _builtins.int
+    UID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Spelt like an instance's name."""
     status_message: _builtins.str
     """What is wrong with following its cluster now, for people."""
+    uid: _builtins.str
+    """Set once it has had a `namespace`. It is random, and labels its Jobs, as others may share the namespace."""
     @_builtins.property
     def kubernetes(self) -> _kubernetes_pb2.KubernetesCluster:
         """The cluster whose nodes are its instances, if there is one."""
@@ -48,10 +51,11 @@ class Fleet(_message.Message):
         kubernetes: _kubernetes_pb2.KubernetesCluster | None = ...,
         status_message: _builtins.str | None = ...,
         expect: Global___Expectation | None = ...,
+        uid: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_status_message", b"_status_message", "expect", b"expect", "kubernetes", b"kubernetes", "status_message", b"status_message"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_status_message", b"_status_message", "expect", b"expect", "kubernetes", b"kubernetes", "name", b"name", "status_message", b"status_message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_status_message", b"_status_message", "expect", b"expect", "kubernetes", b"kubernetes", "name", b"name", "status_message", b"status_message", "uid", b"uid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__status_message: _TypeAlias = _typing.Literal["status_message"]  # noqa: Y015
     _WhichOneofArgType__status_message: _TypeAlias = _typing.Literal["_status_message", b"_status_message"]  # noqa: Y015
