@@ -40,7 +40,7 @@ def tagged(tag: str, first: str) -> set[int]:
     sessions = {
         process.session
         for process in processes
-        if process.identity == first or entry in read(f"/proc/{process.pid}/environ").split(b"\0")
+        if process.identity == first or (tag and entry in read(f"/proc/{process.pid}/environ").split(b"\0"))
     }
     # 0 stands for any session that began outside this pid namespace.
     sessions -= {0, os.getsid(0)}

@@ -111,14 +111,15 @@ async def _failure_of(controls: Controls) -> str:
     """Has a child enter such cgroups, and fail to open the device if they forbid it."""
     cgroups = _trial_cgroups(controls)
     try:
-        await asyncio.to_thread(cgroups.create)
+        # Not in a thread, which could go on after a cancelled probe has cleaned up.
+        cgroups.create()
         await Spawner().check(request_for(_TRIAL, cgroups))
     except OSError as error:
         return f"The kernel does not let the shim forbid devices: {error.strerror}."
     except NotStartedError as error:
         return str(error)
     finally:
-        await asyncio.to_thread(members.remove_cgroups, cgroups.paths)
+        members.remove_cgroups(cgroups.paths)
     return ""
 
 
@@ -161,7 +162,7 @@ async def _probe_spawner(hierarchies: list[Hierarchy], account: str) -> Spawner:
         except NotStartedError as error:
             reason = str(error)
         finally:
-            await asyncio.to_thread(members.remove_cgroups, list(spawner.cgroups))
+            members.remove_cgroups(list(spawner.cgroups))
     if is_service:
         log.warning("jobs will end when the shim's unit stops, unless it has KillMode=process", reason=reason)
     return Spawner()

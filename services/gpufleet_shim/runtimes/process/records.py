@@ -69,8 +69,8 @@ class Record:
         result = Result(outcome, time.time(), self.start_time, None, message)
         # It is not synced, as the same follows from the rest of the file.
         with contextlib.suppress(OSError), _opened(self._path, os.O_WRONLY) as file:
-            values = {"outcome": outcome.value, "time": result.end_time, "message": message}
-            status_file.write(file, status_file.RESULT, values)
+            values: dict[str, object] = {"outcome": outcome.value, "time": result.end_time}
+            status_file.write(file, status_file.RESULT, values | {"message": message})
         return result
 
 

@@ -91,7 +91,8 @@ class ProcessRuntime:
             refusal = await self._launch(folder, launch)
         if (start_time := Record(folder).start_time) is not None:
             return start_time
-        raise NotStartedError((await self._result(folder, refusal)).message)
+        result = await self._result(folder, refusal)
+        raise NotStartedError(result.message or "It was ended before its program started.")
 
     async def _launch(self, folder: Path, launch: Launch) -> str:
         """Returns why there is no supervisor, if there is none."""
@@ -133,10 +134,10 @@ def _validate(launch: Launch) -> None:
 
 
 def _spawn(host: probing.Host, folder: Path, launch: Launch) -> spawning.Child:
-    tag = os.urandom(8).hex()
+    unique = os.urandom(8).hex()
     name = re.sub(r"[^\w-]", "_", folder.name, flags=re.ASCII)[:64]
-    cgroups = JobCgroups(host.controls, f"{name}-{tag}", launch)
-    if not cgroups.paths:
+    cgroups = JobCgroups(host.controls, f"{name}-{unique}", launch)
+    if tag := "" if cgroups.paths else unique:
         launch = replace(launch, environment={**launch.environment, members.TAG_VARIABLE: tag})
     with records.created(folder, tag, cgroups.paths, list(host.spawner.cgroups)) as files:
         cgroups.create()

@@ -60,6 +60,8 @@ class Spawner:
                 said = await last_words(child)
         except BaseException as error:
             child.kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                await asyncio.to_thread(child.wait, 1)
             if isinstance(error, TimeoutError):
                 raise NotStartedError(supervisor.NO_ANSWER) from None
             raise

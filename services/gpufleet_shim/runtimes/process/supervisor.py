@@ -25,7 +25,8 @@ START_SECONDS = 30.0
 NO_ANSWER = f"The job's account, folder or program did not answer within {START_SECONDS:.0f} seconds."
 # The longest grace of what a program leaves behind when it exits by itself.
 LEFTOVER_GRACE_SECONDS = 2.0
-_KILL_AGAIN_SECONDS = 0.05
+# A process that is stuck in a driver may outlast SIGKILL for hours.
+_KILL_AGAIN_SECONDS, _LONGEST_KILL_AGAIN_SECONDS = 0.01, 1.0
 _LONGEST_POLL_SECONDS = 3600.0
 _READ_BYTES = 2**16
 # A pipe holds at most 1 MiB unless root enlarges it.
@@ -60,6 +61,7 @@ class _Supervisor:
         self._outcome = self._message = ""
         self._start_deadline = time.monotonic() + START_SECONDS
         self._expiry = self._kill_time = _NEVER
+        self._kill_pause = _KILL_AGAIN_SECONDS
         self._was_terminated = False
 
     def run(self) -> None:
@@ -69,9 +71,9 @@ class _Supervisor:
         while self._reap():
             self._act_on_time()
             self._read_ready()
-        while strangers := members.in_cgroups(self._request.cgroups):
-            members.kill(strangers, self._request.cgroups)
-            time.sleep(_KILL_AGAIN_SECONDS)
+        while members.in_cgroups(self._request.cgroups):
+            self._kill()
+            time.sleep(self._kill_pause)
         self._drain()
         self._record()
         members.remove_cgroups(self._request.cgroups)
@@ -83,16 +85,19 @@ class _Supervisor:
         _signal.signal(_signal.SIGHUP, _signal.SIG_IGN)
         for number in (_signal.SIGTERM, _signal.SIGINT):
             _signal.signal(number, self._note_termination)
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
 
     def _note_termination(self, *_: object) -> None:
         self._was_terminated = True
 
     def _fork(self) -> None:
         (stdout, stdout_end), (stderr, stderr_end), (report, report_end) = os.pipe(), os.pipe(), os.pipe()
+        identity = members.Process(os.getpid()).identity
+        # So that none of this process's handlers swallows a signal that is meant for the child.
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals())
         self._pid = os.fork()
         if not self._pid:
-            _run_child(self._request, stdout_end, stderr_end, report_end)
+            _run_child(self._request, identity, stdout_end, stderr_end, report_end)
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
         for end in (stdout_end, stderr_end, report_end):
             os.close(end)
         # Whether each is standard error.
@@ -126,8 +131,12 @@ class _Supervisor:
             self._start_deadline = _NEVER
             self._refuse(NO_ANSWER)
         if now >= self._kill_time:
-            members.kill(self._members(), self._request.cgroups)
-            self._kill_time = time.monotonic() + _KILL_AGAIN_SECONDS
+            self._kill()
+
+    def _kill(self) -> None:
+        members.kill(self._members(), self._request.cgroups)
+        self._kill_time = time.monotonic() + self._kill_pause
+        self._kill_pause = min(2 * self._kill_pause, _LONGEST_KILL_AGAIN_SECONDS)
 
     def _end(self, outcome: str, grace: float) -> None:
         self._expiry = _NEVER
@@ -214,16 +223,15 @@ class _Supervisor:
                 time.sleep(1)
 
 
-def _run_child(request: Request, stdout: int, stderr: int, report: int) -> None:
+def _run_child(request: Request, supervisor: str, stdout: int, stderr: int, report: int) -> None:
     status = 126
     try:
-        program.reset_signals()
         os.setsid()
-        program.confine(request)
         # While this process holds `alive`, the shim waits. So it never misses a program that may yet run.
         start = {"time": time.time(), "process": members.Process(os.getpid()).identity}
-        supervisor = members.Process(os.getppid()).identity
         status_file.write(request.status, status_file.START, start | {"supervisor": supervisor})
+        program.reset_signals()
+        program.confine(request)
         for standard, file in enumerate((os.open(os.devnull, os.O_RDONLY), stdout, stderr)):
             os.dup2(file, standard)
         for file in map(int, os.listdir("/proc/self/fd")):
@@ -272,5 +280,5 @@ def _become_subreaper() -> None:
     class Libc:
         _handle = _ctypes.dlopen(None)  # type: ignore[arg-type]
 
-    if Function(("prctl", Libc))(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):  # type: ignore[call-overload]
+    if Function(("prctl", Libc))(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):  # type: ignore[arg-type]
         raise RefusalError("The kernel does not let a supervisor adopt a job's orphans.")
