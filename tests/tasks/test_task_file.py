@@ -208,19 +208,6 @@ def test_the_page_names_every_key():
 
 INNER_KEYS = ["name", "count", "min", "max", "memory", "vendor", "path", "instance_path"]
 INNER_KEYS += ["username", "password", "on_events", "duration"]
-    "name",
-    "count",
-    "min",
-    "max",
-    "memory",
-    "vendor",
-    "path",
-    "instance_path",
-    "username",
-    "password",
-    "on_events",
-    "duration",
-]
 WORDS = ["", "off", "2..", "..", "1TB..", "H100:2", "/a:/b", "A=b", "${{ a }}", "'", "1h", "error", "\ud800"]
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | st.sampled_from(WORDS),
