@@ -1,12 +1,13 @@
 """How the client's calls travel: the channel, the token and the retries."""
 
+import random
+import time
 import warnings
 import weakref
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
-import tenacity
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.descriptor_pb2 import MethodOptions
 from google.protobuf.message import Message
@@ -18,6 +19,8 @@ from gpufleet_rpc.tls import ClientTls
 Reply = TypeVar("Reply", bound=Message)
 Item = TypeVar("Item")
 
+_ATTEMPTS = 3
+_RETRY_SECONDS = 2
 _TRUST_IT = "Set GPUFLEET_CA_CERT to a copy of keys/ca.crt from its state folder."
 _NOT_AS_PINNED = (
     "It is not the server that your login line was made for, so your token was not sent. "
@@ -68,14 +71,17 @@ class Connection:
                 reply = channel.unary_unary(path)(request.SerializeToString(), timeout, metadata)
                 return reply_type.FromString(reply)
 
-        # Every write carries a request id, so every call is safe to repeat.
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(errors.UnavailableError),
-            wait=tenacity.wait_random(0.15, 0.3),
-            stop=tenacity.stop_after_attempt(3) | tenacity.stop_after_delay(2),
-            reraise=True,
-        )
-        return retrying(attempt)
+        # Every write carries a request id, so every call is safe to repeat. A library for this would add
+        # to the start-up time of every command.
+        deadline = time.monotonic() + _RETRY_SECONDS
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return attempt()
+            except errors.UnavailableError:
+                if time.monotonic() >= deadline:
+                    raise
+            time.sleep(random.uniform(0.15, 0.3))
+        return attempt()
 
     def stream(self, request: Message, reply_type: type[Reply]) -> Generator[Reply, None, None]:
         with self._prepared(_method_that_takes(request)) as (channel, path, metadata):

@@ -1,5 +1,6 @@
 """The `gpufleet` command. Each subcommand's module is imported only when it runs."""
 
+import gc
 import importlib
 import os
 import signal
@@ -60,7 +61,12 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULE_OF_COMMAND:
             raise click.exceptions.NoSuchCommand(cmd_name, possibilities=_MODULE_OF_COMMAND, ctx=ctx)
-        module = importlib.import_module(f"gpufleet_cli.commands.{_MODULE_OF_COMMAND[cmd_name]}")
+        # Imports leave no garbage, and looking for it takes a tenth of their time.
+        gc.disable()
+        try:
+            module = importlib.import_module(f"gpufleet_cli.commands.{_MODULE_OF_COMMAND[cmd_name]}")
+        finally:
+            gc.enable()
         command: click.Command = getattr(module, cmd_name)
         return command
 
