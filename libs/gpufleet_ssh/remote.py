@@ -22,6 +22,12 @@ _UPLOAD_SECONDS = 600.0
 _MAX_OUTPUT_BYTES = 2**22
 # Marked, as a login script may print too.
 _FACT = re.compile(r"gpufleet:(\w+)=(.*)")
+# sudo may keep the login's folder, PATH and variables. Of those, only the way to a package index goes on.
+_SUDO = (
+    "sudo -n /bin/sh -c 'echo gpufleet:root=yes && cd / && exec /usr/bin/env -i "
+    'PATH=/usr/sbin:/usr/bin:/sbin:/bin http_proxy="$http_proxy" https_proxy="$https_proxy" '
+    """no_proxy="$no_proxy" "$@"' sh"""
+)
 
 
 class Remote:
@@ -41,22 +47,36 @@ class Remote:
             host_key=key_text(host_key) if host_key else "",
         )
 
-    async def call(self, function: str, *arguments: str, seconds: float = 0) -> dict[str, str]:
+    async def call(
+        self, function: str, *arguments: str, seconds: float = 0, sudo: bool = False
+    ) -> dict[str, str]:
         """Returns the facts that the function said. A failure is raised in the host's own words."""
-        script = f"{_functions()}\n{shlex.join([function, *arguments])} </dev/null 2>&1 && say done yes\n"
-        output = await self._run("sh -s", script.encode(errors="replace"), seconds or QUICK_SECONDS)
+        call = f"{'become_system; ' if sudo else ''}{shlex.join([function, *arguments])}"
+        script = f"{_functions()}\n{{ {call}; }} </dev/null 2>&1 && say done yes\n".encode(errors="replace")
+        output = await self._run("sh -s", script, seconds or QUICK_SECONDS, sudo=sudo)
         facts = dict(_FACT.findall(output))
         if "done" not in facts:
-            raise FailedPreconditionError(facts.get("error") or _last_words(output))
+            raise FailedPreconditionError(facts.get("error") or _failure(output))
         return facts
 
-    async def upload(self, path: str, data: bytes) -> None:
+    async def upload(self, path: str, data: bytes, *, sudo: bool = False) -> None:
         command = """sh -c 'IFS= read -r path && cat 2>&1 >"$path" && echo gpufleet:done=yes'"""
-        output = await self._run(command, f"{path}\n".encode() + data, _UPLOAD_SECONDS)
-        if not _FACT.search(output):
-            raise FailedPreconditionError(_last_words(output))
+        output = await self._run(command, f"{path}\n".encode() + data, _UPLOAD_SECONDS, sudo=sudo)
+        if "gpufleet:done=yes" not in output:
+            raise FailedPreconditionError(_failure(output))
 
-    async def _run(self, command: str, given: bytes, seconds: float) -> str:
+    async def _run(self, command: str, given: bytes, seconds: float, *, sudo: bool) -> str:
+        if not sudo:
+            return await self._output(command, given, seconds)
+        output = await self._output(f"{_SUDO} {command}", given, seconds)
+        if not _FACT.search(output):
+            raise FailedPreconditionError(
+                f"`sudo: true` needs a sudo that lets {self.server.user} be root without a password. "
+                f'The host said "{_last_words(output)}". Set that up, or take `sudo` out of the file.'
+            )
+        return output
+
+    async def _output(self, command: str, given: bytes, seconds: float) -> str:
         output = b""
         with failures.explained(str(self.server)):
             try:
@@ -83,4 +103,8 @@ def _functions() -> str:
 
 def _last_words(output: str) -> str:
     lines = [line.strip() for line in output.splitlines() if line.strip() and not _FACT.match(line)]
-    return f"A command failed on the host: {' '.join(lines[-3:])[-400:] or 'it printed nothing.'}"
+    return " ".join(lines[-3:])[-400:]
+
+
+def _failure(output: str) -> str:
+    return f"A command failed on the host: {_last_words(output) or 'it printed nothing.'}"

@@ -1,6 +1,7 @@
 """Inspects, installs, starts and uninstalls a host's shim over SSH."""
 
 import contextlib
+import functools
 import ipaddress
 import json
 import re
@@ -43,20 +44,27 @@ class Found:
     setup: Setup | None
     is_running: bool
     authority: str
+    # The id of the shim that was installed on the machine through sudo, if one was.
+    system_shim_id: str
+    # The running shim's DOCKER_HOST.
+    docker_host: str
 
     def trusts(self, authority_pem: str) -> bool:
         return self.authority == "".join(authority_pem.splitlines())
 
 
 class ShimHost:
-    """Manages the shim of one host over SSH."""
+    """Manages the shim of one host over SSH: the login's own, or root's through sudo."""
 
-    def __init__(self, remote: Remote) -> None:
+    def __init__(self, remote: Remote, *, sudo: bool = False) -> None:
+        self.sudo = sudo
         self._remote = remote
+        self._call = functools.partial(remote.call, sudo=sudo)
+        self._upload = functools.partial(remote.upload, sudo=sudo)
 
     async def probe(self, tunnel_key: str, root: str = "") -> Found:
-        facts = await self._remote.call("probe", tunnel_key, root)
-        self._remote.key_line = facts["key_line"]
+        facts = await self._call("probe", tunnel_key, root)
+        self._remote.key_line = facts.get("key_line", self._remote.key_line)
         arrived_at = None
         with contextlib.suppress(IndexError, ValueError):
             arrived_at = ipaddress.ip_address(facts["connection"].split()[2])
@@ -70,11 +78,13 @@ class ShimHost:
             setup=_setup(facts.get("record", "")),
             is_running="running" in facts,
             authority=facts.get("authority", ""),
+            system_shim_id=facts.get("system_shim_id", "")[:32],
+            docker_host=facts.get("docker_host", ""),
         )
 
     async def install(self, build: Build, wheel_folder: Path | None) -> None:
         """Does nothing if the build is there and works."""
-        facts = await self._remote.call("survey", build.name, seconds=_INSTALL_SECONDS)
+        facts = await self._call("survey", build.name, seconds=_INSTALL_SECONDS)
         if "usable" in facts:
             return
         incoming, pip = facts["incoming"], facts["pip"]
@@ -86,34 +96,49 @@ class ShimHost:
                     "wheel into --wheels DIR."
                 )
             sent, pip = [*sent, own_pip], f"{incoming}/{own_pip.name}/pip"
-        await self._remote.upload(f"{incoming}/{build.wheel_name}", build.wheel)
+        await self._upload(f"{incoming}/{build.wheel_name}", build.wheel)
         for path in sent:
-            await self._remote.upload(f"{incoming}/{path.name}", path.read_bytes())
+            await self._upload(f"{incoming}/{path.name}", path.read_bytes())
         source = ["--no-index", "--find-links", incoming] if wheel_folder else []
         arguments = [build.name, facts["python"], pip, incoming, *source, f"{incoming}/{build.wheel_name}"]
-        await self._remote.call("install", *arguments, seconds=_INSTALL_SECONDS)
+        await self._call("install", *arguments, seconds=_INSTALL_SECONDS)
 
     async def request_certificate(self, build: str) -> tuple[str, str]:
         """Returns the shim's id and its request."""
-        facts = await self._remote.call("request_certificate", build, seconds=_STEP_SECONDS)
+        facts = await self._call("request_certificate", build, seconds=_STEP_SECONDS)
         reply = json.loads(facts["reply"])
         return reply["shim_id"], reply["certificate_request"]
 
     async def store_certificates(self, build: str, certificates: str) -> None:
-        await self._remote.call("store_certificates", build, certificates, seconds=_STEP_SECONDS)
+        await self._call("store_certificates", build, certificates, seconds=_STEP_SECONDS)
 
     async def free_port(self, build: str, preferred: int, taken: set[int]) -> int:
-        return int((await self._remote.call("free_port", build, *map(str, [preferred, *taken])))["port"])
+        return int((await self._call("free_port", build, *map(str, [preferred, *taken])))["port"])
 
     async def start(self, setup: Setup) -> str:
         """Starts or restarts the shim. Returns a warning if it will not outlast a logout or a reboot."""
         flags = ["--listen", str(TcpAddress(setup.interface, setup.port)), "--tls", *setup.flags]
         record = json.dumps(asdict(setup))
-        facts = await self._remote.call("start", setup.build, record, *flags, seconds=_STEP_SECONDS)
+        facts = await self._call("start", setup.build, record, *flags, seconds=_STEP_SECONDS)
         return facts.get("warning", "")
 
     async def uninstall(self) -> None:
-        await self._remote.call("uninstall", seconds=_STEP_SECONDS)
+        await self._call("uninstall", seconds=_STEP_SECONDS)
+
+    async def hand_over(self, system: "ShimHost") -> None:
+        """Stops the login's shim, and gives root's a copy of its state."""
+        await self._call("hand_over", seconds=_INSTALL_SECONDS)
+        await system._call("take_over", seconds=_STEP_SECONDS)
+
+    async def take_back(self, system: "ShimHost", found: Found) -> None:
+        """Undoes `hand_over`, however far it got. Root's shim goes first, so that two never run."""
+        await system._call("give_up", found.shim_id, seconds=_STEP_SECONDS)
+        if found.setup and found.is_running:
+            await self._call("resume", found.setup.build, seconds=_STEP_SECONDS)
+
+    async def retire(self) -> None:
+        """Uninstalls the login's shim with its state, now that root's has taken over."""
+        await self._call("retire", seconds=_STEP_SECONDS)
 
 
 def _setup(record: str) -> Setup | None:

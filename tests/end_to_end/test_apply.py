@@ -19,7 +19,8 @@ from gpufleet_ssh import tunnel
 from tests.support.databases import Database
 from tests.support.installs import BASE, copy_builds, pack_dependencies
 from tests.support.needs import PROJECT
-from tests.support.processes import Shell
+from tests.support.processes import GPUFLEET, Shell
+from tests.support.releases import check_out
 from tests.support.sshd import USER, servers, session_path
 from tests.support.waiting import until
 
@@ -244,8 +245,37 @@ def test_a_newer_gpufleet_upgrades_and_an_older_does_not_downgrade(lab, wheels):
 
     assert lab.apply(host.entry, flags=["--wheels", wheels], PYTHONPATH=str(newer)) == ["upgraded"]
     assert (lab.instances()[0].info.shim_version, listening(host)) == ("99.0.0", address)
+    assert runs_processes(host)
     assert [path.name[:7] for path in (host.home / BASE / "builds").iterdir()] == ["99.0.0+"]
     assert (lab.apply(host.entry), "is newer" in lab.said()) == (["unchanged"], True)
+
+
+def runs_processes(server):
+    [shim] = server.shims()
+    return "--processes" in shim.cmdline()
+
+
+def test_plain_processes_are_on_for_a_new_host_and_then_stay_as_they_are(lab):
+    host = lab.server()
+    assert (lab.apply(host.entry), runs_processes(host)) == (["added"], True)
+    assert lab.apply(host.entry | {"processes": True}) == ["unchanged"]
+    assert (lab.apply(host.entry | {"allow_integrated": True}), runs_processes(host)) == (["updated"], True)
+    assert (lab.apply(host.entry | {"processes": False}), runs_processes(host)) == (["updated"], False)
+    assert lab.report["plan"][0]["detail"] == "gpu: shim settings, turn plain processes off"
+    assert lab.apply(host.entry) == ["unchanged"]
+
+    lab.shell.run("host", "rm", "gpu")
+    assert (lab.apply(host.entry), runs_processes(host)) == (["added"], False)
+
+
+def test_an_upgrade_opens_no_host_of_the_first_release(lab, wheels):
+    host = lab.server()
+    lab.shell.program = check_out("0.1.0", lab.folder / "release").program
+    assert lab.apply(host.entry, flags=["--wheels", wheels], PYTHONPATH="") == ["added"]
+    lab.shell.program = GPUFLEET
+    assert (lab.apply(host.entry, flags=["--wheels", wheels]), runs_processes(host)) == (["upgraded"], False)
+    assert not lab.instances()[0].info.HasField("processes")
+    assert (lab.apply(host.entry | {"processes": True}), runs_processes(host)) == (["updated"], True)
 
 
 SYSTEMCTL = """echo "$*" >>"$HOME/calls"

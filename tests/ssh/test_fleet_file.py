@@ -4,7 +4,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from gpufleet.common.v1.execution_pb2 import EXECUTION_STATE_ENDED, EXECUTION_STATE_READY
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
+from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_cli.applying import fleet_file, plan
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_ssh.routes import Login
@@ -108,6 +110,56 @@ def test_the_innermost_setting_counts(read):
     ]
 
 
+def test_processes_and_sudo_are_set_for_a_fleet_or_a_host(read):
+    hosts = "[a, root@b, {hostname: c, sudo: false, processes: true}]"
+    file = read(f"sudo: true\nssh_config: {{user: alex, processes: false, hosts: {hosts}}}")
+    assert [(host.sudo, host.processes) for host in file.hosts] == [
+        (True, False),
+        (False, False),
+        (False, True),
+    ]
+    assert [step.detail for step in plan.make(file, [], None, "1.0").steps] == [
+        "install the shim 1.0 as root, through sudo, without plain processes",
+        "install the shim 1.0, without plain processes",
+        "install the shim 1.0, with plain processes",
+    ]
+
+
+def installed(**ssh):
+    return Instance(name="gpu", fleet="fleet", ssh={"destination": "alex@a", "build": "1.0"} | ssh)
+
+
+@pytest.mark.parametrize(
+    ("ssh", "written", "action", "detail"),
+    [
+        ({}, "", "check", "no change"),
+        ({}, "processes: false", "check", "no change"),
+        ({}, "processes: true", "update", "turn plain processes on"),
+        ({"shim_flags": ["--processes"]}, "", "check", "no change"),
+        ({"shim_flags": ["--processes"]}, "processes: false", "update", "turn plain processes off"),
+        ({"build": "0.1"}, "", "upgrade", "from 0.1 to 1.0"),
+        ({"build": "0.1"}, "processes: true", "upgrade", "from 0.1 to 1.0, turn plain processes on"),
+        ({}, "sudo: true", "update", "move the shim to root, through sudo"),
+        ({"sudo": True}, "sudo: true", "check", "no change"),
+        ({"sudo": True}, "", "refuse", "its shim runs as root, so it needs `sudo: true`"),
+    ],
+)
+def test_the_plan_says_what_changes_of_processes_and_sudo(read, ssh, written, action, detail):
+    file = read(f"ssh_config: {{hosts: [alex@a]}}\n{written}")
+    [step] = plan.make(file, [installed(**ssh)], None, "1.0").steps
+    assert (step.action, step.detail) == (action, f"gpu: {detail}")
+
+
+@pytest.mark.parametrize(
+    ("state", "is_busy"), [(EXECUTION_STATE_READY, True), (EXECUTION_STATE_ENDED, False)]
+)
+def test_a_job_without_gpus_is_work_until_it_ends(read, state, is_busy):
+    instance = installed()
+    instance.usage.executions.add(state=state)
+    [step] = plan.make(read("ssh_config: {hosts: []}"), [instance], None).steps
+    assert ("needs --force" in step.detail) == is_busy
+
+
 def test_keys_of_dstack_are_named_once(read):
     hosts = "[{hostname: a, internal_ip: 172.20.0.2}, {hostname: b, internal_ip: 172.20.0.2}]"
     file = read(f"placement: cluster\nenv: [A]\nssh_config:\n  network: 10.0.0.0/8\n  hosts: {hosts}")
@@ -141,6 +193,8 @@ def test_a_missing_key_has_its_place(read):
         ("user: alex", "port: [22]", ":4:9: `port` must be a whole number from 1 to 65535, not a list"),
         ("user: alex", "user: a;b", ":4:9: 'a;b' is not a user name"),
         ("user: alex", "ssh_key: secret", ":4:12: This is not an SSH key"),
+        ("user: alex", "sudo: root", ":4:9: `sudo` must be true or false"),
+        ("user: alex", "processes: 4", ":4:14: `processes` must be true or false"),
         ("homelab-fleet", "my lab", "Try `my-lab`"),
         ("gpu-2.example.org", "127.0.0.1:22", ":9:7: The host 127.0.0.1 is a duplicate of the one on line 7"),
         ("gpu-2.example.org", "$(touch x)", ":9:7: '$(touch x)' is not a host name"),
@@ -160,7 +214,18 @@ def test_a_mistake_has_its_place(read, old, new, words):
 
 
 KEYS = st.sampled_from(
-    ["hostname", "user", "port", "blocks", "proxy_jump", "identity_file", "ssh_key", "name"]
+    [
+        "hostname",
+        "user",
+        "port",
+        "blocks",
+        "proxy_jump",
+        "identity_file",
+        "ssh_key",
+        "name",
+        "sudo",
+        "processes",
+    ]
 )
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=8) | st.just("a"),

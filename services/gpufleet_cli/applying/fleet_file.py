@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,12 +17,13 @@ from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError
 from gpufleet_ssh import routes, user_keys
 from gpufleet_ssh.routes import Login, Route
 
+PROCESSES_FLAG = "--processes"
 _MAX_BLOCKS = 1024
 _CLUSTER_KEYS = ("kubeconfig", "context", "selector", "tolerations", "namespace")
 _DNS_LABEL = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 _LOGIN_KEYS = ("user", "port", "identity_file", "ssh_key")
 # Each of these may stand at the top, in `ssh_config` or in a host. The innermost counts.
-_SHIM_KEYS = ("blocks", "root", "probe_user", "allow_integrated")
+_SHIM_KEYS = ("blocks", "root", "probe_user", "allow_integrated", "processes", "sudo")
 _DSTACK_ONLY_KEYS = (
     *("availability_zones", "backend_options", "backends", "env", "idle_duration", "instance_types"),
     *("max_price", "nodes", "placement", "regions", "reservation", "resources", "retry", "spot_policy"),
@@ -42,10 +43,19 @@ class Host:
     blocks: int | None = None
     root: str = ""
     shim_flags: tuple[str, ...] = ()
+    # None if the file does not say.
+    processes: bool | None = None
+    sudo: bool = False
 
     @property
     def destination(self) -> str:
         return routes.label(self.route)
+
+    def all_shim_flags(self, present: Sequence[str] | None) -> tuple[str, ...]:
+        """Takes the flags of the shim that it has. Plain processes are on by default only for a new one."""
+        default = present is None or PROCESSES_FLAG in present
+        is_on = default if self.processes is None else self.processes
+        return (*self.shim_flags, PROCESSES_FLAG) if is_on else self.shim_flags
 
 
 @dataclass(frozen=True)
@@ -156,9 +166,18 @@ class _Reader:
         if root and not root.startswith("/"):
             raise fields["root"].expected("an absolute path on the host")
         flags = [f"--{flag}={value}" for flag, value in (("root", root), ("probe-user", probe_user)) if value]
-        if "allow_integrated" in fields and fields["allow_integrated"].flag():
+        if _flag(fields, "allow_integrated"):
             flags.append("--allow-integrated")
-        return Host(routes.resolve(*logins), _name(fields), _blocks(fields), root, tuple(flags))
+        route = routes.resolve(*logins)
+        return Host(
+            route,
+            _name(fields),
+            _blocks(fields),
+            root,
+            tuple(flags),
+            processes=_flag(fields, "processes"),
+            sudo=bool(_flag(fields, "sudo")) and route[-1].user != "root",
+        )
 
     def _server(
         self, node: Node, known: tuple[str, ...], ignored: tuple[str, ...] = ()
@@ -212,6 +231,10 @@ def _at(node: Node) -> Iterator[None]:
 
 def _text(fields: _Fields, key: str) -> str:
     return fields[key].text() if key in fields else ""
+
+
+def _flag(fields: _Fields, key: str) -> bool | None:
+    return fields[key].flag() if key in fields else None
 
 
 def _name(fields: _Fields) -> str:

@@ -3,12 +3,20 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from gpufleet.common.v1.execution_pb2 import EXECUTION_STATE_ENDED, Execution
 from gpufleet.inventory.v1.fleet_service_pb2 import Expectation, Fleet
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
 from gpufleet_cli.applying import expectations
-from gpufleet_cli.applying.fleet_file import FleetFile, Host
+from gpufleet_cli.applying.fleet_file import PROCESSES_FLAG, FleetFile, Host
 from gpufleet_ssh import builds
+
+# What a host that is added does about plain processes, by what its file says.
+_PROCESSES = {
+    True: ", with plain processes",
+    False: ", without plain processes",
+    None: ", with plain processes if it has no shim yet",
+}
 
 
 @dataclass(frozen=True)
@@ -53,20 +61,35 @@ def make(file: FleetFile, instances: Iterable[Instance], fleet: Fleet | None, bu
 
 
 def setting_changes(host: Host, instance: Instance) -> list[str]:
+    present = instance.ssh.shim_flags
+    flags = set(present) ^ set(host.all_shim_flags(present))
     differs = {
         "name": host.name not in ("", instance.name),
         "blocks": (host.blocks or 0) != instance.blocks,
-        "shim settings": host.shim_flags != tuple(instance.ssh.shim_flags),
+        "shim settings": bool(flags - {PROCESSES_FLAG}),
+        f"turn plain processes {'on' if host.processes else 'off'}": PROCESSES_FLAG in flags,
+        "move the shim to root, through sudo": host.sudo and not instance.ssh.sudo,
     }
     return [what for what, is_different in differs.items() if is_different]
 
 
+def unended_executions(instance: Instance) -> list[Execution]:
+    return [execution for execution in instance.usage.executions if execution.state != EXECUTION_STATE_ENDED]
+
+
 def _host_step(host: Host, instance: Instance | None, build: str) -> Step:
     if instance is None:
-        return Step("add", host.destination, f"install the shim {build}")
+        as_root = " as root, through sudo" if host.sudo else ""
+        return Step("add", host.destination, f"install the shim {build}{as_root}{_PROCESSES[host.processes]}")
+    if instance.ssh.sudo and not host.sudo:
+        return Step(
+            "refuse", host.destination, f"{instance.name}: its shim runs as root, so it needs `sudo: true`"
+        )
+    changes = setting_changes(host, instance)
     if instance.ssh.build != build and not builds.is_newer(instance.ssh.build, build):
-        return Step("upgrade", host.destination, f"{instance.name}: from {instance.ssh.build} to {build}")
-    if changes := setting_changes(host, instance):
+        changes.insert(0, f"from {instance.ssh.build} to {build}")
+        return Step("upgrade", host.destination, f"{instance.name}: {', '.join(changes)}")
+    if changes:
         return Step("update", host.destination, f"{instance.name}: {', '.join(changes)}")
     return Step("check", host.destination, f"{instance.name}: no change")
 
@@ -80,7 +103,7 @@ def _expectation_steps(wanted: Expectation, stored: Expectation) -> list[Step]:
 
 
 def _removal(instance: Instance) -> Step:
-    is_busy = any(use.holders for use in instance.usage.accelerators)
+    is_busy = any(use.holders for use in instance.usage.accelerators) or unended_executions(instance)
     caution = ". It is running work, so this needs --force" if is_busy else ""
     return Step("remove", instance.ssh.destination, f"{instance.name}: uninstall its shim{caution}")
 

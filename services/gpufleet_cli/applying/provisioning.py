@@ -8,13 +8,14 @@ from dataclasses import replace
 from gpufleet.errors import AlreadyExistsError, GpufleetError
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.ssh_pb2 import SshHost, SshLogin
-from gpufleet_cli.applying import plan, removal
+from gpufleet_cli.applying import plan, removal, sites
 from gpufleet_cli.applying.context import ApplyContext, Outcome
 from gpufleet_cli.applying.fleet_file import Host
+from gpufleet_cli.applying.sites import Site
 from gpufleet_rpc.addresses import TcpAddress, parse_address
 from gpufleet_ssh import builds, grants
 from gpufleet_ssh.remote import Remote
-from gpufleet_ssh.shim_host import FIRST_PORT, Found, Setup, ShimHost
+from gpufleet_ssh.shim_host import FIRST_PORT, Setup
 from gpufleet_ssh.tunnel import LOOPBACK
 
 _PORT_ATTEMPTS = 5
@@ -22,19 +23,19 @@ _PORT_ATTEMPTS = 5
 
 async def provision(context: ApplyContext, host: Host, outcome: Outcome) -> None:
     remotes = await context.connections.along(host.route)
-    shim = ShimHost(remotes[-1])
-    found = await shim.probe(context.keys.tunnel_key, host.root)
-    was_seen = (found.boot_id, found.folder) in context.shim_locks
-    async with context.shim_locks.setdefault((found.boot_id, found.folder), asyncio.Lock()):
+    site = await sites.find(remotes[-1], host, context.keys.tunnel_key)
+    place = (site.found.boot_id, site.found.folder)
+    was_seen = place in context.shim_locks
+    async with context.shim_locks.setdefault(place, asyncio.Lock()):
         if was_seen:
-            found = await shim.probe(context.keys.tunnel_key, host.root)
-        existing = context.fleet_state.find_by_shim_id(found.shim_id)
+            site = await sites.find(remotes[-1], host, context.keys.tunnel_key)
+        existing = context.fleet_state.find_by_shim_id(site.found.shim_id)
         if existing and not context.fleet_state.may_reuse(host, existing):
             _report_duplicate(existing, outcome)
-        else:
-            await _Provisioner(
-                context, host, outcome, remotes, found, existing or context.fleet_state.find_by_address(host)
-            ).run()
+            return
+        known = existing or context.fleet_state.find_by_address(host)
+        site.check(known, context.build.name)
+        await _Provisioner(context, host, outcome, remotes, site, known).run()
 
 
 def _report_duplicate(existing: Instance, outcome: Outcome) -> None:
@@ -52,27 +53,31 @@ class _Provisioner:
         host: Host,
         outcome: Outcome,
         remotes: list[Remote],
-        found: Found,
+        site: Site,
         known: Instance | None,
     ) -> None:
         self._context = context
         self._host = host
         self._outcome = outcome
         self._remotes = remotes
-        self._found = found
+        self._site = site
+        self._found = site.found
         self._known = self._instance = known
-        self._shim = ShimHost(remotes[-1])
-        self._shim_id = found.shim_id
+        self._shim = site.shim
+        self._shim_id = site.found.shim_id
         # The inventory never runs a user's command, so it cannot tunnel through a ProxyCommand.
         self._can_tunnel = not host.route[0].options.get("ProxyCommand")
 
     async def run(self) -> None:
         found, known, setup = self._found, self._known, self._wanted_setup()
-        needs_start = not found.is_running or setup != found.setup
+        needs_start = self._site.needs_start or not found.is_running or setup != found.setup
         try:
             if needs_start:
                 await self._install(setup)
-                await self._start_on_a_free_port(setup)
+                async with self._site.starting():
+                    setup = await self._start_on_a_free_port(setup)
+                if self._has_certificate():
+                    await self._join(setup)
             elif not (known and self._has_certificate() and self._is_recorded(known, setup)):
                 await self._join(setup)
             elif not await self._authorise(setup):
@@ -105,7 +110,10 @@ class _Provisioner:
         interface = "::" if arrived_at and arrived_at.version == 6 else "0.0.0.0"
         if self._can_tunnel and (len(self._remotes) > 1 or (arrived_at and arrived_at.is_loopback)):
             interface = LOOPBACK
-        return Setup(build, interface, present.port if present else FIRST_PORT, self._host.shim_flags)
+        # A host that was wiped gets the setting that it had.
+        recorded = self._known.ssh.shim_flags if self._known else None
+        flags = self._host.all_shim_flags(present.flags if present else recorded)
+        return Setup(build, interface, present.port if present else FIRST_PORT, flags)
 
     async def _install(self, setup: Setup) -> None:
         if setup.build == self._context.build.name:
@@ -113,18 +121,19 @@ class _Provisioner:
                 self._outcome.progress(f"installing {setup.build}")
             await self._shim.install(self._context.build, self._context.wheels)
 
-    async def _start_on_a_free_port(self, setup: Setup) -> None:
+    async def _start_on_a_free_port(self, setup: Setup) -> Setup:
         if self._found.is_running and self._found.setup:
             await self._start(setup)
-            return
+            return setup
         for attempts_left in reversed(range(_PORT_ATTEMPTS)):
             setup = replace(setup, port=await self._reserve_port(setup))
             try:
                 await self._start(setup)
-                return
+                break
             except GpufleetError as error:
                 if not attempts_left or "already in use" not in str(error):
                     raise
+        return setup
 
     async def _reserve_port(self, setup: Setup) -> int:
         taken = self._context.ports[self._found.boot_id]
@@ -134,19 +143,12 @@ class _Provisioner:
         return port
 
     async def _start(self, setup: Setup) -> None:
-        """Starts the shim and joins it.
-
-        A shim needs a certificate to start, so a new one joins first. Any other joins only once it has
-        started.
-        """
-        joins_first = not self._has_certificate()
-        if joins_first:
+        """A shim needs a certificate to start, so a new one joins first. Any other joins once it runs."""
+        if not self._has_certificate():
             await self._join(setup)
         self._outcome.progress("starting the shim")
         if warning := await self._shim.start(setup):
             self._outcome.warn(warning)
-        if not joins_first:
-            await self._join(setup)
 
     async def _join(self, setup: Setup) -> None:
         self._shim_id, request = await self._shim.request_certificate(setup.build)
@@ -211,6 +213,7 @@ class _Provisioner:
                 for server in self._host.route
             ],
             shim_flags=setup.flags,
+            sudo=self._host.sudo,
         )
 
     def _result(self, setup: Setup) -> str:

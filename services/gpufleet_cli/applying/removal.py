@@ -17,8 +17,12 @@ async def remove(context: ApplyContext, instance: Instance, outcome: Outcome, *,
     route: Route = ()
     try:
         route = _stored_route(context, instance)
-        shim = ShimHost(await context.connections.to(route))
+        remote = await context.connections.to(route)
+        shim = ShimHost(remote)
         found = await shim.probe(context.keys.tunnel_key)
+        if found.system_shim_id == instance.shim_id or (instance.ssh.sudo and not found.setup):
+            shim = ShimHost(remote, sudo=True)
+            found = await shim.probe(context.keys.tunnel_key)
         is_ours = not found.authority or found.trusts(context.keys.authority_certificate)
         if found.shim_id == instance.shim_id and is_ours:
             await shim.uninstall()
