@@ -150,10 +150,17 @@ class Engine:
                 yield line
 
     async def logs(
-        self, container: str, *, has_tty: bool, follow: bool = False, tail: int | None = None
+        self,
+        container: str,
+        *,
+        has_tty: bool,
+        follow: bool = False,
+        tail: int | None = None,
+        since: float = 0,
     ) -> AsyncIterator[Output]:
         path = f"/containers/{container}/logs"
-        async with self.open("GET", path, stdout=True, stderr=True, follow=follow, tail=tail) as response:
+        query: Json = {"follow": follow, "tail": tail, "since": f"{since:.9f}" if since else None}
+        async with self.open("GET", path, stdout=True, stderr=True, **query) as response:
             async for piece in output(response, has_tty):
                 yield piece
 

@@ -20,6 +20,8 @@ from gpufleet_shim.devices.allocations import AllocationService
 from gpufleet_shim.devices.allocator import Allocator
 from gpufleet_shim.facts.monitor import Monitor, Source
 from gpufleet_shim.facts.readings import Meter, Sampler
+from gpufleet_shim.jobs.runs import RunService
+from gpufleet_shim.jobs.service import ExecutionService
 from gpufleet_shim.projects.service import ProjectService
 
 
@@ -56,14 +58,19 @@ async def running(
         allocator = Allocator(monitor, settings, changed)
         allocations = AllocationService(allocator, monitor)
         projects = ProjectService(allocator, settings, about.shim_id)
-        reporter = Reporter(monitor, allocator, projects.tracker, changed)
+        executions = ExecutionService(allocator, monitor, projects, settings)
+        if config.processes:
+            await executions.allow_processes(about)
+        runs = RunService(executions.registry, projects)
+        reporter = Reporter(monitor, allocator, projects.tracker, executions.registry, changed)
         sampler, counts = Sampler(reporter.state, settings, meter), RequestCounts()
         served = services.by_descriptor(
-            reporter, monitor, allocator, identity, sampler, allocations, projects
+            reporter, monitor, allocator, identity, sampler, executions, allocations, projects, runs
         )
         guard = services.guard_with_tls if any(endpoints.values()) else services.guard
         async with (
             aclosing(sampler),
+            executions.running(),
             _metrics(config, sampler, monitor, counts),
             server.serving("shim", served, guard, endpoints, counts) as bound,
             lifecycle.in_background(monitor.keep_fresh(config.refresh_seconds)),

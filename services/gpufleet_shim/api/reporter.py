@@ -12,6 +12,7 @@ from gpufleet_rpc import lifecycle, logs
 from gpufleet_shim.devices import attributions, strangers
 from gpufleet_shim.devices.allocator import Allocator
 from gpufleet_shim.facts.monitor import Monitor
+from gpufleet_shim.jobs.registry import Registry
 from gpufleet_shim.projects.tracking import Tracker
 
 log = logs.logger("shim")
@@ -28,22 +29,28 @@ class Replies:
 
 
 class Reporter:
-    """Reads the monitor, the allocator and the tracker, none of which knows of it."""
+    """Reads the monitor, the allocator, the tracker and the registry, none of which knows of it."""
 
     def __init__(
-        self, monitor: Monitor, allocator: Allocator, tracker: Tracker, changed: lifecycle.Signal
+        self,
+        monitor: Monitor,
+        allocator: Allocator,
+        tracker: Tracker,
+        registry: Registry,
+        changed: lifecycle.Signal,
     ) -> None:
-        """`changed` is notified by each of the three when it has something new."""
+        """`changed` is notified by each of them when it has something new."""
         self.changed = changed
         self._monitor, self._allocator, self._tracker = monitor, allocator, tracker
-        self._sources: tuple[object, object, object] = None, None, None
+        self._registry = registry
+        self._sources: tuple[object, ...] = (None,)
         self._state = WatchInstanceInfoResponse()
         self._replies = Replies()
 
     async def replies(self) -> Replies:
         """Returns replies that show every change so far. It waits for the first detection."""
         await self._monitor.ready()
-        sources = self._monitor.facts, self._allocator.checkpoint, self._tracker.report
+        sources = self._monitor.facts, self._allocator.checkpoint, self._tracker.report, self._registry.report
         if not all(map(operator.is_, sources, self._sources)):
             self._publish(self._compose())
             self._sources = sources
@@ -63,6 +70,7 @@ class Reporter:
         host, report = self._allocator.describe(), self._tracker.report
         state = WatchInstanceInfoResponse(info=host.info, health=host.health, usage=host.usage)
         state.usage.MergeFrom(report.usage)
+        state.usage.executions.extend(self._registry.report)
         state.attributions.extend(attributions.messages(self._allocator.checkpoint))
         for container in state.usage.containers:
             hold = self._allocator.checkpoint.projects.get(container.project)

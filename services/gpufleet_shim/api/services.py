@@ -10,6 +10,7 @@ from gpufleet import _permissions
 from gpufleet.common.v1.permission_pb2 import PERMISSION_READ
 from gpufleet.shim.v1 import (
     certificate_service_pb2,
+    execution_service_pb2,
     health_service_pb2,
     instance_info_service_pb2,
     readings_service_pb2,
@@ -37,6 +38,7 @@ CAPABILITIES = (
     "get_health",
     "get_readings",
     "image_requirements",
+    "jobs",
     "planned_accelerators",
     "renew_certificate",
     "users",
@@ -50,6 +52,7 @@ def by_descriptor(
     allocator: Allocator,
     identity: ShimIdentity,
     sampler: Sampler,
+    executions: object,
     *workloads: object,
 ) -> dict[ServiceDescriptor, object]:
     instance_info = InstanceInfo(reporter, monitor, allocator)
@@ -58,6 +61,7 @@ def by_descriptor(
         health_service_pb2.DESCRIPTOR.services_by_name["HealthService"]: Health(reporter),
         certificate_service_pb2.DESCRIPTOR.services_by_name["CertificateService"]: Certificate(identity),
         readings_service_pb2.DESCRIPTOR.services_by_name["ReadingsService"]: sampler,
+        execution_service_pb2.DESCRIPTOR.services_by_name["ExecutionService"]: executions,
         workload_service_pb2.DESCRIPTOR.services_by_name["WorkloadService"]: workloads,
     }
 

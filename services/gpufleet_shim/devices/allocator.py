@@ -33,6 +33,8 @@ class Allocator:
         self.changed = changed
         # Set if the checkpoint cannot be read.
         self.damage: Problem | None = None
+        # By project, the execution of a `run` for which it keeps its hold until `give_back`.
+        self.pinned: dict[str, str] = {}
         self._monitor = monitor
         self._file = checkpoint.file_in(settings.state_dir)
         self._changing = asyncio.Lock()
@@ -82,8 +84,14 @@ class Allocator:
     def projects(self) -> list[str]:
         return list(self.checkpoint.projects)
 
+    @property
+    def host_cordon(self) -> str | None:
+        """Why the whole host is cordoned, if it is."""
+        return self.checkpoint.cordons.get(checkpoint.HOST)
+
     def held_by(self, project: str) -> list[Accelerator]:
-        hold = self.checkpoint.projects.get(project)
+        """The project of a job's container is named by its execution, and has what that holds."""
+        hold = self.checkpoint.executions.get(project) or self.checkpoint.projects.get(project)
         return self._in_holds([hold] if hold else [])
 
     def reserved_for(self, user_name: str) -> set[str]:
@@ -137,6 +145,8 @@ class Allocator:
         """
         user = (requester or Requester()).user
         async with self.change(requester) as draft:
+            if project in draft.executions:
+                return
             earlier = draft.projects.pop(project, None)
             before = {accelerator.id for accelerator in self.held_by(project)}
             wanted = {accelerator.id: keys.key_of(accelerator) for accelerator in accelerators}
@@ -153,6 +163,42 @@ class Allocator:
                 draft.projects[project] = hold if hold.user else replace(hold, owner=owner)
         if given_back := before - wanted.keys():
             self._monitor.use.forget(given_back)
+
+    async def hold_for_execution(self, execution_id: str, hold: Hold, ids: Collection[str]) -> None:
+        """Holds exactly these accelerators, or raises `ResourceExhaustedError` if one is not idle.
+
+        Nobody is told, as the report of the execution follows.
+        """
+        async with self.change(notifies=False) as draft:
+            if execution_id in draft.projects:
+                raise FailedPreconditionError(f"The host has a project named {execution_id}.")
+            if ids:
+                await self.refresh_use()
+                host = self.describe()
+                host.name = "The host"
+                choosing.check_idle(host, ids, self._monitor.use.unread_ids)
+            draft.executions[execution_id] = hold
+
+    async def give_back(self, execution_id: str, requester: Requester | None = None) -> None:
+        """Ends the hold of an execution, or of the project that it pins, even on a full disk.
+
+        No other task runs between that and the caller's next step, so one report can show both.
+        """
+        project = next((name for name, pin in self.pinned.items() if pin == execution_id), "")
+        if not (project or execution_id in self.checkpoint.executions):
+            return
+        async with self._changing:
+            draft = self.checkpoint.copy()
+            hold = draft.executions.pop(execution_id, None)
+            if project and (hold := draft.projects.pop(project, None)):
+                attributions.note(draft, [("gpus_returned", project)], requester)
+                with contextlib.suppress(FailedPreconditionError):
+                    self._refuse_if_damaged()
+                    await self._file.save(draft)
+            self.pinned.pop(project, None)
+            if hold:
+                self.checkpoint = draft
+                self._monitor.use.forget({accelerator.id for accelerator in self._in_holds([hold])})
 
     async def take_over(self, project: str, owner: str, requester: Requester | None) -> None:
         """Frees a hold of its user's limits, once an admin's containers have replaced theirs."""
@@ -172,7 +218,9 @@ class Allocator:
         return instance
 
     @contextlib.asynccontextmanager
-    async def change(self, requester: Requester | None = None) -> AsyncIterator[Checkpoint]:
+    async def change(
+        self, requester: Requester | None = None, *, notifies: bool = True
+    ) -> AsyncIterator[Checkpoint]:
         """Yields a draft, which is saved as the checkpoint unless the block raises. One runs at a time."""
         await self.ready()
         async with self._changing:
@@ -182,12 +230,13 @@ class Allocator:
             if draft != self.checkpoint:
                 changes = list(attributions.changes_between(self.checkpoint, draft, self.accelerators))
                 attributions.note(draft, changes, requester)
-                await lifecycle.uninterrupted(self._commit(draft))
+                await lifecycle.uninterrupted(self._commit(draft, notifies))
 
-    async def _commit(self, draft: Checkpoint) -> None:
+    async def _commit(self, draft: Checkpoint, notifies: bool) -> None:
         await self._file.save(draft)
         self.checkpoint = draft
-        self.changed.notify()
+        if notifies:
+            self.changed.notify()
 
     def _refuse_if_damaged(self) -> None:
         if self.damage:

@@ -22,7 +22,7 @@ _END_OF_TIME = 253402300799
 
 @dataclass(frozen=True)
 class Hold:
-    """The accelerators of one allocation or project."""
+    """The accelerators of one allocation, project or job."""
 
     owner: str
     keys: list[str]
@@ -31,6 +31,8 @@ class Hold:
     # The name of the user who made it, and for an allocation their Unix account.
     user: str = ""
     account: str = ""
+    # Set for a job's execution.
+    job_id: str = ""
 
     @property
     def is_due(self) -> bool:
@@ -99,6 +101,8 @@ class Checkpoint:
     faults: dict[str, FaultHistory] = field(default_factory=dict)
     # By the kind and the subject of a change, the token and the user that last asked for it. Oldest first.
     attributions: dict[str, list[str]] = field(default_factory=dict)
+    # By the id of a job's execution. Its record says whether it has ended, so the file may have old ones.
+    executions: dict[str, Hold] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if any(len(names) != 2 for names in self.attributions.values()):

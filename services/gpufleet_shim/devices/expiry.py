@@ -5,16 +5,23 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping
 
+from gpufleet_offers import lifetimes
 from gpufleet_rpc import lifecycle, logs
 from gpufleet_rpc.errors import GpufleetError
 from gpufleet_shim.devices.checkpoint import Hold
 
 # How long a container has to end, once its user's longest hold is over.
-GRACE_SECONDS = 30
+GRACE_SECONDS = lifetimes.GRACE_SECONDS
 # The wall clock may jump, or the host may sleep.
 _LONGEST_WAIT_SECONDS = 30.0
 
 log = logs.logger("shim")
+
+
+async def sleep_until(moment: float) -> None:
+    """Waits until the wall clock shows that time."""
+    while (wait := moment - time.time()) > 0:  # noqa: ASYNC110
+        await asyncio.sleep(min(wait, _LONGEST_WAIT_SECONDS))
 
 
 async def keep_ending(

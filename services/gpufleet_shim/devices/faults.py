@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import time
 from collections.abc import Iterable
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
@@ -54,6 +55,27 @@ def clear(draft: Checkpoint, accelerator: Accelerator, now: float) -> None:
     for key, history in draft.faults.items():
         if keys.find(key, [accelerator]):
             draft.faults[key] = dataclasses.replace(history, clear_time=now)
+
+
+def failure(checkpoint: Checkpoint, snapshot: Snapshot, key: str, since: float | None) -> str:
+    """Says how the accelerator, or its card, is failing. Given `since`, a later fault counts if it is over.
+
+    It is empty if there is nothing to say.
+    """
+    present = list(snapshot.info.accelerators)
+    for card in (gpu for gpu in present if not gpu.parent_id and _is_card_of(gpu, key, present)):
+        known = next((past for name, past in checkpoint.faults.items() if keys.find(name, [card])), None)
+        history = _updated(known or FaultHistory(), card, snapshot, time.time())
+        for fault in history.faults[-1:]:
+            if history.is_failing or (since is not None and fault.time >= since):
+                numbers = ", ".join(map(str, fault.xids))
+                xids = f" (Xid {numbers})" if numbers and "Xid" not in fault.message else ""
+                return f"The GPU {card.id} failed{xids}. {fault.message}"
+    return ""
+
+
+def _is_card_of(card: Accelerator, key: str, present: list[Accelerator]) -> bool:
+    return any(card.id in (held.id, held.parent_id) for held in keys.covered(key, present))
 
 
 def describe(checkpoint: Checkpoint, info: InstanceInfo, health: Health) -> None:
@@ -115,13 +137,13 @@ def _is_recent(fault: Fault, now: float) -> bool:
 
 
 def _recent_faults(accelerator: Accelerator, faults: Iterable[Fault]) -> Problem:
-    times = ((datetime.datetime.fromtimestamp(fault.time, datetime.UTC), fault) for fault in faults)
+    moments = ((datetime.datetime.fromtimestamp(fault.time, datetime.UTC), fault) for fault in faults)
     return Problem(
         code="recent_fault",
         severity=SEVERITY_INFO,
         accelerator_id=accelerator.id,
         vendor=accelerator.vendor,
-        message=" ".join(f"{time:%Y-%m-%d %H:%M} UTC: {fault.message}" for time, fault in times),
+        message=" ".join(f"{moment:%Y-%m-%d %H:%M} UTC: {fault.message}" for moment, fault in moments),
         cause=f"It has failed in the last {_REMEMBERED_DAYS} days, so it is handed out last.",
         fix=f"Nothing, unless it fails again. {FAULTS_TO_QUARANTINE} faults in that time quarantine it.",
     )

@@ -10,7 +10,7 @@ from gpufleet.common.v1.usage_pb2 import AcceleratorUsage, Holder, Usage
 from gpufleet_shim.devices import keys, variables
 from gpufleet_shim.devices.checkpoint import HOST, Checkpoint, Hold
 
-_OURS = (pb.HOLDER_KIND_ALLOCATION, pb.HOLDER_KIND_PROJECT)
+_OURS = (pb.HOLDER_KIND_ALLOCATION, pb.HOLDER_KIND_PROJECT, pb.HOLDER_KIND_JOB)
 
 
 def describe(
@@ -20,12 +20,13 @@ def describe(
     foreign: Mapping[str, Sequence[Holder]],
 ) -> Usage:
     holders: dict[str, list[Holder]] = defaultdict(list)
-    for kind, holds in zip(_OURS, (checkpoint.allocations, checkpoint.projects), strict=True):
+    tables = checkpoint.allocations, checkpoint.projects, checkpoint.executions
+    for kind, holds in zip(_OURS, tables, strict=True):
         for name, hold in holds.items():
             for held_id in {
                 accelerator.id for key in hold.keys for accelerator in keys.covered(key, accelerators)
             }:
-                holders[held_id].append(Holder(kind=kind, name=name, user=hold.owner or None))
+                holders[held_id].append(Holder(kind=kind, name=hold.job_id or name, user=hold.owner or None))
     processes = {use.accelerator_id: use.holders for use in detected.accelerators}
     cordons = {
         accelerator.id: reason

@@ -1,10 +1,11 @@
 """Builds the variables that keep a program outside a container to its own accelerators."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.allocation_pb2 import Variable
+from gpufleet_accelerators.detection import ALLOCATION_VARIABLE
 
 
 def _uuid_or_index(accelerator: Accelerator) -> str | None:
@@ -40,6 +41,26 @@ _VARIABLES: list[tuple[str, str, Callable[[Accelerator], str | None]]] = [
     ("intel", "HABANA_VISIBLE_MODULES", _module),
     ("intel", "ZE_AFFINITY_MASK", _level_zero),
 ]
+# What else chooses accelerators. A submitter's values name those of another host or allocation.
+_OTHERS = (
+    *("AMD_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "HABANA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
+    *("NEURON_RT_VISIBLE_CORES", "TPU_VISIBLE_CHIPS", "TPU_VISIBLE_DEVICES", ALLOCATION_VARIABLE),
+)
+_CHOOSING = {*_OTHERS, *(name for _, name, _ in _VARIABLES)}
+
+
+def for_job(
+    environment: Mapping[str, str], own: Sequence[Accelerator], present: Sequence[Accelerator]
+) -> dict[str, str]:
+    """Returns the environment, in which only gpufleet's variables choose accelerators."""
+    held = {accelerator.vendor for accelerator in own}
+    hidden = {"nvidia", *(accelerator.vendor for accelerator in present)} - held
+    none = {name: "" for vendor, name, _ in _VARIABLES if vendor in hidden}
+    if "amd" in held:
+        # HIP obeys it too.
+        none.pop("CUDA_VISIBLE_DEVICES", None)
+    kept = {name: value for name, value in environment.items() if name not in _CHOOSING}
+    return kept | none | {variable.name: variable.value for variable in for_programs(own)}
 
 
 def for_programs(accelerators: Sequence[Accelerator]) -> Iterator[Variable]:

@@ -69,8 +69,10 @@ class Monitor:
         self._source = source
         self._about = about
         self._hardware = HardwareStore(settings)
-        self._detecting = asyncio.Lock()
+        self._detecting, self._looking = asyncio.Lock(), asyncio.Lock()
         self._wanted = asyncio.Event()
+        # Of the last detection.
+        self._start_time = self._end_time = 0.0
 
     async def ready(self) -> None:
         """Waits for the first detection."""
@@ -106,6 +108,18 @@ class Monitor:
             await self._refresh()
         return gone_ids
 
+    async def look_afresh(self) -> None:
+        """Returns once a detection that began after this call has ended.
+
+        Callers share one. It follows a pause as long as the last one took, which lets more of them gather.
+        """
+        asked_time = time.monotonic()
+        async with self._looking:
+            if self._start_time < asked_time:
+                pause = min(self._end_time - self._start_time, _SHORTEST_PAUSE_SECONDS)
+                await asyncio.sleep(self._end_time + pause - time.monotonic())
+                await self._refresh()
+
     def _look_again(self) -> None:
         self._wanted.set()
 
@@ -129,6 +143,7 @@ class Monitor:
             info.problems.extend(self._hardware.problems())
             detect_time.GetCurrentTime()
             self.snapshot, self.facts = snapshot, Facts(info, snapshot.health, detect_time=detect_time)
+            self._start_time, self._end_time = start_time, time.monotonic()
             self.use.take_snapshot(snapshot, start_time)
             self._take_use()
             self.detected.notify()

@@ -38,6 +38,7 @@ class UseTracker:
         self._is_awake = asyncio.Event()
         self._start_time = self._read_time = self._activity_time = float("-inf")
         self._debt_seconds = self._debt_time = 0.0
+        self._forget_times: dict[str, float] = {}
 
     def take_snapshot(self, snapshot: Snapshot, start_time: float) -> None:
         """Takes the use that a detection found, unless it has been read since that began."""
@@ -54,12 +55,16 @@ class UseTracker:
         self._is_awake.set()
 
     def forget(self, accelerator_ids: Collection[str]) -> None:
-        """For accelerators whose containers are gone, so that they show as idle at once."""
+        """For accelerators whose containers or jobs are gone, so that they show as idle at once."""
+        self._forget_times |= dict.fromkeys(accelerator_ids, time.monotonic())
+        self._drop_holders(accelerator_ids)
+        self._publish()
+
+    def _drop_holders(self, accelerator_ids: Collection[str]) -> None:
         for use in self.usage.accelerators:
             if use.accelerator_id in accelerator_ids and use.holders:
                 del use.holders[:]
                 self.expect_change()
-        self._publish()
 
     async def make_fresh(self) -> None:
         """A slow reading misses a program that opens a device meanwhile, so another follows it."""
@@ -125,3 +130,5 @@ class UseTracker:
         self.unread_ids = (self.unread_ids | idle) - told
         self.usage = Usage(accelerators=[*use.usage.accelerators, *kept])
         self.allocation_ids, self._start_time, self._read_time = use.allocation_ids, start_time, read_time
+        # A reading that was under way would bring the forgotten processes back.
+        self._drop_holders([name for name, moment in self._forget_times.items() if moment > start_time])

@@ -47,6 +47,8 @@ class Deployer:
         """Holds the project lock for a deploy. A removal of the project cancels the caller."""
         project, user_name, task = part.project.name, part.requester.user.name, asyncio.current_task()
         assert task
+        if hold := self._host.allocator.checkpoint.executions.get(project):
+            raise errors.AlreadyExistsError(f"The name {project} is taken by {hold.job_id}. Choose another.")
         if self._deploys[project]:
             progress.send(Progress(note=f"Waiting for another deploy of {project}."))
         self._deploys[project][task] = user_name
@@ -71,17 +73,15 @@ class Deployer:
             progress.send(Progress(note=f"The image {image} will be pulled."))
         self._tell(await self._plan(part, observed), part.project.name, progress)
 
+    async def prepare(self, part: Part, progress: ProgressStream[Progress]) -> None:
+        """Pulls the images, and raises what a deploy would refuse. It changes no container."""
+        await self._plan(part, await self._observe_after_pulls(part, progress))
+
     async def deploy(
         self, part: Part, progress: ProgressStream[Progress], before_start: BeforeStart | None = None
     ) -> None:
         name, allocator = part.project.name, self._host.allocator
-        observed = await self._observe(part)
-        if None in observed.images.values():
-            # What can be refused now is not left until after a long pull.
-            await self._plan(part, observed)
-            images = await self._pull(part, observed, progress)
-            await self._tracker.refresh(name)
-            observed = await self._observe(part, images)
+        observed = await self._observe_after_pulls(part, progress)
         async with self._choosing:
             planned = await self._plan(part, observed)
             await allocator.hold(
@@ -122,7 +122,8 @@ class Deployer:
             containers = self._tracker.containers(project)
             await rollout.stop_in_order(self._runtime, containers)
             for container in containers:
-                await self._runtime.remove(container.id, volumes=with_volumes or bool(container.record.run))
+                is_one_off = bool(container.record.run or container.record.execution)
+                await self._runtime.remove(container.id, volumes=with_volumes or is_one_off)
                 for volume in container.record.inherited if with_volumes else ():
                     with contextlib.suppress(EngineRefusalError):
                         await resources.delete(host, resources.VOLUME, volume)
@@ -165,6 +166,16 @@ class Deployer:
         if any(service.gpus for service in part.project.services):
             await self._host.allocator.prepare_to_choose()
         return plan.make(self._host, part, observed)
+
+    async def _observe_after_pulls(self, part: Part, progress: ProgressStream[Progress]) -> Observed:
+        observed = await self._observe(part)
+        if None not in observed.images.values():
+            return observed
+        # What can be refused now is not left until after a long pull.
+        await self._plan(part, observed)
+        images = await self._pull(part, observed, progress)
+        await self._tracker.refresh(part.project.name)
+        return await self._observe(part, images)
 
     async def _observe(self, part: Part, images: dict[str, Image | None] | None = None) -> Observed:
         engine, project = self._host.engine, part.project

@@ -67,6 +67,11 @@ async def commit_or_rollback(
     file, failures = _file(host, project), list[str]()
     # If it is damaged, the containers stay as they are.
     if journal := file.load_or_set_aside():
+        # An execution's program starts at most once, so that cannot be undone.
+        journal.succeeded |= any(
+            container.record.execution and container.id not in journal.before and container.state != "created"
+            for container in containers
+        )
         if journal.succeeded:
             await _commit(runtime, journal, containers, failures)
         else:

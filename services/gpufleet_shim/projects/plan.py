@@ -43,6 +43,8 @@ class Part:
     # As in `Record`.
     run: str = ""
     request_id: str = ""
+    # As in `Record`.
+    execution: str = ""
 
     @property
     def user(self) -> User | None:
@@ -255,6 +257,7 @@ class _Planner:
             digests=self._digests(spec),
             depth=self._depth(service),
             run=self._part.run,
+            execution=self._part.execution,
         )
         asked = spec.variables
         access = spec.grant(self._host, self._observed.info, image, own)

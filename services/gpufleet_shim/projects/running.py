@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
+from typing import Protocol
 
 from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.container_pb2 import LogChunk
@@ -50,7 +51,8 @@ def part_of(host: Host, request: RunContainerRequest) -> Part:
     if not request.detach:
         if Spec(service).has_restart_policy:
             raise InvalidArgumentError("A container with a restart policy must be run detached.")
-        engine_config.remove_on_exit(service)
+        # An execution's container must outlast a shim that is away, as it has the exit status.
+        engine_config.remove_on_exit(service, is_wanted=not request.execution_id)
     planned_ids = frozenset(request.planned_accelerator_ids)
     return Part(
         project,
@@ -60,7 +62,24 @@ def part_of(host: Host, request: RunContainerRequest) -> Part:
         planned_ids,
         run=digest,
         request_id=request.request_id,
+        execution="" if request.detach else request.execution_id,
     )
+
+
+class Keeper(Protocol):
+    """Keeps an attached run as an execution. That removes the container, and gives its accelerators back."""
+
+    def starting(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Surrounds the project lock in which the container may start."""
+
+    async def before_start(self, container_id: str) -> None:
+        """Is called in that block, if there is a new container."""
+
+    def knows(self, execution_id: str) -> bool:
+        """Whether it has started, or was told not to."""
+
+    async def exit_code(self, execution_id: str) -> int | None:
+        """Waits until it has been reported as ended. None if its status is unknown."""
 
 
 class Run:
@@ -74,9 +93,11 @@ class Run:
         deployer: Deployer,
         part: Part,
         progress: ProgressStream[Progress],
+        keeper: Keeper,
     ) -> None:
         self._host, self._runtime, self._tracker, self._deployer = host, runtime, tracker, deployer
-        self._part, self._progress = part, progress
+        self._part, self._progress, self._keeper = part, progress, keeper
+        self._execution = part.execution
         self._project, [service] = part.project.name, part.project.services
         self._name = engine_config.container_name(part.project, service, service.replicas[0])
         self._has_tty = Spec(service).has_tty
@@ -93,19 +114,23 @@ class Run:
 
     async def attached(self) -> None:
         async with self._streams:
-            async with self._deployer.lock(self._part, self._progress):
+            async with self._keeper.starting(), self._deployer.lock(self._part, self._progress):
                 if earlier := self._earlier():
+                    self._execution = earlier.record.execution
                     await self._attach_late(earlier)
                 elif not self._has_run():
                     await self._start()
             hold = self._host.allocator.checkpoint.projects.get(self._project)
-            exit_code = await self._follow() if self._end else self._recalled_exit_code()
+            exit_code = await self._follow() if self._end else await self._recalled_exit_code()
             if hold and hold.is_due:
                 self._progress.send(Progress(note=f"{self._name} was stopped, as your longest hold ended."))
         # Whoever hears of the exit finds the accelerators idle.
-        async with self._tracker.lock(self._project):
-            if self._part.project.networks:
-                await resources.remove(self._host, self._project, resources.NETWORK)
+        if self._execution:
+            await self._keeper.exit_code(self._execution)
+        else:
+            async with self._tracker.lock(self._project):
+                if self._part.project.networks:
+                    await resources.remove(self._host, self._project, resources.NETWORK)
         self._progress.send(Progress(exit_code=exit_code))
 
     def _earlier(self) -> ManagedContainer | None:
@@ -134,6 +159,8 @@ class Run:
         attaching = self._runtime.attach(container, has_tty=self._has_tty)
         self._output = await self._streams.enter_async_context(attaching)
         await self._await_end(container)
+        if self._execution:
+            await self._keeper.before_start(container)
         self._write_receipt("")
 
     async def _attach_late(self, container: ManagedContainer) -> None:
@@ -189,14 +216,19 @@ class Run:
         for receipt in self._receipt.parent.glob("*"):
             if _age(receipt) > _RECEIPT_SECONDS:
                 receipt.unlink()
-        return self._receipt.exists()
+        return self._receipt.exists() or self._keeper.knows(self._execution)
 
     def _write_receipt(self, exit_code: str) -> None:
         state_files.make_folder(self._receipt.parent)
         with contextlib.suppress(OSError):
             self._receipt.write_text(exit_code)
 
-    def _recalled_exit_code(self) -> int:
+    async def _recalled_exit_code(self) -> int:
+        if (exit_code := await self._keeper.exit_code(self._execution)) is not None:
+            self._progress.send(
+                Progress(note=f"{self._name} has run already. `gpufleet logs` has its output.")
+            )
+            return exit_code
         with contextlib.suppress(OSError, ValueError):
             exit_code = int(self._receipt.read_text())
             self._progress.send(Progress(note=f"{self._name} has run already, and its output is gone."))

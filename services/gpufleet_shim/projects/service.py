@@ -26,28 +26,28 @@ _BROKEN_OFF = "It was broken off: the project was removed, or the shim is stoppi
 
 
 class ProjectService:
-    """Serves the methods of `WorkloadService` that deploy, run, remove and read projects."""
+    """Serves the methods of `WorkloadService` that deploy and read projects, and runs and removes them."""
 
     def __init__(self, allocator: Allocator, settings: Settings, shim_id: str) -> None:
-        self._host, self._tasks = Host(allocator, settings, shim_id), BackgroundTasks("shim")
-        self._runtime = DockerRuntime(self._host)
-        self.tracker = Tracker(self._host, self._runtime, self._tasks)
-        self._deployer = Deployer(self._host, self._runtime, self.tracker)
-        if self._host.engine_url:
+        self.host, self._tasks = Host(allocator, settings, shim_id), BackgroundTasks("shim")
+        self.runtime = DockerRuntime(self.host)
+        self.tracker = Tracker(self.host, self.runtime, self._tasks)
+        self.deployer = Deployer(self.host, self.runtime, self.tracker)
+        if self.host.engine_url:
             allocator.expect_foreign()
 
     async def keep_in_step(self) -> None:
         """Runs until it is cancelled, and then undoes the deploys that are under way."""
-        allocator = self._host.allocator
+        allocator = self.host.allocator
         expiring = expiry.keep_ending(
-            lambda: allocator.checkpoint.projects, self._deployer.expire, allocator.changed
+            lambda: allocator.checkpoint.projects, self.deployer.expire, allocator.changed
         )
         try:
             async with (
-                lifecycle.in_background(restarting.keep_restarting(self._runtime, self.tracker)),
+                lifecycle.in_background(restarting.keep_restarting(self.runtime, self.tracker)),
                 lifecycle.in_background(expiring),
             ):
-                await (self.tracker.keep_in_step() if self._host.engine_url else asyncio.Event().wait())
+                await (self.tracker.keep_in_step() if self.host.engine_url else asyncio.Event().wait())
         finally:
             await self._tasks.cancel_all()
 
@@ -62,29 +62,29 @@ class ProjectService:
         )
 
         async def apply(progress: ProgressStream[Progress]) -> None:
-            async with self._deployer.lock(part, progress, is_preview=request.validate_only):
-                await (self._deployer.preview if request.validate_only else self._deployer.deploy)(
+            async with self.deployer.lock(part, progress, is_preview=request.validate_only):
+                await (self.deployer.preview if request.validate_only else self.deployer.deploy)(
                     part, progress
                 )
 
         async for progress in self._tasks.stream(apply, _BROKEN_OFF):
             yield api.ApplyProjectResponse(progress=progress)
 
-    async def RunContainer(self, request: api.RunContainerRequest) -> AsyncIterator[api.RunContainerResponse]:
-        part = running.part_of(self._host, request)
+    async def run(
+        self, request: api.RunContainerRequest, keeper: running.Keeper
+    ) -> AsyncIterator[api.RunContainerResponse]:
+        part = running.part_of(self.host, request)
 
         async def run(progress: ProgressStream[Progress]) -> None:
-            one = running.Run(self._host, self._runtime, self.tracker, self._deployer, part, progress)
+            one = running.Run(self.host, self.runtime, self.tracker, self.deployer, part, progress, keeper)
             await (one.detached() if request.detach else one.attached())
 
         async for progress in self._tasks.stream(run, _BROKEN_OFF):
             yield api.RunContainerResponse(progress=progress)
 
-    async def RemoveProject(
-        self, request: api.RemoveProjectRequest
-    ) -> AsyncIterator[api.RemoveProjectResponse]:
+    async def remove(self, request: api.RemoveProjectRequest) -> AsyncIterator[api.RemoveProjectResponse]:
         engine_config.check_name(request.project)
-        remove = functools.partial(self._deployer.remove, request.project, request.volumes, request.requester)
+        remove = functools.partial(self.deployer.remove, request.project, request.volumes, request.requester)
         async for progress in self._tasks.stream(remove, _BROKEN_OFF):
             yield api.RemoveProjectResponse(progress=progress)
 
@@ -96,7 +96,7 @@ class ProjectService:
     async def GetImageRequirements(
         self, request: api.GetImageRequirementsRequest
     ) -> api.GetImageRequirementsResponse:
-        return await requirements.of_image(self._host, request)
+        return await requirements.of_image(self.host, request)
 
     async def StreamLogs(self, request: api.StreamLogsRequest) -> AsyncIterator[api.StreamLogsResponse]:
         await self.tracker.refresh()
@@ -111,5 +111,5 @@ class ProjectService:
             if not request.services or container.record.service in request.services
         ]
         tail = request.tail if request.HasField("tail") else None
-        async for chunk in output.of(self._runtime, chosen, request.follow, tail):
+        async for chunk in output.of(self.runtime, chosen, request.follow, tail):
             yield api.StreamLogsResponse(log=chunk)

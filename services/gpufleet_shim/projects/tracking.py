@@ -55,6 +55,11 @@ class Tracker:
         # By project, who has asked for the change that is under way.
         self._requesters: dict[str, Requester | None] = {}
 
+    @property
+    def is_down(self) -> bool:
+        """The runtime did not answer the last survey. There is another when it may be back."""
+        return self._outage is not None
+
     def containers(self, project: str | None = None) -> list[ManagedContainer]:
         return [
             container for container in self._survey.containers if project in (None, container.record.project)
@@ -217,9 +222,11 @@ class Tracker:
         by_project = defaultdict[str, list[ManagedContainer]](list, {name: [] for name in allocator.projects})
         for container in self.containers():
             by_project[container.record.project] += [container] if container.holds_gpus else []
-        changing = self._journaled_projects() | (self._locks.keys() - {locked})
+        changing = self._journaled_projects() | (self._locks.keys() - {locked}) | allocator.pinned.keys()
         await self._stops.update(self.containers(), changing)
         for project, holding in by_project.items():
+            if project in allocator.checkpoint.executions:
+                continue
             wanted = {gpu.id: gpu for container in holding for gpu in container.record.accelerators(present)}
             held = {gpu.id: gpu for gpu in allocator.held_by(project)}
             if project in changing:

@@ -45,6 +45,8 @@ class Record:
     account: str = ""
     # The paths of the host that it mounts, and the folders that they had to be beneath.
     host_paths: Settings = field(default_factory=dict)
+    # The id of the execution that removes it, once that has its exit status and its output.
+    execution: str = ""
 
     @property
     def maker(self) -> Maker:
@@ -83,9 +85,11 @@ class ManagedContainer:
     image_id: str
     created: str
     started: str
+    finished: str
     state: str
     is_running: bool
     exit_code: int
+    is_oom_killed: bool
     # Named, anonymous or bound.
     has_volumes: bool
     # Why its last start failed.

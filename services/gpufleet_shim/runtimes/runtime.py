@@ -1,19 +1,25 @@
-"""The protocol through which the shim starts, watches, reads and stops work, whatever runs it."""
+"""The protocol through which the shim starts, watches, reads and stops containers, whatever runs them.
+
+A job needs less, and may be a plain process. Its protocol is `jobs.runner.Runner`, whose implementation for
+containers builds on this one.
+"""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from typing import Literal, Protocol
 
 from gpufleet_shim.runtimes.containers import ManagedContainer, Record, Settings, Survey
 
 # Whether it went to standard error, and the bytes.
 Output = tuple[bool, bytes]
+# `next-exit` is for a container that is yet to start.
+Until = Literal["removed", "not-running", "next-exit"]
 
 
 class Runtime(Protocol):
-    """Controls work that exists, by its id. Each runtime has its own way to describe and create work.
+    """Controls containers that exist, by id. Each runtime has its own way to describe and create them.
 
-    The work outlives the shim, which recovers it with a survey. A method raises `EngineDownError` if the
+    They outlive the shim, which recovers them with a survey. A method raises `EngineDownError` if the
     runtime does not answer, and `EngineRefusalError` if it refuses.
     """
 
@@ -49,10 +55,18 @@ class Runtime(Protocol):
     ) -> AbstractAsyncContextManager[AsyncIterator[Output]]:
         """Gives all that it prints after the block is entered. It is held up while that is unread."""
 
-    def expect_exit(self, container_id: str) -> AbstractAsyncContextManager[Callable[[], Awaitable[int]]]:
-        """Gives a function that waits until the container is removed, and returns its exit status."""
+    def expect_exit(
+        self, container_id: str, until: Until = "removed"
+    ) -> AbstractAsyncContextManager[Callable[[], Awaitable[int]]]:
+        """Gives a function that waits for that, and returns the container's exit status."""
 
     def logs(
-        self, container_id: str, *, has_tty: bool, follow: bool = False, tail: int | None = None
+        self,
+        container_id: str,
+        *,
+        has_tty: bool,
+        follow: bool = False,
+        tail: int | None = None,
+        since: float = 0,
     ) -> AsyncIterator[Output]:
-        """Yields what it has printed, or the last `tail` lines of that."""
+        """Yields what it has printed, or only the last `tail` lines, or what came `since` a time."""

@@ -123,9 +123,9 @@ def has_restart_policy(host_config: Json) -> bool:
     return (host_config.get("RestartPolicy") or {}).get("Name") not in (None, "", "no")
 
 
-def remove_on_exit(service: Service) -> None:
+def remove_on_exit(service: Service, *, is_wanted: bool) -> None:
     """Has the engine remove the service's containers, which it does even if the shim is gone by then."""
-    service.engine_config.update({"HostConfig": config_of(service)["HostConfig"] | {"AutoRemove": True}})
+    service.engine_config.update({"HostConfig": config_of(service)["HostConfig"] | {"AutoRemove": is_wanted}})
 
 
 def plain(value: Any) -> Any:

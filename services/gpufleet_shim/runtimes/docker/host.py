@@ -43,6 +43,13 @@ class Host:
             )
         return Engine(self.engine_url)
 
+    @property
+    def has_docker(self) -> bool:
+        """Whether an engine that does not answer can be expected back."""
+        if self.engine_url != _USUAL_SOCKET:
+            return bool(self.engine_url)
+        return Path(_USUAL_SOCKET.removeprefix("unix://")).exists() or self.machine().has_tool("docker")
+
     def files(self) -> Files:
         return Files(self._root)
 

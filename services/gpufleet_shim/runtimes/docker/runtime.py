@@ -12,7 +12,7 @@ from gpufleet_shim.runtimes.docker import inspecting
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.spec import EngineInfo
 from gpufleet_shim.runtimes.docker.watching import Watcher
-from gpufleet_shim.runtimes.runtime import Output
+from gpufleet_shim.runtimes.runtime import Output, Until
 
 
 class DockerRuntime:
@@ -69,9 +69,11 @@ class DockerRuntime:
             yield engine.output(response, has_tty)
 
     @contextlib.asynccontextmanager
-    async def expect_exit(self, container_id: str) -> AsyncIterator[Callable[[], Awaitable[int]]]:
+    async def expect_exit(
+        self, container_id: str, until: Until = "removed"
+    ) -> AsyncIterator[Callable[[], Awaitable[int]]]:
         path = f"/containers/{container_id}/wait"
-        async with self._host.engine.open("POST", path, condition="removed") as response:
+        async with self._host.engine.open("POST", path, condition=until) as response:
 
             async def exit_code() -> int:
                 with transport.failures_explained(self._host.engine.url):
@@ -80,6 +82,12 @@ class DockerRuntime:
             yield exit_code
 
     def logs(
-        self, container_id: str, *, has_tty: bool, follow: bool = False, tail: int | None = None
+        self,
+        container_id: str,
+        *,
+        has_tty: bool,
+        follow: bool = False,
+        tail: int | None = None,
+        since: float = 0,
     ) -> AsyncIterator[Output]:
-        return self._host.engine.logs(container_id, has_tty=has_tty, follow=follow, tail=tail)
+        return self._host.engine.logs(container_id, has_tty=has_tty, follow=follow, tail=tail, since=since)

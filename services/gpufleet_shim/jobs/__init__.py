@@ -1,0 +1,1 @@
+"""Runs jobs: supervises their executions, and keeps their records and logs."""

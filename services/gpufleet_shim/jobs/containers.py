@@ -1,0 +1,272 @@
+"""Implements `Runner` for a container, which it deploys as a project of its own."""
+
+import asyncio
+import contextlib
+import datetime
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from pathlib import Path
+from typing import TypeVar
+
+from gpufleet.common.v1 import execution_pb2 as pb
+from gpufleet.common.v1.allocation_pb2 import GpuRequest
+from gpufleet.common.v1.project_pb2 import PULL_POLICY_ALWAYS, PULL_POLICY_MISSING, Progress, Project
+from gpufleet.shim.v1.execution_service_pb2 import StartExecutionRequest
+from gpufleet_docker.errors import EngineDownError, EngineRefusalError
+from gpufleet_rpc.errors import AlreadyExistsError, GpufleetError, InvalidArgumentError
+from gpufleet_rpc.progress import ProgressStream
+from gpufleet_shim.devices import expiry
+from gpufleet_shim.jobs import container_logs, requests
+from gpufleet_shim.jobs.records import Record
+from gpufleet_shim.jobs.runner import BusyError, Exit
+from gpufleet_shim.projects.plan import Part
+from gpufleet_shim.projects.service import ProjectService
+from gpufleet_shim.runtimes.containers import ManagedContainer
+from gpufleet_shim.runtimes.docker import engine_config, job_settings, pulling, resources
+from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.spec import Spec
+from gpufleet_shim.runtimes.runtime import Output, Runtime
+
+_RETRY_SECONDS = 1.0
+
+_Result = TypeVar("_Result")
+
+
+class ContainerRunner:
+    """Runs one execution's container, or follows that of a `run`. `Runner` says what each method does."""
+
+    def __init__(self, projects: ProjectService, folder: Path) -> None:
+        self._host, self._runtime, self._tracker = projects.host, projects.runtime, projects.tracker
+        self._deployer, self._folder = projects.deployer, folder
+        self._streams = contextlib.AsyncExitStack()
+        # While this shim has been attached since before the start: its output, and its exit status.
+        self._attached: tuple[AsyncIterator[Output], Callable[[], Awaitable[int]]] | None = None
+        self._may_have_started = self._was_cut_off = False
+        # Set if Docker could not run its program.
+        self._failure: Exit | None = None
+
+    async def prepare(
+        self, record: Record, request: StartExecutionRequest, tell: Callable[[str], None]
+    ) -> None:
+        part = self._part(record, request)
+        with self._refusals_sorted(record):
+            is_local = await pulling.local_image(self._host.engine, part.project.services[0])
+            if not is_local:
+                tell(f"It is pulling the image {record.image}.")
+            if request.prepare_only or not is_local:
+                async with self._own_project(part):
+                    await self._deployer.prepare(part, _unheard())
+
+    async def start(self, record: Record, request: StartExecutionRequest) -> None:
+        part = self._part(record, request)
+        [service] = part.project.services
+        if service.pull_policy == PULL_POLICY_ALWAYS:
+            service.pull_policy = PULL_POLICY_MISSING
+
+        async def attach(container_id: str) -> None:
+            await self.attach(container_id, has_tty=Spec(service).has_tty)
+
+        with self._refusals_sorted(record):
+            try:
+                async with self._own_project(part):
+                    await self._deployer.deploy(part, _unheard(), attach)
+            except GpufleetError as error:
+                if exit_code := job_settings.exit_code_of(str(error)):
+                    verb = "found" if exit_code == job_settings.NOT_FOUND else "run"
+                    self._failure = Exit(
+                        exit_code, message=f"Its command cannot be {verb} in {record.image}."
+                    )
+                elif not (
+                    self._may_have_started and (isinstance(error, EngineDownError) or self._find(record))
+                ):
+                    raise
+
+    async def attach(self, container_id: str, *, has_tty: bool) -> None:
+        """Call it before the start, so that nothing is missed of a container that exits at once."""
+        enter = self._streams.enter_async_context
+        output = await enter(self._runtime.attach(container_id, has_tty=has_tty))
+        self._attached = output, await enter(self._runtime.expect_exit(container_id, "next-exit"))
+        self._may_have_started = True
+
+    async def start_time(self, record: Record) -> float | None:
+        async def settle() -> None:
+            # The lock ends a deploy that was broken off, and removes a container that never started.
+            async with self._tracker.lock(record.project):
+                pass
+
+        if self._failure:
+            return record.launch_time
+        if not ((container := self._find(record)) and container.state != "created"):
+            await self._insist(settle)
+        container = self._find(record)
+        return (_seconds(container.started) or record.launch_time) if container else None
+
+    async def wait(self, record: Record) -> Exit:
+        return self._failure or await self._insist(lambda: self._follow(record))
+
+    async def stop(self, record: Record) -> None:
+        # With the grace period that `down` and the end of a hold give, the container gets one signal in all.
+        grace = expiry.GRACE_SECONDS if record.is_run and record.ending == pb.ENDING_TIMED_OUT else None
+
+        async def stop() -> None:
+            if not self._find(record):
+                await self._tracker.refresh()
+            if container := self._find(record):
+                await self._runtime.stop(container.id, grace)
+
+        await self._insist(stop)
+
+    @contextlib.asynccontextmanager
+    async def cleared(self, record: Record) -> AsyncIterator[None]:
+        """What cannot be removed now is left to `keep_sweeping`."""
+        await self.close()
+        project, pinned = record.project, self._host.allocator.pinned
+        with contextlib.suppress(GpufleetError):
+            async with contextlib.AsyncExitStack() as locked:
+                with contextlib.suppress(GpufleetError):
+                    if record.launch_time:
+                        await locked.enter_async_context(self._tracker.lock(project))
+                        await _remove(self._host, self._runtime, self._tracker.containers(project), record.id)
+                # A deploy has replaced the container of a `run`, and the hold is now that of its own.
+                is_replaced = any(
+                    other.record.execution != record.id for other in self._tracker.containers(project)
+                )
+                if is_replaced and pinned.get(project) == record.id:
+                    del pinned[project]
+                yield
+
+    async def close(self) -> None:
+        self._attached = None
+        await self._streams.aclose()
+
+    def _part(self, record: Record, request: StartExecutionRequest) -> Part:
+        project = Project()
+        project.CopyFrom(request.spec.container)
+        if len(project.services) != 1 or len(project.services[0].replicas) > 1:
+            raise InvalidArgumentError("A job has one service with one replica.")
+        [service] = project.services
+        project.name, service.name, service.container_name = record.id, "job", record.id
+        service.replicas[:] = [1]
+        del service.gpus[:]
+        if record.accelerator_ids:
+            service.gpus.add(request=GpuRequest(accelerator_ids=record.accelerator_ids))
+        engine_config.check(project, request.requester.user)
+        if Spec(service).has_restart_policy:
+            raise InvalidArgumentError("A job's container has no restart policy.")
+        job_settings.apply(
+            service, requests.variables(record, request), record.grace, *requests.limits(request)
+        )
+        planned_ids = frozenset(record.accelerator_ids)
+        return Part(project, request.owner, request.requester, 0, planned_ids, execution=record.id)
+
+    @contextlib.asynccontextmanager
+    async def _own_project(self, part: Part) -> AsyncIterator[None]:
+        async with self._tracker.lock(part.project.name):
+            if self._tracker.containers(part.project.name):
+                raise AlreadyExistsError(f"The host has a project named {part.project.name}.")
+            yield
+
+    @contextlib.contextmanager
+    def _refusals_sorted(self, record: Record) -> Iterator[None]:
+        """Turns the errors whose causes pass into `BusyError`."""
+        try:
+            yield
+        except EngineDownError as error:
+            raise BusyError(str(error)) if self._host.has_docker else error from None
+        except GpufleetError:
+            usable = [gpu for gpu in self._host.allocator.held_by(record.id) if gpu.allocatable]
+            if len(usable) < len(record.keys):
+                raise BusyError("One of its accelerators has become unhealthy.") from None
+            raise
+
+    def _find(self, record: Record) -> ManagedContainer | None:
+        containers = self._tracker.containers()
+        return next((container for container in containers if container.record.execution == record.id), None)
+
+    async def _insist(self, work: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Tries again whenever Docker may be back."""
+        while True:
+            try:
+                return await work()
+            except EngineDownError:
+                self._was_cut_off = True
+            await asyncio.sleep(_RETRY_SECONDS)
+            while self._tracker.is_down:
+                await self._tracker.refreshed.wait()
+
+    async def _follow(self, record: Record) -> Exit:
+        try:
+            if not self._attached:
+                await self._tracker.refresh()
+            container = self._find(record)
+            exit_code = await self._copy_output(container)
+        finally:
+            await self.close()
+        last = container and await self._runtime.inspect(container.id, container.record)
+        if exit_code is None:
+            return Exit(None, message="Its container is gone.")
+        if last and last.is_running:
+            raise EngineDownError("Docker broke off.")
+        return Exit(
+            exit_code,
+            _seconds(last.finished) if last else None,
+            pb.ENDING_OUT_OF_MEMORY if exit_code and last and last.is_oom_killed else pb.ENDING_EXITED,
+            loss="Docker stopped while it ran." if self._was_cut_off else "",
+        )
+
+    async def _copy_output(self, container: ManagedContainer | None) -> int | None:
+        """Returns its exit status, or None if it has been removed unseen."""
+        if self._attached:
+            output, exit_code = self._attached
+        elif container:
+            try:
+                expecting = self._runtime.expect_exit(container.id, "not-running")
+                exit_code = await self._streams.enter_async_context(expecting)
+            except EngineRefusalError:
+                return None
+            output = container_logs.rest_of(self._runtime, container, self._folder)
+        else:
+            return None
+        await container_logs.write(output, self._folder)
+        return await exit_code()
+
+
+async def keep_sweeping(projects: ProjectService, is_supervised: Callable[[str], bool]) -> None:
+    """Removes the containers that executions have left, as when the shim or Docker died at their end."""
+    tracker = projects.tracker
+    while True:
+        await tracker.refreshed.wait()
+        for container in tracker.containers():
+            project, execution_id = container.record.project, container.record.execution
+            is_left = execution_id and not (container.is_running or is_supervised(execution_id))
+            if is_left and not tracker.is_locked(project):
+                try:
+                    async with tracker.lock(project):
+                        await _remove(
+                            projects.host, projects.runtime, tracker.containers(project), execution_id
+                        )
+                except GpufleetError:
+                    break
+
+
+async def _remove(
+    host: Host, runtime: Runtime, containers: list[ManagedContainer], execution_id: str
+) -> None:
+    """Call it with the project lock."""
+    for container in containers:
+        if container.record.execution == execution_id:
+            await runtime.remove(container.id, volumes=True)
+            if set(container.networks).difference(engine_config.BUILT_IN_NETWORKS):
+                await resources.remove(host, container.record.project, resources.NETWORK)
+
+
+def _unheard() -> ProgressStream[Progress]:
+    progress = ProgressStream[Progress]()
+    progress.hang_up()
+    return progress
+
+
+def _seconds(docker_time: str) -> float | None:
+    """Docker gives the year 1 for what has not happened."""
+    with contextlib.suppress(ValueError):
+        return max(datetime.datetime.fromisoformat(docker_time).timestamp(), 0) or None
+    return None

@@ -1,0 +1,105 @@
+"""Implements `Runner` for a plain process. Only a shim that runs such jobs imports it."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from gpufleet.common.v1 import execution_pb2 as pb
+from gpufleet.shim.v1.execution_service_pb2 import StartExecutionRequest
+from gpufleet_accelerators.files import Files
+from gpufleet_rpc.errors import quoted
+from gpufleet_shim.devices import variables
+from gpufleet_shim.devices.allocator import Allocator
+from gpufleet_shim.jobs import requests
+from gpufleet_shim.jobs.records import Record
+from gpufleet_shim.jobs.runner import Exit
+from gpufleet_shim.runtimes.process.runtime import Launch, NotStartedError, Outcome, ProcessRuntime
+
+_ENDINGS = {
+    Outcome.STOPPED: pb.ENDING_STOPPED,
+    Outcome.TIMED_OUT: pb.ENDING_TIMED_OUT,
+    Outcome.OUT_OF_MEMORY: pb.ENDING_OUT_OF_MEMORY,
+}
+_POLL_SECONDS = 0.05
+
+
+class ProcessRunner:
+    """Runs one execution's program under the process runtime. `Runner` says what each method does."""
+
+    def __init__(self, runtime: ProcessRuntime, allocator: Allocator, root: Path, folder: Path) -> None:
+        self._runtime, self._allocator, self._root, self._folder = runtime, allocator, root, folder
+        self._start_time: float | None = None
+
+    async def prepare(
+        self, record: Record, request: StartExecutionRequest, _tell: Callable[[str], None]
+    ) -> None:
+        with _naming_the_folder(request):
+            await self._runtime.check(self._launch(record, request))
+
+    async def start(self, record: Record, request: StartExecutionRequest) -> None:
+        with _naming_the_folder(request):
+            self._start_time = await self._runtime.start(self._folder, self._launch(record, request))
+
+    async def start_time(self, record: Record) -> float | None:
+        if self._start_time:
+            return self._start_time
+        # An earlier shim's supervisor may be in the middle of the start.
+        ending = asyncio.create_task(self._runtime.wait(self._folder))
+        try:
+            while not (start_time := self._runtime.start_time(self._folder)):
+                if ending.done():
+                    return record.launch_time if ending.result().outcome is Outcome.LOST else None
+                await asyncio.wait([ending], timeout=_POLL_SECONDS)
+            return start_time
+        finally:
+            ending.cancel()
+            await asyncio.wait([ending])
+
+    async def wait(self, _record: Record) -> Exit:
+        result = await self._runtime.wait(self._folder)
+        ending = _ENDINGS.get(result.outcome, pb.ENDING_EXITED)
+        return Exit(result.exit_code, result.end_time, ending, message=result.message)
+
+    async def stop(self, _record: Record) -> None:
+        await self._runtime.stop(self._folder)
+
+    def cleared(self, _record: Record) -> contextlib.AbstractAsyncContextManager[None]:
+        return contextlib.nullcontext()
+
+    async def close(self) -> None:
+        pass
+
+    def _launch(self, record: Record, request: StartExecutionRequest) -> Launch:
+        process, user, files = request.spec.process, request.requester.user, Files(self._root)
+        present, own = self._allocator.accelerators, self._allocator.held_by(record.id)
+        # A MIG slice is reached through its card's node.
+        reached = {name for accelerator in own for name in (accelerator.id, accelerator.parent_id)}
+        allowed, forbidden = list[str](), list[str]()
+        for accelerator in present:
+            is_open = accelerator.id in reached or (accelerator.integrated and not accelerator.allocatable)
+            (allowed if is_open else forbidden).extend(map(files.locate, accelerator.device_nodes))
+        environment = {**process.environment, **requests.variables(record, request)}
+        cpus, memory_mib = requests.limits(request)
+        return Launch(
+            command=list(process.command),
+            directory=process.directory,
+            environment=variables.for_job(environment, own, present),
+            umask=process.umask if process.HasField("umask") else 0o022,
+            account=user.account or user.name or None,
+            cpus=cpus,
+            memory_mib=memory_mib,
+            time_limit_seconds=record.time_limit,
+            grace_seconds=record.grace,
+            allowed_devices=allowed,
+            forbidden_devices=forbidden,
+        )
+
+
+@contextlib.contextmanager
+def _naming_the_folder(request: StartExecutionRequest) -> Iterator[None]:
+    try:
+        yield
+    except NotStartedError as error:
+        named = f"job's folder {quoted(request.spec.process.directory)}"
+        raise NotStartedError(str(error).replace("job's folder", named)) from None

@@ -1,0 +1,133 @@
+"""Serves `ExecutionService`."""
+
+import contextlib
+import functools
+import time
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+from gpufleet.common.v1 import execution_pb2 as pb
+from gpufleet.common.v1.container_pb2 import LogChunk
+from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet.shim.v1 import execution_service_pb2 as api
+from gpufleet_accelerators.settings import Settings
+from gpufleet_offers import ownership
+from gpufleet_rpc import lifecycle
+from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, NotFoundError, UnavailableError
+from gpufleet_shim.devices.allocator import Allocator
+from gpufleet_shim.facts.monitor import Monitor
+from gpufleet_shim.jobs import containers, requests
+from gpufleet_shim.jobs.records import Record, RecordStore
+from gpufleet_shim.jobs.registry import Registry
+from gpufleet_shim.jobs.runner import BusyError, Runner
+from gpufleet_shim.projects.service import ProjectService
+from gpufleet_shim.runtimes import log_files
+
+if TYPE_CHECKING:
+    from gpufleet_shim.runtimes.process.runtime import ProcessRuntime
+
+MAX_UNENDED = 1000
+
+
+class ExecutionService:
+    """Takes executions on, stops them, and reads their logs."""
+
+    def __init__(
+        self, allocator: Allocator, monitor: Monitor, projects: ProjectService, settings: Settings
+    ) -> None:
+        store = RecordStore(settings.state_dir / "executions")
+        self.registry = Registry(allocator, monitor, store, self._runner_of)
+        self._allocator, self._projects, self._root = allocator, projects, settings.root
+        self._allows_processes = False
+
+    async def allow_processes(self, about: InstanceInfo) -> None:
+        """Finds out how this host can run plain processes, and adds that to what the shim says of itself."""
+        about.processes.CopyFrom(await self._process_runtime.support())
+        added = ["processes", *(["user_processes"] if about.processes.for_users else [])]
+        about.capabilities[:] = sorted([*about.capabilities, *added])
+        self._allows_processes = True
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            await stack.enter_async_context(self.registry.running())
+            if self._projects.host.engine_url:
+                sweeping = containers.keep_sweeping(self._projects, self.registry.is_supervised)
+                await stack.enter_async_context(lifecycle.in_background(sweeping))
+            yield
+
+    async def StartExecution(self, request: api.StartExecutionRequest) -> api.StartExecutionResponse:
+        requests.check_names(request.id, request.job_id, request.owner, request.requester.user.name)
+        if not (execution := self.registry.recall(request.id)):
+            record = requests.record_of(request)
+            refusal = self._refusal(record, request)
+            execution = self.registry.add(record)
+            self.registry.supervise(execution, execution.run(request, refusal))
+        if not request.prepare_only:
+            execution.go(request)
+        await execution.until(lambda: execution.shown or execution.is_over)
+        return api.StartExecutionResponse()
+
+    async def StopExecution(self, request: api.StopExecutionRequest) -> api.StopExecutionResponse:
+        requests.check_names(request.id, request.job_id)
+        if not (execution := self.registry.recall(request.id)):
+            execution = self.registry.add(Record(request.id, time.time(), job_id=request.job_id))
+            execution.stop(pb.ENDING_UNKNOWN, "The host has no record of it.")
+            self.registry.supervise(execution, execution.resume())
+        execution.stop(pb.ENDING_STOPPED)
+        await execution.try_to_save()
+        await execution.until(lambda: execution.shown or execution.is_over)
+        return api.StopExecutionResponse()
+
+    async def AcknowledgeExecutions(
+        self, request: api.AcknowledgeExecutionsRequest
+    ) -> api.AcknowledgeExecutionsResponse:
+        for execution_id in request.ids:
+            await self.registry.acknowledge(execution_id)
+        return api.AcknowledgeExecutionsResponse()
+
+    async def StreamExecutionLog(
+        self, request: api.StreamExecutionLogRequest
+    ) -> AsyncIterator[api.StreamExecutionLogResponse]:
+        requests.check_names(request.id)
+        record = self.registry.record(request.id)
+        if not record or record.ending == pb.ENDING_UNKNOWN:
+            raise NotFoundError(f"This host has no log of {request.id}, or no longer keeps it.")
+        ownership.check(record.job_id or record.project, [record.maker], request.requester.user.name)
+        execution = self.registry.get(request.id) if request.follow else None
+        pieces = log_files.read_log(
+            self.registry.store.folder(request.id),
+            offset=request.offset,
+            tail=request.tail if request.HasField("tail") else None,
+            follow_until=execution.over if execution else None,
+        )
+        async for stderr, data, offset in pieces:
+            yield api.StreamExecutionLogResponse(log=LogChunk(stderr=stderr, data=data), offset=offset)
+        if execution and not execution.has_ended:
+            raise UnavailableError("The shim is stopping.")
+
+    def _refusal(self, record: Record, request: api.StartExecutionRequest) -> GpufleetError | None:
+        try:
+            requests.check(record, request)
+        except GpufleetError as error:
+            return error
+        if not (record.image or self._allows_processes):
+            return FailedPreconditionError("The host runs no plain processes. Its shim needs `--processes`.")
+        if len(self.registry.unended) >= MAX_UNENDED:
+            return BusyError(f"The host has {MAX_UNENDED} jobs already.")
+        return None
+
+    def _runner_of(self, record: Record) -> Runner:
+        folder = self.registry.store.folder(record.id)
+        # Without a launch, a container's runner does nothing, and spares this shim the other's imports.
+        if record.image or not (self._allows_processes or (record.launch_time and not record.has_ended)):
+            return containers.ContainerRunner(self._projects, folder)
+        from gpufleet_shim.jobs.processes import ProcessRunner
+
+        return ProcessRunner(self._process_runtime, self._allocator, self._root, folder)
+
+    @functools.cached_property
+    def _process_runtime(self) -> "ProcessRuntime":
+        from gpufleet_shim.runtimes.process.runtime import ProcessRuntime
+
+        return ProcessRuntime()
