@@ -1,21 +1,22 @@
-"""Lists and watches objects through the Kubernetes API. Every request is a GET.
+"""Lists, watches and changes objects through the Kubernetes API.
 
 lightkube's own watch has no read timeout, so it would wait for ever on a connection that is half open.
 """
 
 import asyncio
 import contextlib
+import functools
 import json
 import ssl
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from http import HTTPStatus
 from typing import TypeVar
 
 import httpx2
 
 from gpufleet_accelerators.problems import excerpt
-from gpufleet_kubernetes import fields
+from gpufleet_kubernetes import fields, refusals
 from gpufleet_kubernetes.fields import Object
 from gpufleet_rpc import errors
 
@@ -27,8 +28,10 @@ GRACE_SECONDS = 5.0
 _LIST_ATTEMPTS = 3
 _MAX_EVENT_BYTES = 16 * 2**20
 _DRA_GROUP = "apis/resource.k8s.io"
-_DRA_KINDS = ("resourceslices", "resourceclaims")
+_DRA_KINDS = ("resourceslices", "resourceclaims", "resourceclaimtemplates")
 _DRA_VERSIONS = ("v1", "v1beta2", "v1beta1")
+_GROUPS = {"jobs": "apis/batch/v1", "selfsubjectaccessreviews": "apis/authorization.k8s.io/v1"}
+_MAX_QUOTE = 400
 
 _Kept = TypeVar("_Kept")
 
@@ -38,7 +41,7 @@ class _GoneError(Exception):
 
 
 class Api:
-    """A read-only client of one cluster's API server."""
+    """A client of one cluster's API server."""
 
     def __init__(self, client: httpx2.AsyncClient, server_name: str = "") -> None:
         self._client = client
@@ -49,7 +52,11 @@ class Api:
         await self._client.aclose()
 
     async def list(
-        self, kind: str, selectors: Mapping[str, str], keep: Callable[[Object], _Kept | None]
+        self,
+        kind: str,
+        selectors: Mapping[str, str],
+        keep: Callable[[Object], _Kept | None],
+        namespace: str = "",
     ) -> tuple[dict[str, _Kept], str]:
         """What `keep` leaves of each object, by name, and the version to watch from."""
 
@@ -60,7 +67,7 @@ class Api:
             pairs = ((fields.name_of(item), keep(item)) for item in fields.entries(document, "items"))
             return {name: kept for name, kept in pairs if name and kept}, fields.section(document, "metadata")
 
-        path = await self._path(kind)
+        path = await self.path(kind, namespace)
         for _ in range(_LIST_ATTEMPTS):
             found: dict[str, _Kept] = {}
             query = {**selectors, "limit": str(PAGE_SIZE)}
@@ -75,12 +82,17 @@ class Api:
         raise errors.UnavailableError(f"{self._title} forgets its list of {kind} before the last page.")
 
     async def watch(
-        self, kind: str, selectors: Mapping[str, str], version: str, on_accepted: Callable[[], None]
+        self,
+        kind: str,
+        selectors: Mapping[str, str],
+        version: str,
+        on_accepted: Callable[[], None],
+        namespace: str = "",
     ) -> AsyncGenerator[tuple[str, Object | None]]:
         """Each change: a name, and the object unless it is gone. It ends when it is time to list again."""
         query = {**selectors, "watch": "true", "allowWatchBookmarks": "true"}
         query["timeoutSeconds"] = str(WATCH_SECONDS)
-        path = await self._path(kind)
+        path = await self.path(kind, namespace)
         with contextlib.suppress(_GoneError):
             while True:
                 started, query["resourceVersion"] = time.monotonic(), version
@@ -99,33 +111,75 @@ class Api:
                 # A server that is shutting down ends every watch at once.
                 await asyncio.sleep(started + 1 - time.monotonic())
 
-    async def _path(self, kind: str) -> str:
+    async def call(
+        self, method: str, path: str, body: Object | Sequence[Object] | None = None, **query: str
+    ) -> Object:
+        """The object that the server answers with. A list is sent as a JSON patch.
+
+        Only after UnavailableError may the request have been carried out.
+        """
+        media = (
+            "json" if method != "PATCH" else f"{'merge' if isinstance(body, Mapping) else 'json'}-patch+json"
+        )
+        content = None if body is None else json.dumps(body).encode()
+        async with self._request(
+            method, path, query, ANSWER_SECONDS, self._verdict, content, f"application/{media}"
+        ) as response:
+            return self._parse(await response.aread())
+
+    @contextlib.asynccontextmanager
+    async def reading(self, path: str, patience: float, **query: str) -> AsyncIterator[AsyncIterator[bytes]]:
+        """A reply's bytes as they come."""
+        async with self._request("GET", path, query, patience, self._verdict) as response:
+            yield response.aiter_bytes()
+
+    async def path(self, kind: str, namespace: str = "") -> str:
         """Raises NotFoundError for a kind of DRA's, if the server has no version that gpufleet reads."""
+        collection = f"namespaces/{namespace}/{kind}" if namespace else kind
         if kind not in _DRA_KINDS:
-            return f"api/v1/{kind}"
+            return f"{_GROUPS.get(kind, 'api/v1')}/{collection}"
         async with self._get(_DRA_GROUP, kind, {}, ANSWER_SECONDS) as response:
             served = [
                 entry.get("version")
                 for entry in fields.entries(self._parse(await response.aread()), "versions")
             ]
         if version := next((version for version in _DRA_VERSIONS if version in served), None):
-            return f"{_DRA_GROUP}/{version}/{kind}"
+            return f"{_DRA_GROUP}/{version}/{collection}"
         raise self._refusal(kind, HTTPStatus.NOT_FOUND, {})
 
-    @contextlib.asynccontextmanager
-    async def _get(
+    def _get(
         self, path: str, kind: str, query: dict[str, str], patience: float
+    ) -> contextlib.AbstractAsyncContextManager[httpx2.Response]:
+        return self._request("GET", path, query, patience, functools.partial(self._refusal, kind))
+
+    @contextlib.asynccontextmanager
+    async def _request(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str],
+        patience: float,
+        refusal: Callable[[int, Object], Exception],
+        content: bytes | None = None,
+        media_type: str = "",
     ) -> AsyncIterator[httpx2.Response]:
+        headers = {"content-type": media_type} if content else None
         timeout = httpx2.Timeout(ANSWER_SECONDS, read=patience)
         try:
             async with self._client.stream(
-                "GET", path, params=query, timeout=timeout, extensions=self._extensions
+                method,
+                path,
+                params=query,
+                content=content,
+                headers=headers,
+                timeout=timeout,
+                extensions=self._extensions,
             ) as response:
-                if response.status_code != HTTPStatus.OK:
+                if not response.is_success:
                     status: Object = {}
                     with contextlib.suppress(errors.UnavailableError):
                         status = self._parse(await response.aread())
-                    raise self._refusal(kind, response.status_code, status)
+                    raise refusal(response.status_code, status)
                 yield response
         except (httpx2.HTTPError, OSError) as error:
             raise errors.UnavailableError(f"{self._title} {_failure(error)}.") from None
@@ -148,6 +202,23 @@ class Api:
 
     def _not_kubernetes(self) -> errors.UnavailableError:
         return errors.UnavailableError(f"{self._title} does not answer as Kubernetes does.")
+
+    def _verdict(self, code: int, status: Object) -> Exception:
+        """Only Kubernetes' own refusal is definite, and not that of a proxy before it."""
+        if code == HTTPStatus.UNAUTHORIZED:
+            return errors.UnavailableError(str(self._refusal("", code, status)))
+        if status.get("kind") != "Status":
+            return errors.UnavailableError(f"{self._title} answers {code}.")
+        said = excerpt(str(status.get("message", code)), _MAX_QUOTE).rstrip(".")
+        message = f"{self._title} answers: {said}."
+        if code == HTTPStatus.NOT_FOUND:
+            return errors.NotFoundError(message)
+        if status.get("reason") == "AlreadyExists":
+            return errors.AlreadyExistsError(message)
+        is_passing = code in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
+        if is_passing or code >= HTTPStatus.INTERNAL_SERVER_ERROR or refusals.is_passing(said):
+            return errors.UnavailableError(message)
+        return errors.FailedPreconditionError(message)
 
     def _refusal(self, kind: str, code: object, status: Object) -> Exception:
         said = excerpt(fields.text(status.get("message")))

@@ -22,6 +22,22 @@ _KARPENTERS = (
     "karpenter.azure.com/sku-gpu-",
 )
 _NAME_ONLY = ("skypilot.co/accelerator", "k8s.amazonaws.com/accelerator")
+# Of the labels that are read below, those that tell the model, its size, and how it is shared or split.
+_MODEL_LABELS = {
+    "nvidia": rf"nvidia\.com/gpu\.product|gpu\.nvidia\.com/(class|model)|{re.escape(_GKE)}accelerator",
+    "amd": r"(beta\.)?amd\.com/gpu\.(product-name|device-id)(\..+)?",
+    "google": rf"{re.escape(_GKE)}tpu-accelerator",
+    "aws": r"node\.kubernetes\.io/instance-type",
+    "intel": r"gpu\.intel\.com/product",
+}
+_SIZE_LABELS = (
+    *("nvidia.com/gpu.memory", "gpu.nvidia.com/vram", "amd.com/gpu.vram", f"{_GKE}tpu-topology"),
+    *(f"{prefix}memory" for prefix in _KARPENTERS),
+)
+_SHARING_LABELS = {
+    "nvidia": ("nvidia.com/gpu.replicas", f"{_GKE}gpu-sharing-strategy", f"{_GKE}gpu-partition-size"),
+    "amd": ("amd.com/gpu.compute-memory-partition", "amd.com/compute-memory-partition"),
+}
 
 
 @dataclass(frozen=True)
@@ -62,6 +78,19 @@ def describe(labels: Labels, vendor: str, *, is_main: bool) -> list[Description]
     for model in found:
         merged = merged.filled_from(model)
     return [merged]
+
+
+def kind_labels(labels: Labels, vendor: str) -> dict[str, str | None]:
+    """The labels that nodes with the same kind of accelerator have, and as None those that they lack.
+
+    Empty if no label tells the model.
+    """
+    general = (*(f"{prefix}name" for prefix in _KARPENTERS), *_NAME_ONLY)
+    models = [key for key in labels if re.fullmatch(_MODEL_LABELS[vendor], key)]
+    if not (models := models or [key for key in general if key in labels]):
+        return {}
+    sizes = [key for key in _SIZE_LABELS if key in labels]
+    return {key: labels.get(key) for key in (*models, *sizes, *_SHARING_LABELS.get(vendor, ()))}
 
 
 def describe_slices(labels: Labels, profile: str) -> Description:

@@ -49,6 +49,8 @@ def connect(cluster: KubernetesCluster) -> Api:
             base_url=url,
             headers=headers,
             verify=tls,
+            # Each log that is followed takes one.
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
             proxy=fields.text(server.get("proxy-url")) or None,
             trust_env=not _is_loopback(url.host),
         )

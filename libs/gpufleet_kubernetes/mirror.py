@@ -5,13 +5,14 @@ import contextlib
 import random
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Container
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
 from gpufleet_kubernetes import dra, nodes, pods, slices
+from gpufleet_kubernetes.connection import connect
 from gpufleet_kubernetes.fields import Object
 from gpufleet_kubernetes.pods import Claim
 from gpufleet_kubernetes.slices import Slice
@@ -25,7 +26,6 @@ LONGEST_RETRY_SECONDS = 10.0
 _SHORTEST_RETRY_SECONDS = 0.2
 # Many clusters will never have DRA, or grant it, so it is asked for this many times less often than pods.
 _DRA_RETRY_FACTOR = 6
-_CONNECT_SECONDS = 20.0
 _HOLDING_PODS = {
     "fieldSelector": ",".join(
         ["spec.nodeName!=", *(f"status.phase!={phase}" for phase in pods.FINISHED_PHASES)]
@@ -69,7 +69,7 @@ class Mirror:
 
     async def load(self) -> None:
         """Lists once, and raises what goes wrong."""
-        async with self._connect() as api:
+        async with contextlib.aclosing(await connect(self._cluster)) as api:
             await self._list(api)
 
     async def follow(self) -> None:
@@ -130,7 +130,7 @@ class Mirror:
     async def _attempt(self) -> str:
         """Returns why it has ended."""
         try:
-            async with self._connect() as api:
+            async with contextlib.aclosing(await connect(self._cluster)) as api:
                 if self._nodes_version is None:
                     await self._list(api)
                 watches = [
@@ -153,21 +153,6 @@ class Mirror:
             # Its text is left out, as nobody knows whether it quotes a credential.
             log.error("following a cluster failed", error=type(error).__name__)
         return "Following the cluster failed in a way that gpufleet does not know."
-
-    @contextlib.asynccontextmanager
-    async def _connect(self) -> AsyncIterator["Api"]:
-        def connect() -> "Api":
-            from gpufleet_kubernetes import kubeconfig
-
-            return kubeconfig.connect(self._cluster)
-
-        try:
-            async with asyncio.timeout(_CONNECT_SECONDS):
-                api = await lifecycle.in_daemon_thread(connect)
-        except TimeoutError:
-            raise errors.UnavailableError("The kubeconfig, or a file that it names, does not open.") from None
-        async with contextlib.aclosing(api):
-            yield api
 
     async def _list(self, api: "Api") -> None:
         """What holds devices comes first, so that no busy node is ever reported as idle."""

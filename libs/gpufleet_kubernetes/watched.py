@@ -26,6 +26,7 @@ class Watched(Generic[_Kept]):
     # Called with each object that has come or gone, and with None when any may have.
     on_change: Callable[[_Kept | None], None]
     selectors: Mapping[str, str] = field(default_factory=dict)
+    namespace: str = ""
     # Why the objects are unknown.
     refusal: str = ""
     _items: dict[str, _Kept] = field(default_factory=dict)
@@ -34,6 +35,9 @@ class Watched(Generic[_Kept]):
 
     def snapshot(self) -> list[_Kept] | None:
         return None if self.refusal else list(self._items.values())
+
+    def get(self, name: str) -> _Kept | None:
+        return self._items.get(f"{self.namespace}/{name}" if self.namespace else name)
 
     async def load(self, api: "Api") -> None:
         """Lists once. It reports no change, as the caller has yet to list the nodes."""
@@ -51,14 +55,15 @@ class Watched(Generic[_Kept]):
                     await asyncio.sleep(retry_seconds if self.refusal else _RELIST_PAUSE_SECONDS)
                     version = await self._list(api)
                     self.on_change(None)
-                async for name, item in api.watch(self.kind, self.selectors, version, self._set_refusal):
+                changes = api.watch(self.kind, self.selectors, version, self._set_refusal, self.namespace)
+                async for name, item in changes:
                     self._set(name, self.keep(item) if item else None)
             except _REFUSALS as error:
                 self._set_refusal(str(error))
             self._version = None
 
     async def _list(self, api: "Api") -> str:
-        self._items, self._version = await api.list(self.kind, self.selectors, self.keep)
+        self._items, self._version = await api.list(self.kind, self.selectors, self.keep, self.namespace)
         return self._version
 
     def _set(self, name: str, item: _Kept | None) -> None:

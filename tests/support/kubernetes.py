@@ -118,6 +118,7 @@ class Cluster:
         self._admin_token, self._etcd_url = secrets.token_hex(16), f"http://{free_address()}"
         self._certificate = folder / "certs" / "apiserver.crt"
         self._etcd = self._server = self.admin = None
+        self._controllers = []
 
     def start(self):
         key = ec.generate_private_key(ec.SECP256R1()).private_bytes(
@@ -161,12 +162,22 @@ class Cluster:
         )
         until(self._is_ready)
 
+    def start_controllers(self):
+        """The scheduler, and the controllers that a Job needs. None looks for a node's heartbeat."""
+        config = self.kubeconfig(self.folder / "controllers.json", token=self._admin_token)
+        flags = (f"--kubeconfig={config}", "--secure-port=0", "--leader-elect=false", "--kube-api-qps=500")
+        wanted = "job,garbagecollector,podgc,resourcequota,resourceclaim-controller,ttl-after-finished"
+        self._controllers = [
+            self._run("kube-scheduler", *flags),
+            self._run("kube-controller-manager", *flags, f"--controllers={wanted}"),
+        ]
+
     def kill_server(self):
         self._server.kill()
         self._server.wait()
 
     def close(self):
-        for process in filter(None, (self._server, self._etcd)):
+        for process in filter(None, (*self._controllers, self._server, self._etcd)):
             process.kill()
             process.wait()
         if self.admin:

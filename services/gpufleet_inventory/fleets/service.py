@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import contextvars
+import re
+import uuid
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import PurePath
@@ -10,6 +12,7 @@ from pathlib import PurePath
 from google.protobuf.message import Message
 
 from gpufleet.inventory.v1 import fleet_service_pb2 as api
+from gpufleet.inventory.v1.assignment_pb2 import Assignment
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
 from gpufleet_inventory.auth.principals import Principal
@@ -18,6 +21,8 @@ from gpufleet_inventory.hosts.expectations import NOTHING, Expected
 from gpufleet_inventory.store.receipts import Receipt
 from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_inventory.store.transactions import Change
+from gpufleet_kubernetes.connection import connect
+from gpufleet_kubernetes.jobs.namespace import Namespace
 from gpufleet_kubernetes.mirror import Mirror, Report
 from gpufleet_offers.tolerations import parse_tolerations
 from gpufleet_rpc import errors, lifecycle, logs, names, paging
@@ -25,6 +30,7 @@ from gpufleet_rpc.handlers import Reply
 
 _CAPABILITIES = ("tolerations",)
 _MAX_SETTING = 4096
+_MOST_NAMED = 3
 _NO_NODES = Report(is_complete=True)
 
 log = logs.logger("inventory")
@@ -36,6 +42,7 @@ class Fleets:
     def __init__(self, store: StateStore) -> None:
         self._store = store
         self._fleets = store.records(Fleet)
+        self._assignments = store.records(Assignment)
         self._followed: dict[str, tuple[ClusterNodes, asyncio.Task[None]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         # The mirror that an apply has loaded, while its change is committed.
@@ -64,12 +71,16 @@ class Fleets:
         fleet = Fleet(name=request.name, kubernetes=cluster, expect=expect)
         mirror = None if cluster is None else _mirror(_checked(cluster))
         # Outside the lock, so that a slow cluster holds up no other write.
-        report = await _first_report(mirror) if mirror else _NO_NODES
+        report = await _first_report(mirror, fleet.kubernetes) if mirror else _NO_NODES
 
         async def write() -> Message:
             # Only here, as the retry of a request that succeeded gets its reply whatever came since.
             if report.failure:
                 raise errors.FailedPreconditionError(report.failure)
+            before = self._fleets.get(fleet.name, Fleet())
+            if _place_of_jobs(before) != _place_of_jobs(fleet):
+                self._check_has_no_jobs(fleet.name, "change its namespace, context or kubeconfig")
+            fleet.uid = before.uid or (uuid.uuid4().hex if fleet.kubernetes.namespace else "")
             reply = api.ApplyFleetResponse(fleet=fleet)
             change = self._change(fleet.name, report, expected).by(principal.token_name)
             self._loaded = {fleet.name: mirror}
@@ -88,6 +99,7 @@ class Fleets:
         async def write() -> Message:
             if (fleet := self._fleets.get(request.name)) is None:
                 raise errors.NotFoundError(f"No fleet named {errors.quoted(request.name)} was applied.")
+            self._check_has_no_jobs(fleet.name, "remove it")
             reply = api.RemoveFleetResponse()
             change = self._change(fleet.name, _NO_NODES, NOTHING).by(principal.token_name)
             await self._store.commit(
@@ -97,6 +109,15 @@ class Fleets:
             return reply
 
         return await self._store.once(request, write)
+
+    def _check_has_no_jobs(self, name: str, purpose: str) -> None:
+        """Their pods would run on, and nothing could follow or stop them."""
+        if ids := sorted({held.job_id for held in self._assignments.values() if held.cluster == name}):
+            more = f" and {len(ids) - _MOST_NAMED} more" if ids[_MOST_NAMED:] else ""
+            raise errors.FailedPreconditionError(
+                f"The cluster of {name} still runs {', '.join(ids[:_MOST_NAMED])}{more}. "
+                f"Wait, or use `gpufleet cancel`, before you {purpose}."
+            )
 
     def _change(self, name: str, report: Report, expected: Expected) -> Change:
         members = (instance for instance in self._store.cache if instance.fleet == name)
@@ -144,12 +165,24 @@ def _checked(cluster: KubernetesCluster) -> KubernetesCluster:
             )
     if cluster.kubeconfig and not PurePath(cluster.kubeconfig).is_absolute():
         raise errors.InvalidArgumentError("kubeconfig must be an absolute path on the inventory's machine.")
+    if cluster.namespace and not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", cluster.namespace):
+        raise errors.InvalidArgumentError(
+            f"{errors.quoted(cluster.namespace)} is not a valid namespace. Use up to 63 lower-case letters, "
+            "digits and dashes, with no dash at either end."
+        )
     return cluster
 
 
-async def _first_report(mirror: Mirror) -> Report:
+def _place_of_jobs(fleet: Fleet) -> tuple[str, ...]:
+    return fleet.kubernetes.kubeconfig, fleet.kubernetes.context, fleet.kubernetes.namespace
+
+
+async def _first_report(mirror: Mirror, cluster: KubernetesCluster) -> Report:
     try:
         await mirror.load()
+        if cluster.namespace:
+            async with contextlib.aclosing(await connect(cluster)) as client:
+                await Namespace(client, cluster, "").check_rights()
     except errors.InvalidArgumentError:
         raise
     except errors.GpufleetError as error:

@@ -1,0 +1,1 @@
+"""Runs executions as `batch/v1` Jobs in one namespace."""
