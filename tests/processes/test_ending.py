@@ -101,7 +101,7 @@ async def test_a_supervisor_that_is_told_to_end_ends_its_job_first(jobs):
     [pid] = await job.lines(1)
     job.supervisor.send_signal(signal.SIGTERM)
     result = await job.wait()
-    assert (result.outcome, result.exit_code, is_gone(int(pid))) == (Outcome.LOST, 143, True)
+    assert (result.outcome, result.exit_code, is_gone(int(pid))) == (Outcome.LOST, None, True)
 
 
 async def test_a_full_disk_refuses_a_start(jobs, tmp_path):

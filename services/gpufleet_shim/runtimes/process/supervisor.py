@@ -87,7 +87,7 @@ class _Supervisor:
             _signal.signal(number, self._note_termination)
 
     def _note_termination(self, *_: object) -> None:
-        self._was_terminated = True
+        self._was_terminated |= self._exit_code is None
 
     def _fork(self) -> None:
         (stdout, stdout_end), (stderr, stderr_end), (report, report_end) = os.pipe(), os.pipe(), os.pipe()
@@ -143,7 +143,9 @@ class _Supervisor:
         if not self._outcome:
             self._outcome, self._kill_time = outcome, time.monotonic() + grace
             pids = self._members()
-            members.send(pids, _signal.SIGTERM)
+            # The program first, or a shell could see its children end and go on as if they were done.
+            members.send(pids & {self._pid}, _signal.SIGTERM)
+            members.send(pids - {self._pid}, _signal.SIGTERM)
             members.send(pids, _signal.SIGCONT)
 
     def _refuse(self, reason: str) -> None:
@@ -202,14 +204,15 @@ class _Supervisor:
 
     def _record(self) -> None:
         end_time, outcome, message = time.time(), self._outcome or "exited", self._message
-        if outcome == "lost" or (outcome == "exited" and self._exit_code and self._was_terminated):
+        if outcome == "lost" or (outcome == "exited" and self._was_terminated):
             outcome, message = "lost", "Its supervisor was told to end, as when the host shuts down."
         elif outcome == "exited" and self._exit_code and any(map(_ran_out_of_memory, self._request.cgroups)):
             outcome = "out_of_memory"
         self._log.close()
         if self._log.has_failed:
             message = f"{message} Some of its output is lost, as the disk was full or failed.".strip()
-        exit_code = None if outcome == "refused" else self._exit_code
+        # A program that saves its work and exits with 0 at a shutdown has not succeeded.
+        exit_code = None if outcome in ("refused", "lost") else self._exit_code
         result: dict[str, object] = {"outcome": outcome, "time": end_time, "exit_code": exit_code}
         while True:
             try:
