@@ -17,19 +17,21 @@ class JobPrinter:
         self._as_json, self._to_stderr = as_json, to_stderr
 
     def print(self, job: Job, replies: Iterable[StreamJobLogsResponse]) -> None:
-        width = max([self._width, *map(len, job.instances), 1]) if job.nodes > 1 else self._width
-        with contextlib.closing(Printer(width=width, to_stderr=self._to_stderr)) as printer:
+        width = self._width or max(map(len, job.instances), default=1)
+        with (
+            contextlib.closing(Printer(to_stderr=self._to_stderr)) as plain,
+            contextlib.closing(Printer(width=width, to_stderr=self._to_stderr)) as labelled,
+        ):
             for reply in replies:
                 if reply.note:
                     self.note(job, reply.note)
-                elif not reply.log.data:
-                    continue
                 elif self._as_json:
                     print_json(one_line=True, job_id=job.id, log=reply.log)
                 else:
+                    # A job of several nodes names the host.
                     if self._width:
-                        reply.log.container = f"{job.id} {reply.log.container}" if job.nodes > 1 else job.id
-                    printer.print(reply.log)
+                        reply.log.container = f"{job.id} {reply.log.container}".strip()
+                    (labelled if reply.log.container else plain).print(reply.log)
 
     def note(self, job: Job, text: str) -> None:
         remark(f"{job.id}: {text}" if self._width and job.id not in text else text)

@@ -61,7 +61,7 @@ def _job_ids(_context: click.Context, _parameter: click.Parameter, given: tuple[
     help="The CPUs that it needs, and is held to.",
 )
 @click.option("--memory", "memory_mib", type=_Mebibytes(), help="The same for memory, such as 16GB.")
-@click.option("--nodes", type=click.IntRange(1, 10_000), metavar="N", help="Run on N hosts at once.")
+@click.option("--nodes", type=click.IntRange(1, 256), metavar="N", help="Run on N hosts at once.")
 @click.option(
     "--array", type=options.Text(), metavar="INDEXES", help="Such as 1-20, or 1-20%4 for 4 at once."
 )
@@ -75,7 +75,7 @@ def _job_ids(_context: click.Context, _parameter: click.Parameter, given: tuple[
     metavar="JOB",
     help="Start once this job or array has succeeded. Repeat it, or use commas.",
 )
-@click.option("--retries", type=click.IntRange(0, 1000), metavar="N", help="Try again if it fails.")
+@click.option("--retries", type=click.IntRange(0, 100), metavar="N", help="Try again if it fails.")
 @click.option("--priority", type=click.IntRange(-1000, 1000), metavar="N", help="Higher goes first.")
 @click.option("--name", type=options.Text(), help="A name for people. Commands take it in place of the id.")
 @click.option("--wait", is_flag=True, help="Follow its output, and exit with its status.")

@@ -12,7 +12,7 @@ from gpufleet_documents import Node, load_node, suggestion
 # dstack tries again for a length of time, and a job a number of times.
 RETRIES = 3
 _LONGEST_GRACE = timedelta(minutes=10)
-_MAX_NODES = 10_000
+_MAX_NODES = 256
 _EVENTS = ("no-capacity", "interruption", "error")
 _KEYS = (
     *("type", "name", *work.KEYS, "resources", "nodes"),

@@ -20,9 +20,19 @@ _MOST_NAMED = 10
 _UNITS = (("d", 24 * 3600), ("h", 3600), ("m", 60), ("s", 1))
 # A job with any other code shows its whole reason.
 _BRIEFLY = {
-    "resources": "too little is free",
-    "priority": "others are ahead",
-    "user_limit": "at the GPU limit",
+    "resources": "waits for resources",
+    "priority": "waits for its turn",
+    "user_limit": "at its user's limit",
+    "array_limit": "at its array's limit",
+    "unavailable": "no host can run it",
+    "starting": "starting",
+    "stopping": "stopping",
+    "host_silent": "no answer",
+    "time_limit": "at its time limit",
+    "out_of_memory": "out of memory",
+    "gpu_failed": "a GPU failed",
+    "host_failed": "its host failed",
+    "refused": "could not start",
 }
 
 
@@ -30,7 +40,7 @@ def table(jobs: Iterable[Job], *, fold: bool = False) -> Iterator[str]:
     """With `fold`, the waiting jobs of an array share the row of the one that starts first."""
     groups: dict[str, list[Job]] = {}
     for job in jobs:
-        is_folded = fold and job.array_id and job.state == JOB_STATE_PENDING
+        is_folded = fold and job.array_id and job.state == JOB_STATE_PENDING and not job.instances
         groups.setdefault(job.array_id if is_folded else job.id, []).append(job)
     rows = list(map(_row, groups.values()))
     others = sum(
@@ -129,8 +139,10 @@ def _where_or_why(job: Job) -> str:
     hosts = " ".join(job.instances[:2]) + (f" +{len(job.instances) - 2}" if job.instances[2:] else "")
     if job.state == JOB_STATE_PENDING and job.reason_code == "dependency" and job.after:
         return f"after {job.after[0]}" + (f" +{len(job.after) - 1}" if job.after[1:] else "")
+    if job.reason_code == "exit_code" and job.HasField("exit_code"):
+        return f"exit status {job.exit_code}"
     why = _BRIEFLY.get(job.reason_code, job.reason)
-    if job.state == JOB_STATE_RUNNING and why:
+    if job.state in (JOB_STATE_PENDING, JOB_STATE_RUNNING) and hosts and why:
         return f"{hosts}: {why}"
     return hosts if job.state in (JOB_STATE_RUNNING, JOB_STATE_SUCCEEDED) else why
 
