@@ -13,6 +13,7 @@ from gpufleet.inventory.v1 import (
     event_service_pb2,
     fleet_service_pb2,
     inventory_service_pb2,
+    job_service_pb2,
     metrics_service_pb2,
     offer_service_pb2,
     project_service_pb2,
@@ -26,6 +27,7 @@ from gpufleet_accelerators.settings import Settings
 from gpufleet_inventory.allocations.service import Allocations
 from gpufleet_inventory.auth.access import Access
 from gpufleet_inventory.auth.authority import DEFAULT_LIFETIME, Authority
+from gpufleet_inventory.auth.sealing import Sealer
 from gpufleet_inventory.auth.token_service import Tokens
 from gpufleet_inventory.auth.user_service import Users
 from gpufleet_inventory.drivers.service import Drivers
@@ -40,6 +42,8 @@ from gpufleet_inventory.hosts.own_hosts import OwnHosts
 from gpufleet_inventory.hosts.registry import Registry
 from gpufleet_inventory.hosts.renewals import Renewals
 from gpufleet_inventory.hosts.service import Inventory
+from gpufleet_inventory.jobs.queue import Queue
+from gpufleet_inventory.jobs.service import Jobs
 from gpufleet_inventory.metrics.service import Metrics
 from gpufleet_inventory.offers.service import Offers
 from gpufleet_inventory.projects.service import Projects
@@ -126,7 +130,8 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, StateS
     access = Access(config.state_dir, store, has_tls=has_tls, join_token=config.join_token)
     dialer, fleets, offer_index = Dialer(authority), Fleets(store), DerivedIndex(cache, Index)
     scheduling, adoption = Scheduling(store, dialer, offer_index), Adoption(store, dialer)
-    counts = RequestCounts()
+    counts, sealer = RequestCounts(), Sealer(authority)
+    queue = Queue(store, scheduling, dialer, sealer)
     endpoint = inventory_service_pb2.GetPublicKeysResponse(tls=has_tls, own_certificate=bool(config.own_tls))
     implementations = {
         inventory_service_pb2: Inventory(
@@ -137,6 +142,7 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, StateS
         driver_service_pb2: Drivers(cache, dialer),
         allocation_service_pb2: Allocations(store, scheduling, dialer, adoption),
         project_service_pb2: Projects(store, scheduling, dialer),
+        job_service_pb2: Jobs(store, scheduling.scheduler, queue, sealer),
         metrics_service_pb2: Metrics(cache, dialer, counts),
         token_service_pb2: Tokens(store, access),
         user_service_pb2: Users(store, access, scheduling.scheduler.holdings_of),
@@ -158,6 +164,7 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, StateS
     await enter(lifecycle.in_background(access.keep_reading_admin_token()))
     await enter(lifecycle.in_background(adoption.keep_restoring_cordons()))
     await enter(scheduling.running())
+    await enter(queue.running())
     bound = await enter(server.serving("inventory", services, access.guard, endpoints, counts))
     endpoint.address = str(_as_seen_from_outside(bound[0], config))
     return bound[0], store

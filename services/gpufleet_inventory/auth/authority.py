@@ -16,6 +16,7 @@ from typing import BinaryIO
 from cryptography import exceptions, x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from gpufleet.inventory.v1.instance_pb2 import Certificate
@@ -80,6 +81,10 @@ class Authority:
 
     def client_tls(self, shim_name: str) -> tls.ClientTls:
         return tls.ClientTls(self.pem, self._identities[self._client_file], shim_name)
+
+    def derived_key(self, purpose: bytes) -> bytes:
+        secret = self._key.private_numbers().private_value
+        return HKDF(hashes.SHA256(), 32, salt=None, info=purpose).derive(str(secret).encode())
 
     def renew_own(self) -> None:
         self._keep_fresh(self._server_file, self._server_names, ExtendedKeyUsageOID.SERVER_AUTH)

@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from google.protobuf.duration_pb2 import Duration
+
 from gpufleet.common.v1.user_pb2 import Mount, User
 from gpufleet_docker import user_settings
 from gpufleet_offers import lifetimes
@@ -73,6 +75,12 @@ def in_effect(name: str, stored: Mapping[str, User]) -> User:
         user.mounts.append(Mount(path=path, read_only=mount.read_only))
     user.grants.extend(dict.fromkeys([*defaults.grants, *own.grants]))
     return user
+
+
+def time_limit(user: User | None, asked: Duration, *, has_gpus: bool) -> float:
+    """A job's, or its user's longest hold if that has been lowered since. In seconds, and 0 is none."""
+    longest = user.max_time.ToNanoseconds() if user and has_gpus else 0
+    return min(filter(None, (asked.ToNanoseconds(), longest)), default=0) / 1e9
 
 
 def _check_limits(user: User) -> None:

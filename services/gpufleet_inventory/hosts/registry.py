@@ -6,6 +6,7 @@ import uuid
 
 from google.protobuf.message import Message
 
+from gpufleet.common.v1.execution_pb2 import EXECUTION_STATE_ENDED
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.inventory.v1 import instance_pb2
 from gpufleet.inventory.v1 import inventory_service_pb2 as api
@@ -202,6 +203,7 @@ def _check_removable(instance: Instance, *, force: bool) -> None:
     usage = instance.usage
     work = [holders.describe(holder) for accelerator in usage.accelerators for holder in accelerator.holders]
     work += [f"container {container.name}" for container in usage.containers if container.state != "exited"]
+    work += [one.job_id or one.name for one in usage.executions if one.state != EXECUTION_STATE_ENDED]
     if work and not force:
         raise errors.FailedPreconditionError(
             f"{instance.name} is running work, such as {work[0]}. Stop it first, or pass --force."

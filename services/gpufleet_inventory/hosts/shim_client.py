@@ -18,6 +18,7 @@ from gpufleet.inventory.v1.inventory_service_pb2_grpc import InventoryServiceStu
 from gpufleet.shim.v1 import instance_info_service_pb2 as info_api
 from gpufleet.shim.v1.certificate_service_pb2 import RenewCertificateRequest
 from gpufleet.shim.v1.certificate_service_pb2_grpc import CertificateServiceStub
+from gpufleet.shim.v1.execution_service_pb2_grpc import ExecutionServiceStub
 from gpufleet.shim.v1.health_service_pb2 import GetHealthRequest
 from gpufleet.shim.v1.health_service_pb2_grpc import HealthServiceStub
 from gpufleet.shim.v1.instance_info_service_pb2_grpc import InstanceInfoServiceStub
@@ -29,6 +30,7 @@ from gpufleet_inventory.hosts.observations import Facts
 from gpufleet_rpc import channels, errors, request_ids
 
 if TYPE_CHECKING:
+    from gpufleet.shim.v1.execution_service_pb2_grpc import ExecutionServiceAsyncStub
     from gpufleet.shim.v1.workload_service_pb2_grpc import WorkloadServiceAsyncStub
 
 CALL_SECONDS = 10.0
@@ -51,6 +53,10 @@ class ShimClient:
     def workloads(self) -> "WorkloadServiceAsyncStub":
         """The methods to pass to `call` and `stream`."""
         return WorkloadServiceStub(self._channel)
+
+    @property
+    def executions(self) -> "ExecutionServiceAsyncStub":
+        return ExecutionServiceStub(self._channel)
 
     async def call(
         self,

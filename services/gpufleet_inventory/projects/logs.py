@@ -1,7 +1,7 @@
 """What containers printed, from all their hosts as one stream."""
 
-import asyncio
-from collections.abc import AsyncIterator
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
 
 from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.inventory.v1.instance_pb2 import Instance
@@ -15,11 +15,8 @@ from gpufleet_inventory.scheduling.shim_calls import naming
 from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_offers import ownership
 from gpufleet_offers.ownership import Maker
-from gpufleet_rpc import errors, lifecycle
+from gpufleet_rpc import errors, streams
 from gpufleet_rpc.errors import quoted
-
-# A slow reader holds up the shims, and does not fill the inventory's memory.
-_MOST_WAITING = 16
 
 
 async def stream_logs(
@@ -30,10 +27,10 @@ async def stream_logs(
         [container for host in cache for container in containers_on(host)], request, principal
     ):
         by_host.setdefault((shown.instance, shown.project), []).append(shown)
-    # Each host's last item is how it ended.
-    queue = asyncio.Queue[StreamLogsResponse | Exception | None](_MOST_WAITING)
+    failed = 0
 
-    async def read(host: Instance, containers: list[Container]) -> None:
+    async def read(host: Instance, containers: list[Container]) -> AsyncGenerator[StreamLogsResponse, None]:
+        nonlocal failed
         names = {container.name for container in containers}
         services = {container.service for container in containers}
         asked = workloads.StreamLogsRequest(
@@ -49,25 +46,16 @@ async def stream_logs(
                 async with dialer.connect(Route.to(host)) as shim:
                     async for reply in shim.stream(shim.workloads.StreamLogs, asked):
                         if reply.log.container in names or request.project == asked.project:
-                            await queue.put(StreamLogsResponse(log=reply.log))
-        except Exception as error:
-            await queue.put(error)
-        else:
-            await queue.put(None)
+                            yield StreamLogsResponse(log=reply.log)
+        except errors.GpufleetError as error:
+            if (failed := failed + 1) == len(by_host):
+                raise
+            yield StreamLogsResponse(note=f"Some logs are missing. {error}")
 
-    readers = [lifecycle.spawn(read(cache.find(name), on_host)) for (name, _), on_host in by_host.items()]
-    try:
-        failed = 0
-        for _ in readers:
-            while isinstance(item := await queue.get(), StreamLogsResponse):
-                yield item
-            if item:
-                failed += 1
-                if failed == len(readers) or not isinstance(item, errors.GpufleetError):
-                    raise item
-                yield StreamLogsResponse(note=f"Some logs are missing. {item}")
-    finally:
-        await lifecycle.cancel(*readers)
+    logs = [read(cache.find(name), on_host) for (name, _), on_host in by_host.items()]
+    async with contextlib.aclosing(streams.merged(logs)) as replies:
+        async for reply in replies:
+            yield reply
 
 
 def _wanted(containers: list[Container], request: StreamLogsRequest, principal: Principal) -> list[Container]:

@@ -23,11 +23,14 @@ def check_name(project: str) -> None:
         )
 
 
-def check_project(project: Project, label: str, principal: Principal) -> None:
-    owner = principal.owner(label)
-    check_name(project.name)
+def check_owner(owner: str) -> None:
     if len(owner) > MAX_OWNER_LENGTH or not owner.isprintable():
         raise InvalidArgumentError(f"An owner is one line of up to {MAX_OWNER_LENGTH} characters.")
+
+
+def check_project(project: Project, label: str, principal: Principal) -> None:
+    check_name(project.name)
+    check_owner(principal.owner(label))
     if not project.services:
         raise InvalidArgumentError(
             f"{project.name} has no service to run. Choose a profile, or remove it with `gpufleet down`."

@@ -89,14 +89,14 @@ class Assignments:
                 await self._save([_with(one, desired_state=DESIRED_STATE_STOPPED) for one in running()])
 
     async def doubt_abandoned(self) -> None:
-        """Marks as in doubt those that are in flight and that no inventory is delivering."""
+        """Marks as in doubt those that no inventory is delivering. A job's are always being delivered."""
 
         def abandoned(live_ids: set[str]) -> list[Assignment]:
             in_flight = (one for one in self.all() if one.observed_state == OBSERVED_STATE_IN_FLIGHT)
             return [
                 one
                 for one in in_flight
-                if one.name not in self._delivering and one.inventory_id not in live_ids
+                if not one.job_id and one.name not in self._delivering and one.inventory_id not in live_ids
             ]
 
         if abandoned(set()):

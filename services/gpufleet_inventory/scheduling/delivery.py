@@ -10,23 +10,27 @@ from gpufleet.common.v1.project_pb2 import Progress, Project
 from gpufleet.common.v1.user_pb2 import Requester
 from gpufleet.inventory.v1.allocation_service_pb2 import AllocateRequest
 from gpufleet.shim.v1 import workload_service_pb2 as workloads
-from gpufleet_inventory.hosts.capabilities import PLANNED_ACCELERATORS, requester_for
+from gpufleet_inventory.hosts.capabilities import JOBS, PLANNED_ACCELERATORS, requester_for
 from gpufleet_inventory.hosts.shim_client import ShimClient
 from gpufleet_inventory.scheduling.assignments import Assignments, Outcome
 from gpufleet_inventory.scheduling.requests import Decision, Part
-from gpufleet_inventory.scheduling.shim_calls import OnProgress, ShimCalls, is_silence, naming, progress_on
+from gpufleet_inventory.scheduling.shim_calls import (
+    PING_SECONDS,
+    OnProgress,
+    ShimCalls,
+    is_refusal,
+    is_silence,
+    naming,
+    progress_on,
+)
 from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_rpc import errors, lifecycle, request_ids
-
-PING_SECONDS = 3.0
-# Only these prove that a shim has made no allocation, and never will.
-_DEFINITE = ("FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED")
 
 _Result = TypeVar("_Result")
 
 
 class Delivery:
-    """The only code that asks a shim for accelerators. The dispatcher makes one for each decision."""
+    """Asks shims for an allocation's or a project's accelerators. There is one for each decision."""
 
     def __init__(
         self,
@@ -65,7 +69,7 @@ class Delivery:
                 part, lambda shim: shim.call(shim.workloads.Allocate, request), lambda _: None
             )
         except errors.GpufleetError as error:
-            if error.code in _DEFINITE and self._outcomes[part] is Outcome.IN_DOUBT:
+            if is_refusal(error) and self._outcomes[part] is Outcome.IN_DOUBT:
                 self._outcomes[part] = Outcome.REFUSED
             raise
         made = reply.allocation
@@ -103,6 +107,9 @@ class Delivery:
             blocks=part.host.blocks,
             detach=detach,
             request_id=request_ids.new(),
+            execution_id=f"run-{request_ids.new()}"
+            if JOBS in part.host.info.capabilities and not detach
+            else "",
             planned_accelerator_ids=_planned(part),
             requester=requester_for(part.host, self._requester),
         )

@@ -8,12 +8,13 @@ from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.project_pb2 import Service
 from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT
 from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.project_service_pb2 import Origin
 from gpufleet_drivers import vendors
 from gpufleet_inventory.hosts import capabilities
 from gpufleet_inventory.scheduling.footprints import Footprint
 from gpufleet_inventory.scheduling.groups import Replica
 from gpufleet_inventory.scheduling.requests import ProjectRequest
-from gpufleet_inventory.scheduling.snapshot import ProposedFleet
+from gpufleet_inventory.scheduling.snapshot import ProposedFleet, Snapshot
 from gpufleet_offers import holders
 from gpufleet_offers.choosing import choose, spec_of
 from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, quoted
@@ -100,7 +101,7 @@ class Feasibility:
     def _check_allowed(self, host: Instance, service: Service) -> None:
         if service.machines and not {host.name, host.id} & set(service.machines):
             raise FailedPreconditionError(f"{host.name} is not among the x-machines of {service.name}.")
-        if service.relative_binds and not self._is_origin(host):
+        if service.relative_binds and not is_origin(host, self.request.origin, self.hosts.snapshot):
             origin = self.request.origin.hostname or "the machine that you are on"
             raise FailedPreconditionError(
                 f"{service.name} mounts {quoted(service.relative_binds[0])}, a path on {origin}, "
@@ -115,11 +116,11 @@ class Feasibility:
             why = f" ({host.usage.cordon_reason})" if host.usage.cordon_reason else ""
             raise FailedPreconditionError(f"{host.name} is cordoned{why}, and takes nothing new.")
 
-    def _is_origin(self, host: Instance) -> bool:
-        """A shim that is reached by its socket is on the inventory's machine."""
-        boot_id = self.request.origin.boot_id
-        is_local = host.address.startswith("unix:") and boot_id == self.hosts.snapshot.boot_id
-        return bool(boot_id) and (is_local or host.info.boot_id == boot_id)
+
+def is_origin(host: Instance, origin: Origin, snapshot: Snapshot) -> bool:
+    """A shim that is reached by its socket is on the inventory's machine."""
+    is_local = host.address.startswith("unix:") and origin.boot_id == snapshot.boot_id
+    return bool(origin.boot_id) and (is_local or host.info.boot_id == origin.boot_id)
 
 
 def _own_ids(host: Instance, project: str, footprint: Footprint) -> tuple[set[str], set[str]]:

@@ -1,9 +1,9 @@
 """What each owner has on the fleet, and whether a user's limit allows more."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT
+from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_JOB, HOLDER_KIND_PROJECT
 from gpufleet.common.v1.user_pb2 import User
 from gpufleet.inventory.v1.assignment_pb2 import Assignment
 from gpufleet.inventory.v1.instance_pb2 import Instance
@@ -28,18 +28,22 @@ class OwnerIndex:
         # By owner, and then by instance id.
         self._holdings: dict[str, dict[str, list[Holding]]] = {}
         self._owners: dict[str, list[str]] = {}
+        # By owner. One who holds none may be absent.
+        self.gpu_counts = Counter[str]()
 
     def put(self, instance_id: str, instance: Instance) -> None:
         self.remove(instance_id)
         for owner, holding in _reported(instance):
             self._holdings.setdefault(owner, {}).setdefault(instance_id, []).append(holding)
             self._owners.setdefault(instance_id, []).append(owner)
+        for owner in set(self._owners.get(instance_id, ())):
+            self.gpu_counts[owner] += _count(self._holdings[owner][instance_id], [])
 
     def remove(self, instance_id: str) -> None:
         for owner in set(self._owners.pop(instance_id, ())):
-            del self._holdings[owner][instance_id]
+            self.gpu_counts[owner] -= _count(self._holdings[owner].pop(instance_id), [])
             if not self._holdings[owner]:
-                del self._holdings[owner]
+                del self._holdings[owner], self.gpu_counts[owner]
 
     def of(self, owner: str) -> list[Holding]:
         return [holding for on_host in self._holdings.get(owner, {}).values() for holding in on_host]
@@ -89,7 +93,7 @@ def check_limit(
 
 def describe(holding: Holding) -> str:
     what = f"the project {holding.project}" if holding.project else f"the allocation {holding.allocation_id}"
-    return f"{what} ({holders.gpus(len(holding.accelerator_ids))} on {holding.instance})"
+    return f"{holding.job_id or what} ({holders.gpus(len(holding.accelerator_ids))} on {holding.instance})"
 
 
 def _reported(host: Instance) -> Iterator[tuple[str, Holding]]:
@@ -97,13 +101,18 @@ def _reported(host: Instance) -> Iterator[tuple[str, Holding]]:
     for allocation in usage.allocations:
         ids = allocation.accelerator_ids
         yield allocation.owner, Holding(allocation_id=allocation.id, instance=host.name, accelerator_ids=ids)
-    projects = defaultdict[tuple[str, str], list[str]](list)
-    projects.update({(container.owner, container.project): [] for container in usage.containers})
+    projects, jobs = (defaultdict[tuple[str, str], list[str]](list) for _ in range(2))
+    of_jobs = {execution.id for execution in usage.executions if execution.job_id}
+    projects.update({(one.owner, one.project): [] for one in usage.containers if one.project not in of_jobs})
     projects.update({(volume.user, volume.project): [] for volume in usage.volumes})
     for use in usage.accelerators:
         for holder in use.holders:
             if holder.kind == HOLDER_KIND_PROJECT:
                 projects[holder.user, holder.name].append(use.accelerator_id)
+            elif holder.kind == HOLDER_KIND_JOB:
+                jobs[holder.user, holder.name].append(use.accelerator_id)
+    for (owner, job_id), held in jobs.items():
+        yield owner, Holding(job_id=job_id, instance=host.name, accelerator_ids=held)
     for (owner, project), held in projects.items():
         volumes = [one.name for one in usage.volumes if (one.user, one.project) == (owner, project)]
         yield owner, Holding(project=project, instance=host.name, accelerator_ids=held, volumes=volumes)
@@ -116,7 +125,8 @@ def _assigned(
     made = {holding.allocation_id for holding in reported}
     return [
         Holding(
-            allocation_id="" if assignment.project else assignment.name,
+            allocation_id="" if assignment.project or assignment.job_id else assignment.name,
+            job_id=assignment.job_id,
             project=assignment.project,
             instance=host.name,
             accelerator_ids=assignment.accelerator_ids,
@@ -135,10 +145,10 @@ def _count(reported: list[Holding], assigned: list[Holding]) -> int:
         (_key(holding), id_)
         for holding in assigned
         for id_ in holding.accelerator_ids
-        if not (holding.project and (holding.instance, id_) in held)
+        if not ((holding.project or holding.job_id) and (holding.instance, id_) in held)
     }
     return len(held) + len(coming)
 
 
 def _key(holding: Holding) -> tuple[str, str, str]:
-    return holding.project, holding.allocation_id, holding.instance
+    return holding.project, holding.allocation_id or holding.job_id, holding.instance

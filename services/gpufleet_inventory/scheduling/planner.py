@@ -11,6 +11,7 @@ from gpufleet_inventory.hosts.capabilities import ALLOCATE, CONTAINERS
 from gpufleet_inventory.scheduling import holdings, layout
 from gpufleet_inventory.scheduling.feasibility import Feasibility
 from gpufleet_inventory.scheduling.footprints import Footprint, check_name_is_free, how_to_adopt
+from gpufleet_inventory.scheduling.job_planner import JobPlanner, QueuePlan
 from gpufleet_inventory.scheduling.ranking import Ranking, accelerators_for
 from gpufleet_inventory.scheduling.reasons import explained
 from gpufleet_inventory.scheduling.requests import AllocationRequest, Decision, Part, ProjectRequest, Request
@@ -20,8 +21,13 @@ from gpufleet_rpc.errors import AlreadyExistsError, FailedPreconditionError, Gpu
 
 
 def plan(snapshot: Snapshot, requests: Iterable[Request]) -> list[Decision | Exception]:
-    """One decision or refusal for each request, in order. What one is given, the next finds taken."""
+    """One decision or refusal for each request, in order. What one is given, the next finds taken.
+
+    The queue goes first, so no request takes what a waiting job is about to get, or has reserved.
+    """
     hosts = ProposedFleet(snapshot)
+    if snapshot.queue:
+        JobPlanner(hosts, snapshot.queue).plan()
     outcomes: list[Decision | Exception] = []
     for request in requests:
         try:
@@ -37,6 +43,10 @@ def plan(snapshot: Snapshot, requests: Iterable[Request]) -> list[Decision | Exc
             for part in decision.parts if takes_effect(request) else ():
                 hosts.book(part.assignment)
     return outcomes
+
+
+def plan_jobs(snapshot: Snapshot) -> QueuePlan:
+    return JobPlanner(ProposedFleet(snapshot), snapshot.queue).plan() if snapshot.queue else QueuePlan()
 
 
 def takes_effect(request: Request) -> bool:

@@ -2,24 +2,31 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpufleet.common.v1.user_pb2 import User
 from gpufleet.inventory.v1.assignment_pb2 import Assignment
+from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.project_service_pb2 import ProjectPlacement
+from gpufleet.inventory.v1.queue_pb2 import Pause, Reservation, Standing
 from gpufleet.inventory.v1.user_service_pb2 import Holdings
 from gpufleet_inventory.hosts import restores
 from gpufleet_inventory.scheduling import allocation_ids, holdings, planner
 from gpufleet_inventory.scheduling.assignments import Assignments
 from gpufleet_inventory.scheduling.footprints import Footprint, footprints_of
 from gpufleet_inventory.scheduling.holdings import OwnerIndex
+from gpufleet_inventory.scheduling.lanes import Lanes
+from gpufleet_inventory.scheduling.loads import LoadIndex
 from gpufleet_inventory.scheduling.requests import AllocationRequest, Decision, Part, Request
-from gpufleet_inventory.scheduling.snapshot import Snapshot
+from gpufleet_inventory.scheduling.snapshot import QueueSnapshot, Snapshot
 from gpufleet_inventory.store.batching import Batcher
 from gpufleet_inventory.store.derived_index import DerivedIndex
 from gpufleet_inventory.store.receipts import Earlier, Receipt
 from gpufleet_inventory.store.state_store import StateStore
+from gpufleet_inventory.store.transactions import Change
 from gpufleet_offers.index import Index
 
 # So that hosts' reports are stored between the batches of a long burst.
@@ -40,6 +47,11 @@ class Scheduler:
         self._assignments, self._offers = assignments, offers
         self._placements = store.records(ProjectPlacement)
         self._owners = DerivedIndex(store.cache, OwnerIndex)
+        self._loads, self.lanes = DerivedIndex(store.cache, LoadIndex), Lanes(store.jobs)
+        self._users, self._fleets = store.records(User), store.records(Fleet)
+        self._of_queue = store.records(Standing), store.records(Reservation), store.records(Pause)
+        # First, so that nobody who is told of a change finds the lanes behind the jobs.
+        store.on_change.insert(0, self._take_in)
         self._batcher = Batcher(store, self._plan, MAX_BATCH)
         self._boot_id = ""
         with contextlib.suppress(OSError):
@@ -49,8 +61,7 @@ class Scheduler:
         """Raises if no host can take it. None if it was no longer wanted by the time it came up."""
         await restores.wait_for_reports(self._store)
         # A large fleet's first index takes long, and is better built without the lock.
-        await self._offers.current()
-        await self._owners_for([request])
+        await self.snapshot(with_owners=request.requester.HasField("user"))
         return await self._batcher.submit(_Waiting(request, is_wanted))
 
     def footprints(self, project: str) -> dict[str, Footprint]:
@@ -60,23 +71,41 @@ class Scheduler:
         owners = await self._owners.current()
         return holdings.of(owner, owners, self._cache, self._assignments.all(), self._placements)
 
-    async def _owners_for(self, requests: Iterable[Request]) -> OwnerIndex:
-        """A fleet without users never builds the index."""
-        is_needed = any(request.requester.HasField("user") for request in requests)
-        return await self._owners.current() if is_needed else OwnerIndex()
+    async def gpu_counts(self) -> Mapping[str, int]:
+        """By owner, as the hosts report them."""
+        return (await self._owners.current()).gpu_counts
 
-    async def _plan(self, batch: Sequence[_Waiting]) -> list[Decision | Exception | None]:
-        wanted = {number: waiting.request for number, waiting in enumerate(batch) if waiting.is_wanted()}
-        outcomes = await self._repeats(wanted)
-        fresh = {number: request for number, request in wanted.items() if number not in outcomes}
-        snapshot = Snapshot(
+    async def snapshot(self, *, with_owners: bool = False, with_queue: bool = False) -> Snapshot:
+        """It is whole only while the caller holds the write lock, or the replica's `session_lock`.
+
+        A fleet without users and jobs never builds the indexes that only they need.
+        """
+        has_queue = with_queue or bool(self.lanes)
+        return Snapshot(
             self._cache,
             await self._offers.current(),
             self._assignments.all(),
             self._placements,
             restores.unconfirmed(self._store),
             self._boot_id,
-            await self._owners_for(fresh.values()),
+            await self._owners.current() if with_owners or has_queue else OwnerIndex(),
+            self._queue(await self._loads.current()) if has_queue else None,
+        )
+
+    def _queue(self, loads: LoadIndex) -> QueueSnapshot:
+        pod_fleets = {name for name, fleet in self._fleets.items() if fleet.kubernetes.namespace}
+        return QueueSnapshot(time.time(), self.lanes, loads, self._users, *self._of_queue, pod_fleets)
+
+    async def _take_in(self, change: Change) -> None:
+        changed = change.queue
+        self.lanes.update({one.number for one in changed.submissions} | {job.number for job in changed.jobs})
+
+    async def _plan(self, batch: Sequence[_Waiting]) -> list[Decision | Exception | None]:
+        wanted = {number: waiting.request for number, waiting in enumerate(batch) if waiting.is_wanted()}
+        outcomes = await self._repeats(wanted)
+        fresh = {number: request for number, request in wanted.items() if number not in outcomes}
+        snapshot = await self.snapshot(
+            with_owners=any(one.requester.HasField("user") for one in fresh.values())
         )
         outcomes |= zip(fresh, await asyncio.to_thread(planner.plan, snapshot, fresh.values()), strict=True)
         assignments, receipts = [], []

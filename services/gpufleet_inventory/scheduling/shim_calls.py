@@ -21,6 +21,7 @@ from gpufleet_rpc import errors
 RETRY_SECONDS = 25.0
 LEAST_ATTEMPTS = 3
 CHECK_SECONDS = 30.0
+PING_SECONDS = 3.0
 _REPORT_SECONDS = 3.0
 _LOOK_AGAIN_SECONDS = 0.25
 
@@ -40,6 +41,11 @@ def is_silence(error: BaseException) -> bool:
         "DEADLINE_EXCEEDED",
         "CANCELLED",
     )
+
+
+def is_refusal(error: errors.GpufleetError) -> bool:
+    """Only these prove that a shim has not done what it was asked, and never will."""
+    return error.code in ("FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED")
 
 
 @contextlib.contextmanager

@@ -2,20 +2,71 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_ALLOCATION, HOLDER_KIND_PROJECT, Holder, Usage
+from gpufleet.common.v1.execution_pb2 import EXECUTION_STATE_STARTING
+from gpufleet.common.v1.usage_pb2 import (
+    HOLDER_KIND_ALLOCATION,
+    HOLDER_KIND_JOB,
+    HOLDER_KIND_PROJECT,
+    Holder,
+    Usage,
+)
+from gpufleet.common.v1.user_pb2 import User
 from gpufleet.inventory.v1.assignment_pb2 import OBSERVED_STATE_IN_FLIGHT, Assignment
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import ProjectPlacement
+from gpufleet.inventory.v1.queue_pb2 import Needs, Pause, Reservation, Standing
+from gpufleet_inventory.auth import users
+from gpufleet_inventory.scheduling.fitting import Fit
 from gpufleet_inventory.scheduling.footprints import Footprint, footprints_of
 from gpufleet_inventory.scheduling.holdings import OwnerIndex
+from gpufleet_inventory.scheduling.lanes import Lanes
+from gpufleet_inventory.scheduling.loads import LoadIndex
 from gpufleet_inventory.store.instance_cache import InstanceCache
+from gpufleet_inventory.store.job_cache import JobCache
 from gpufleet_offers import holders, search
 from gpufleet_offers.capacity import Capacity
 from gpufleet_offers.index import Index
 from gpufleet_offers.spec import Demand
+
+
+@dataclass(frozen=True)
+class QueueSnapshot:
+    """What the planner knows of the queue. Each mapping has stored records by their names."""
+
+    now: float
+    lanes: Lanes
+    loads: LoadIndex
+    users: Mapping[str, User] = field(default_factory=dict)
+    standings: Mapping[str, Standing] = field(default_factory=dict)
+    reservations: Mapping[str, Reservation] = field(default_factory=dict)
+    pauses: Mapping[str, Pause] = field(default_factory=dict)
+    # The Kubernetes fleets that take jobs.
+    pod_fleets: Collection[str] = ()
+    _in_effect: dict[str, User] = field(default_factory=dict)
+
+    @property
+    def jobs(self) -> JobCache:
+        return self.lanes.jobs
+
+    def user(self, name: str) -> User:
+        """With the fleet's defaults, which are all that an admin's label has."""
+        if name not in self._in_effect:
+            self._in_effect[name] = users.in_effect(name, self.users)
+        return self._in_effect[name]
+
+    def max_gpus(self, user_name: str) -> int | None:
+        user = self.user(user_name)
+        return user.max_gpus if user_name and user.HasField("max_gpus") else None
+
+    def fit(self, needs: Needs, user_name: str = "", refusing: Collection[str] = ()) -> Fit:
+        return Fit(self.loads, needs, self.pod_fleets, max_gpus=self.max_gpus(user_name), refusing=refusing)
+
+    def pause_of(self, site: str, needs: Needs) -> Pause | None:
+        pause = self.pauses.get(pause_name(site, needs))
+        return pause if pause and pause.expire_time.ToNanoseconds() / 1e9 > self.now else None
 
 
 @dataclass(frozen=True)
@@ -32,8 +83,10 @@ class Snapshot:
     unconfirmed: Sequence[Instance] = ()
     # Of the inventory's own machine.
     boot_id: str = ""
-    # Of those hosts. Only a user's request needs it.
+    # Of those hosts. Only a user's request and the queue need it.
     owners: OwnerIndex = field(default_factory=OwnerIndex)
+    # None while no job waits.
+    queue: QueueSnapshot | None = None
 
 
 class ProposedFleet:
@@ -85,12 +138,11 @@ class ProposedFleet:
         reported = self.snapshot.hosts.by_id(assignment.instance_id)
         if reported is None or assignment.observed_state != OBSERVED_STATE_IN_FLIGHT:
             return
+        executions = reported.usage.executions
+        if any(one.id == assignment.name and one.state != EXECUTION_STATE_STARTING for one in executions):
+            return
         self.planned_containers[reported.id] += len(assignment.replicas)
-        holder = Holder(
-            kind=HOLDER_KIND_PROJECT if assignment.project else HOLDER_KIND_ALLOCATION,
-            name=assignment.project or assignment.name,
-            user=assignment.owner or None,
-        )
+        holder = holder_of(assignment)
         # An older shim is not told which were planned, and may have taken as many others.
         if len(held_by(reported.usage, holder)) >= len(assignment.accelerator_ids):
             return
@@ -109,6 +161,30 @@ class ProposedFleet:
             use = uses.get(accelerator_id) or host.usage.accelerators.add(accelerator_id=accelerator_id)
             use.holders.append(holder)
         self._booked_offers.put(host.id, host)
+
+    def keep_idle(self, reported: Instance, accelerator_ids: Collection[str], holder: Holder) -> None:
+        """Counts those of them that are idle as taken."""
+        held = {use.accelerator_id for use in self.proposed(reported).usage.accelerators if use.holders}
+        if idle := set(accelerator_ids) - held:
+            host = self._booked[reported.name] = copy.deepcopy(self.proposed(reported))
+            uses = {use.accelerator_id: use for use in host.usage.accelerators}
+            for id_ in idle:
+                (uses.get(id_) or host.usage.accelerators.add(accelerator_id=id_)).holders.append(holder)
+            self._booked_offers.put(host.id, host)
+
+
+def pause_name(site: str, needs: Needs) -> str:
+    return f"{site} {needs.capability}"
+
+
+def holder_of(assignment: Assignment) -> Holder:
+    """What its host will report of it."""
+    kind = HOLDER_KIND_PROJECT if assignment.project else HOLDER_KIND_ALLOCATION
+    return Holder(
+        kind=HOLDER_KIND_JOB if assignment.job_id else kind,
+        name=assignment.job_id or assignment.project or assignment.name,
+        user=assignment.owner or None,
+    )
 
 
 def held_by(usage: Usage, holder: Holder) -> set[str]:

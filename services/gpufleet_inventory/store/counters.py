@@ -8,6 +8,8 @@ from sqlmodel import Session, select
 from gpufleet_inventory.store.tables import Counter
 
 REVISION = "revision"
+JOB_REVISION = "job_revision"
+LAST_SUBMISSION = "last_submission"
 HISTORY_ID = "history_id"
 LAST_EVENT = "last_event"
 FORGOTTEN_EVENT = "last_forgotten_event"

@@ -11,6 +11,7 @@ from sqlmodel import Session
 from gpufleet.inventory.v1.assignment_pb2 import Assignment
 from gpufleet_inventory.store import event_log, receipts
 from gpufleet_inventory.store.instance_cache import InstanceCache
+from gpufleet_inventory.store.job_cache import JobCache
 from gpufleet_inventory.store.journal import READING_ANEW, SupersededError
 from gpufleet_inventory.store.replica import ShardsListener
 from gpufleet_inventory.store.transactions import Change, Stored, Transactions
@@ -37,12 +38,14 @@ class EventSource(Protocol):
 
 
 class StateStore:
-    """Keeps the instances and records in memory equal to the database, and lets one writer in at a time."""
+    """Keeps the instances, records and jobs in memory equal to the database. One writes at a time."""
 
     def __init__(self, transactions: Transactions, cache: InstanceCache, history: EventSource) -> None:
         self.replica = transactions.replica
         self.cache = cache
         self.history = history
+        active = transactions.load_jobs()
+        self.jobs = JobCache(active.submissions, active.jobs)
         # Told of every change, whichever replica made it, before anyone writes again.
         self.on_change: list[Listener] = []
         # What it holds cannot be brought up to date, and it writes nothing more.
@@ -55,6 +58,10 @@ class StateStore:
     def was_just_restored(self) -> bool:
         """Whether nothing has been written since a restore."""
         return self._transactions.restore_position == self._transactions.position
+
+    @property
+    def last_submission_number(self) -> int:
+        return self._transactions.job_position.last_number
 
     def records(self, kind: type[_Resource]) -> Mapping[str, _Resource]:
         """By name, and kept up to date. The first call blocks, so it is for the start."""
@@ -193,4 +200,5 @@ class StateStore:
             # Another replica may have added one and removed it again.
             removed_ids = [instance_id for instance_id in change.removed_ids if self.cache.by_id(instance_id)]
             self.cache.advance(stored.revision, [*change.added, *change.updated], removed_ids)
+        self.jobs.advance(change.queue.submissions, change.queue.jobs)
         self.history.advance(stored.history)

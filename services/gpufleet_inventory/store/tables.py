@@ -1,6 +1,6 @@
 """The database's tables. A change here needs a migration."""
 
-from sqlmodel import JSON, BigInteger, Field, SQLModel
+from sqlmodel import JSON, BigInteger, Field, Index, SQLModel
 
 
 class InstanceRow(SQLModel, table=True):
@@ -70,6 +70,43 @@ class EventRow(SQLModel, table=True):
     instance: str = Field(index=True)
     unix_ns: int = Field(sa_type=BigInteger, index=True)
     # The whole `Event` as binary protobuf.
+    data: bytes
+
+
+class SubmissionRow(SQLModel, table=True):
+    """What the jobs of one `submit` share, serialized, with the columns that it is looked up by."""
+
+    __tablename__ = "submission"
+
+    number: int = Field(primary_key=True, sa_type=BigInteger, sa_column_kwargs={"autoincrement": False})
+    uid: str = Field(index=True)
+    owner: str = Field(index=True)
+    name: str = Field(index=True)
+    # The user and the request id, and a keyed digest of the request, which holds secrets.
+    request_key: str | None = Field(unique=True, index=True)
+    request_digest: bytes
+    job_count: int
+    # Null while one of its jobs waits or runs.
+    end_unix_time: int | None = Field(sa_type=BigInteger, index=True)
+    revision: int = Field(sa_type=BigInteger, index=True)
+    data: bytes
+    # A `Job` with only what its user alone may see.
+    private: bytes
+    # The encrypted `JobSpec`, until the last of its jobs has ended.
+    sealed_spec: bytes | None
+
+
+class JobRow(SQLModel, table=True):
+    """A `JobRecord`, serialized, with the columns that it is looked up by."""
+
+    __tablename__ = "job"
+    __table_args__ = (Index("ix_job_is_active", "is_active", "number", "array_index"),)
+
+    number: int = Field(primary_key=True, sa_type=BigInteger, sa_column_kwargs={"autoincrement": False})
+    # 0 outside an array.
+    array_index: int = Field(primary_key=True, sa_column_kwargs={"autoincrement": False})
+    is_active: bool
+    revision: int = Field(sa_type=BigInteger, index=True)
     data: bytes
 
 

@@ -11,7 +11,7 @@ from sqlmodel import Session, col, delete, insert, select, update
 
 from gpufleet.common.v1.user_pb2 import Attribution
 from gpufleet.inventory.v1.instance_pb2 import Instance
-from gpufleet_inventory.store import counters, database, event_log, journal, receipts
+from gpufleet_inventory.store import counters, database, event_log, job_rows, journal, receipts
 from gpufleet_inventory.store.receipts import Receipt
 from gpufleet_inventory.store.replica import Replica
 from gpufleet_inventory.store.tables import Counter, InstanceRow, Record
@@ -47,6 +47,7 @@ class Change:
     actors: Mapping[str, str] = field(default_factory=dict)
     # By instance id, who asked for the changes that its shim has reported.
     attributions: Mapping[str, Sequence[Attribution]] = field(default_factory=dict)
+    queue: job_rows.Entry = field(default_factory=job_rows.Entry)
 
     def by(self, token_name: str) -> "Change":
         ids = [*self.removed_ids, *(instance.id for instance in (*self.added, *self.updated))]
@@ -76,11 +77,18 @@ class Transactions:
         self.position = self.run(journal.last)
         # The position of the restore that was the last change when it started.
         self.restore_position = self.position if self.run(journal.ends_in_restore) else None
+        self.job_position = self.run(job_rows.position)
 
     def load(self) -> tuple[list[Instance], int]:
         """Every instance in order of revision, and the revision of the last change."""
         with _transaction(self._engine) as session:
             return _instances_after(session, -1), session.get_one(Counter, counters.REVISION).value
+
+    def load_jobs(self) -> job_rows.Entry:
+        """Those that wait or run."""
+        with _transaction(self._engine) as session:
+            self.job_position = job_rows.position(session)
+            return job_rows.active(session)
 
     def records(self, kind: type[_Resource]) -> list[_Resource]:
         with _transaction(self._engine) as session:
@@ -101,8 +109,11 @@ class Transactions:
                 session, sequence, [*removed_ids, *(instance.id for instance in updated)]
             )
             revision = session.get_one(Counter, counters.REVISION).value
-        self.position = journal.Position(rows[-1].number, rows[-1].stamp)
-        return Stored(Change((), updated, removed_ids, saved, deleted), revision, history)
+            job_position, queue = job_rows.position(session), job_rows.Entry()
+            if job_position != self.job_position:
+                queue = job_rows.changed_after(session, self.job_position)
+        self.position, self.job_position = journal.Position(rows[-1].number, rows[-1].stamp), job_position
+        return Stored(Change((), updated, removed_ids, saved, deleted, queue=queue), revision, history)
 
     def apply(
         self,
@@ -134,7 +145,10 @@ class Transactions:
             if history:
                 event_log.write(session, history)
             run(_SET_REVISION, {"value": revision})
-        self.position = position
+            job_position = self.job_position
+            if change.queue:
+                job_position = job_rows.write(session, change.queue, job_position)
+        self.position, self.job_position = position, job_position
 
     def earlier_replies(self, requests: Sequence[Any]) -> list[receipts.Earlier]:
         with _transaction(self.replica.session()) as session:

@@ -94,6 +94,7 @@ class Assignment(_message.Message):
     CPUS_FIELD_NUMBER: _builtins.int
     MEMORY_MIB_FIELD_NUMBER: _builtins.int
     HOLD_SECONDS_FIELD_NUMBER: _builtins.int
+    CLUSTER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique. It is an allocation's id, or a job's `Execution.id`."""
     instance_id: _builtins.str
@@ -120,6 +121,8 @@ class Assignment(_message.Message):
     """The memory that is counted for that node."""
     hold_seconds: _builtins.float
     """How long that node may hold its accelerators. 0 is without end."""
+    cluster: _builtins.str
+    """Set if that node runs in a Kubernetes cluster: the name of that fleet."""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The project's replicas that the host is to have, each written `SERVICE/NUMBER`."""
@@ -146,10 +149,11 @@ class Assignment(_message.Message):
         cpus: _builtins.float = ...,
         memory_mib: _builtins.int = ...,
         hold_seconds: _builtins.float = ...,
+        cluster: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "cpus", b"cpus", "desired_state", b"desired_state", "hold_seconds", b"hold_seconds", "instance_id", b"instance_id", "inventory_id", b"inventory_id", "job_id", b"job_id", "memory_mib", b"memory_mib", "name", b"name", "observed_state", b"observed_state", "owner", b"owner", "project", b"project", "replicas", b"replicas", "token_name", b"token_name", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "cluster", b"cluster", "cpus", b"cpus", "desired_state", b"desired_state", "hold_seconds", b"hold_seconds", "instance_id", b"instance_id", "inventory_id", b"inventory_id", "job_id", b"job_id", "memory_mib", b"memory_mib", "name", b"name", "observed_state", b"observed_state", "owner", b"owner", "project", b"project", "replicas", b"replicas", "token_name", b"token_name", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -45,7 +45,7 @@ class Submission(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
     REFUSALS_FIELD_NUMBER: _builtins.int
-    GRACE_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """The number in its jobs' ids."""
     uid: _builtins.str
@@ -91,8 +91,8 @@ class Submission(_message.Message):
         """The hosts that cannot run it, in the order in which they have said so."""
 
     @_builtins.property
-    def grace(self) -> _duration_pb2.Duration:
-        """As in JobSpec."""
+    def end_time(self) -> _timestamp_pb2.Timestamp:
+        """When the last of its jobs ended."""
 
     def __init__(
         self,
@@ -113,11 +113,11 @@ class Submission(_message.Message):
         priority: _builtins.int = ...,
         image: _builtins.str = ...,
         refusals: _abc.Iterable[Global___Refusal] | None = ...,
-        grace: _duration_pb2.Duration | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["grace", b"grace", "needs", b"needs", "submit_time", b"submit_time", "time_limit", b"time_limit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "needs", b"needs", "submit_time", b"submit_time", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "awaited", b"awaited", "grace", b"grace", "image", b"image", "max_running", b"max_running", "name", b"name", "needs", b"needs", "number", b"number", "owner", b"owner", "priority", b"priority", "refusals", b"refusals", "retries", b"retries", "submit_time", b"submit_time", "time_limit", b"time_limit", "token_name", b"token_name", "uid", b"uid", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "awaited", b"awaited", "end_time", b"end_time", "image", b"image", "max_running", b"max_running", "name", b"name", "needs", b"needs", "number", b"number", "owner", b"owner", "priority", b"priority", "refusals", b"refusals", "retries", b"retries", "submit_time", b"submit_time", "time_limit", b"time_limit", "token_name", b"token_name", "uid", b"uid", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -183,25 +183,61 @@ class Refusal(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    SITE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
-    instance_id: _builtins.str
-    """The host."""
+    site: _builtins.str
+    """The instance's id, or `cluster:` and the name of a Kubernetes fleet."""
     message: _builtins.str
     """For people. Only the first few refusals have one."""
     def __init__(
         self,
         *,
-        instance_id: _builtins.str = ...,
+        site: _builtins.str = ...,
         message: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "site", b"site"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Refusal: _TypeAlias = Refusal  # noqa: Y015
+
+@_typing.final
+class Pause(_message.Message):
+    """Keeps jobs from a host that has just turned one down for a passing cause. It is in no reply."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The site as in Refusal, a space, and the jobs' `Needs.capability`."""
+    message: _builtins.str
+    """Why, for people."""
+    seconds: _builtins.float
+    """How long this pause is. The next is twice as long."""
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When it is tried again."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        message: _builtins.str = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expire_time", b"expire_time", "message", b"message", "name", b"name", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pause: _TypeAlias = Pause  # noqa: Y015
 
 @_typing.final
 class JobRecord(_message.Message):
@@ -220,8 +256,10 @@ class JobRecord(_message.Message):
     NODES_FIELD_NUMBER: _builtins.int
     PAST_NODES_FIELD_NUMBER: _builtins.int
     ATTEMPT_COUNT_FIELD_NUMBER: _builtins.int
-    VERDICT_FIELD_NUMBER: _builtins.int
+    CANCELLATION_FIELD_NUMBER: _builtins.int
     FAILED_INSTANCE_IDS_FIELD_NUMBER: _builtins.int
+    PLACEMENT_COUNT_FIELD_NUMBER: _builtins.int
+    LAST_FAILURE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """As in `Job`."""
     number: _builtins.int
@@ -231,15 +269,19 @@ class JobRecord(_message.Message):
     state: _job_pb2.JobState.ValueType
     """As in `Job`."""
     reason: _builtins.str
-    """As in `Job`. While it waits, why it was queued again."""
+    """As in `Job`, once it has ended."""
     reason_code: _builtins.str
     """As in `Job`."""
     exit_code: _builtins.int
     """As in `Job`."""
     attempt_count: _builtins.int
     """As in `Job`."""
-    verdict: _job_pb2.JobState.ValueType
-    """Set while the nodes are being stopped: the state that it is to have then."""
+    cancellation: _builtins.str
+    """Set once someone has cancelled it: who, as its `reason` will say."""
+    placement_count: _builtins.int
+    """How often it has been given hosts, whether it started there or not."""
+    last_failure: _builtins.str
+    """Why its last attempt but this one failed, for people."""
     @_builtins.property
     def end_time(self) -> _timestamp_pb2.Timestamp:
         """As in `Job`."""
@@ -270,12 +312,14 @@ class JobRecord(_message.Message):
         nodes: _abc.Iterable[Global___JobNode] | None = ...,
         past_nodes: _abc.Iterable[Global___JobNode] | None = ...,
         attempt_count: _builtins.int = ...,
-        verdict: _job_pb2.JobState.ValueType = ...,
+        cancellation: _builtins.str = ...,
         failed_instance_ids: _abc.Iterable[_builtins.str] | None = ...,
+        placement_count: _builtins.int = ...,
+        last_failure: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_array_index", b"_array_index", "_exit_code", b"_exit_code", "array_index", b"array_index", "end_time", b"end_time", "exit_code", b"exit_code"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_array_index", b"_array_index", "_exit_code", b"_exit_code", "array_index", b"array_index", "attempt_count", b"attempt_count", "end_time", b"end_time", "exit_code", b"exit_code", "failed_instance_ids", b"failed_instance_ids", "id", b"id", "nodes", b"nodes", "number", b"number", "past_nodes", b"past_nodes", "reason", b"reason", "reason_code", b"reason_code", "state", b"state", "verdict", b"verdict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_array_index", b"_array_index", "_exit_code", b"_exit_code", "array_index", b"array_index", "attempt_count", b"attempt_count", "cancellation", b"cancellation", "end_time", b"end_time", "exit_code", b"exit_code", "failed_instance_ids", b"failed_instance_ids", "id", b"id", "last_failure", b"last_failure", "nodes", b"nodes", "number", b"number", "past_nodes", b"past_nodes", "placement_count", b"placement_count", "reason", b"reason", "reason_code", b"reason_code", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__array_index: _TypeAlias = _typing.Literal["array_index"]  # noqa: Y015
     _WhichOneofArgType__array_index: _TypeAlias = _typing.Literal["_array_index", b"_array_index"]  # noqa: Y015
@@ -299,6 +343,7 @@ class JobNode(_message.Message):
     INSTANCE_FIELD_NUMBER: _builtins.int
     CLUSTER_FIELD_NUMBER: _builtins.int
     ATTEMPT_FIELD_NUMBER: _builtins.int
+    SHIM_ID_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """The host. In a cluster, the node that it was planned for."""
     instance: _builtins.str
@@ -307,6 +352,8 @@ class JobNode(_message.Message):
     """Set if it runs in a Kubernetes cluster: the name of that fleet."""
     attempt: _builtins.int
     """Which attempt it belongs to, from 1."""
+    shim_id: _builtins.str
+    """The id that the host's shim had. Under another, the shim has forgotten what it started."""
     @_builtins.property
     def execution(self) -> _execution_pb2.Execution:
         """As last reported. Its state is unspecified until the first report."""
@@ -319,10 +366,11 @@ class JobNode(_message.Message):
         instance: _builtins.str = ...,
         cluster: _builtins.str = ...,
         attempt: _builtins.int = ...,
+        shim_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["execution", b"execution"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "cluster", b"cluster", "execution", b"execution", "instance", b"instance", "instance_id", b"instance_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "cluster", b"cluster", "execution", b"execution", "instance", b"instance", "instance_id", b"instance_id", "shim_id", b"shim_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

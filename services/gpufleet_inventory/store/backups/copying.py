@@ -166,10 +166,11 @@ def _locked(location: Location) -> Iterator[sa.Connection]:
 
 def _replace(source: sa.Connection, target: sa.Connection) -> dict[str, int]:
     with Session(target) as session:
-        revision = counters.read(session)[counters.REVISION]
+        before = counters.read(session)
         counts = _copy(source, target)
         # Numbers that clients have seen must not come to mean something else.
-        counters.raise_to(session, counters.REVISION, revision)
+        for name in (counters.REVISION, counters.LAST_SUBMISSION):
+            counters.raise_to(session, name, before[name])
         session.merge(Counter(name=counters.HISTORY_ID, value=secrets.randbits(48)))
         journal.append(session, journal.last(session), is_restore=True)
     return counts

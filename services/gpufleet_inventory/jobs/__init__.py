@@ -1,0 +1,1 @@
+"""The queue: jobs from their submission to their logs."""

@@ -1,0 +1,224 @@
+"""The inventory's JobService."""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+
+from gpufleet.common.v1.job_pb2 import JOB_STATE_CANCELLED, Job
+from gpufleet.inventory.v1 import job_service_pb2 as api
+from gpufleet.inventory.v1.queue_pb2 import JobRecord
+from gpufleet.inventory.v1.token_service_pb2 import ROLE_ADMIN
+from gpufleet_inventory.auth.principals import Principal
+from gpufleet_inventory.auth.sealing import Sealer
+from gpufleet_inventory.jobs import lookups, views
+from gpufleet_inventory.jobs.draft import Draft
+from gpufleet_inventory.jobs.logs import JobLog
+from gpufleet_inventory.jobs.lookups import Found
+from gpufleet_inventory.jobs.queue import Queue
+from gpufleet_inventory.jobs.submitting import Submitter
+from gpufleet_inventory.jobs.waits import Wait, Waits
+from gpufleet_inventory.jobs.watches import JobWatches
+from gpufleet_inventory.scheduling import job_ids
+from gpufleet_inventory.scheduling.scheduler import Scheduler
+from gpufleet_inventory.store import job_rows
+from gpufleet_inventory.store.job_cache import is_active
+from gpufleet_inventory.store.job_rows import Stored
+from gpufleet_inventory.store.receipts import Receipt
+from gpufleet_inventory.store.state_store import StateStore
+from gpufleet_offers import ownership
+from gpufleet_offers.ownership import Maker
+from gpufleet_rpc import errors, logs, paging, request_ids
+from gpufleet_rpc.handlers import Reply
+
+MAX_IDS = 1000
+# How long CancelJobs waits for those that run.
+STOP_SECONDS = 3.0
+
+log = logs.logger("inventory")
+
+
+class Jobs:
+    """Submits, lists, awaits and cancels jobs, and reads their logs."""
+
+    def __init__(self, store: StateStore, scheduler: Scheduler, queue: Queue, sealer: Sealer) -> None:
+        self._store, self._queue = store, queue
+        self._submitter, self._waits = Submitter(store, scheduler, sealer), Waits(store, scheduler)
+        self._watches = JobWatches(store)
+
+    async def SubmitJob(self, request: api.SubmitJobRequest, principal: Principal) -> Reply:
+        stored = await self._submitter.submit(request, principal)
+        view = views.whole if len(stored) == 1 else views.brief
+        reply = api.SubmitJobResponse(jobs=[view(one.job, one.submission) for one in stored])
+        # The repeat of a large array's request may find each job with a long history.
+        for job in reply.jobs if reply.ByteSize() > paging.MAX_PAGE_BYTES else ():
+            job.CopyFrom(Job(id=job.id, state=job.state, array_index=job.array_index, array_id=job.array_id))
+        return reply
+
+    async def ListJobs(self, request: api.ListJobsRequest, principal: Principal) -> Reply:
+        size, after = paging.size(request), _position(request)
+        await self._queue.catch_up()
+        only = (await self._find([request.id], principal))[0].id if request.id else None
+        rows = await self._store.run(
+            lambda session: job_rows.page(
+                session,
+                size + 1,
+                after=after,
+                number=only and only.number,
+                index=only and only.array_index,
+                owner=errors.printable(request.user),
+                only_active=not (request.all or only),
+            )
+        )
+        jobs = next(_in_replies(await self._shown(rows[:size], principal)))
+        last = rows[len(jobs) - 1].job if len(jobs) < len(rows) else None
+        token = paging.token(f"{last.number}.{last.array_index}") if last else ""
+        return api.ListJobsResponse(jobs=jobs, next_page_token=token)
+
+    async def GetJob(self, request: api.GetJobRequest, principal: Principal) -> Reply:
+        [found] = await self._find([request.id], principal)
+        [job] = await self._shown([found.single()], principal)
+        return api.GetJobResponse(job=job)
+
+    async def WaitJobs(self, request: api.WaitJobsRequest, principal: Principal) -> AsyncIterator[Reply]:
+        found = {one.id: one for one in await self._find(request.ids, principal)}
+        submissions = {job_id.number: one.first.submission for job_id, one in found.items()}
+        seen, active = set[str](), set[str]()
+        with self._watches.watching(submissions) as watch:
+            ended = []
+            for job_id in found:
+                members = await self._store.run(functools.partial(lookups.members, job_id=job_id))
+                jobs = [one.job for one in members if one.job.id not in seen]
+                seen.update(job.id for job in jobs)
+                active.update(job.id for job in jobs if is_active(job))
+                ended += [job for job in jobs if not is_active(job)]
+            while True:
+                for shown in _in_replies(views.whole(job, submissions[job.number]) for job in ended):
+                    yield api.WaitJobsResponse(jobs=shown)
+                ended = []
+                while active and not ended:
+                    ended = [job for job in await watch.changes() if job.id in active and not is_active(job)]
+                    active.difference_update(job.id for job in ended)
+                if not ended:
+                    return
+
+    async def CancelJobs(self, request: api.CancelJobsRequest, principal: Principal) -> Reply:
+        if request.HasField("user") == bool(request.ids):
+            raise errors.InvalidArgumentError("Name the jobs to cancel, or the user whose jobs they are.")
+        if request.HasField("user") and not principal.may_touch(request.user):
+            raise errors.PermissionDeniedError("You may only cancel your own jobs.")
+        request_ids.check(request.request_id)
+        found = await self._find(request.ids, principal) if request.ids else []
+        for one in found:
+            _check_may_touch(one, principal)
+        # Each user has request ids of their own, and a stored one has a bounded length.
+        key = f"{principal.user_name}\t{request.request_id}".encode()
+        request.request_id = request.request_id and f"cancel-{hashlib.sha256(key).hexdigest()}"
+        stored = await self._store.once(request, lambda: self._cancel(request, found, principal))
+        reply = api.CancelJobsResponse.FromString(
+            stored if isinstance(stored, bytes) else stored.SerializeToString()
+        )
+        stopping = await self._still_active({job.id for job in reply.stopping_jobs})
+        del reply.stopping_jobs[:]
+        for job in stopping:
+            submission = self._store.jobs.by_number[job.number].submission
+            reply.stopping_jobs.append(views.brief(job, submission, self._waits.of(job, submission)))
+        return reply
+
+    async def StreamJobLogs(
+        self, request: api.StreamJobLogsRequest, principal: Principal
+    ) -> AsyncIterator[Reply]:
+        [found] = await self._find([request.id], principal)
+        _check_may_touch(found, principal)
+        job_log = JobLog(self._queue.sites, self._waits, request, principal.requester)
+        with self._watches.watching([found.id.number]) as watch:
+            [found] = await self._find([found.single().job.id], principal)
+            async for reply in job_log.stream(found.first, watch):
+                yield reply
+
+    async def _find(self, texts: Sequence[str], principal: Principal) -> list[Found]:
+        if not 0 < len(texts) <= MAX_IDS:
+            raise errors.InvalidArgumentError(f"Name from 1 to {MAX_IDS} jobs or arrays.")
+        if not all(map(job_ids.parse, texts)):
+            await self._queue.catch_up()
+        user_name = principal.user_name
+        return await self._store.run(
+            lambda session: [lookups.find(session, text, user_name) for text in texts]
+        )
+
+    async def _shown(self, rows: Sequence[Stored], principal: Principal) -> list[Job]:
+        if any(is_active(row.job) and not row.job.nodes for row in rows):
+            await self._waits.refresh()
+        is_admin, jobs = principal.token is not None and principal.token.role == ROLE_ADMIN, []
+        for job, submission, private in rows:
+            jobs.append(
+                views.whole(job, submission, self._waits.of(job, submission) if is_active(job) else Wait())
+            )
+            if is_admin or (principal.user and principal.user_name == submission.user):
+                jobs[-1].MergeFrom(private)
+        return jobs
+
+    async def _cancel(
+        self, request: api.CancelJobsRequest, found: Sequence[Found], principal: Principal
+    ) -> api.CancelJobsResponse:
+        cache, draft = self._store.jobs, Draft(self._store)
+        chosen = {job.id for one in found for job in one.active(cache)}
+        for active in cache.by_number.values() if request.HasField("user") else ():
+            if active.submission.owner == request.user and principal.may_touch(active.submission.user):
+                chosen.update(job.id for job in active)
+        reply, reason = (
+            api.CancelJobsResponse(cancelled_count=len(chosen)),
+            f"{principal.user_name or 'An admin'} has cancelled it.",
+        )
+        # The latest first, so that none is said to be cancelled for the sake of an earlier one.
+        jobs = sorted(map(cache.by_id.__getitem__, chosen), key=lambda job: (-job.number, job.array_index))
+        for job in map(draft.job, (job.id for job in jobs)):
+            if job.nodes:
+                job.cancellation = job.cancellation or reason
+                reply.stopping_jobs.extend([Job(id=job.id)] if len(reply.stopping_jobs) < MAX_IDS else [])
+            else:
+                draft.end(job, JOB_STATE_CANCELLED, "cancelled", reason)
+        await draft.commit(Receipt(request, reply))
+        log.info("jobs cancelled", count=len(chosen), by=principal.token_name)
+        return reply
+
+    async def _still_active(self, ids: set[str]) -> list[JobRecord]:
+        """After a moment in which they may end."""
+
+        def active() -> list[JobRecord]:
+            return list(filter(None, map(self._store.jobs.by_id.get, sorted(ids))))
+
+        with (
+            self._watches.watching([job.number for job in active()]) as watch,
+            contextlib.suppress(TimeoutError),
+        ):
+            async with asyncio.timeout(STOP_SECONDS):
+                while active():
+                    await watch.changes()
+        return active()
+
+
+def _check_may_touch(found: Found, principal: Principal) -> None:
+    submission = found.first.submission
+    ownership.check(str(found.id), [Maker(submission.user, submission.owner)], principal.user_name)
+
+
+def _position(request: api.ListJobsRequest) -> tuple[int, int]:
+    job_id = job_ids.parse(paging.position(request) or "0")
+    if job_id is None:
+        raise errors.InvalidArgumentError("page_token is not the next_page_token of an earlier page.")
+    return job_id.number, job_id.array_index or 0
+
+
+def _in_replies(jobs: Iterable[Job]) -> Iterator[list[Job]]:
+    """As many at a time as a reply has room for. There is at least one list."""
+    reply: list[Job] = []
+    size = 0
+    for job in jobs:
+        size += (own := job.ByteSize() + 8)
+        if reply and size > paging.MAX_PAGE_BYTES:
+            yield reply
+            reply, size = [], own
+        reply.append(job)
+    yield reply

@@ -1,0 +1,172 @@
+"""Says why each active job waits, or what is amiss with it, and when it should start."""
+
+import asyncio
+import itertools
+import time
+from typing import NamedTuple
+
+from gpufleet.common.v1.job_pb2 import JOB_STATE_RUNNING
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
+from gpufleet.inventory.v1.queue_pb2 import JobRecord, Submission
+from gpufleet_inventory.hosts import capabilities
+from gpufleet_inventory.jobs import attempts, misfits
+from gpufleet_inventory.scheduling import lanes
+from gpufleet_inventory.scheduling.job_planner import Blocked, JobPlanner, QueuePlan
+from gpufleet_inventory.scheduling.lanes import Lane
+from gpufleet_inventory.scheduling.loads import Load
+from gpufleet_inventory.scheduling.scheduler import Scheduler
+from gpufleet_inventory.scheduling.snapshot import ProposedFleet, QueueSnapshot, Snapshot
+from gpufleet_inventory.store.state_store import StateStore
+from gpufleet_inventory.store.transactions import Change
+from gpufleet_offers import choosing, holders
+from gpufleet_rpc import lifecycle
+from gpufleet_rpc.errors import GpufleetError
+
+# A forecast that takes longer than this is used for a while after the fleet has changed.
+_CHEAP_SECONDS = 0.05
+_MOST_TIME_SPENT = 0.1
+_LONGEST_USE_SECONDS = 5.0
+_MOST_TOLD = 2
+
+
+class Wait(NamedTuple):
+    """What a job's `reason_code`, `reason` and `estimated_start_time` are to say."""
+
+    code: str = ""
+    reason: str = ""
+    estimate: float | None = None
+
+
+class _Forecast(NamedTuple):
+    plan: QueuePlan
+    # For each lane that is blocked, what its first job waits for.
+    waits: dict[Lane, Wait]
+
+
+class Waits:
+    """Works the reasons out when someone asks. Storing them would rewrite the queue at every change."""
+
+    def __init__(self, store: StateStore, scheduler: Scheduler) -> None:
+        self._store, self._scheduler = store, scheduler
+        self._forecast, self._has_changed = _Forecast(QueuePlan(), {}), True
+        self._time = self._cost_seconds = 0.0
+        store.on_change.append(self._take_in)
+
+    async def refresh(self) -> None:
+        if self._is_outdated():
+            async with self._store.replica.session_lock:
+                if self._is_outdated():
+                    snapshot, start = await self._scheduler.snapshot(), time.monotonic()
+                    self._forecast = await lifecycle.uninterrupted(asyncio.to_thread(_forecast, snapshot))
+                    self._has_changed, self._time = False, time.monotonic()
+                    self._cost_seconds = self._time - start
+
+    def latest(self, submission: Submission) -> Submission:
+        active = self._store.jobs.by_number.get(submission.number)
+        return active.submission if active else submission
+
+    def of(self, job: JobRecord, submission: Submission) -> Wait:
+        if job.nodes:
+            return self._of_placed(job)
+        if submission.awaited:
+            more = " and more" if len(submission.awaited) > _MOST_TOLD else ""
+            return Wait(
+                "dependency", f"It waits for {', '.join(submission.awaited[:_MOST_TOLD])}{more} to succeed."
+            )
+        active = self._store.jobs.by_number.get(job.number)
+        if active and submission.max_running and active.position(job) >= active.startable_count:
+            return Wait("array_limit", f"It waits for its array's limit of {submission.max_running} at once.")
+        plan, lane = self._forecast.plan, lanes.lane_of(submission)
+        if (
+            lane not in plan.blocked
+            or (first := plan.blocked[lane].waiting).rank > lanes.waiting(submission, job, lane).rank
+        ):
+            return Wait("priority", "It waits for its turn.")
+        wait = self._forecast.waits[lane]._replace(estimate=plan.estimates.get(job.id))
+        if wait.code == "resources" and first.job.id != job.id:
+            return Wait(
+                "priority",
+                f"It waits for {misfits.in_words(submission.needs)}, behind {first.job.id}.",
+                wait.estimate,
+            )
+        return wait
+
+    def _of_placed(self, job: JobRecord) -> Wait:
+        unended = [node for node in job.nodes if not attempts.has_ended(node)]
+        for node in unended:
+            host = self._store.cache.by_id(node.instance_id)
+            if host and not node.cluster and host.status != INSTANCE_STATUS_ONLINE:
+                return Wait(
+                    "host_silent",
+                    f"{host.name} does not answer. The job may still be running there, so it is started "
+                    f"nowhere else. {capabilities.if_gone_for_good(host)}",
+                )
+        if why := attempts.why_stopping(job):
+            return Wait("stopping", f"It is being stopped. {why}")
+        if job.state == JOB_STATE_RUNNING:
+            return Wait()
+        where = ", ".join(node.cluster or node.instance for node in job.nodes[:_MOST_TOLD])
+        where += " and more" if len(job.nodes) > _MOST_TOLD else ""
+        news = next(filter(None, (node.execution.message for node in unended)), "")
+        return Wait("starting", f"It is starting on {where}. {news}".strip())
+
+    async def _take_in(self, _change: Change) -> None:
+        self._has_changed = True
+
+    def _is_outdated(self) -> bool:
+        age = time.monotonic() - self._time
+        if self._cost_seconds > _CHEAP_SECONDS and age * _MOST_TIME_SPENT < self._cost_seconds:
+            return False
+        return bool(self._scheduler.lanes) and (self._has_changed or age > _LONGEST_USE_SECONDS)
+
+
+def _forecast(snapshot: Snapshot) -> _Forecast:
+    if not (queue := snapshot.queue):
+        return _Forecast(QueuePlan(), {})
+    hosts = ProposedFleet(snapshot)
+    planner = JobPlanner(hosts, queue)
+    plan = planner.plan()
+    planner.forecast()
+    return _Forecast(plan, {lane: _explained(hosts, queue, plan, one) for lane, one in plan.blocked.items()})
+
+
+def _explained(hosts: ProposedFleet, queue: QueueSnapshot, plan: QueuePlan, blocked: Blocked) -> Wait:
+    submission, fit, job_id = blocked.waiting.submission, blocked.fit, blocked.waiting.job.id
+    needs, refusals = submission.needs, attempts.refusals(submission)
+    if not fit.is_possible():
+        why = misfits.why_never(queue, needs, submission.user) or refusals
+        return Wait("unavailable", f"It waits for the fleet to change. {why}")
+    if blocked.max_gpus is not None:
+        return Wait(
+            "user_limit",
+            f"It waits for {submission.user}'s limit of {holders.gpus(blocked.max_gpus)} at once.",
+        )
+    reserved = plan.reservations.get(job_id)
+    nearest = [load for load, _ in reserved.places] if reserved else (load for load, _ in fit)
+    reasons = (_why_not_now(hosts, queue, blocked, load) for load in itertools.islice(nearest, _MOST_TOLD))
+    told = [f"It waits for {misfits.in_words(needs)}.", *reasons, refusals]
+    return Wait("resources", " ".join(dict.fromkeys(filter(None, told))))
+
+
+def _why_not_now(hosts: ProposedFleet, queue: QueueSnapshot, blocked: Blocked, load: Load) -> str:
+    host, needs = hosts.proposed(load.host), blocked.fit.needs
+    if pause := queue.pause_of(load.site, needs):
+        return pause.message
+    if not load.is_open:
+        return _why_closed(host)
+    try:
+        if blocked.fit.has_gpus:
+            choosing.choose(host, needs.gpu)
+    except GpufleetError as shortage:
+        return str(shortage)
+    return (
+        ""
+        if needs.nodes > 1
+        else f"On {host.name}, too many of the CPUs or too much memory is taken or reserved."
+    )
+
+
+def _why_closed(host: Instance) -> str:
+    if host.status != INSTANCE_STATUS_ONLINE:
+        return f"{host.name} is not online."
+    return f"{host.name} is cordoned ({host.usage.cordon_reason or host.kubernetes.unschedulable_reason})."

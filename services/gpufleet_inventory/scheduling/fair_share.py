@@ -1,0 +1,32 @@
+"""Keeps each owner's decayed GPU-hours, by which the queue orders them."""
+
+import math
+
+from gpufleet.inventory.v1.queue_pb2 import Standing
+
+HALF_LIFE_DAYS = 7
+# A GPU that is held counts for so much at once. Otherwise whoever is first would get all that are idle.
+HELD_GPU_HOURS = 1 / 6
+# A job that is its owner's first and has waited this long goes ahead of fair share, once in this time.
+OVERDUE_HOURS = 6
+
+_DECAY_AN_HOUR = math.log(2) / (HALF_LIFE_DAYS * 24)
+
+
+def gpu_hours(standing: Standing, now: float) -> float:
+    hours = max(0, now - standing.update_time.ToNanoseconds() / 1e9) / 3600
+    lost = -math.expm1(-_DECAY_AN_HOUR * hours)
+    return standing.gpu_hours * (1 - lost) + standing.gpu_count * lost / _DECAY_AN_HOUR
+
+
+def holding(standing: Standing, gpu_count: int, now: float) -> Standing:
+    """The standing of an owner who holds so many from now on."""
+    updated = Standing()
+    updated.CopyFrom(standing)
+    updated.gpu_hours, updated.gpu_count = gpu_hours(standing, now), gpu_count
+    updated.update_time.FromNanoseconds(int(now * 1e9))
+    return updated
+
+
+def is_overdue(standing: Standing, submit_seconds: float, now: float) -> bool:
+    return now - max(submit_seconds, standing.overdue_time.seconds) >= OVERDUE_HOURS * 3600

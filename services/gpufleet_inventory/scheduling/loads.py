@@ -1,0 +1,164 @@
+"""What each host could ever give a job, and until when its accelerators, CPUs and memory are taken."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from gpufleet.common.v1 import usage_pb2
+from gpufleet.common.v1.execution_pb2 import EXECUTION_STATE_ENDED, Execution
+from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
+from gpufleet_inventory.hosts import capabilities
+from gpufleet_inventory.hosts.capabilities import CONTAINERS, JOBS, PODS, PROCESSES, USER_PROCESSES
+from gpufleet_inventory.store.job_cache import cluster_site
+from gpufleet_offers.capacity import group_size
+from gpufleet_offers.devices import Device, Kind, devices
+
+# Times are Unix times. This one is the end of work that will end by itself, and has no time limit.
+SOMETIME = 1e18
+# The end of work that lasts until someone ends it.
+NEVER = math.inf
+
+
+class Profile(NamedTuple):
+    """What a host has, whether or not that is idle or well. Like hosts have equal profiles."""
+
+    fleet: str
+    # Those that a job can need.
+    capabilities: frozenset[str]
+    simulated: bool
+    # 0 is unknown.
+    cpus: int
+    memory_mib: int
+    # Each kind of accelerator, how many there are, and in what multiples they are handed out.
+    kinds: tuple[tuple[Kind, int, int], ...]
+
+
+class Booking(NamedTuple):
+    """What one piece of work takes of one host, and when."""
+
+    accelerator_ids: Collection[str]
+    cpus: float
+    memory_mib: int
+    end: float
+    # Set for a reservation, whose accelerators may be lent to work that ends by then.
+    start: float | None = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Load:
+    """One host as it has last reported."""
+
+    host: Instance
+    profile: Profile
+    # It is online and not cordoned.
+    is_open: bool
+    # When each accelerator that can take work comes free. 0 for one that is idle.
+    free_times: dict[Kind, dict[str, float]]
+    # The CPUs and the memory of its executions.
+    bookings: list[Booking]
+
+    @property
+    def site(self) -> str:
+        return cluster_site(self.host.fleet) if PODS in self.profile.capabilities else self.host.id
+
+
+class LoadIndex:
+    """Each host's load, by id and by profile. A `DerivedIndex` keeps it up to date."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[str, Load] = {}
+        self.by_profile: dict[Profile, dict[str, Load]] = {}
+
+    def put(self, instance_id: str, instance: Instance) -> None:
+        self.remove(instance_id)
+        load = self.by_id[instance_id] = _load_of(instance)
+        self.by_profile.setdefault(load.profile, {})[instance_id] = load
+
+    def remove(self, instance_id: str) -> None:
+        if load := self.by_id.pop(instance_id, None):
+            del self.by_profile[load.profile][instance_id]
+            if not self.by_profile[load.profile]:
+                del self.by_profile[load.profile]
+
+
+def counted_cpus(cpus: float, *, has_gpus: bool) -> float:
+    """A job that asks for nothing counts one CPU, or a whole array of them would start at once."""
+    return cpus or float(not has_gpus)
+
+
+def _load_of(host: Instance) -> Load:
+    present, by_kind = list(devices(host)), defaultdict[Kind, list[Device]](list)
+    for device in present:
+        by_kind[device.kind].append(device)
+    profile = Profile(
+        host.fleet,
+        frozenset(_capabilities(host)),
+        host.simulated,
+        host.info.cpu_count,
+        host.info.memory_mib,
+        tuple((kind, len(like), group_size(host, like, present)) for kind, like in by_kind.items()),
+    )
+    is_schedulable = host.kubernetes.schedulable or not host.HasField("kubernetes")
+    is_open = host.status == INSTANCE_STATUS_ONLINE and not host.usage.cordon_reason and is_schedulable
+    live = [one for one in host.usage.executions if one.state != EXECUTION_STATE_ENDED]
+    ends, cordoned = _ends(host, live), {u.accelerator_id for u in host.usage.accelerators if u.cordon_reason}
+    free_times = {
+        kind: {
+            device.accelerator.id: 0 if device.free else ends.get(device.accelerator.id, SOMETIME)
+            for device in like
+            if device.accelerator.allocatable and device.accelerator.id not in cordoned
+        }
+        for kind, like in by_kind.items()
+    }
+    bookings = [
+        Booking((), counted_cpus(one.cpus, has_gpus=bool(one.accelerator_ids)), one.memory_mib, _end_of(one))
+        for one in live
+        if one.job_id
+    ]
+    return Load(host, profile, is_open, free_times, bookings)
+
+
+def _capabilities(host: Instance) -> Iterator[str]:
+    if host.HasField("kubernetes"):
+        yield from () if host.kubernetes.taints and not _is_passing(host) else (PODS,)
+    elif JOBS in host.info.capabilities:
+        for capability in (CONTAINERS, PROCESSES, USER_PROCESSES):
+            if not capabilities.why_not(host, capability, if_online=True):
+                yield capability
+
+
+def _is_passing(node: Instance) -> bool:
+    """Kubernetes taints a node that is cordoned or not ready."""
+    return node.kubernetes.cordoned or node.kubernetes.not_ready
+
+
+def _ends(host: Instance, executions: list[Execution]) -> dict[str, float]:
+    """When each held accelerator is given back. The processes on one of gpufleet's are taken for its own."""
+    usage = host.usage
+    ends = {
+        use.accelerator_id: SOMETIME if use.holders[0].kind == usage_pb2.HOLDER_KIND_POD else NEVER
+        for use in usage.accelerators
+        if use.holders
+    }
+    ends |= {
+        id_: _time(one.expire_time, NEVER)
+        for one in usage.containers
+        for id_ in one.accelerator_ids
+        if one.state != "exited"
+    }
+    ends |= {id_: _end_of(one) for one in executions for id_ in one.accelerator_ids}
+    return ends | {
+        id_: _time(one.expire_time, NEVER) for one in usage.allocations for id_ in one.accelerator_ids
+    }
+
+
+def _end_of(execution: Execution) -> float:
+    return _time(execution.expire_time, SOMETIME)
+
+
+def _time(moment: Timestamp, if_unset: float) -> float:
+    return moment.ToNanoseconds() / 1e9 or if_unset

@@ -1,0 +1,137 @@
+"""Knows when each host has room for a job, and keeps that room for it."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from gpufleet_inventory.scheduling.fitting import Counts, Fit
+from gpufleet_inventory.scheduling.loads import SOMETIME, Booking, Load
+from gpufleet_offers import choosing
+from gpufleet_offers.devices import Kind
+
+# What a host that does not tell its CPUs counts as, for jobs that ask for none.
+UNKNOWN_CPUS = 4
+# Sums of fractions such as 0.1 are not exact.
+_SLACK_CPUS = 1e-6
+
+
+class Slot(NamedTuple):
+    """The earliest that one host could give a job its accelerators. The best slot is the least."""
+
+    start: float
+    # How many of those that it needs are taken now.
+    missing: int
+    name: str
+    load: Load
+    kind: Kind | None
+    gpu_count: int
+    # Those that would do, each after the time at which it comes free, soonest first.
+    accelerators: list[tuple[float, str]]
+    lacks_room: bool
+
+
+class Reserved(NamedTuple):
+    """What is kept for a job that cannot start yet."""
+
+    start: float
+    # The accelerators on each host.
+    places: list[tuple[Load, list[str]]]
+    # Something that is idle now is kept from others.
+    holds_back: bool
+
+
+class Timetable:
+    """The hosts' loads, with what one pass of the planner has added to them."""
+
+    def __init__(self, now: float) -> None:
+        self._now = now
+        # By instance id.
+        self._added: dict[str, list[Booking]] = {}
+
+    def book(self, instance_id: str, booking: Booking) -> None:
+        self._added.setdefault(instance_id, []).append(booking)
+
+    def end_after(self, seconds: float, start: float | None = None) -> float:
+        start = self._now if start is None else start
+        return start + seconds if seconds else max(start, SOMETIME)
+
+    def work_count(self, load: Load) -> int:
+        return len(load.bookings) + len(self._added.get(load.host.id, ()))
+
+    def kept_from(self, load: Load, fit: Fit, seconds: float) -> set[str] | None:
+        """The accelerators that a job which starts now must leave alone. None if the host has no room."""
+        end = self.end_after(seconds)
+        in_the_way = [
+            booking
+            for booking in self._added.get(load.host.id, ())
+            if booking.start is None or not end <= booking.start < SOMETIME
+        ]
+        if self._room_time(load, fit, in_the_way):
+            return None
+        return {id_ for booking in in_the_way if booking.start is not None for id_ in booking.accelerator_ids}
+
+    def reserve(self, fit: Fit, loads: Iterable[tuple[Load, Counts]], seconds: float) -> Reserved | None:
+        """Books the like hosts on which it could start soonest. None if there are too few."""
+        alike = defaultdict[tuple[Kind | None, int], list[Slot]](list)
+        for load, counts in loads:
+            for slot in self._slots(load, fit, counts):
+                alike[slot.kind, slot.gpu_count].append(slot)
+        nodes = fit.needs.nodes
+        choices = [heapq.nsmallest(nodes, slots) for slots in alike.values() if len(slots) >= nodes]
+        if not choices:
+            return None
+        chosen = min(choices, key=lambda slots: slots[-1][:3])
+        start, places, holds_back = chosen[-1].start, [], False
+        for slot in chosen:
+            taken = self._to_reserve(slot, start)
+            ids = [id_ for _, id_ in taken]
+            end = self.end_after(seconds, start)
+            self.book(slot.load.host.id, Booking(ids, fit.cpus, fit.needs.memory_mib, end, start))
+            places.append((slot.load, ids))
+            needs_several = fit.cpus > 1 or fit.needs.memory_mib > 0
+            holds_back |= needs_several if slot.lacks_room else nodes > 1 and not slot.missing
+            holds_back |= any(not time for time, _ in taken)
+        return Reserved(start, places, holds_back)
+
+    def _to_reserve(self, slot: Slot, start: float) -> list[tuple[float, str]]:
+        """If enough come free just in time, those that are idle now are left to others."""
+        if start >= SOMETIME or not slot.gpu_count:
+            return slot.accelerators[: slot.gpu_count]
+        return [pair for pair in slot.accelerators if pair[0] <= start][-slot.gpu_count :]
+
+    def _slots(self, load: Load, fit: Fit, counts: Counts) -> Iterator[Slot]:
+        added, request = self._added.get(load.host.id, ()), fit.needs.gpu
+        room_time = self._room_time(load, fit, added)
+        for kind, count in counts.items():
+            times = load.free_times.get(kind, {}) if kind else _named(load, request.accelerator_ids)
+            if added:
+                times = dict(times)
+                for booking in added:
+                    times |= {
+                        id_: max(times[id_], booking.end) for id_ in booking.accelerator_ids if id_ in times
+                    }
+            needed = max(1, len(times)) if request.all else count
+            if len(times) >= needed:
+                ordered = sorted(zip(times.values(), times, strict=True))
+                start = max(self._now, room_time, ordered[needed - 1][0] if needed else 0)
+                missing = sum(time > 0 for time, _ in ordered[:needed])
+                yield Slot(start, missing, load.host.name, load, kind, needed, ordered, room_time > 0)
+
+    def _room_time(self, load: Load, fit: Fit, added: Sequence[Booking]) -> float:
+        """When enough of its CPUs and memory are free. 0 if they are now."""
+        cpus, memory_mib = fit.cpus, fit.needs.memory_mib
+        if not (cpus or memory_mib):
+            return 0
+        free_cpus, free_mib = (load.profile.cpus or UNKNOWN_CPUS) + _SLACK_CPUS, load.profile.memory_mib
+        # What ends last is in the way first.
+        for booking in sorted([*load.bookings, *added], key=lambda booking: -booking.end):
+            free_cpus, free_mib = free_cpus - booking.cpus, free_mib - booking.memory_mib
+            if (cpus and free_cpus < cpus) or (memory_mib and free_mib < memory_mib):
+                return booking.end
+        return 0
+
+
+def _named(load: Load, names: Iterable[str]) -> dict[str, float]:
+    ids = {found.id for name in names for found in choosing.named(load.host.info.accelerators, name)}
+    return {id_: times[id_] for id_ in ids for times in load.free_times.values() if id_ in times}
