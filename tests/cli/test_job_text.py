@@ -63,7 +63,7 @@ def test_the_table_folds_an_array_and_fits_80_columns(monkeypatch):
     assert re.fullmatch(r"sh -c train .*\.\.\.", rows[2].pop(1))
     assert rows == [
         ["job@4.1", "sweep", "ada", "running", "1", "12m", "gpu-1"],
-        ["job@4", "sweep", "ada", "2 pending", "1", "in 1h5m", "waits for resources"],
+        ["job@4", "sweep", "ada", "2 pending", "1", "in 1h5m", "no room yet"],
         ["job@5", "-", "pending", "-", "?", "after job@4"],
         ["job@6", "-", "-", "pending", "-", "?", "Odd \ufffd[2J."],
     ]

@@ -9,6 +9,7 @@ import grpc
 import pytest
 
 from gpufleet_sim.nvidia import add_nvidia
+from tests.support.docker import BUSYBOX, private_engine
 from tests.support.docs import blocks
 from tests.support.waiting import until
 
@@ -128,6 +129,32 @@ def test_the_task_of_the_page_runs(fleet):
     assert fleet.run("logs", "-f", "train").stdout == "train has 2 GPUs for 3 epochs\n"
     assert (fleet.folder / "out").is_dir()
     assert "gpufleet cancel" in fleet.run("delete", "-f", path, status=1).stderr
+
+
+def test_containers_as_jobs_and_a_run_that_has_gone(shell, tree):
+    tree.add_host("gpu-1")
+    add_nvidia(tree, count=2)
+    task = shell.folder / "task.yml"
+    task.write_text(
+        f"type: task\nimage: {BUSYBOX}\nworking_dir: /tmp\ncommands: [pwd, echo $DSTACK_NODES_NUM]"
+    )
+    with private_engine() as engine:
+        shell.up("--root", tree.root, "--docker-host", engine.url)
+        shell.environment["DOCKER_CONFIG"] = str(shell.folder)
+        assert shell.run("logs", "-f", shell.run("apply", "-f", task).stdout.strip()).stdout == "/tmp\n1\n"
+
+        shell.run("run", "--name", "once", BUSYBOX, "sh", "-c", "echo gone; exit 3", status=3)
+        until(lambda: not shell.json("ps")["containers"])
+        assert shell.json("wait", "once", status=1)["jobs"][0]["exit_code"] == 3
+        assert shell.run("logs", "once").stdout == "gone\n"
+
+        shell.environment["GPUFLEET_TOKEN"] = shell.json("user", "add", "alice")["token"]
+        flags = ("--image", BUSYBOX, "--gpu", "1", "--grace", "0", "-e", "A=b")
+        job = submit(shell, *flags, "sh", "-c", "echo $A; sleep 600")
+        until(lambda: shell.run("logs", job).stdout == "b\n")
+        until(lambda: re.search(rf"{job} +- +gpu-1 +1 +running", shell.run("ps").stdout))
+        assert re.search(rf"job +{job} +gpu-1 +1", shell.run("whoami").stdout)
+        assert shell.run("cancel", "--all").stdout.startswith("Cancelled 1 job of alice.")
 
 
 async def test_an_older_inventory_has_no_queue(services, run):

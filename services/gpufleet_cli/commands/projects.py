@@ -5,9 +5,10 @@ import functools
 import click
 
 from gpufleet.client import Client
+from gpufleet.common.v1.container_pb2 import Container
 from gpufleet_cli import options
 from gpufleet_cli.output import print_json, print_lines
-from gpufleet_cli.text import containers
+from gpufleet_cli.text import containers, words
 from gpufleet_cli.text.changes import Change
 from gpufleet_rpc.errors import printable
 
@@ -17,21 +18,31 @@ from gpufleet_rpc.errors import printable
 @options.output
 @options.client
 def ps(client: Client, project: str, output: str) -> None:
-    """List the containers of projects and of `run`.
+    """List the containers that gpufleet runs.
 
-    `gpufleet jobs` lists jobs.
+    A job's container has the job's id. `gpufleet jobs` also lists plain processes, and jobs that wait.
     """
     listed = list(client.list_containers(project))
     if output == "json":
         print_json(containers=listed)
     elif listed:
-        print_lines(containers.table(listed))
+        print_lines(containers.table(_named_after_jobs(client, listed)))
     else:
         click.echo(
             f"{project} has no containers."
             if project
             else "No containers. Try `gpufleet run --help`. For jobs, see `gpufleet jobs`."
         )
+
+
+def _named_after_jobs(client: Client, listed: list[Container]) -> list[Container]:
+    """A job's container is a project with its execution's id, which no command takes."""
+    if any(container.project.startswith("job-") for container in listed):
+        job_ids = {one.id: one.job_id for host in client.list_instances() for one in host.usage.executions}
+        for container in listed:
+            if job_id := job_ids.get(container.project):
+                container.name, container.project = job_id, words.NONE
+    return listed
 
 
 @click.command()

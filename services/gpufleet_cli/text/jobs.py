@@ -20,18 +20,19 @@ _MOST_NAMED = 10
 _UNITS = (("d", 24 * 3600), ("h", 3600), ("m", 60), ("s", 1))
 # A job with any other code shows its whole reason.
 _BRIEFLY = {
-    "resources": "waits for resources",
-    "priority": "waits for its turn",
-    "user_limit": "at its user's limit",
-    "array_limit": "at its array's limit",
-    "unavailable": "no host can run it",
+    "resources": "no room yet",
+    "priority": "behind others",
+    "user_limit": "user's limit",
+    "array_limit": "array's limit",
+    "unavailable": "no host fits",
     "starting": "starting",
     "stopping": "stopping",
     "host_silent": "no answer",
-    "time_limit": "at its time limit",
+    "time_limit": "time limit",
     "out_of_memory": "out of memory",
     "gpu_failed": "a GPU failed",
     "host_failed": "its host failed",
+    "cancelled": "",
     "refused": "could not start",
 }
 
@@ -86,8 +87,9 @@ def report(job: Job) -> Iterator[str]:
 
 
 def needs(job: Job | JobSpec) -> str:
+    gpus = _asked_gpus(job)
     parts = [
-        _asked_gpus(job) and f"GPUs {_asked_gpus(job)}",
+        words.plural(int(gpus), "GPU") if gpus.isdecimal() else gpus and f"GPUs {gpus}",
         f"{job.cpus:g} CPU{'' if job.cpus == 1 else 's'}" if job.cpus else "",
         f"{words.gigabytes(job.memory_mib)} of memory" if job.memory_mib else "",
         f"on each of {job.nodes} hosts" if job.nodes > 1 else "",
@@ -144,7 +146,7 @@ def _where_or_why(job: Job) -> str:
     why = _BRIEFLY.get(job.reason_code, job.reason)
     if job.state in (JOB_STATE_PENDING, JOB_STATE_RUNNING) and hosts and why:
         return f"{hosts}: {why}"
-    return hosts if job.state in (JOB_STATE_RUNNING, JOB_STATE_SUCCEEDED) else why
+    return why or hosts
 
 
 def _state(job: Job) -> str:

@@ -33,6 +33,7 @@ export function facts({ id, address, ssh, status, status_time: since, certificat
     ["Memory", memory && gigabytes(memory)],
     ["Disk", disk && gigabytes(disk)],
     ["Addresses", joined(...addresses)],
+    ["Plain processes", info?.processes && processes(info.processes)],
     ["Kubernetes", node && `node ${node.name}`],
     ["Shim", address],
     ["SSH", ssh?.destination],
@@ -41,6 +42,9 @@ export function facts({ id, address, ssh, status, status_time: since, certificat
     ["Id", id],
   ]);
 }
+
+const processes = ({ for_users: forUsers, fenced }) =>
+  joined(forUsers ? "for everyone" : "for admins only", fenced ? "fenced" : "not fenced");
 
 const driver = (each) =>
   joined(
