@@ -21,8 +21,8 @@ has() { command -v "$1" >/dev/null 2>&1; }
 
 # Prints the first part of a path that an account other than root could change, if there is one.
 open_part() {
-    for part in "$1" "$(readlink -m "$1")"; do
-        while [ "$part" != / ]; do
+    for part in "$1" "$(readlink -f "$1")"; do
+        while [ "${#part}" -gt 1 ]; do
             find -H "$part" -prune \( ! -user 0 -o -perm /022 \) 2>/dev/null
             part=$(dirname "$part")
         done
@@ -31,8 +31,8 @@ open_part() {
 
 # Comes before each function that is called through sudo. Root uses nothing that another account can write.
 become_system() {
-    base=$system_base state=$system_state through_sudo=yes
-    export HOME=~root
+    base=$system_base state=$system_state through_sudo=yes HOME=~root
+    export HOME
     for folder in /usr/local/bin /usr/local/sbin; do
         [ -n "$(open_part "$folder")" ] || PATH=$folder:$PATH
     done
@@ -109,7 +109,7 @@ probe() {
     fi
     if is_running; then
         say running yes
-        say docker_host "$(grep -asz '^DOCKER_HOST=' "/proc/$pid/environ" | tr -d '\0' | cut -d = -f 2-)"
+        say docker_host "$(tr '\0' '\n' <"/proc/$pid/environ" | sed -n 's/^DOCKER_HOST=//p')"
     fi
     if [ -z "$through_sudo" ]; then
         read_key_line "$1"
@@ -119,27 +119,36 @@ root to keep it, or remove it first."
     fi
 }
 
-# Sets `python` to its real path. Fails, without running it, if another account could change it or its library.
-is_roots_python() {
-    python=$(command -v "$python") && [ -z "$(open_part "$python")" ] && python=$(readlink -f "$python") || return
-    for library in "${python%/*/*}"/lib*/python3*; do
-        [ -d "$library" ] && [ -z "$(open_part "$library")" ] || return
-        [ -z "$(find -H "$library" ! -type l \( ! -user 0 -o -perm /022 \) -print -quit)" ] || return
-    done
+# Prints the first thing by which an account other than root could change a Python. It does not run it.
+open_part_of_python() {
+    real=$(readlink -f "$1")
+    {
+        open_part "$1"
+        for library in "${real%/*/*}"/lib*/python3*; do
+            open_part "$library"
+            find -H "$library" ! -type l \( ! -user 0 -o -perm /022 \) 2>/dev/null
+        done
+    } | head -n 1
 }
 
 # Through sudo it loads no site packages, which may be in folders that others can write.
 base_python() { "$python" -I ${through_sudo:+-S} "$@"; }
 
 find_python() {
+    distrusted=
     for python in python3 $(seq -f python3.%g 24 -1 11) "$HOME"/.local/bin/python3.* \
         "$HOME"/.pyenv/versions/3*/bin/python3 "$HOME"/.local/share/uv/python/*/bin/python3 \
         "$HOME"/mini*3/bin/python3 "$HOME"/anaconda3/bin/python3 /opt/*conda*/bin/python3; do
-        [ -z "$through_sudo" ] || is_roots_python || continue
+        if [ -n "$through_sudo" ]; then
+            python=$(command -v "$python") || continue
+            open=$(open_part_of_python "$python")
+            [ -z "$open" ] || { distrusted=" It passed over $python, as others can write to $open."; continue; }
+            python=$(readlink -f "$python")
+        fi
         base_python -c 'import sys, venv; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && return
     done
     [ -z "$through_sudo" ] || fail "The host has no Python 3.11 or newer that only root can change, and root's \
-shim runs no other. Install one: \`sudo apt install python3.11\` or \`sudo dnf install python3.11\`."
+shim runs no other.$distrusted Install one: \`sudo apt install python3.11\` or \`sudo dnf install python3.11\`."
     fail "The host has no Python 3.11 or newer. Install one: \`sudo apt install python3.11\`, \
 \`sudo dnf install python3.11\` or, without sudo, \`uv python install 3.12\`."
 }
@@ -404,7 +413,7 @@ take_over() {
     find "$state.incoming" ! -type d ! -type f -delete || return
     if [ "$(cat "$state/shim.id" 2>/dev/null)" = "$(cat "$state.incoming/shim.id")" ]; then rm -rf "$state"; fi
     if [ -e "$state" ]; then mv "$state" "$state.replaced-$(date +%s)" || return; fi
-    mv "$state.incoming" "$state" && sync -f "$state"
+    mv "$state.incoming" "$state" && sync -f "$state/shim.id"
 }
 
 # As root, with the id of the shim that did not move after all.
