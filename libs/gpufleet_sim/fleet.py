@@ -60,6 +60,8 @@ DEMO = (
 DEMO_UNREACHABLE = Model("sim-t4", _with(add_nvidia, model="T4", count=1, driver="550.163.01"), 8, 32)
 # One of the hosts above as it starts. Its driver is then upgraded.
 DEMO_BEFORE_UPGRADE = Model("sim-h200", _with(add_nvidia, model="H200"), 192, 2048)
+# The demo's made-up people queue their jobs for this one.
+DEMO_SHARED = Model("sim-team", _with(add_nvidia, model="A100", driver="580.82.07"))
 DEMO_OLDER_SHIM = "sim-old"
 
 SERVERS = (

@@ -15,7 +15,7 @@ from gpufleet.errors import FailedPreconditionError, GpufleetError, NotFoundErro
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE, Instance
 from gpufleet_accelerators.detection import Snapshot
 from gpufleet_accelerators.settings import Settings
-from gpufleet_cli import waiting
+from gpufleet_cli import demo_queue, waiting
 from gpufleet_cli.output import remark
 from gpufleet_cli.text.fleet import SIMULATED
 from gpufleet_rpc import defaults, lifecycle, server, state_files
@@ -39,9 +39,10 @@ _Item = TypeVar("_Item")
 
 
 @contextlib.asynccontextmanager
-async def demo(client: Client) -> AsyncIterator[list[Instance]]:
-    async with _simulation(client, SIMULATED) as simulation:
-        models = {model.name: model for model in (fleet.DEMO_UNREACHABLE, *fleet.DEMO)}
+async def demo(client: Client, *, processes: bool) -> AsyncIterator[list[Instance]]:
+    await asyncio.to_thread(demo_queue.clear, client)
+    async with _simulation(client, SIMULATED, processes=processes) as simulation:
+        models = {model.name: model for model in (fleet.DEMO_UNREACHABLE, *fleet.DEMO, fleet.DEMO_SHARED)}
         upgraded = models.pop(fleet.DEMO_BEFORE_UPGRADE.name)
         added = [
             await simulation.add_host(name, await simulation.detect(model)) for name, model in models.items()
@@ -55,14 +56,17 @@ async def demo(client: Client) -> AsyncIterator[list[Instance]]:
         await asyncio.to_thread(_borrow_gpus, client, upgraded.name)
         await simulation.stop_shim(seen[0].name)
         seen[0] = await waiting.until_status_is(client, seen[0], INSTANCE_STATUS_UNREACHABLE, _WAIT_SECONDS)
-        yield sorted(seen, key=lambda instance: instance.name)
+        async with (
+            demo_queue.living(client, fleet.DEMO_SHARED.name) if processes else contextlib.nullcontext()
+        ):
+            yield sorted(seen, key=lambda instance: instance.name)
 
 
 @contextlib.asynccontextmanager
 async def servers(
-    client: Client, numbers: Sequence[int], fleet_name: str, *, is_quiet: bool
+    client: Client, numbers: Sequence[int], fleet_name: str, *, is_quiet: bool, processes: bool = False
 ) -> AsyncIterator[None]:
-    async with _simulation(client, fleet_name, is_quiet=is_quiet) as simulation:
+    async with _simulation(client, fleet_name, is_quiet=is_quiet, processes=processes) as simulation:
         originals = [await simulation.detect(model) for model in fleet.SERVERS]
         waiting_numbers = _with_progress("Adding", numbers, is_quiet=is_quiet)
 
@@ -97,13 +101,13 @@ def remove_leftovers(client: Client) -> None:
 
 @contextlib.asynccontextmanager
 async def _simulation(
-    client: Client, fleet_name: str, *, is_quiet: bool = False
+    client: Client, fleet_name: str, *, is_quiet: bool = False, processes: bool = False
 ) -> AsyncIterator["_Simulation"]:
     with (
         tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, ignore_cleanup_errors=True) as folder,
         state_files.exclusive(Path(folder, "lock"), "running"),
     ):
-        simulation = _Simulation(client, Path(folder), fleet_name)
+        simulation = _Simulation(client, Path(folder), fleet_name, processes=processes)
         try:
             yield simulation
         finally:
@@ -111,10 +115,11 @@ async def _simulation(
 
 
 class _Simulation:
-    def __init__(self, client: Client, folder: Path, fleet_name: str) -> None:
+    def __init__(self, client: Client, folder: Path, fleet_name: str, *, processes: bool) -> None:
         self._client = client
         self._folder = folder
         self._fleet_name = fleet_name
+        self._processes = processes
         self._shims: dict[str, contextlib.AsyncExitStack] = {}
         self._additions: list[asyncio.Task[Instance]] = []
 
@@ -151,13 +156,15 @@ class _Simulation:
         # With the inventory gone they stay listed, until the next simulation clears them away.
         with contextlib.suppress(GpufleetError):
             ids = [result.id for result in results if isinstance(result, Instance)]
+            if self._processes:
+                await asyncio.to_thread(_cancel_jobs_on, self._client, set(self._shims))
             await asyncio.to_thread(_remove, self._client, ids, is_quiet=is_quiet)
         await asyncio.gather(*map(self.stop_shim, list(self._shims)))
 
     async def _start(self, name: str, host: fleet.SimulatedHost, refresh_seconds: float) -> Instance:
         # With the real root, it would use this machine's Docker.
         settings = Settings(root=self._folder / name, state_dir=self._folder / name)
-        config = shim.Config(settings, refresh_seconds=refresh_seconds)
+        config = shim.Config(settings, refresh_seconds=refresh_seconds, processes=self._processes)
         running = shim.running(config, host, SimulatedMeter())
         return await self._add(name, await self._stack(name).enter_async_context(running))
 
@@ -175,6 +182,12 @@ def _borrow_gpus(client: Client, name: str) -> None:
     """Allocates and releases GPUs, so that the demo's history has such events. A failure is ignored."""
     with contextlib.suppress(GpufleetError):
         client.release(client.allocate("2", instance=name, owner="demo").id)
+
+
+def _cancel_jobs_on(client: Client, names: set[str]) -> None:
+    """Their processes would outlive the simulated shims, with nothing left to stop them."""
+    if ids := {job.array_id or job.id for job in client.list_jobs() if not names.isdisjoint(job.instances)}:
+        client.cancel_jobs(sorted(ids))
 
 
 def _with_progress(doing: str, hosts: Sequence[_Item], *, is_quiet: bool) -> Iterator[_Item]:

@@ -1,10 +1,10 @@
 """Users of an inventory, and their folders on an engine's host."""
 
-import asyncio
 import os
 
 from gpufleet.client import Client
 from gpufleet.common.v1.user_pb2 import User
+from gpufleet_rpc import lifecycle
 from tests.support.docker import UIDS
 
 
@@ -22,7 +22,8 @@ class Person:
                 result = getattr(client, method)(*arguments, **options)
                 return list(result) if hasattr(result, "__next__") else result
 
-        return lambda *arguments, **options: asyncio.to_thread(call, *arguments, **options)
+        # Many callers would fill the loop's own threads, which the services in it need.
+        return lambda *arguments, **options: lifecycle.in_daemon_thread(lambda: call(*arguments, **options))
 
 
 def admin_of(inventory):

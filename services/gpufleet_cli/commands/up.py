@@ -21,7 +21,7 @@ _FIRST_DETECTION_SECONDS = 35.0
 
 
 @click.command()
-@click.option("--demo", is_flag=True, help="Add simulated hosts, for as long as this runs.")
+@click.option("--demo", is_flag=True, help="Add simulated hosts and their jobs, for as long as this runs.")
 @options.listen(defaults.GATEWAY, what="Where the gateway listens.", tcp_only=True)
 @options.server(any_port=True)
 @options.listen(defaults.SHIM, "--shim-listen", "Where the shim listens.")
@@ -90,7 +90,7 @@ def up(
             await waiting.until_status_is(client, this_host, INSTANCE_STATUS_ONLINE, _FIRST_DETECTION_SECONDS)
         ]
         if demo:
-            shown += await enter(simulation.demo(client))
+            shown += await enter(simulation.demo(client, processes=processes))
         where = [
             ("Dashboard", f"{scheme}://{web_address}/"),
             ("JSON", f"{scheme}://{web_address}/v1/instances"),

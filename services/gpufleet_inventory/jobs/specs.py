@@ -12,7 +12,8 @@ from gpufleet_inventory.scheduling import job_ids
 from gpufleet_offers import choosing, lifetimes
 from gpufleet_rpc.errors import InvalidArgumentError, PermissionDeniedError, quoted
 
-MAX_SPEC_BYTES = 2**20
+# Half of what a request to a shim may hold, which has its variables too.
+MAX_SPEC_BYTES = 2**19
 MAX_NAME_LENGTH = 128
 MAX_NODES = 256
 MAX_RETRIES = 100
@@ -30,7 +31,7 @@ _NOT_ALWAYS_SET = ("GPUFLEET_ARRAY_INDEX",)
 def accepted(asked: JobSpec, label: str, principal: Principal) -> JobSpec:
     """A copy with its defaults filled in. Raises if the spec is wrong, or is not the caller's to ask for."""
     if asked.ByteSize() > MAX_SPEC_BYTES:
-        raise InvalidArgumentError("A job's command, environment and settings take at most 1 MiB.")
+        raise InvalidArgumentError("A job's command, environment and settings take at most 512 KiB.")
     spec = copy.deepcopy(asked)
     spec.nodes = spec.nodes or 1
     validation.check_owner(principal.owner(label))

@@ -133,10 +133,8 @@ class Submitter:
 
 def _check_room(asked: _Asked, counts: Counter[str]) -> None:
     user_name = asked.principal.user_name
-    for whose, count, most in (
-        (user_name, counts[user_name] if user_name else 0, MAX_JOBS_A_USER),
-        ("The fleet", counts.total(), MAX_JOBS),
-    ):
+    of_user = [(user_name, counts[user_name], MAX_JOBS_A_USER)] if user_name else []
+    for whose, count, most in (*of_user, ("The fleet", counts.total(), MAX_JOBS)):
         if count + asked.job_count > most:
             raise errors.ResourceExhaustedError(
                 f"{whose} has {count:,} jobs that wait or run, and may have {most:,}. Wait, or cancel some."

@@ -40,7 +40,7 @@ class SubmitJobRequest(_message.Message):
     """Only checks it. The reply has no jobs."""
     @_builtins.property
     def spec(self) -> _job_pb2.JobSpec:
-        """The job, in at most 1 MiB."""
+        """The job, in at most 512 KiB."""
 
     @_builtins.property
     def origin(self) -> _project_service_pb2.Origin:
