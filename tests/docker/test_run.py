@@ -4,20 +4,12 @@ import pytest
 
 from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.shim.v1.workload_service_pb2 import AllocateRequest, StreamLogsRequest
-from tests.support.containers import ProgressLog, collect, project, service
+from tests.support.containers import collect, project, read_until, service
 from tests.support.docker import private_engine
 from tests.support.services import refused
 from tests.support.waiting import eventually, patiently
 
 pytestmark = pytest.mark.xdist_group("docker")
-
-
-async def read_until(call, text):
-    news = ProgressLog()
-    async with patiently(lambda: f"{text!r} is not in {news.output()!r}"):
-        while text not in news.output():
-            news.append((await call.read()).progress)
-    return news
 
 
 async def test_a_run_sees_its_gpus_and_gives_them_back(shim, engine):

@@ -3,7 +3,20 @@ import contextlib
 import pytest
 
 from gpufleet_sim.nvidia import add_nvidia
+from tests.support.docker import private_engine
 from tests.support.executions import JobHost
+
+
+@pytest.fixture(scope="session")
+def shared_engine():
+    with private_engine() as running:
+        yield running
+
+
+@pytest.fixture
+def engine(shared_engine):
+    yield shared_engine
+    shared_engine.clear()
 
 
 @pytest.fixture

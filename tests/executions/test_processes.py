@@ -144,7 +144,7 @@ async def test_a_sweep_runs_no_vendor_tool_for_each_job(start_host, tree, status
             await host.acknowledge(f"job-{number}")
 
     await asyncio.gather(*map(run_on, range(4)))
-    detections = sum(call.startswith("--query-gpu") for call in calls()[before:])
+    detections = sum(call.startswith("topo") for call in calls()[before:])
     readings = sum(call.startswith("--query-compute-apps") for call in calls()[before:]) - detections
     assert detections < (24 if status else 1)
     assert readings <= 2 * (time.monotonic() - start + 1)
@@ -298,11 +298,10 @@ async def test_a_full_disk_refuses_new_jobs_and_lets_old_ones_end(host, tmp_path
     spec = process("touch ran", tmp_path)
     unsaved = await host.finish("job-2", spec, [1])
     assert (outcome(unsaved), "No space left" in unsaved.message) == (("refused", None), True)
-    monkeypatch.setattr("gpufleet_rpc.state_files.write_durably", fail)
-    assert "No space left" in (await host.finish("job-3", spec, [1])).message
+    assert await host.holders() == {host.gpus[0]: ["job@1"]}
     (tmp_path / "end").touch()
     assert (outcome(await host.until("job-1", ENDED)), await host.holders()) == (("exited", 0), {})
-    await host.acknowledge("job-1", "job-2", "job-3")
+    await host.acknowledge("job-1", "job-2")
     monkeypatch.undo()
     assert await host.finish("job-2", spec, [1]) == unsaved
     assert not (tmp_path / "ran").exists()

@@ -11,7 +11,7 @@ from gpufleet.shim.v1.instance_info_service_pb2 import GetInstanceInfoRequest
 from gpufleet.shim.v1.instance_info_service_pb2_grpc import InstanceInfoServiceStub
 from gpufleet.shim.v1.workload_service_pb2_grpc import WorkloadServiceStub
 from tests.support.docker import BUSYBOX
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, patiently
 
 FOREVER = "exec sleep 600"
 
@@ -126,3 +126,11 @@ class Caller:
 
 async def collect(call):
     return ProgressLog([reply.progress async for reply in call])
+
+
+async def read_until(call, text):
+    news = ProgressLog()
+    async with patiently(lambda: f"{text!r} is not in {news.output()!r}"):
+        while text not in news.output():
+            news.append((await call.read()).progress)
+    return news

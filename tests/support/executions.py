@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import signal
 
 import grpc
@@ -49,7 +50,7 @@ class JobHost(Caller):
     def __init__(self, services, tree, shell=None, **options):
         self.tree, self.options, self._services, self._shell = tree, options, services, shell
         self.state_dir = services.folder / f"shim-{tree.root.name}"
-        self.reports = []
+        self.reports, self._kill = [], lambda: None
         self._stack = contextlib.AsyncExitStack()
 
     async def __aenter__(self):
@@ -63,7 +64,7 @@ class JobHost(Caller):
         if self._shell:
             docker = ["--docker-host", url] if (url := self.options.get("docker_host")) else []
             started = self._shell.shim(self.tree.root, "--processes", *docker)
-            self._stack.callback(started.stop, signal.SIGKILL)
+            self._kill = functools.partial(started.stop, signal.SIGKILL)
             await asyncio.to_thread(started.wait_for, "listening")
         else:
             running = await self._services.shim(
@@ -82,6 +83,7 @@ class JobHost(Caller):
         return self
 
     async def down(self):
+        self._kill()
         await self._stack.aclose()
 
     async def restart(self):

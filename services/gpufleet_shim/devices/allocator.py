@@ -167,17 +167,19 @@ class Allocator:
     async def hold_for_execution(self, execution_id: str, hold: Hold, ids: Collection[str]) -> None:
         """Holds exactly these accelerators, or raises `ResourceExhaustedError` if one is not idle.
 
-        Nobody is told, as the report of the execution follows.
+        It is neither saved nor announced. The execution's record, which follows, does both.
         """
-        async with self.change(notifies=False) as draft:
-            if execution_id in draft.projects:
+        async with self._changing:
+            self._refuse_if_damaged()
+            if execution_id in self.checkpoint.projects:
                 raise FailedPreconditionError(f"The host has a project named {execution_id}.")
             if ids:
                 await self.refresh_use()
                 host = self.describe()
                 host.name = "The host"
                 choosing.check_idle(host, ids, self._monitor.use.unread_ids)
-            draft.executions[execution_id] = hold
+            self.checkpoint = self.checkpoint.copy()
+            self.checkpoint.executions[execution_id] = hold
 
     async def give_back(self, execution_id: str, requester: Requester | None = None) -> None:
         """Ends the hold of an execution, or of the project that it pins, even on a full disk.
@@ -200,6 +202,10 @@ class Allocator:
                 self.checkpoint = draft
                 self._monitor.use.forget({accelerator.id for accelerator in self._in_holds([hold])})
 
+    def restore_executions(self, holds: dict[str, Hold], pinned: dict[str, str]) -> None:
+        """Takes the holds that the executions' records have, as the shim starts."""
+        self.checkpoint.executions, self.pinned = holds, pinned
+
     async def take_over(self, project: str, owner: str, requester: Requester | None) -> None:
         """Frees a hold of its user's limits, once an admin's containers have replaced theirs."""
         async with self.change(requester) as draft:
@@ -218,9 +224,7 @@ class Allocator:
         return instance
 
     @contextlib.asynccontextmanager
-    async def change(
-        self, requester: Requester | None = None, *, notifies: bool = True
-    ) -> AsyncIterator[Checkpoint]:
+    async def change(self, requester: Requester | None = None) -> AsyncIterator[Checkpoint]:
         """Yields a draft, which is saved as the checkpoint unless the block raises. One runs at a time."""
         await self.ready()
         async with self._changing:
@@ -230,13 +234,12 @@ class Allocator:
             if draft != self.checkpoint:
                 changes = list(attributions.changes_between(self.checkpoint, draft, self.accelerators))
                 attributions.note(draft, changes, requester)
-                await lifecycle.uninterrupted(self._commit(draft, notifies))
+                await lifecycle.uninterrupted(self._commit(draft))
 
-    async def _commit(self, draft: Checkpoint, notifies: bool) -> None:
+    async def _commit(self, draft: Checkpoint) -> None:
         await self._file.save(draft)
         self.checkpoint = draft
-        if notifies:
-            self.changed.notify()
+        self.changed.notify()
 
     def _refuse_if_damaged(self) -> None:
         if self.damage:

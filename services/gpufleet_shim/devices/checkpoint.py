@@ -101,7 +101,7 @@ class Checkpoint:
     faults: dict[str, FaultHistory] = field(default_factory=dict)
     # By the kind and the subject of a change, the token and the user that last asked for it. Oldest first.
     attributions: dict[str, list[str]] = field(default_factory=dict)
-    # By the id of a job's execution. Its record says whether it has ended, so the file may have old ones.
+    # By the id of a job's execution. The file's may be out of date, as a start takes them from the records.
     executions: dict[str, Hold] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -1,5 +1,6 @@
 """Keys, which are accelerators' identities as the shim stores them, and what each key stands for now."""
 
+import functools
 import json
 from collections.abc import Iterable
 
@@ -40,5 +41,6 @@ def covering(keys: Iterable[str], accelerator: Accelerator, present: list[Accele
     return [key for key in keys if key and accelerator in covered(key, present)]
 
 
+@functools.lru_cache(maxsize=1024)
 def _identity(key: str) -> Identity:
     return Identity(*json.loads(key))

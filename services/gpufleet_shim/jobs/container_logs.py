@@ -11,6 +11,9 @@ from gpufleet_shim.runtimes.containers import ManagedContainer
 from gpufleet_shim.runtimes.docker import job_settings
 from gpufleet_shim.runtimes.runtime import Output, Runtime
 
+# The time of a file is from a clock that lags by a tick.
+_CLOCK_SECONDS = 0.02
+
 
 async def write(output: AsyncIterator[Output], folder: Path) -> None:
     """Returns when the output has ended, and is on disk."""
@@ -31,7 +34,7 @@ async def rest_of(runtime: Runtime, container: ManagedContainer, folder: Path) -
     async for piece in log_files.read_log(folder):
         written[piece.stderr] += len(piece.data)
         if piece.offset > job_settings.SURELY_LOGGED_BYTES:
-            written, since = Counter(), _last_write(folder)
+            written, since = Counter(), _last_write(folder) + _CLOCK_SECONDS
             break
     try:
         async for stderr, data in runtime.logs(

@@ -10,6 +10,7 @@ from typing import TypeVar
 from gpufleet.common.v1 import execution_pb2 as pb
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.project_pb2 import PULL_POLICY_ALWAYS, PULL_POLICY_MISSING, Progress, Project
+from gpufleet.common.v1.user_pb2 import User
 from gpufleet.shim.v1.execution_service_pb2 import StartExecutionRequest
 from gpufleet_docker.errors import EngineDownError, EngineRefusalError
 from gpufleet_rpc.errors import AlreadyExistsError, GpufleetError, InvalidArgumentError
@@ -155,6 +156,8 @@ class ContainerRunner:
         job_settings.apply(
             service, requests.variables(record, request), record.grace, *requests.limits(request)
         )
+        # Again, for the variables.
+        engine_config.check(project, User())
         planned_ids = frozenset(record.accelerator_ids)
         return Part(project, request.owner, request.requester, 0, planned_ids, execution=record.id)
 

@@ -275,7 +275,12 @@ class Execution:
         async with lifecycle.in_background(self._time_out()):
             await self.until(lambda: self.record.stop_time)
         await self.try_to_save()
-        await self._runner.stop(self.record)
+        while True:
+            try:
+                return await self._runner.stop(self.record)
+            except (GpufleetError, OSError) as error:
+                log.warning("an execution cannot be stopped", execution=self.record.id, reason=str(error))
+            await asyncio.sleep(_RETRY_SECONDS)
 
     async def _report_running(self) -> None:
         await self.try_to_save()

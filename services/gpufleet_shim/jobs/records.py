@@ -165,7 +165,8 @@ class RecordStore:
 
     def acknowledge(self, execution_id: str) -> None:
         """If a power cut undoes this, the execution is reported and acknowledged again."""
-        self.folder(execution_id).mkdir(mode=0o700, exist_ok=True)
+        if not self.folder(execution_id).exists():
+            self.folder(execution_id).mkdir(mode=0o700)
         self.reported_path(execution_id).replace(self.acknowledged_path(execution_id))
 
     def report_again(self, execution_id: str) -> None:

@@ -132,24 +132,32 @@ class Registry:
         return execution
 
     def _recover(self) -> None:
-        checkpoint, names = self._allocator.checkpoint, filter(requests.is_id, self.store.reported_ids())
+        names = filter(requests.is_id, self.store.reported_ids())
         records = sorted(filter(None, map(self._load, names)), key=lambda record: record.create_time)
-        checkpoint.executions = {}
+        unended = [record for record in records if not record.has_ended]
+        self._allocator.restore_executions(
+            {
+                record.id: record.hold()
+                for record in unended
+                if not record.is_run and (record.keys or record.image)
+            },
+            {record.name: record.id for record in unended if record.is_run},
+        )
         for record in records:
             if record.has_ended:
                 self._add_ended(record, is_saved=True)
-                hold = checkpoint.projects.get(record.name)
-                if hold and hold.create_time <= record.create_time:
-                    del checkpoint.projects[record.name]
-                continue
-            if record.is_run:
-                self._allocator.pinned[record.name] = record.id
-            elif record.keys or record.image:
-                checkpoint.executions[record.id] = record.hold()
-            execution = self.add(record, is_saved=True)
-            if record.start_time or not record.is_run:
-                execution.show()
-            self.supervise(execution, execution.resume())
+                self._drop_stale_hold(record)
+            else:
+                execution = self.add(record, is_saved=True)
+                if record.start_time or not record.is_run:
+                    execution.show()
+                self.supervise(execution, execution.resume())
+
+    def _drop_stale_hold(self, ended: Record) -> None:
+        """A shim may have died between the ending of a `run` and the return of its accelerators."""
+        holds = self._allocator.checkpoint.projects
+        if ended.name in holds and holds[ended.name].create_time <= ended.create_time:
+            del holds[ended.name]
 
     def _load(self, execution_id: str) -> Record | None:
         try:
