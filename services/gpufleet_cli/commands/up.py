@@ -97,7 +97,7 @@ def up(
             ("Inventory", str(address)),
             ("Shim", str(shim_address)),
         ]
-        hint = "Try `gpufleet fleet -v` and `gpufleet host show NAME` in another terminal. Ctrl-C stops."
+        hint = "Try `gpufleet fleet -v`, `host show NAME` and `jobs` in another terminal. Ctrl-C stops."
         print_lines([*fleet.table(shown, verbose=True), "", *layout.labelled(where), "", hint])
 
     logs.configure(log_level)

@@ -142,10 +142,11 @@ def _explained(hosts: ProposedFleet, queue: QueueSnapshot, plan: QueuePlan, bloc
             f"It waits for {submission.user}'s limit of {holders.gpus(blocked.max_gpus)} at once.",
         )
     reserved = plan.reservations.get(job_id)
+    is_any_open = reserved or any(load.is_open and not queue.pause_of(load.site, needs) for load, _ in fit)
     nearest = [load for load, _ in reserved.places] if reserved else (load for load, _ in fit)
     reasons = (_why_not_now(hosts, queue, blocked, load) for load in itertools.islice(nearest, _MOST_TOLD))
     told = [f"It waits for {misfits.in_words(needs)}.", *reasons, refusals]
-    return Wait("resources", " ".join(dict.fromkeys(filter(None, told))))
+    return Wait("resources" if is_any_open else "unavailable", " ".join(dict.fromkeys(filter(None, told))))
 
 
 def _why_not_now(hosts: ProposedFleet, queue: QueueSnapshot, blocked: Blocked, load: Load) -> str:
