@@ -15,6 +15,7 @@ class JobPrinter:
     def __init__(self, jobs: Sequence[Job], *, as_json: bool = False, to_stderr: bool = False) -> None:
         self._width = max(len(job.id) for job in jobs) if len(jobs) > 1 else 0
         self._as_json, self._to_stderr = as_json, to_stderr
+        self._last_note = "", ""
 
     def print(self, job: Job, replies: Iterable[StreamJobLogsResponse]) -> None:
         width = self._width or max(map(len, job.instances), default=1)
@@ -34,4 +35,7 @@ class JobPrinter:
                     (labelled if reply.log.container else plain).print(reply.log)
 
     def note(self, job: Job, text: str) -> None:
-        remark(f"{job.id}: {text}" if self._width and job.id not in text else text)
+        # The inventory tells of a log that cannot be read in a note, and then again in its error.
+        if self._last_note != (job.id, text):
+            remark(f"{job.id}: {text}" if self._width and job.id not in text else text)
+        self._last_note = job.id, text

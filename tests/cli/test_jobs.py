@@ -68,6 +68,8 @@ def test_queue_list_show_cancel_and_wait(fleet):
     assert max(map(len, table)) <= 80
     assert (running[0], running[-1], folded[0], folded[3]) == ("job@1.1", "gpu-1", "job@1", "2 pending")
     assert (dependent[1], dependent[-1]) == ("echo a b", "after job@1.1 +2")
+    so_far = fleet.run("logs", array)
+    assert (so_far.stdout, "2 of the array's 3 jobs have not" in so_far.stderr) == ("job@1.1 | begun\n", True)
     assert len(fleet.json("jobs", "sweep")["jobs"]) == 3
     assert fleet.json("job", "show", "1.1")["memory_mib"] == 64
     assert re.search(r"Command +echo 'a b'\n", fleet.run("job", "show", last).stdout)

@@ -6,7 +6,7 @@ import click
 
 from gpufleet.client import Client
 from gpufleet.common.v1.job_pb2 import Job
-from gpufleet.errors import NotFoundError, UnimplementedError
+from gpufleet.errors import FailedPreconditionError, NotFoundError, UnavailableError, UnimplementedError
 from gpufleet_cli import options
 from gpufleet_cli.job_output import JobPrinter
 from gpufleet_cli.output import print_json, remark
@@ -45,9 +45,7 @@ def logs(
                 if services:
                     raise
                 jobs = _jobs_instead(client, name, error)
-        printer = JobPrinter(jobs, as_json=output == "json")
-        for job in jobs:
-            printer.print(job, client.stream_job_logs(job.id, follow=follow, tail=tail))
+        _print_jobs(client, jobs, follow, tail, as_json=output == "json")
     except KeyboardInterrupt:
         raise click.exceptions.Exit(_INTERRUPTED) from None
 
@@ -68,6 +66,26 @@ def _print_containers(
                 print_json(one_line=True, log=reply.log)
             else:
                 printer.print(reply.log)
+
+
+def _print_jobs(client: Client, jobs: list[Job], follow: bool, tail: int | None, *, as_json: bool) -> None:
+    printer = JobPrinter(jobs, as_json=as_json)
+    wanted = [job for job in jobs if follow or job.attempt_count or len(jobs) == 1]
+    unread = 0
+    for job in wanted:
+        try:
+            printer.print(job, client.stream_job_logs(job.id, follow=follow, tail=tail))
+        except (FailedPreconditionError, NotFoundError, UnavailableError) as error:
+            if len(jobs) == 1:
+                raise
+            # One host's trouble does not hide the rest of an array. If it is the inventory's, this raises.
+            client.get_job(job.id)
+            printer.note(job, str(error))
+            unread += 1
+    if len(wanted) < len(jobs):
+        remark(f"{len(jobs) - len(wanted):,} of the array's {len(jobs):,} jobs have not started.")
+    if unread:
+        raise FailedPreconditionError(f"The logs of {unread:,} of the array's jobs could not be read.")
 
 
 def _jobs_instead(client: Client, name: str, no_project: NotFoundError) -> list[Job]:
