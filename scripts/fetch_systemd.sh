@@ -18,10 +18,11 @@ cd "$work"
 apt-get download -qq mmdebstrap
 dpkg-deb -x mmdebstrap_*.deb unpacked
 
-sources=/etc/apt/sources.list.d/debian.sources
+. /etc/os-release
+sources=/etc/apt/sources.list.d/$ID.sources
 [ -f "$sources" ] || sources=/etc/apt/sources.list
 # With --mount, what mmdebstrap mounts is gone when it ends, however it ends.
 unshare --mount unpacked/usr/bin/mmdebstrap --quiet --mode=root --variant=minbase \
 	--include=systemd,systemd-sysv,dbus,dbus-user-session,libpam-systemd,openssh-server,sudo,procps,python3,python3-pip-whl \
-	"$(. /etc/os-release && echo "$VERSION_CODENAME")" host.tar "$sources"
+	"$VERSION_CODENAME" host.tar "$sources"
 mv host.tar "$target"

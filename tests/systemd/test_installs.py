@@ -13,6 +13,7 @@ from tests.support.waiting import until
 pytestmark = [pytest.mark.xdist_group("systemd"), pytest.mark.timeout(600)]
 
 SYSTEM_BASE, SYSTEM_STATE = "/opt/gpufleet-shim", "/var/opt/gpufleet-shim"
+SYSTEM_UNIT = "/etc/systemd/system/gpufleet-shim.service"
 LOGIN_BASE, LOGIN_STATE = f"/home/alex/{BASE}", "/home/alex/.local/state/gpufleet"
 COUNT = f"""
 id -un
@@ -178,6 +179,7 @@ def test_a_logins_shim_runs_only_admins_jobs_until_sudo_moves_it_to_root(host, a
     [
         ("sam", ":", ":", "a password is required"),
         ("alex", "mv /usr/bin/sudo /root", "mv /root/sudo /usr/bin", "sudo: not found"),
+        ("alex", f"touch {SYSTEM_UNIT}", f"rm {SYSTEM_UNIT}", "Root already has a shim there"),
         ("alex", "chown alex /opt", "chown root /opt", "other than root can write to /opt."),
         (
             "alex",
