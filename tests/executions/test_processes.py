@@ -297,7 +297,7 @@ async def test_a_full_disk_refuses_new_jobs_and_lets_old_ones_end(host, tmp_path
     monkeypatch.setattr("gpufleet_shim.jobs.records.RecordStore.save", fail)
     spec = process("touch ran", tmp_path)
     unsaved = await host.finish("job-2", spec, [1])
-    assert (outcome(unsaved), "No space left" in unsaved.message) == (("refused", None), True)
+    assert (outcome(unsaved), "No space left" in unsaved.message) == (("busy", None), True)
     assert await host.holders() == {host.gpus[0]: ["job@1"]}
     (tmp_path / "end").touch()
     assert (outcome(await host.until("job-1", ENDED)), await host.holders()) == (("exited", 0), {})
@@ -305,6 +305,19 @@ async def test_a_full_disk_refuses_new_jobs_and_lets_old_ones_end(host, tmp_path
     monkeypatch.undo()
     assert await host.finish("job-2", spec, [1]) == unsaved
     assert not (tmp_path / "ran").exists()
+
+
+async def test_a_record_that_was_cut_short_ends_and_runs_nothing(host):
+    await host.start("job-1", process("true"), [0], prepare_only=True)
+    await host.until("job-1", READY)
+    await host.down()
+    host.reports.clear()
+    (host.state_dir / "executions/.reported/job-1").write_text('\n{"id": "jo')
+    await host.up()
+    assert (outcome(await host.finish("job-1", process("true"))), await host.holders()) == (
+        ("host_failed", None),
+        {},
+    )
 
 
 async def test_the_oldest_logs_go(start_host, monkeypatch):

@@ -73,12 +73,10 @@ class ContainerRunner:
             except GpufleetError as error:
                 if exit_code := job_settings.exit_code_of(str(error)):
                     verb = "found" if exit_code == job_settings.NOT_FOUND else "run"
-                    self._failure = Exit(
-                        exit_code, message=f"Its command cannot be {verb} in {record.image}."
-                    )
-                elif not (
-                    self._may_have_started and (isinstance(error, EngineDownError) or self._find(record))
-                ):
+                    self._failure = Exit(exit_code, message=f"Its command cannot be {verb} in the image.")
+                    return
+                is_open = isinstance(error, EngineDownError) or self._find(record)
+                if not (self._may_have_started and is_open):
                     raise
 
     async def attach(self, container_id: str, *, has_tty: bool) -> None:
@@ -96,7 +94,8 @@ class ContainerRunner:
 
         if self._failure:
             return record.launch_time
-        if not ((container := self._find(record)) and container.state != "created"):
+        container = self._find(record)
+        if (not container or container.state == "created") and self._host.has_docker:
             await self._insist(settle)
         container = self._find(record)
         return (_seconds(container.started) or record.launch_time) if container else None
@@ -200,13 +199,13 @@ class ContainerRunner:
         try:
             if not self._attached:
                 await self._tracker.refresh()
-            container = self._find(record)
-            exit_code = await self._copy_output(container)
+            exit_code = await self._copy_output(self._find(record))
         finally:
             await self.close()
-        last = container and await self._runtime.inspect(container.id, container.record)
         if exit_code is None:
             return Exit(None, message="Its container is gone.")
+        if (last := self._find(record)) and last.state != "exited":
+            last = await self._runtime.inspect(last.id, last.record)
         if last and last.is_running:
             raise EngineDownError("Docker broke off.")
         return Exit(

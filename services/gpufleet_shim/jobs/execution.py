@@ -106,7 +106,7 @@ class Execution:
                 try:
                     await lifecycle.uninterrupted(saving)
                 except OSError as error:
-                    raise FailedPreconditionError(
+                    raise BusyError(
                         f"The shim cannot save its record in {self._context.store.root}: {error.strerror}."
                     ) from None
                 self._saved = record

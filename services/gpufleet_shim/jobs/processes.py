@@ -13,8 +13,14 @@ from gpufleet_shim.devices import variables
 from gpufleet_shim.devices.allocator import Allocator
 from gpufleet_shim.jobs import requests
 from gpufleet_shim.jobs.records import Record
-from gpufleet_shim.jobs.runner import Exit
-from gpufleet_shim.runtimes.process.runtime import Launch, NotStartedError, Outcome, ProcessRuntime
+from gpufleet_shim.jobs.runner import BusyError, Exit
+from gpufleet_shim.runtimes.process.runtime import (
+    DiskFullError,
+    Launch,
+    NotStartedError,
+    Outcome,
+    ProcessRuntime,
+)
 
 _ENDINGS = {
     Outcome.STOPPED: pb.ENDING_STOPPED,
@@ -34,11 +40,11 @@ class ProcessRunner:
     async def prepare(
         self, record: Record, request: StartExecutionRequest, _tell: Callable[[str], None]
     ) -> None:
-        with _naming_the_folder(request):
+        with _explaining_refusals(request):
             await self._runtime.check(self._launch(record, request))
 
     async def start(self, record: Record, request: StartExecutionRequest) -> None:
-        with _naming_the_folder(request):
+        with _explaining_refusals(request):
             self._start_time = await self._runtime.start(self._folder, self._launch(record, request))
 
     async def start_time(self, record: Record) -> float | None:
@@ -97,9 +103,11 @@ class ProcessRunner:
 
 
 @contextlib.contextmanager
-def _naming_the_folder(request: StartExecutionRequest) -> Iterator[None]:
+def _explaining_refusals(request: StartExecutionRequest) -> Iterator[None]:
     try:
         yield
+    except DiskFullError as error:
+        raise BusyError(str(error)) from None
     except NotStartedError as error:
         named = f"job's folder {quoted(request.spec.process.directory)}"
         raise NotStartedError(str(error).replace("job's folder", named)) from None
