@@ -3,7 +3,8 @@ SEEDS ?= 20
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup --quiet
-SLOW := $(addprefix tests/,clients dashboard deployment end_to_end replicas kubernetes/test_cluster.py \
+SLOW := $(addprefix tests/,clients dashboard deployment end_to_end replicas systemd cli/test_jobs.py \
+	kubernetes/test_cluster.py executions/test_kills.py \
 	compatibility/test_mixed_releases.py compatibility/test_upgrading.py \
 	users/test_confinement.py users/test_longest_hold.py users/test_projects.py)
 # Without cached bytecode, every command and every process of the tests would compile the project anew.
@@ -33,6 +34,7 @@ tools:
 	test -d .tools/faketime || { mkdir -p .tools/deb && cd .tools/deb && apt-get download -qq libfaketime && \
 		dpkg-deb -x *.deb . && mv usr/lib/*/faketime .. && cd .. && rm -r deb; }
 	scripts/fetch_docker.sh
+	scripts/fetch_systemd.sh
 	cmp -s examples/typescript/package-lock.json .tools/typescript/installed || { mkdir -p .tools/typescript && \
 		cp examples/typescript/package*.json .tools/typescript && cd .tools/typescript && \
 		npm ci --ignore-scripts --no-audit --no-fund && cp package-lock.json installed; }

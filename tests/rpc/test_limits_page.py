@@ -5,7 +5,7 @@ import re
 
 from tests.support.needs import PROJECT
 
-UNITS = {"KiB": 2**10, "MiB": 2**20, "hour": 3600, "days": 24 * 3600}
+UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "hour": 3600, "days": 24 * 3600}
 # Each row's figures, in their order. A name without a module is from the one before.
 SOURCES = {
     "gRPC requests": "rpc.limits:REQUEST_BURST REQUESTS_PER_SECOND",
@@ -31,6 +31,20 @@ SOURCES = {
     "What `whoami` and `user rm` list": "inventory.scheduling.holdings:MAX_ITEMS",
     "Who asked for a change, by a shim": "shim.devices.attributions:MAX_ATTRIBUTIONS",
     "An owner; a cordon's reason": "shim.devices.allocations:MAX_OWNER_LENGTH MAX_REASON_LENGTH",
+    "Jobs of an array": "inventory.jobs.arrays:MAX_ARRAY_JOBS",
+    "Jobs that wait or run, of one user and of the fleet": "inventory.jobs.submitting:MAX_JOBS_A_USER MAX_JOBS",
+    "A job's command, environment and settings": "inventory.jobs.specs:MAX_SPEC_BYTES",
+    "A job's name; nodes; retries": "inventory.jobs.specs:MAX_NAME_LENGTH MAX_NODES MAX_RETRIES",
+    "A job's grace period": "inventory.jobs.specs:MAX_GRACE_SECONDS",
+    "Jobs or arrays in `--after`, and in one call that waits or cancels": (
+        "inventory.jobs.specs:MAX_AFTER inventory.jobs.service:MAX_IDS"
+    ),
+    "Kinds of one owner's jobs that the planner looks at": "inventory.scheduling.lanes:MAX_LANES",
+    "Jobs on one host": "shim.jobs.service:MAX_UNENDED",
+    "The log of one attempt on one host": "shim.runtimes.log_writer:MAX_LOG_BYTES",
+    "Attempts of a job whose logs can be read": "inventory.jobs.attempts:KEPT_ATTEMPTS",
+    "Jobs that have ended, at the inventory": "inventory.store.job_rows:KEPT_SECONDS KEPT_JOBS",
+    "Logs of jobs that have ended, on each host": "shim.jobs.retention:KEPT_SECONDS MAX_KEPT MAX_KEPT_BYTES",
     "Devices of one vendor, on a host or a Kubernetes node": "accelerators.limits:MAX_ACCELERATORS",
     "Devices in a shim's report": "inventory.hosts.observations:MAX_ACCELERATORS",
     "A shim's report": "inventory.hosts.dialing:MAX_REPORT_BYTES",
@@ -55,7 +69,7 @@ SOURCES = {
     "Ports of a service": "compose.ports:MAX_PORTS",
     "GPUs of a service": "compose.gpus:MAX_GPUS",
     "A project as it is sent": "compose.loading:MAX_PROJECT_BYTES",
-    "A fleet file": "documents.loading:DEFAULT_MAX_BYTES",
+    "A fleet file or a task file": "documents.loading:DEFAULT_MAX_BYTES",
     "A file of Kubernetes nodes": "kubernetes.node_files:MAX_BYTES MAX_NODES",
     "A request id, by the inventory": "inventory.store.receipts:RECEIPT_SECONDS",
     "An allocation's or a cordon's request id, by a shim": (

@@ -16,7 +16,7 @@ from gpufleet_inventory.store import counters
 from gpufleet_inventory.store.job_cache import is_active
 from gpufleet_inventory.store.tables import Counter, JobRow, SubmissionRow
 
-KEPT_DAYS = 30
+KEPT_SECONDS = 30 * 24 * 3600
 KEPT_JOBS = 100_000
 # However many have ended. Whoever waits for them must find them, and so must a replica that lags.
 _LEAST_KEPT_SECONDS = 3600
@@ -165,7 +165,7 @@ def forget_old(session: Session, now: float) -> bool:
     oldest = select(_NUMBER, _END, SubmissionRow.job_count).where(now - _LEAST_KEPT_SECONDS > _END)
     numbers = []
     for number, end, count in session.exec(oldest.order_by(_END, _NUMBER).limit(_FORGOTTEN_AT_ONCE)).all():
-        if surplus > 0 or (end or 0) < now - KEPT_DAYS * 24 * 3600:
+        if surplus > 0 or (end or 0) < now - KEPT_SECONDS:
             numbers.append(number)
             surplus -= count
     if numbers:
