@@ -11,6 +11,10 @@ class NotStartedError(FailedPreconditionError):
     """The program has not run. The text quotes neither its command, its folder nor its environment."""
 
 
+class DiskFullError(NotStartedError):
+    """The program has not run, and another try may succeed once there is room."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Launch:
     """A program to run. It holds secrets, and is never stored."""

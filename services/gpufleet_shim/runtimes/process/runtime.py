@@ -12,12 +12,13 @@ from gpufleet.common.v1.instance_info_pb2 import ProcessSupport
 from gpufleet_rpc import lifecycle
 from gpufleet_shim.runtimes.process import hierarchies, members, probing, records, spawning
 from gpufleet_shim.runtimes.process.cgroups import JobCgroups
-from gpufleet_shim.runtimes.process.launch import Launch, NotStartedError, Outcome, Result
+from gpufleet_shim.runtimes.process.launch import DiskFullError, Launch, NotStartedError, Outcome, Result
 from gpufleet_shim.runtimes.process.records import Record
 
-__all__ = ["Launch", "NotStartedError", "Outcome", "ProcessRuntime", "Result"]
+__all__ = ["DiskFullError", "Launch", "NotStartedError", "Outcome", "ProcessRuntime", "Result"]
 
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 1.0
+_DISK_FULL = "The disk of the shim's state folder is full, so the job's status could not be kept."
 
 
 class ProcessRuntime:
@@ -92,6 +93,8 @@ class ProcessRuntime:
         if (start_time := Record(folder).start_time) is not None:
             return start_time
         result = await self._result(folder, refusal)
+        if result.message == _DISK_FULL:
+            raise DiskFullError(result.message)
         raise NotStartedError(result.message or "It was ended before its program started.")
 
     async def _launch(self, folder: Path, launch: Launch) -> str:
@@ -101,7 +104,7 @@ class ProcessRuntime:
             child = await lifecycle.uninterrupted(asyncio.to_thread(_spawn, host, folder, launch))
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                return "The disk of the shim's state folder is full, so the job's status could not be kept."
+                return _DISK_FULL
             return f"The shim cannot set up the job: {error.strerror}."
         self._children[folder] = child
         said = await spawning.last_words(child)
