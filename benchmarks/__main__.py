@@ -11,7 +11,7 @@ from pathlib import Path
 import click
 import pytest
 
-from benchmarks import applying, burst, choosing, listing, offers, running, scale, shim, use
+from benchmarks import applying, burst, choosing, jobs, listing, long_queue, offers, running, scale, shim, use
 from benchmarks.harness import Bench, Result
 from benchmarks.large_fleet import LargeFleet
 
@@ -28,6 +28,9 @@ BENCHMARKS = {
     "run": running.local_image,
     "logs": running.long_log,
     "apply": applying.again,
+    "array": jobs.tiny_jobs,
+    "submit": jobs.first_start,
+    "queue": long_queue.next_start,
 }
 # These share one fleet of each size, in this order.
 AT_EACH_SIZE = {
@@ -67,7 +70,7 @@ def main(names: tuple[str, ...], sizes: tuple[int, ...], database: str | None, j
             with _bench() as bench:
                 results += _shown(BENCHMARKS[name](bench))
         except (pytest.skip.Exception, pytest.fail.Exception) as absence:
-            # Some start the tests' own sshd or engine.
+            # Some start the tests' own sshd or engine, or a Slurm.
             print(f"{name}: skipped, {absence}", flush=True)
     chosen = [benchmark for name, benchmark in AT_EACH_SIZE.items() if {name, "scale"} & set(names)]
     by_size: dict[int, list[Result]] = {}
@@ -102,7 +105,7 @@ def _row(result: Result) -> str:
         f"{result.measured:.4g} {result.unit}",
         f"{result.baseline:.4g} {result.unit}, {result.baseline_name}",
         f"{result.ratio:.3g}",
-        *(("", "") if result.target is None else (f"{result.target:g}", verdict)),
+        *(("", "") if result.target is None else (f"{result.target:.3g}", verdict)),
     ).rstrip()
 
 

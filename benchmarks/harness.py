@@ -71,11 +71,16 @@ class Bench:
         # As the CLI sets them, so that the bare programs run like the services.
         self.environment |= {"GRPC_VERBOSITY": "NONE", "GRPC_ENABLE_FORK_SUPPORT": "0"}
 
-    def start(self, *command: str | Path, until: str = r'"address": "([^"]+)"') -> Started:
+    def start(
+        self,
+        *command: str | Path,
+        until: str = r'"address": "([^"]+)"',
+        environment: dict[str, str] | None = None,
+    ) -> Started:
         self._started += 1
         log = self.folder / f"{self._started}.log"
         with log.open("w") as file:
-            process = subprocess.Popen(command, env=self.environment, stdout=file, stderr=file)
+            process = subprocess.Popen(command, env=environment or self.environment, stdout=file, stderr=file)
         self.stack.callback(process.wait)
         self.stack.callback(process.terminate)
         return Started(process, log, until)
@@ -86,7 +91,11 @@ class Bench:
         return address
 
     def run(self, *command: str | Path) -> None:
-        subprocess.run(command, env=self.environment, stdout=subprocess.DEVNULL, check=True)
+        done = subprocess.run(
+            command, env=self.environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+        )
+        if done.returncode:
+            raise RuntimeError(f"{command!r} failed:\n{done.stderr.decode()}")
 
 
 def wait_until(condition: Callable[[], bool]) -> None:

@@ -25,12 +25,19 @@ HOSTS_PER_PROCESS = 2500
 @click.command()
 @click.option("--hosts", type=click.IntRange(1, 20_000), required=True, metavar="N", help="How many.")
 @click.option("--fleet", type=options.Text(), default=fleet_text.SIMULATED, help="The group to put them in.")
+@click.option("--processes", is_flag=True, help="Let them run jobs, as plain processes on this machine.")
 @click.option("--worker-from", type=int, hidden=True)
 @options.log_level("warning")
 @options.server()
 @options.state_dir
 def simulate(
-    hosts: int, fleet: str, worker_from: int | None, log_level: str, server: Address, state_dir: Path
+    hosts: int,
+    fleet: str,
+    processes: bool,
+    worker_from: int | None,
+    log_level: str,
+    server: Address,
+    state_dir: Path,
 ) -> None:
     """Add simulated hosts of 8 GPUs, for as long as this runs."""
     from gpufleet_cli import simulation
@@ -61,13 +68,15 @@ def simulate(
             str(server),
             "--state-dir",
             str(state_dir),
+            *(["--processes"] if processes else []),
         ]
         workers: list[asyncio.subprocess.Process] = []
         stack.push_async_callback(_stop_workers, workers)
         for batch in batches[1:]:
             workers.append(await _start_worker(batch, flags))
         is_worker = worker_from is not None
-        await stack.enter_async_context(simulation.servers(client, batches[0], fleet, is_quiet=is_worker))
+        servers = simulation.servers(client, batches[0], fleet, is_quiet=is_worker, processes=processes)
+        await stack.enter_async_context(servers)
         # So that they remove their hosts while this one removes its own.
         stack.callback(_terminate, workers)
         for worker in workers:
