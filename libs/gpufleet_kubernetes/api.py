@@ -216,8 +216,10 @@ class Api:
         if status.get("reason") == "AlreadyExists":
             return errors.AlreadyExistsError(message)
         is_passing = code in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.CONFLICT, HTTPStatus.TOO_MANY_REQUESTS)
-        if is_passing or code >= HTTPStatus.INTERNAL_SERVER_ERROR or refusals.is_passing(said):
+        if is_passing or code >= HTTPStatus.INTERNAL_SERVER_ERROR:
             return errors.UnavailableError(message)
+        if refusals.is_passing(said):
+            return errors.ResourceExhaustedError(message)
         return errors.FailedPreconditionError(message)
 
     def _refusal(self, kind: str, code: object, status: Object) -> Exception:

@@ -17,7 +17,7 @@ from gpufleet_offers.devices import devices
 from gpufleet_rpc import errors
 from tests.support import needs
 from tests.support.kubernetes import DRA_DRIVER, GPU, RTX_PRO_6000, device, gpu_node, node, resource_slice
-from tests.support.kubernetes_jobs import NAMESPACE, RBAC, JobCluster, Site, corpus_node, decoded, job_spec
+from tests.support.kubernetes_jobs import NAMESPACE, RBAC, Site, corpus_node, decoded, job_spec
 from tests.support.stores import open_store
 from tests.support.waiting import eventually
 
@@ -25,22 +25,12 @@ pytestmark = pytest.mark.xdist_group("kubernetes-jobs")
 FOLLOWER = "gpufleet_kubernetes.jobs.follower"
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with contextlib.closing(JobCluster(tmp_path_factory.mktemp("cluster"))) as started:
-        started.start()
-        yield started
-
-
 @pytest.fixture
-def cluster(server, monkeypatch):
-    monkeypatch.setattr("gpufleet_kubernetes.mirror.LONGEST_RETRY_SECONDS", 0.3)
-    monkeypatch.setattr(f"{FOLLOWER}._TICK_SECONDS", 0.1)
-    monkeypatch.setattr(f"{FOLLOWER}.UNCLAIMED_SECONDS", 0)
-    monkeypatch.setattr("gpufleet_kubernetes.jobs.pod_logs.POLL_SECONDS", 0.05)
-    server.clear()
-    server.add_nodes(gpu_node("rtx", count=8))
-    return server
+def cluster(job_cluster, monkeypatch):
+    # Nothing follows the nodes here.
+    monkeypatch.setattr(f"{FOLLOWER}.UNCOUNTED_SECONDS", 0)
+    job_cluster.add_nodes(gpu_node("rtx", count=8))
+    return job_cluster
 
 
 @pytest.fixture
@@ -357,6 +347,16 @@ async def test_a_quota_is_waited_for_and_a_policy_refuses(site, cluster):
     assert (await site.says("waits", "exceeded quota: few")).state == EXECUTION_STATE_STARTING
     cluster.remove("resourcequotas")
     await site.when("waits", lambda seen: seen.node)
+
+
+async def test_a_quota_on_jobs_makes_the_cluster_busy_and_holds_up_no_stop(site, cluster):
+    cluster.add("resourcequotas", {"metadata": {"name": "none"}, "spec": {"hard": {"count/jobs.batch": "0"}}})
+    await eventually(lambda: cluster.all("resourcequotas")[0]["status"].get("used"))
+    await site.start("over")
+    ending, _, message = await site.outcome("over")
+    assert (ending, "exceeded quota: none" in message) == ("BUSY", True)
+    await site.stop("unknown")
+    assert await site.outcome("unknown") == ("UNKNOWN", None, "")
 
 
 async def test_a_definite_refusal_leaves_nothing(site, cluster):

@@ -27,6 +27,8 @@ UNCLAIMED_SECONDS = 5.0
 OVERDUE_SECONDS = 30.0
 # How long a Job may stay half made.
 ABANDONED_SECONDS = 600.0
+# How long a pod's binding is held back, if the instance of its node does not show it.
+UNCOUNTED_SECONDS = 3.0
 _TICK_SECONDS = 1.0
 _SHORTEST_RETRY_SECONDS = 0.2
 _STEPS_AT_ONCE = 8
@@ -62,7 +64,14 @@ class _Tracked:
 class Follower:
     """Reports a fleet's executions as a shim reports its own."""
 
-    def __init__(self, cluster: KubernetesCluster, fleet_uid: str, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        cluster: KubernetesCluster,
+        fleet_uid: str,
+        on_change: Callable[[], None],
+        is_counted: Callable[[Pod], bool],
+    ) -> None:
+        """`is_counted` tells whether the instance of a pod's node shows what the pod holds."""
         # Why the executions are unknown.
         self.failure = "Its Jobs have not been listed yet."
         self._cluster, self._fleet_uid, self._on_change = cluster, fleet_uid, on_change
@@ -74,6 +83,8 @@ class Follower:
         self._events = Watched("events", objects.failed_create_of, self._note_event, failed, namespace)
         self._tracked: dict[str, _Tracked] = {}
         self._reported: dict[str, Execution] = {}
+        self._is_counted = is_counted
+        self._uncounted: set[str] = set()
         self._has_news = asyncio.Event()
 
     def executions(self) -> Mapping[str, Execution] | None:
@@ -93,13 +104,22 @@ class Follower:
             tracked.is_acknowledged = False
             self._refresh(tracked)
 
-    def note_unknown(self, execution_id: str, job_id: str) -> None:
-        """For one that is to stop, has no Job, and cannot be given a tombstone."""
-        if execution_id not in self._tracked:
-            unknown = Execution(id=execution_id, job_id=job_id, ending=api.ENDING_UNKNOWN)
-            unknown.state = api.EXECUTION_STATE_ENDED
-            unknown.end_time.GetCurrentTime()
-            self._refresh(self._track(unknown))
+    def note_unmade(
+        self, execution_id: str, job_id: str, ending: api.Ending.ValueType, message: str = ""
+    ) -> None:
+        """Reports the ending of one for which the cluster takes no Job. Only this replica knows of it."""
+        unmade = Execution(id=execution_id, job_id=job_id, ending=ending, message=message)
+        if not (tracked := self._track(unmade)).execution.state:
+            unmade.state = api.EXECUTION_STATE_ENDED
+            unmade.end_time.GetCurrentTime()
+            tracked.execution = unmade
+            self._refresh(tracked)
+
+    def note_instances(self) -> None:
+        """Call it when instances have changed."""
+        ids, self._uncounted = self._uncounted, set()
+        for tracked in filter(None, map(self._tracked.get, ids)):
+            self._refresh(tracked)
 
     async def follow(self) -> None:
         """Until cancelled."""
@@ -194,6 +214,8 @@ class Follower:
         job = self._jobs.get(execution_id)
         if job and job.ended and not tracked.has_ended:
             tracked.execution = job.ended
+        elif self._is_ahead_of_its_node(tracked):
+            self._uncounted.add(execution_id)
         # Until its Job is released it is not reported, so that the queue goes on starting it.
         elif not tracked.has_ended and (tracked.pod or (job and job.is_released)):
             tracked.execution = states.progress(tracked.execution, job, tracked.pod, tracked.why_no_pod)
@@ -206,6 +228,13 @@ class Follower:
         if before != self._reported.get(execution_id):
             self._on_change()
         self._has_news.set()
+
+    def _is_ahead_of_its_node(self, tracked: _Tracked) -> bool:
+        """Once its node is reported, the planner expects that instance to show its accelerators as taken."""
+        pod, execution = tracked.pod, tracked.execution
+        if not (pod and pod.node and pod.may_run and execution.accelerator_ids) or execution.node:
+            return False
+        return not (self._is_counted(pod) or tracked.has_lasted("uncounted", UNCOUNTED_SECONDS))
 
     async def _tend(self, namespace: Namespace) -> None:
         limit = asyncio.Semaphore(_STEPS_AT_ONCE)
@@ -222,6 +251,7 @@ class Follower:
                 self._refresh(tracked)
 
         while True:
+            self.note_instances()
             self._has_news.clear()
             async with asyncio.TaskGroup() as group:
                 for tracked, step in self._due():
@@ -256,7 +286,7 @@ class Follower:
         job, pod = await namespace.job(execution_id), await namespace.pod(execution_id)
         if job and job.ended:
             tracked.execution = job.ended
-        elif not _is_over(job, pod, had_pod=bool(tracked.pod)):
+        elif tracked.has_ended or not _is_over(job, pod, had_pod=bool(tracked.pod)):
             return
         elif not (job or pod or tracked.execution.state):
             # It was withdrawn before it was released.

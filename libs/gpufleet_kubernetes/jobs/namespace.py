@@ -26,8 +26,13 @@ _RIGHTS = {
     ("", "secrets"): ("create", "delete"),
     ("", "events"): ("list", "watch"),
 }
-# The request was not carried out, and would not be if it were repeated.
-REFUSALS = (errors.FailedPreconditionError, errors.NotFoundError, errors.PermissionDeniedError)
+# The request was not carried out. Only a quota's ResourceExhaustedError passes by itself.
+REFUSALS = (
+    errors.FailedPreconditionError,
+    errors.NotFoundError,
+    errors.PermissionDeniedError,
+    errors.ResourceExhaustedError,
+)
 # A suspended Job never finishes, and so would never be cleaned up. This one fails, and makes no pod.
 _HALTED = {"suspend": False, "parallelism": 0, "activeDeadlineSeconds": 1}
 
@@ -52,7 +57,9 @@ class Namespace:
                 "deploy/kubernetes/jobs-rbac.yaml grants that."
             )
         # The cluster's policies may refuse this Job and take real ones. Only NotFoundError tells anything.
-        with contextlib.suppress(errors.FailedPreconditionError, errors.AlreadyExistsError):
+        with contextlib.suppress(
+            errors.FailedPreconditionError, errors.ResourceExhaustedError, errors.AlreadyExistsError
+        ):
             trial = manifests.tombstone(self._fleet_uid, "gpufleet-trial", "")
             await self.api.call("POST", await self.path("jobs"), trial, dryRun="All")
 

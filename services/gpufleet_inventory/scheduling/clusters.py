@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import contextvars
 import copy
+import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gpufleet.common.v1.execution_pb2 import Execution
+from gpufleet.common.v1.execution_pb2 import ENDING_BUSY, ENDING_UNKNOWN, Execution
 from gpufleet.common.v1.job_pb2 import JobSpec
 from gpufleet.common.v1.user_pb2 import User
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
@@ -24,6 +25,7 @@ from gpufleet_kubernetes.connection import SharedConnection
 from gpufleet_kubernetes.jobs import placement, pod_logs, settings
 from gpufleet_kubernetes.jobs.follower import Follower
 from gpufleet_kubernetes.jobs.namespace import REFUSALS, Namespace
+from gpufleet_kubernetes.jobs.objects import Pod
 from gpufleet_rpc import errors, lifecycle
 
 _QUEUE = "queue"
@@ -96,14 +98,21 @@ class Clusters:
 
     async def start(self, fleet: str, node: Instance, request: StartExecutionRequest) -> None:
         """Safe to repeat. After any error but UnavailableError, no pod of it has run or will."""
+        if request.id in (self.executions(fleet) or ()):
+            return
         # Kubernetes knows nothing of faults that only a condition reports.
         avoided = [
             other.kubernetes.name
             for other in self._store.cache
             if other.fleet == fleet and other.kubernetes.fault_conditions
         ]
-        async with self._namespace(fleet) as namespace:
-            await namespace.start(node, request, avoided)
+        try:
+            async with self._namespace(fleet) as namespace:
+                await namespace.start(node, request, avoided)
+        except errors.ResourceExhaustedError as quota:
+            if not (follower := self._follower(fleet)):
+                raise errors.UnavailableError(str(quota)) from None
+            follower.note_unmade(request.id, request.job_id, ENDING_BUSY, str(quota))
 
     async def stop(self, fleet: str, execution_id: str, job_id: str) -> None:
         """It comes to be reported as ended, and one that is unknown will never start."""
@@ -114,7 +123,7 @@ class Clusters:
             # It has no Job, and the cluster takes none, as when the namespace was deleted.
             if not (follower := self._follower(fleet)):
                 raise
-            follower.note_unknown(execution_id, job_id)
+            follower.note_unmade(execution_id, job_id, ENDING_UNKNOWN)
         if follower := self._follower(fleet):
             follower.note_stop(execution_id)
 
@@ -150,6 +159,17 @@ class Clusters:
     async def _take_in(self, change: Change) -> None:
         if any(isinstance(record, Fleet) for record in change.records):
             await self._update()
+        for follower in filter(None, map(self._follower, self._clusters)) if change.updated else ():
+            follower.note_instances()
+
+    def _is_counted(self, fleet: str, pod: Pod) -> bool:
+        name = f"{self._fleets.get(fleet, Fleet()).kubernetes.namespace}/{pod.name}"
+        # A node whose name was taken has its fleet's after it.
+        cache = self._store.cache
+        nodes = map(cache.find, filter(cache.is_taken, (pod.node, f"{pod.node}.{fleet}")))
+        return any(
+            holder.name == name for node in nodes for use in node.usage.accelerators for holder in use.holders
+        )
 
     async def _update(self) -> None:
         """It does not wait, as it runs under the write lock."""
@@ -166,7 +186,9 @@ class Clusters:
             if not self._store.replica.covers(_QUEUE):
                 cluster.stop_following()
             elif not cluster.follower:
-                cluster.follower = Follower(fleet.kubernetes, fleet.uid, self._on_change)
+                cluster.follower = Follower(
+                    fleet.kubernetes, fleet.uid, self._on_change, functools.partial(self._is_counted, name)
+                )
                 cluster.task = self._spawn(cluster.follower.follow())
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
