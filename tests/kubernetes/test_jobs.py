@@ -8,10 +8,8 @@ import json
 import pytest
 
 from gpufleet.common.v1.execution_pb2 import EXECUTION_STATE_RUNNING, EXECUTION_STATE_STARTING
-from gpufleet.inventory.v1.assignment_pb2 import Assignment
 from gpufleet_inventory.scheduling.clusters import why_not_on
 from gpufleet_inventory.store import database
-from gpufleet_inventory.store.transactions import Change
 from gpufleet_kubernetes.jobs.namespace import Namespace
 from gpufleet_offers.devices import devices
 from gpufleet_rpc import errors
@@ -422,20 +420,13 @@ async def test_fleets_that_share_a_namespace_leave_each_other_alone(site, cluste
     assert (await site.running("ours")).message == ""
 
 
-async def test_a_fleet_keeps_its_namespace_while_it_has_jobs(site):
+async def test_a_namespace_is_checked_and_can_be_taken_away(site):
     for namespace, error, words in [
         ("Not/One", errors.InvalidArgumentError, "not a valid namespace"),
         ("default", errors.FailedPreconditionError, "may not create jobs, get jobs.*jobs-rbac.yaml"),
     ]:
         with pytest.raises(error, match=words):
             await site.apply(namespace=namespace)
-    held = Assignment(name="held", job_id="job@7", cluster="lab")
-    await site.store.commit(Change(saved_records=[held]))
-    for change in (site.remove(), site.apply(namespace="")):
-        with pytest.raises(errors.FailedPreconditionError, match="still runs job@7"):
-            await change
-    await site.apply(selector="a=b")
-    await site.store.commit(Change(deleted_records=[held]))
     await site.apply(namespace="")
     assert site.clusters.executions("lab") is None
 

@@ -10,6 +10,7 @@ from gpufleet.common.v1.job_pb2 import JobState
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
 from tests.support.kubernetes import GPU, RTX_PRO_6000, gpu_node
 from tests.support.kubernetes_jobs import NAMESPACE, corpus_node, decoded, job_spec
+from tests.support.kubernetes_nodes import gfd
 from tests.support.users import add_user, admin_of
 from tests.support.waiting import PATIENCE, eventually
 
@@ -68,7 +69,7 @@ async def test_an_offer_is_used_from_the_command_line_across_a_kill(cluster, set
         "python",
         "train.py",
     )
-    assert "rtx is a Kubernetes node" in shell.run(*command, status=1).stderr
+    assert "only if its fleet's file names a `namespace`" in shell.run(*command, status=1).stderr
     file.write_text(f"{file.read_text()}  namespace: {NAMESPACE}\n")
     shell.run("apply", "-f", file, "-y")
     job_id = shell.run(*command).stdout.strip()
@@ -162,3 +163,30 @@ async def test_a_job_that_kubernetes_cannot_place_says_why(cluster, admin, setti
     await when(admin, job_id, lambda job: "Too many pods" in job.reason)
     await admin.cancel_jobs([job_id])
     assert await outcome(admin, job_id) == ("CANCELLED", "cancelled")
+
+
+async def test_what_no_pod_can_ask_for_is_refused_at_once(cluster, admin, settings):
+    labels = {f"{GPU}.product": "Tesla-T4"} | gfd(count=2, replicas=4, sharing_strategy="time-slicing")
+    cluster.add_nodes(gpu_node("sliced", 8, labels))
+    await admin.apply_fleet("lab", kubernetes=settings)
+    with pytest.raises(errors.FailedPreconditionError, match=r"No host could ever run this job.*shared"):
+        await submit(admin, gpu="2", instance="sliced")
+
+
+async def test_a_cluster_that_is_gone_can_be_removed_once_its_jobs_are_cancelled(cluster, admin, monkeypatch):
+    monkeypatch.setattr("gpufleet_inventory.jobs.service.STOP_SECONDS", 0)
+    [job_id] = await submit(admin)
+    cluster.kubelet.run(await cluster.bound_pod())
+    await when(admin, job_id, lambda job: job.HasField("start_time"))
+    with pytest.raises(errors.FailedPreconditionError, match=f"still runs {job_id}"):
+        await admin.apply_fleet("lab")
+    cluster.kill_server()
+    try:
+        await when(admin, job_id, lambda job: job.reason_code == "host_silent")
+        with pytest.raises(errors.FailedPreconditionError, match=f"still runs {job_id}"):
+            await admin.remove_fleet("lab")
+        await admin.cancel_jobs([job_id])
+        await admin.remove_fleet("lab")
+        assert await outcome(admin, job_id) == ("CANCELLED", "cancelled")
+    finally:
+        await asyncio.to_thread(cluster.start_server)

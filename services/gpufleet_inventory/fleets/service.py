@@ -12,12 +12,12 @@ from pathlib import PurePath
 from google.protobuf.message import Message
 
 from gpufleet.inventory.v1 import fleet_service_pb2 as api
-from gpufleet.inventory.v1.assignment_pb2 import Assignment
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.kubernetes_pb2 import KubernetesCluster
 from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.fleets.cluster_nodes import ClusterNodes
 from gpufleet_inventory.hosts.expectations import NOTHING, Expected
+from gpufleet_inventory.store.job_cache import cluster_site
 from gpufleet_inventory.store.receipts import Receipt
 from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_inventory.store.transactions import Change
@@ -42,7 +42,6 @@ class Fleets:
     def __init__(self, store: StateStore) -> None:
         self._store = store
         self._fleets = store.records(Fleet)
-        self._assignments = store.records(Assignment)
         self._followed: dict[str, tuple[ClusterNodes, asyncio.Task[None]]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         # The mirror that an apply has loaded, while its change is committed.
@@ -99,7 +98,8 @@ class Fleets:
         async def write() -> Message:
             if (fleet := self._fleets.get(request.name)) is None:
                 raise errors.NotFoundError(f"No fleet named {errors.quoted(request.name)} was applied.")
-            self._check_has_no_jobs(fleet.name, "remove it")
+            # That is how an admin declares a cluster dead.
+            self._check_has_no_jobs(fleet.name, "remove it", but_cancelled=bool(fleet.status_message))
             reply = api.RemoveFleetResponse()
             change = self._change(fleet.name, _NO_NODES, NOTHING).by(principal.token_name)
             await self._store.commit(
@@ -110,9 +110,11 @@ class Fleets:
 
         return await self._store.once(request, write)
 
-    def _check_has_no_jobs(self, name: str, purpose: str) -> None:
+    def _check_has_no_jobs(self, name: str, purpose: str, *, but_cancelled: bool = False) -> None:
         """Their pods would run on, and nothing could follow or stop them."""
-        if ids := sorted({held.job_id for held in self._assignments.values() if held.cluster == name}):
+        jobs = self._store.jobs
+        there = map(jobs.by_id.__getitem__, jobs.by_site.get(cluster_site(name), {}).values())
+        if ids := sorted(job.id for job in there if not (but_cancelled and job.cancellation)):
             more = f" and {len(ids) - _MOST_NAMED} more" if ids[_MOST_NAMED:] else ""
             raise errors.FailedPreconditionError(
                 f"The cluster of {name} still runs {', '.join(ids[:_MOST_NAMED])}{more}. "

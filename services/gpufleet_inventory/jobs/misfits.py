@@ -67,8 +67,10 @@ def _misses(fit: Fit, load: Load, why_no_pod: str) -> tuple[int, str]:
     sentences = [f"{load.host.name} has {' and '.join(what for _, what in lacks)}."] if lacks else []
     if not (can_run := fit.can_run_its_work(load.profile)):
         sentences.append(_why_not_its_work(load.host, fit.needs, why_no_pod))
+    elif not lacks:
+        sentences += (fit.why_no_pod_on(load, *pair) for pair in fit.gpu_counts(load.profile).items())
     distance = sum(distance for distance, _ in lacks) + (0 if can_run else _SETTING)
-    return distance, " ".join(sentences)
+    return distance, " ".join(dict.fromkeys(sentences))
 
 
 def _lacks(fit: Fit, profile: Profile) -> Iterator[tuple[int, str]]:
@@ -88,8 +90,8 @@ def _why_not_its_work(host: Instance, needs: Needs, why_no_pod: str) -> str:
             capabilities.why_not(host, one, if_online=True) for one in (needs.capability, capabilities.JOBS)
         )
         return next(filter(None, reasons))
-    if not needs.fits_a_pod:
-        return f"{host.name} is a Kubernetes node. {why_no_pod}".strip()
+    if why_no_pod:
+        return f"{host.name} is a Kubernetes node. {why_no_pod}"
     if host.kubernetes.taints:
         return f"{host.name} has the taint {host.kubernetes.taints[0]}, which its fleet does not tolerate."
     return f"{host.name} is a Kubernetes node, and takes jobs only if its fleet's file names a `namespace`."

@@ -11,6 +11,7 @@ from gpufleet.common.v1.execution_pb2 import Execution
 from gpufleet.common.v1.job_pb2 import JOB_STATE_CANCELLED
 from gpufleet.common.v1.user_pb2 import User
 from gpufleet.inventory.v1.assignment_pb2 import OBSERVED_STATE_BOUND
+from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.queue_pb2 import Pause, Reservation, Standing
 from gpufleet_inventory.auth.sealing import Sealer
@@ -25,7 +26,7 @@ from gpufleet_inventory.scheduling.job_planner import Start
 from gpufleet_inventory.scheduling.sites import Sites
 from gpufleet_inventory.scheduling.wiring import Scheduling
 from gpufleet_inventory.store import job_rows
-from gpufleet_inventory.store.job_cache import site_of
+from gpufleet_inventory.store.job_cache import cluster_site, site_of
 from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_inventory.store.transactions import Change
 from gpufleet_rpc import errors, lifecycle, logs
@@ -99,6 +100,8 @@ class Queue:
         elif self._is_ours:
             hosts = {host.id: bool(host.usage.executions) for host in (*change.added, *change.updated)}
             hosts |= dict.fromkeys(change.removed_ids, False)
+            removed = (record for record in change.deleted_records if isinstance(record, Fleet))
+            hosts |= {cluster_site(fleet.name): False for fleet in removed}
             known, placed = self._settler.accounted, self._store.jobs.by_site
             self._unsettled |= sites | {
                 id_ for id_, has in hosts.items() if has or id_ in known or id_ in placed

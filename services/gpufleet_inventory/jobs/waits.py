@@ -6,6 +6,7 @@ import time
 from typing import NamedTuple
 
 from gpufleet.common.v1.job_pb2 import JOB_STATE_RUNNING
+from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
 from gpufleet.inventory.v1.queue_pb2 import JobRecord, Submission
 from gpufleet_inventory.hosts import capabilities
@@ -47,7 +48,7 @@ class Waits:
     """Works the reasons out when someone asks. Storing them would rewrite the queue at every change."""
 
     def __init__(self, store: StateStore, scheduler: Scheduler) -> None:
-        self._store, self._scheduler = store, scheduler
+        self._store, self._scheduler, self._fleets = store, scheduler, store.records(Fleet)
         self._forecast, self._has_changed = _Forecast(QueuePlan(), {}), True
         self._time = self._cost_seconds = 0.0
         store.on_change.append(self._take_in)
@@ -101,13 +102,17 @@ class Waits:
                     f"{host.name} does not answer. The job may still be running there, so it is started "
                     f"nowhere else. {capabilities.if_gone_for_good(host)}",
                 )
+            if node.cluster and (failure := self._fleets.get(node.cluster, Fleet()).status_message):
+                return Wait(
+                    "host_silent", f"The job may still be running in the cluster of {node.cluster}. {failure}"
+                )
+        news = next(filter(None, (node.execution.message for node in unended)), "")
         if why := attempts.why_stopping(job):
-            return Wait("stopping", f"It is being stopped. {why}")
+            return Wait("stopping", f"It is being stopped. {why} {news}".strip())
         if job.state == JOB_STATE_RUNNING:
-            return Wait()
+            return Wait("", news)
         where = ", ".join(node.cluster or node.instance for node in job.nodes[:_MOST_TOLD])
         where += " and more" if len(job.nodes) > _MOST_TOLD else ""
-        news = next(filter(None, (node.execution.message for node in unended)), "")
         return Wait("starting", f"It is starting on {where}. {news}".strip())
 
     async def _take_in(self, _change: Change) -> None:

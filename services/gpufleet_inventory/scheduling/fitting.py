@@ -6,9 +6,10 @@ from collections.abc import Collection, Iterator
 
 from gpufleet.inventory.v1.queue_pb2 import Needs
 from gpufleet_inventory.hosts.capabilities import PODS
+from gpufleet_inventory.scheduling import clusters
 from gpufleet_inventory.scheduling.loads import Load, LoadIndex, Profile, counted_cpus
 from gpufleet_offers import choosing, matching
-from gpufleet_offers.devices import Kind
+from gpufleet_offers.devices import Kind, devices
 
 # How many accelerators a job would take, of each kind that would do. None is the kind of a job without any.
 Counts = dict[Kind | None, int]
@@ -92,6 +93,13 @@ class Fit:
                     counts[kind] = allowed[0]
         return counts
 
+    def why_no_pod_on(self, load: Load, kind: Kind | None, count: int) -> str:
+        """Empty for a host with a shim, and for a node of which a pod can ask so many of that kind."""
+        if PODS not in load.profile.capabilities:
+            return ""
+        ids = [device.accelerator.id for device in devices(load.host) if device.kind == kind]
+        return clusters.why_not_on(load.host, ids[:count])
+
     def _counts(self, profile: Profile) -> Counts:
         needs = self.needs
         if needs.fleet not in ("", profile.fleet) or not self.can_run_its_work(profile):
@@ -101,7 +109,8 @@ class Fit:
         return {
             kind: count
             for kind, count in self.gpu_counts(profile).items()
-            if self._max_gpus is None or count * needs.nodes <= self._max_gpus
+            if (self._max_gpus is None or count * needs.nodes <= self._max_gpus)
+            and not all(self.why_no_pod_on(load, kind, count) for load in self._by_profile[profile].values())
         }
 
     def _is_last_resort(self, profile: Profile) -> bool:
