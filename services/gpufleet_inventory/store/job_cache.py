@@ -97,7 +97,8 @@ class JobCache:
             if not self.dependents[awaited]:
                 del self.dependents[awaited]
         active.submission = submission
-        for awaited in submission.awaited:
+        # One that was cancelled still names what it waited for.
+        for awaited in () if submission.HasField("end_time") else submission.awaited:
             self.dependents.setdefault(awaited, set()).add(submission.number)
 
     def _index(self, job: JobRecord) -> None:
