@@ -8,6 +8,7 @@ from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, Instance
 from gpufleet.inventory.v1.queue_pb2 import JobNode
 from gpufleet.shim.v1 import execution_service_pb2 as api
+from gpufleet_inventory.hosts import capabilities
 from gpufleet_inventory.hosts.dialing import Dialer, Route
 from gpufleet_inventory.scheduling.clusters import Clusters
 from gpufleet_inventory.scheduling.shim_calls import PING_SECONDS
@@ -31,11 +32,11 @@ class Sites:
         return site not in self.of_clusters() if cluster_of(site) else self._cache.by_id(site) is None
 
     def executions(self, site: str) -> Mapping[str, Execution] | None:
-        """What it reports, by id. None while it is silent."""
+        """What it reports, by id. None while it is silent, and for a shim that cannot be asked about them."""
         if cluster := cluster_of(site):
             return self.clusters.executions(cluster)
         host = self._cache.by_id(site) or Instance()
-        if host.status != INSTANCE_STATUS_ONLINE:
+        if capabilities.why_not(host, capabilities.JOBS):
             return None
         return {execution.id: execution for execution in host.usage.executions}
 
