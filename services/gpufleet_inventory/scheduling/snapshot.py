@@ -66,7 +66,9 @@ class QueueSnapshot:
 
     def pause_of(self, site: str, needs: Needs) -> Pause | None:
         pause = self.pauses.get(pause_name(site, needs))
-        return pause if pause and pause.expire_time.ToNanoseconds() / 1e9 > self.now else None
+        left = pause.expire_time.ToNanoseconds() / 1e9 - self.now if pause else 0
+        # More than its length is left only if a clock that was ahead has set it.
+        return pause if pause and 0 < left <= 2 * pause.seconds else None
 
 
 @dataclass(frozen=True)
