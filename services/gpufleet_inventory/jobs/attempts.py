@@ -98,7 +98,9 @@ class Attempts:
         if cause and job.cancellation:
             self._end(job, nodes, cause, states.JOB_STATE_CANCELLED, "cancelled", job.cancellation)
         elif cause is None:
-            self._end(job, nodes, nodes[0], states.JOB_STATE_SUCCEEDED, "", "")
+            # Such as that some of its output is lost.
+            notes = (f"On {one.instance}: {one.execution.message}" for one in nodes if one.execution.message)
+            self._end(job, nodes, nodes[0], states.JOB_STATE_SUCCEEDED, "", next(notes, ""))
         elif not was_started and cause.execution.ending in (pb.ENDING_REFUSED, pb.ENDING_BUSY):
             self._queue_again(job)
         elif self._may_retry(job, nodes, cause):
