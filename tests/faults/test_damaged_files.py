@@ -14,11 +14,14 @@ from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_shim.devices import checkpoint
 from gpufleet_shim.projects import journal
 from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.process import records
 from gpufleet_sim.nvidia import add_nvidia
+from tests.support.executions import ENDED, RUNNING, JobHost, outcome, process, until_file
 from tests.support.joining import join
 from tests.support.ports import free_address
 from tests.support.services import refused
 from tests.support.shims import Shim, get
+from tests.support.waiting import eventually
 
 
 def damaged(whole):
@@ -177,3 +180,85 @@ async def test_a_shim_does_not_start_with_damaged_certificates(services, invento
 
     for path in vars(identity.tls).values():
         await refuses_to_start(start, path, damaged(path.read_bytes()))
+
+
+@pytest.fixture
+async def job_host(services, tree):
+    tree.add_host("a")
+    add_nvidia(tree, count=8)
+    async with JobHost(services, tree) as host:
+        yield host
+
+
+async def start_jobs(host, folder):
+    """One for each kind of damage. They run until the folder has the file `end`."""
+    names = [f"job-{gpu}" for gpu in range(len(damaged(b"")))]
+    for gpu, name in enumerate(names):
+        script = f"echo {name} >>ran; echo before; {until_file('end')}; echo after; exit 3"
+        await host.start(name, process(script, folder), [gpu])
+        await host.until(name, RUNNING)
+        await host.until_printed(name, b"before")
+    await host.down()
+    # A report may rightly go backwards after damage.
+    host.reports.clear()
+    return names
+
+
+def damage_each(paths):
+    contents = [damaged(path.read_bytes())[kind] for kind, path in enumerate(paths)]
+    for path, content in zip(paths, contents, strict=True):
+        path.write_bytes(content)
+    return contents
+
+
+async def test_a_job_whose_record_is_damaged_is_stopped_and_not_started_again(job_host, tmp_path):
+    names, executions = await start_jobs(job_host, tmp_path), job_host.state_dir / "executions"
+    contents = damage_each([executions / ".reported" / name for name in names])
+    await job_host.up()
+    # Only its last line is cut short, as after a power cut, and the job's own files make up for that.
+    whole = names.pop(3)
+    for name in names:
+        await job_host.start(name, process(f"echo {name} >>ran", tmp_path))
+        ended = await job_host.until(name, ENDED)
+        assert (outcome(ended)[0], "damaged" in ended.message) == ("host_failed", True)
+        assert not records.is_supervised(executions / name)
+    assert await job_host.holders() == {job_host.gpus[3]: ["job@3"]}
+    (tmp_path / "end").touch()
+    assert outcome(await job_host.until(whole, ENDED)) == ("exited", 3)
+    assert (tmp_path / "ran").read_text().split() == sorted([*names, whole])
+    kept = state_files.kept_as_damaged(job_host.state_dir)
+    assert [path.read_bytes() for path in kept] == contents[:3] + contents[4:]
+    assert [problem.code for problem in (await job_host.facts()).info.problems] == ["state_damaged"] * len(
+        kept
+    )
+
+
+async def test_a_record_with_any_wrong_value_does_not_stop_the_shim(job_host):
+    await job_host.finish("job-1", process("true"), [0])
+    await job_host.down()
+    job_host.reports.clear()
+    folder = job_host.state_dir / "executions/.reported"
+    lines = (folder / "job-1").read_text().splitlines()
+    whole = {name: value for line in filter(None, lines) for name, value in json.loads(line).items()}
+    del whole["id"]
+    wrongs = [wrong for wrong in with_wrong_values(whole) if isinstance(wrong, dict)]
+    for number, wrong in enumerate(wrongs, 2):
+        (folder / f"job-{number}").write_text(json.dumps(wrong | {"id": f"job-{number}"}))
+    await job_host.up()
+    for number in range(1, len(wrongs) + 2):
+        await job_host.until(f"job-{number}", ENDED)
+    assert await job_host.holders() == {}
+
+
+async def test_a_job_whose_status_and_log_are_damaged_ends_with_its_own_status_or_none(job_host, tmp_path):
+    names = await start_jobs(job_host, tmp_path)
+    folders = [job_host.state_dir / "executions" / name for name in names]
+    (tmp_path / "end").touch()
+    await eventually(lambda: not any(map(records.is_supervised, folders)))
+    for file in ("process.status", "log.0"):
+        damage_each([folder / file for folder in folders])
+    await job_host.up()
+    for name in names:
+        assert outcome(await job_host.until(name, ENDED)) in [("exited", 3), ("host_failed", None)]
+        assert b"before\nafter\n".startswith(await job_host.log(name))
+    assert await job_host.holders() == {}

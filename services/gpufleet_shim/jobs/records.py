@@ -8,6 +8,7 @@ is acknowledged, and then moves in beside the log. So a shim that starts reads o
 import contextlib
 import json
 import os
+import time
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
@@ -148,7 +149,8 @@ class RecordStore:
         for line in lines:
             with contextlib.suppress(ValueError, TypeError, RecursionError):
                 stored.update(json.loads(line))
-        if not any(lines):
+        # An execution gets its folder only after its first save.
+        if not any(lines) and not self.folder(path.name).exists():
             return None
         try:
             record = Record(**{name: stored[name] for name in _NAMES & stored.keys()})  # type: ignore[arg-type]
@@ -171,6 +173,13 @@ class RecordStore:
 
     def report_again(self, execution_id: str) -> None:
         self.acknowledged_path(execution_id).replace(self.reported_path(execution_id))
+
+    def set_aside(self, execution_id: str) -> None:
+        """Keeps a damaged record where the shim's `state_damaged` problem finds it."""
+        try:
+            self.reported_path(execution_id).rename(self.root / f"{execution_id}.damaged-{time.time_ns()}")
+        except OSError:
+            self.discard(execution_id)
 
     def discard(self, execution_id: str) -> None:
         with contextlib.suppress(OSError):

@@ -184,7 +184,7 @@ class Registry:
         )
         if hold:
             record = replace(record, job_id=hold.job_id, owner=hold.owner, user=hold.user, keys=hold.keys)
-        self.store.discard(execution_id)
+        self.store.set_aside(execution_id)
         with contextlib.suppress(OSError):
             self.store.save(record, None)
         return record
