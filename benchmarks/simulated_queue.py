@@ -104,6 +104,8 @@ class SimulatedQueue:
             plan = planner.plan_jobs(self.snapshot())
             for start in plan.starts:
                 self._start(start)
+            for owner in plan.overdue_owners:
+                self._standings[owner].overdue_time.FromNanoseconds(_nanoseconds(self.now))
             for job_id in plan.keeping_their_place - self._reservations.keys():
                 self._reservations[job_id] = Reservation(name=job_id)
                 self._reservations[job_id].create_time.FromNanoseconds(_nanoseconds(self.now))
@@ -134,8 +136,6 @@ class SimulatedQueue:
             record.nodes.add(execution=execution, instance_id=instance.id)
             self.report(instance)
         self._store(job.submission, record)
-        if start.was_overdue:
-            self._standings[job.submission.owner].overdue_time.FromNanoseconds(_nanoseconds(self.now))
         heapq.heappush(self._endings, (self.now + job.seconds, job.id))
 
     def _end(self, job: SimulatedJob) -> None:

@@ -125,6 +125,10 @@ async def test_what_could_never_run_is_refused_with_the_closest_hosts(queue):
     for fields, words in cases:
         with pytest.raises(errors.FailedPreconditionError, match=words):
             await queue.submit("true", **fields)
+    of_another_kind = queue.spec("true", "MI300X")
+    of_another_kind.gpu.accelerator_ids.append("0")
+    with pytest.raises(errors.FailedPreconditionError, match="is of another kind"):
+        await queue.admin.submit_job(of_another_kind)
     job = await queue.admin.get_job(await queue.submit("true", "2"))
     assert job.reason == "It waits for 2 GPUs. a is not online."
 

@@ -1,12 +1,19 @@
 """Jobs whose host, GPU or inventory fails."""
 
 import asyncio
+import os
 import shutil
 
 import pytest
 
 from gpufleet import errors
+from gpufleet.common.v1.allocation_pb2 import Allocation
+from gpufleet.common.v1.execution_pb2 import EXECUTION_STATE_RUNNING, Execution
+from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet.common.v1.usage_pb2 import Usage
+from gpufleet.shim.v1.instance_info_service_pb2 import WatchInstanceInfoResponse
 from gpufleet_inventory.store import backups
+from gpufleet_rpc.addresses import UnixAddress
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.jobs import state, until
 from tests.support.waiting import eventually
@@ -138,3 +145,37 @@ async def test_after_a_restore_what_has_started_since_the_backup_is_not_started_
     queue.release("go")
     assert {state(job) for job in await queue.admin.wait_jobs([before, found.id])} == {"succeeded"}
     assert await queue.log(found.id) == "kept\n" and len(queue.lines("ran")) == 2
+
+
+async def test_a_job_that_is_tied_to_a_host_fails_when_that_is_removed(queue):
+    await queue.host("a")
+    await queue.host("b")
+    first = await queue.submit(until("go"), instance="b")
+    tied = await queue.submit("true", instance="a", after=[first])
+    await queue.admin.remove_instance("a")
+    assert (await queue.ended(tied)).reason == "The host that it needs was removed from the fleet."
+
+
+async def test_what_a_faulty_shim_reports_does_not_stop_the_queue(queue, services):
+    await queue.host("a")
+    odd = ["x" * 3000 + os.urandom(3000).hex(), "nul\0"]
+    usage = Usage(
+        executions=[
+            Execution(id=text, owner=text, state=EXECUTION_STATE_RUNNING, start_time={"seconds": 1})
+            for text in odd
+        ],
+        allocations=[
+            Allocation(id=f"alloc-{len(text)}", owner=text, accelerator_ids=["gpu"]) for text in odd
+        ],
+    )
+    info = InstanceInfo(capabilities=["jobs"])
+    peer = await services.peer(
+        "watch",
+        info=WatchInstanceInfoResponse(info=info, usage=usage).SerializeToString(),
+        listen=UnixAddress(services.folder / "odd.sock"),
+    )
+    await queue.inventory.add(peer.address, "odd")
+    await queue.inventory.when("odd", lambda host: host.usage.executions)
+    assert state(await queue.run("true")) == "succeeded"
+    assert len(await queue.admin.list_jobs(all=True)) == 1
+    await queue.admin.remove_instance("odd", force=True)

@@ -149,9 +149,9 @@ async def test_cpus_are_counted(queue):
 
 async def test_a_folder_that_every_host_lacks_fails_the_array_and_is_named(queue):
     await queue.host("a")
-    await queue.host("b")
-    jobs = await queue.admin.wait_jobs([await queue.submit("true", directory="/no/such", array="1-9")])
-    for job in jobs:
+    await queue.host("b", 3)
+    arrays = [await queue.submit("true", directory="/no/such", array="1-6") for _ in range(5)]
+    for job in await queue.admin.wait_jobs(arrays):
         assert (state(job), job.reason_code, job.attempt_count) == ("failed", "refused", 0)
         assert all(words in job.reason for words in ("No host can run it.", "On a:", "On b:", "/no/such"))
     await eventually(queue.is_idle)

@@ -288,3 +288,73 @@ def test_every_job_runs_and_nothing_is_overbooked(asked):
             by_host[assignment.instance_id].append(assignment)
         for on_host in by_host.values():
             assert sum(one.cpus for one in on_host) <= 8 and sum(one.memory_mib for one in on_host) <= 1000
+
+
+def with_models(name, *models):
+    made = host(name, len(models))
+    for accelerator, model in zip(made.info.accelerators, models, strict=True):
+        accelerator.name = model
+    return made
+
+
+HOSTS = st.lists(st.lists(st.sampled_from(["H100", "A100", "T4"]), max_size=4), min_size=1, max_size=3)
+REQUESTS = st.builds(
+    GpuRequest, spec=st.sampled_from(["", "2", "2..3", "H100", "A100,T4:2"]), all=st.booleans()
+)
+
+
+@given(HOSTS, REQUESTS, st.integers(1, 2), st.sampled_from([None, 2, 4]), st.sampled_from([0, 1, 2]))
+def test_a_job_is_accepted_exactly_if_it_starts_on_an_idle_fleet(models, request, nodes, max_gpus, blocks):
+    fleet = [with_models(f"h{number}", *names) for number, names in enumerate(models)]
+    for instance in fleet:
+        instance.blocks = blocks
+    queue = SimulatedQueue(fleet, [User(name="alice", max_gpus=max_gpus)])
+    job = queue.submit(Needs(gpu=request, nodes=nodes), 10, user="alice")
+    is_accepted = queue.snapshot().queue.fit(job.submission.needs, "alice").is_possible()
+    queue.run_until(0)
+    assert bool(job.assignments) == is_accepted
+
+
+def test_all_the_gpus_of_a_host_with_two_models_are_reserved():
+    queue = SimulatedQueue([with_models("a", "H100", "H100", "A100", "A100")])
+    for number in range(100):
+        queue.submit(gpus(), 100 + number * 7, user="bob")
+    queue.run_until(1)
+    job = queue.submit(Needs(gpu=GpuRequest(all=True)), 10, user="alice")
+    queue.run_until(HOUR)
+    assert (job.start_time, len(job.assignments[0].accelerator_ids)) == (121, 4)
+
+
+def test_one_persons_many_kinds_of_job_do_not_use_up_the_reservations():
+    queue = SimulatedQueue([host("a", 4), host("busy", 0, cpus=1)])
+    for number in range(100):
+        queue.submit(Needs(instance_ids=["busy"], memory_mib=100 + number), 9 * HOUR, user="alice")
+        queue.submit(gpus(), 100 + number * 7, user="chen")
+    queue.run_until(1)
+    job = queue.submit(gpus(4), 10, user="bob")
+    queue.run_until(HOUR)
+    assert job.start_time == 121
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_an_owner_gets_one_overdue_turn_in_six_hours_whatever_else_of_theirs_waits(count):
+    closed = host("closed", 1, model="T4")
+    closed.usage.cordon_reason = "repairs"
+    queue = SimulatedQueue([host("a", 4), host("b", 8, model="A100"), closed], [User(name="bob", shares=100)])
+    queue.submit(gpus("A100:8"), 100 * HOUR, user="alice")
+    for number in range(150):
+        queue.submit(gpus("H100"), HOUR + number, user="bob")
+    queue.run_until(1)
+    queue.submit(gpus("T4"), 10, user="alice")
+    jobs = [queue.submit(gpus(f"H100:{count}"), 10, user="alice") for _ in range(10)]
+    queue.run_until(23 * HOUR)
+    assert sum(job.start_time is not None for job in jobs) == 3
+
+
+def test_a_users_job_that_waits_for_one_host_does_not_keep_their_others_from_an_idle_one():
+    queue = SimulatedQueue([host("a", 2), host("b", 1)], [User(name="bob", max_gpus=2)])
+    queue.submit(gpus(2), 100)
+    queue.run_until(1)
+    large, small = queue.submit(gpus(2), 10, user="bob"), queue.submit(gpus(), 10, user="bob")
+    queue.run_until(math.inf)
+    assert (large.start_time, small.start_time) == (100, 1)

@@ -65,7 +65,8 @@ async def test_others_see_a_jobs_state_and_neither_its_command_nor_its_log(queue
 async def test_the_waiting_jobs_of_a_user_who_is_removed_are_cancelled(queue):
     await queue.host("a")
     alice = await queue.user("alice")
-    running, waiting = [await queue.submit(until("go"), by=alice) for _ in range(2)]
+    running = await queue.submit(until("go"), by=alice)
+    waiting = await queue.submit("true", by=alice, after=[running])
     await queue.when(running, "running")
     await queue.admin.remove_user("alice")
     assert (await queue.ended(waiting)).reason_code == "user_removed"

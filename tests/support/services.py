@@ -185,7 +185,8 @@ class Services:
         if with_health:
             health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
         listen = listen or _free_address()
-        address = TcpAddress(listen.host, server.add_insecure_port(str(listen)))
+        port = server.add_insecure_port(str(listen))
+        address = TcpAddress(listen.host, port) if isinstance(listen, TcpAddress) else listen
         await server.start()
         stack.push_async_callback(server.stop, None)
         return Running(stack, address)

@@ -7,7 +7,6 @@ from gpufleet.common.v1 import job_pb2 as states
 from gpufleet.common.v1.execution_pb2 import Execution
 from gpufleet.inventory.v1.assignment_pb2 import OBSERVED_STATE_BOUND, Assignment
 from gpufleet.inventory.v1.queue_pb2 import JobNode, JobRecord, Pause, Submission
-from gpufleet_inventory.hosts.capabilities import CONTAINERS
 from gpufleet_inventory.jobs.draft import Draft
 from gpufleet_inventory.projects.context import MAX_REFUSALS
 from gpufleet_inventory.scheduling.snapshot import QueueSnapshot, pause_name
@@ -68,6 +67,8 @@ class Attempts:
         self._follow_assignment(node)
         if has_run(node.execution):
             job.state, job.attempt_count = states.JOB_STATE_RUNNING, node.attempt
+            if not self._submission(job).has_run:
+                self._draft.edit_submission(job.number).has_run = True
             if pause := self._queue.pauses.get(pause_name(site_of(node), self._submission(job).needs)):
                 self._draft.delete(pause)
         if all(map(has_ended, job.nodes)):
@@ -155,10 +156,10 @@ class Attempts:
         submission = self._submission(job)
         if refusing := {refusal.site for refusal in submission.refusals}:
             # A mistyped image is refused by every host, each after a pull.
-            is_hopeless = submission.needs.capability == CONTAINERS and len(refusing) >= MAX_REFUSALS
+            is_hopeless = submission.image and not submission.has_run and len(refusing) >= MAX_REFUSALS
             if is_hopeless or not self._queue.fit(submission.needs, refusing=refusing).is_possible():
                 opening = "Too few hosts can run it." if submission.needs.nodes > 1 else "No host can run it."
-                for failed in (job, *self._draft.waiting(job.number)):
+                for failed in self._draft.waiting(job.number):
                     self._draft.end(
                         failed, states.JOB_STATE_FAILED, "refused", f"{opening} {refusals(submission)}"
                     )

@@ -55,8 +55,10 @@ class Draft:
         return self._submissions[number]
 
     def waiting(self, number: int) -> list[JobRecord]:
-        """Copies of the submission's jobs that waited before this draft, and still do."""
-        jobs = (self.job(job.id) for job in self._cache.by_number[number].waiting)
+        """Copies of the submission's jobs that wait, with those that this draft has queued again."""
+        jobs = (
+            self.job(job.id) for job in self._cache.by_number[number] if not job.nodes or job.id in self._jobs
+        )
         return [job for job in jobs if is_active(job) and not job.nodes]
 
     def save(self, record: Any) -> None:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 
 from gpufleet.common.v1.execution_pb2 import Execution
-from gpufleet.common.v1.job_pb2 import JOB_STATE_CANCELLED
+from gpufleet.common.v1.job_pb2 import JOB_STATE_CANCELLED, JOB_STATE_FAILED
 from gpufleet.common.v1.user_pb2 import User
 from gpufleet.inventory.v1.assignment_pb2 import OBSERVED_STATE_BOUND
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
@@ -21,6 +21,7 @@ from gpufleet_inventory.jobs.delivery import JobDelivery
 from gpufleet_inventory.jobs.draft import Draft
 from gpufleet_inventory.jobs.launching import Launcher
 from gpufleet_inventory.jobs.settling import Settler
+from gpufleet_inventory.projects.validation import MAX_OWNER_LENGTH
 from gpufleet_inventory.scheduling import fair_share, job_planner, planner
 from gpufleet_inventory.scheduling.job_planner import Start
 from gpufleet_inventory.scheduling.sites import Sites
@@ -59,7 +60,7 @@ class Queue:
         self._unsettled: set[str] = set()
         self._changed_in_round: set[str] | None = None
         self._is_due, self._round_ended = asyncio.Event(), lifecycle.Signal()
-        self._is_ours, self._plan_time = False, 0.0
+        self._is_ours, self._has_removals, self._plan_time = False, False, 0.0
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -91,6 +92,7 @@ class Queue:
         elif not was_ours:
             busy = (host.id for host in self._store.cache if host.usage.executions)
             self._unsettled = {*busy, *self._store.jobs.by_site, *self.sites.of_clusters()}
+            self._has_removals = True
             self._wake_if_needed()
 
     async def _take_in(self, change: Change) -> None:
@@ -100,6 +102,7 @@ class Queue:
         elif self._is_ours:
             hosts = {host.id: bool(host.usage.executions) for host in (*change.added, *change.updated)}
             hosts |= dict.fromkeys(change.removed_ids, False)
+            self._has_removals |= bool(change.removed_ids) or User in map(type, change.deleted_records)
             removed = (record for record in change.deleted_records if isinstance(record, Fleet))
             hosts |= {cluster_site(fleet.name): False for fleet in removed}
             known, placed = self._settler.accounted, self._store.jobs.by_site
@@ -118,7 +121,8 @@ class Queue:
             self._take_in_site(site)
 
     def _wake_if_needed(self) -> None:
-        if self._unsettled or self._scheduler.lanes or self._reservations:
+        may_have_orphans = self._has_removals and self._store.jobs.by_id
+        if self._unsettled or self._scheduler.lanes or self._reservations or may_have_orphans:
             self._is_due.set()
 
     async def _keep_going(self) -> None:
@@ -151,7 +155,7 @@ class Queue:
         self._changed_in_round = changed = set(sites)
         try:
             await self._settle(sites)
-            await self._cancel_jobs_of_removed_users()
+            await self._end_orphans()
             await self._plan()
         except Exception:
             self._unsettled |= changed
@@ -173,13 +177,22 @@ class Queue:
         for site in (site for site, ids in accounted.items() if not ids):
             del self._settler.accounted[site]
 
-    async def _cancel_jobs_of_removed_users(self) -> None:
+    async def _end_orphans(self) -> None:
+        """Ends the waiting jobs whose user, or whose only hosts, have been removed."""
         jobs, draft = self._store.jobs, Draft(self._store)
-        if removed := {name for name, count in jobs.counts.items() if name and count} - self._users.keys():
-            for number, active in jobs.by_number.items():
-                for job in draft.waiting(number) if active.submission.user in removed else ():
-                    draft.end(job, JOB_STATE_CANCELLED, "user_removed", "Its user was removed.")
-            await draft.commit()
+        removed = {name for name, count in jobs.counts.items() if name and count} - self._users.keys()
+        for number, active in jobs.by_number.items() if removed or self._has_removals else ():
+            hosts = active.submission.needs.instance_ids
+            if active.submission.user in removed:
+                ending = JOB_STATE_CANCELLED, "user_removed", "Its user was removed."
+            elif hosts and not any(map(self._store.cache.by_id, hosts)):
+                ending = JOB_STATE_FAILED, "host_failed", "The host that it needs was removed from the fleet."
+            else:
+                continue
+            for job in draft.waiting(number):
+                draft.end(job, *ending)
+        await draft.commit()
+        self._has_removals = False
 
     async def _plan(self) -> None:
         self._plan_time = time.time()
@@ -193,13 +206,17 @@ class Queue:
             reservation = Reservation(name=job_id)
             reservation.create_time.FromNanoseconds(draft.now_ns)
             draft.save(reservation)
+        for owner in plan.overdue_owners:
+            standing = copy.deepcopy(self._standings.get(owner, Standing(name=owner)))
+            standing.overdue_time.FromNanoseconds(draft.now_ns)
+            draft.save(standing)
         await draft.commit()
         self._delivery.expect(one.name for start in plan.starts for one in start.assignments)
         if len(plan.starts) >= job_planner.MAX_STARTS:
             self._is_due.set()
 
     def _place(self, draft: Draft, start: Start) -> None:
-        job, owner = draft.job(start.waiting.job.id), start.waiting.submission.owner
+        job = draft.job(start.waiting.job.id)
         job.placement_count += 1
         for assignment in start.assignments:
             host = self._store.cache.by_id(assignment.instance_id) or Instance()
@@ -212,10 +229,6 @@ class Queue:
                 shim_id=host.shim_id,
                 attempt=job.attempt_count + 1,
             )
-        if start.was_overdue:
-            standing = copy.deepcopy(self._standings.get(owner, Standing(name=owner)))
-            standing.overdue_time.FromNanoseconds(draft.now_ns)
-            draft.save(standing)
 
     async def _standings_due(self) -> list[Standing]:
         """Those of the owners who hold more or fewer GPUs than is stored."""
@@ -223,8 +236,10 @@ class Queue:
         for assignment in self._assignments.all():
             if assignment.observed_state == OBSERVED_STATE_BOUND:
                 held[assignment.owner] += len(assignment.accelerator_ids)
+        # Only a faulty shim reports another owner, which the database might not take.
+        owners = {owner for owner in held if owner.isprintable() and len(owner) <= MAX_OWNER_LENGTH}
         standings = (
-            self._standings.get(owner) or Standing(name=owner) for owner in {*held, *self._standings}
+            self._standings.get(owner) or Standing(name=owner) for owner in {*owners, *self._standings}
         )
         return [
             fair_share.holding(one, held[one.name], now)

@@ -1,5 +1,6 @@
 """Brings the stored jobs into line with what their sites report."""
 
+import re
 from collections.abc import Collection, Mapping
 
 from gpufleet.common.v1 import execution_pb2 as pb
@@ -21,6 +22,8 @@ from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_rpc.errors import printable
 
 _LONGEST_NAME = 128
+_MOST_STRAYS = 10_000
+_ID = re.compile(r"[a-z0-9_-]{1,128}")
 
 
 class Settler:
@@ -52,13 +55,12 @@ class Settler:
                     taking_in.observe(draft.job(job_id), news)
             accounted[site] = reported.keys() & {*placed, *self.accounted.get(site, ())}
             strays += [(site, one) for one in reported.values() if one.id not in accounted[site]]
-        if strays:
+        # Only a faulty shim reports so many, or an id that the database might not take.
+        if strays := [(site, stray) for site, stray in strays if _ID.fullmatch(stray.id)][:_MOST_STRAYS]:
             uids = {uid for _, stray in strays for uid in (stray.id, job_ids.origin_of(stray.id)[0])}
-            known = await self._store.run(
-                lambda session: job_rows.known_uids(session, set(map(printable, uids)))
-            )
+            known = await self._store.run(lambda session: job_rows.known_uids(session, uids))
             for site, stray in strays:
-                is_known = not known.isdisjoint((printable(stray.id), job_ids.origin_of(stray.id)[0]))
+                is_known = not known.isdisjoint((stray.id, job_ids.origin_of(stray.id)[0]))
                 job = self._waiting_for(draft, stray) if is_known else _new_job(draft, stray)
                 if job:
                     job.nodes.append(self._node_of(site, stray, job))
@@ -115,7 +117,7 @@ def _new_job(draft: Draft, stray: Execution) -> JobRecord | None:
     gpu = GpuRequest(spec=str(len(stray.accelerator_ids))) if stray.accelerator_ids else None
     submission = Submission(
         number=draft.next_number,
-        uid=printable(stray.id),
+        uid=stray.id,
         name=printable(stray.name or f"was {stray.job_id}")[:_LONGEST_NAME],
         owner=printable(stray.owner)[:_LONGEST_NAME],
         user=stray.user,

@@ -2,12 +2,14 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from sqlmodel import Session
 
+from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.job_pb2 import JOB_STATE_CANCELLED, JOB_STATE_PENDING, JOB_STATE_SUCCEEDED, JobSpec
+from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.job_service_pb2 import SubmitJobRequest
 from gpufleet.inventory.v1.queue_pb2 import JobRecord, Needs, Submission
 from gpufleet_inventory.auth.principals import Principal
@@ -191,14 +193,9 @@ def _instance_ids(snapshot: Snapshot, asked: _Asked) -> list[str]:
         None, [[spec.instance] if spec.instance else [], *(s.machines for s in spec.container.services)]
     ):
         ties.append({snapshot.hosts.find(name).id for name in names})
-    if ids := spec.gpu.accelerator_ids:
-        having = (
-            host for host in snapshot.hosts if all(choosing.named(host.info.accelerators, id_) for id_ in ids)
-        )
-        ties.append({host.id for host in having})
-        if not set.intersection(*ties):
-            listed = ", ".join(map(quoted, ids[:3]))
-            raise errors.NotFoundError(f"No such host has {listed}. `gpufleet host show` lists a host's ids.")
+    if spec.gpu.accelerator_ids:
+        hosts = (host for host in snapshot.hosts if all(host.id in tie for tie in ties))
+        ties.append(_hosts_that_give(hosts, spec.gpu))
     for bind in (service.relative_binds[0] for service in spec.container.services if service.relative_binds):
         ties.append({host.id for host in snapshot.hosts if is_origin(host, origin, snapshot)})
         if not set.intersection(*ties):
@@ -209,3 +206,23 @@ def _instance_ids(snapshot: Snapshot, asked: _Asked) -> list[str]:
     if ties and not set.intersection(*ties):
         raise errors.InvalidArgumentError("The job and its container name different hosts.")
     return sorted(set.intersection(*ties)) if ties else []
+
+
+def _hosts_that_give(hosts: Iterable[Instance], request: GpuRequest) -> set[str]:
+    """The ids of those that could give the named accelerators if all were idle and well."""
+    listed, found = ", ".join(map(quoted, request.accelerator_ids[:3])), set()
+    refusal: errors.GpufleetError = errors.NotFoundError(
+        f"No such host has {listed}. `gpufleet host show` lists a host's ids."
+    )
+    for host in hosts:
+        if all(choosing.named(host.info.accelerators, name) for name in request.accelerator_ids):
+            idle = Instance(name=host.name, info=host.info, blocks=host.blocks)
+            for accelerator in idle.info.accelerators:
+                accelerator.allocatable |= not (accelerator.integrated or accelerator.unsupported)
+            try:
+                found |= {host.id} if choosing.choose(idle, request) else set()
+            except errors.GpufleetError as error:
+                refusal = error
+    if not found:
+        raise refusal
+    return found

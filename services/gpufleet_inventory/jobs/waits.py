@@ -141,17 +141,20 @@ def _explained(hosts: ProposedFleet, queue: QueueSnapshot, plan: QueuePlan, bloc
     if not fit.is_possible():
         why = misfits.why_never(queue, needs, submission.user) or refusals
         return Wait("unavailable", f"It waits for the fleet to change. {why}")
-    if blocked.max_gpus is not None:
+    if limit := blocked.limit:
+        told = f"It waits for {submission.user}'s limit of {holders.gpus(limit.max_gpus)} at once"
+        is_behind = limit.held + fit.least_gpu_count <= limit.max_gpus
         return Wait(
-            "user_limit",
-            f"It waits for {submission.user}'s limit of {holders.gpus(blocked.max_gpus)} at once.",
+            "user_limit", f"{told}, which an earlier job of theirs needs." if is_behind else f"{told}."
         )
     reserved = plan.reservations.get(job_id)
     is_any_open = reserved or any(load.is_open and not queue.pause_of(load.site, needs) for load, _ in fit)
     nearest = [load for load, _ in reserved.places] if reserved else (load for load, _ in fit)
     reasons = (_why_not_now(hosts, queue, blocked, load) for load in itertools.islice(nearest, _MOST_TOLD))
-    told = [f"It waits for {misfits.in_words(needs)}.", *reasons, refusals]
-    return Wait("resources" if is_any_open else "unavailable", " ".join(dict.fromkeys(filter(None, told))))
+    sentences = [f"It waits for {misfits.in_words(needs)}.", *reasons, refusals]
+    return Wait(
+        "resources" if is_any_open else "unavailable", " ".join(dict.fromkeys(filter(None, sentences)))
+    )
 
 
 def _why_not_now(hosts: ProposedFleet, queue: QueueSnapshot, blocked: Blocked, load: Load) -> str:

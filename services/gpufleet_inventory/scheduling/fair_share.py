@@ -7,7 +7,7 @@ from gpufleet.inventory.v1.queue_pb2 import Standing
 HALF_LIFE_DAYS = 7
 # A GPU that is held counts for so much at once. Otherwise whoever is first would get all that are idle.
 HELD_GPU_HOURS = 1 / 6
-# A job that is its owner's first and has waited this long goes ahead of fair share, once in this time.
+# A job that has waited this long goes ahead of fair share. Each owner gets one such turn in this time.
 OVERDUE_HOURS = 6
 
 _DECAY_AN_HOUR = math.log(2) / (HALF_LIFE_DAYS * 24)

@@ -1,5 +1,6 @@
 """Finds the hosts that could ever run a job."""
 
+import copy
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -11,8 +12,11 @@ from gpufleet_inventory.scheduling.loads import Load, LoadIndex, Profile, counte
 from gpufleet_offers import choosing, matching
 from gpufleet_offers.devices import Kind, devices
 
-# How many accelerators a job would take, of each kind that would do. None is the kind of a job without any.
-Counts = dict[Kind | None, int]
+# The kinds that a job takes its accelerators from on one host. That is one, unless it takes all, and none if
+# it names them or needs none.
+Kinds = frozenset[Kind]
+# Each way in which a host could give a job its accelerators, and how many that takes.
+Counts = dict[Kinds, int]
 
 
 class Fit:
@@ -51,6 +55,22 @@ class Fit:
         return is_suited and load.site not in self._refusing
 
     @property
+    def but_for_size(self) -> object:
+        """Equal for jobs that differ only in their CPUs and memory."""
+        needs = copy.deepcopy(self.needs)
+        needs.cpus = needs.memory_mib = 0
+        is_last_resort = any(map(self._is_last_resort, self._suited))
+        return (
+            needs.SerializeToString(deterministic=True),
+            self._max_gpus,
+            frozenset(self._refusing),
+            is_last_resort,
+        )
+
+    def counts_on(self, load: Load) -> Counts:
+        return self._suited[load.profile]
+
+    @property
     def has_pods(self) -> bool:
         return any(PODS in profile.capabilities for profile in self._suited)
 
@@ -62,7 +82,7 @@ class Fit:
 
     def like_host_count(self) -> int:
         """The most hosts that could run it together, counted no further than it needs."""
-        like = Counter[tuple[Kind | None, int]]()
+        like = Counter[tuple[Kinds, int]]()
         for _, counts in self:
             like.update(counts.items())
             if max(like.values()) >= self.needs.nodes:
@@ -78,26 +98,27 @@ class Fit:
         return self.needs.capability in profile.capabilities
 
     def gpu_counts(self, profile: Profile) -> Counts:
-        if not self.has_gpus:
-            return {None: 0}
-        request, counts = self.needs.gpu, Counts()
-        for kind, present, group in profile.kinds:
-            if request.accelerator_ids:
-                # The hosts that have them were found when it was submitted.
-                return {None: len(request.accelerator_ids)}
-            if not matching.kind_misses(self.spec, kind):
-                allowed = (
-                    [present] if request.all else matching.allowed_counts(self.spec.count, group, present)
-                )
-                if allowed:
-                    counts[kind] = allowed[0]
-        return counts
+        """It foretells `choosing.choose` on an idle host."""
+        request = self.needs.gpu
+        if not self.has_gpus or request.accelerator_ids:
+            # The hosts that can give those were found when it was submitted.
+            return {Kinds(): len(request.accelerator_ids)}
+        fitting = [entry for entry in profile.kinds if not matching.kind_misses(self.spec, entry[0])]
+        if request.all and fitting:
+            by_vendor = Counter(kind.vendor for kind, present, _ in fitting for _ in range(present))
+            [(vendor, count)] = by_vendor.most_common(1)
+            return {Kinds(kind for kind, _, _ in fitting if kind.vendor == vendor): count}
+        return {
+            Kinds([kind]): allowed[0]
+            for kind, present, group in fitting
+            if (allowed := matching.allowed_counts(self.spec.count, group, present))
+        }
 
-    def why_no_pod_on(self, load: Load, kind: Kind | None, count: int) -> str:
-        """Empty for a host with a shim, and for a node of which a pod can ask so many of that kind."""
+    def why_no_pod_on(self, load: Load, kinds: Kinds, count: int) -> str:
+        """Empty for a host with a shim, and for a node of which a pod can ask so many of those kinds."""
         if PODS not in load.profile.capabilities:
             return ""
-        ids = [device.accelerator.id for device in devices(load.host) if device.kind == kind]
+        ids = [device.accelerator.id for device in devices(load.host) if device.kind in kinds]
         return clusters.why_not_on(load.host, ids[:count])
 
     def _counts(self, profile: Profile) -> Counts:
@@ -107,10 +128,10 @@ class Fit:
         if needs.cpus > profile.cpus or needs.memory_mib > profile.memory_mib:
             return {}
         return {
-            kind: count
-            for kind, count in self.gpu_counts(profile).items()
+            kinds: count
+            for kinds, count in self.gpu_counts(profile).items()
             if (self._max_gpus is None or count * needs.nodes <= self._max_gpus)
-            and not all(self.why_no_pod_on(load, kind, count) for load in self._by_profile[profile].values())
+            and not all(self.why_no_pod_on(load, kinds, count) for load in self._by_profile[profile].values())
         }
 
     def _is_last_resort(self, profile: Profile) -> bool:

@@ -1,9 +1,6 @@
 """The planner's pass over the queue: which jobs start now, and what is kept for those that cannot."""
 
-import contextlib
-import itertools
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,24 +8,20 @@ from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_JOB, Holder
 from gpufleet.inventory.v1.assignment_pb2 import DESIRED_STATE_RUNNING, OBSERVED_STATE_IN_FLIGHT, Assignment
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_inventory.auth import users
-from gpufleet_inventory.hosts.capabilities import PODS
-from gpufleet_inventory.scheduling import clusters, fair_share, job_ids
-from gpufleet_inventory.scheduling.fitting import Counts, Fit
+from gpufleet_inventory.scheduling import fair_share, job_ids
+from gpufleet_inventory.scheduling.fitting import Fit
+from gpufleet_inventory.scheduling.job_hosts import HostFinder
 from gpufleet_inventory.scheduling.lanes import Lane, Waiting
-from gpufleet_inventory.scheduling.loads import SOMETIME, Booking, Load
+from gpufleet_inventory.scheduling.loads import SOMETIME, Booking
 from gpufleet_inventory.scheduling.queue_order import QueueOrder
-from gpufleet_inventory.scheduling.ranking import Ranking
 from gpufleet_inventory.scheduling.snapshot import ProposedFleet, QueueSnapshot, held_by, holder_of
-from gpufleet_inventory.scheduling.timetable import Reserved, Timetable
+from gpufleet_inventory.scheduling.timetable import Places, Reserved, Timetable
 from gpufleet_inventory.store.job_cache import cluster_of
-from gpufleet_offers import choosing
-from gpufleet_offers.devices import devices
-from gpufleet_offers.spec import Demand, GpuSpec
-from gpufleet_rpc.errors import GpufleetError
 
 # In one pass, so that the hosts' reports are stored between the passes of a long burst.
 MAX_STARTS = 200
-MAX_RESERVATIONS = 16
+MAX_RESERVATIONS = 64
+MAX_RESERVATIONS_AN_OWNER = 4
 # A forecast goes on for so many jobs, and for fewer on a large fleet.
 MAX_ESTIMATES = 1000
 _MOST_HOSTS_FORECAST = 50_000
@@ -40,7 +33,13 @@ class Start(NamedTuple):
     waiting: Waiting
     # In order of rank.
     assignments: list[Assignment]
-    was_overdue: bool
+
+
+class Limit(NamedTuple):
+    """A user's limit, and how many GPUs they hold."""
+
+    max_gpus: int
+    held: int
 
 
 class Blocked(NamedTuple):
@@ -49,7 +48,7 @@ class Blocked(NamedTuple):
     waiting: Waiting
     fit: Fit
     # Set if it is its user's limit that it waits for.
-    max_gpus: int | None = None
+    limit: Limit | None = None
 
 
 @dataclass
@@ -63,6 +62,8 @@ class QueuePlan:
     estimates: dict[str, float] = field(default_factory=dict)
     # The jobs that go first in the next pass too, as something has been kept idle for them.
     keeping_their_place: set[str] = field(default_factory=set)
+    # Those who have had the turn of a job that is overdue.
+    overdue_owners: set[str] = field(default_factory=set)
 
 
 class JobPlanner:
@@ -72,12 +73,14 @@ class JobPlanner:
         self._hosts, self._queue, self._plan = hosts, queue, QueuePlan()
         self._timetable = Timetable(queue.now)
         self._fits: dict[tuple[object, ...], Fit] = {}
-        # Needs that have a reservation, each with its owner.
-        self._reserved: set[tuple[str, bytes]] = set()
-        # By owner: the GPUs that are held or on their way, and those that are reserved.
+        self._finder = HostFinder(hosts, queue, self._timetable)
+        # By owner, the needs that have a reservation.
+        self._reserved = defaultdict[str, set[bytes]](set)
+        # By owner: the GPUs that are held or on their way, and those that jobs are keeping their place for.
         self._held, self._kept = Counter(hosts.snapshot.owners.gpu_counts), Counter[str]()
-        self._order = QueueOrder(queue, self._held)
+        self._order = QueueOrder(queue, self._held, self._plan.overdue_owners)
         self._at_limit: set[str] = set()
+        self._searches_left = min(MAX_ESTIMATES, _MOST_HOSTS_FORECAST // max(1, len(queue.loads.by_id)))
         for assignment in hosts.assignments:
             self._count(assignment)
 
@@ -92,87 +95,45 @@ class JobPlanner:
 
     def forecast(self) -> None:
         """Adds estimates to the plan, by reserving for one job after another. Call it after `plan`."""
-        most = min(MAX_ESTIMATES, _MOST_HOSTS_FORECAST // max(1, len(self._queue.loads.by_id)))
         planned = {*self._plan.reservations, *(start.waiting.job.id for start in self._plan.starts)}
-        self._order.go_through(self._estimate, lambda: len(self._plan.estimates) >= most, but=planned)
+        self._order.go_through(self._estimate, lambda: self._searches_left <= 0, but=planned)
 
     def _start_or_reserve(self, waiting: Waiting, is_overdue: bool) -> bool:
-        lane, fit = waiting.lane, self._fit(waiting)
+        lane, fit, job_id = waiting.lane, self._fit(waiting), waiting.job.id
         if lane in self._plan.blocked and self._plan.blocked[lane].waiting.rank < waiting.rank:
             return False
-        places = self._place(waiting, fit) if self._may_hold(lane, fit.least_gpu_count) else None
-        if places and self._may_hold(lane, sum(len(ids) for _, ids in places)):
-            self._start(waiting, fit, places, is_overdue)
-            return True
-        is_at_limit = lane.user in self._at_limit and fit.has_gpus
-        self._plan.blocked.setdefault(
-            lane, Blocked(waiting, fit, self._queue.max_gpus(lane.user) if is_at_limit else None)
-        )
-        if not is_at_limit and self._deserves_reservation(waiting, fit):
+        count, places = fit.least_gpu_count, None
+        if self._is_within_limit(lane, count):
+            places = self._finder.find(fit, self._seconds(waiting, fit), waiting.job.failed_instance_ids)
+            count = sum(len(ids) for _, ids in places) if places else count
+        if not self._is_within_limit(lane, count):
+            # Their later jobs wait too, or small ones would starve this one.
+            self._at_limit.add(lane.user)
+            self._plan.blocked.setdefault(lane, Blocked(waiting, fit, self._limit_of(lane)))
+            return False
+        if places:
+            self._start(waiting, fit, places)
+        else:
+            self._plan.blocked.setdefault(lane, Blocked(waiting, fit))
             self._reserve(waiting, fit)
-        return False
+            if is_overdue or job_id in self._plan.keeping_their_place:
+                self._kept[lane.owner] += count
+        if is_overdue and (places or job_id in self._plan.keeping_their_place):
+            self._plan.overdue_owners.add(lane.owner)
+        return bool(places)
 
-    def _may_hold(self, lane: Lane, count: int) -> bool:
-        """Once a user's job waits for their limit, so do their later ones, or small ones would starve it."""
+    def _is_within_limit(self, lane: Lane, count: int) -> bool:
         most = self._queue.max_gpus(lane.user)
         if most is None or not count:
             return True
-        if self._held[lane.user] + self._kept[lane.user] + count > most:
-            self._at_limit.add(lane.user)
-        return lane.user not in self._at_limit
+        return (
+            lane.user not in self._at_limit and self._held[lane.user] + self._kept[lane.user] + count <= most
+        )
 
-    def _place(self, waiting: Waiting, fit: Fit) -> list[tuple[Load, list[str]]] | None:
-        alike: dict[object, list[tuple[Load, list[str]]]] = {}
-        failed, seconds = waiting.job.failed_instance_ids, self._seconds(waiting, fit)
-        loads = self._candidates(fit, lambda host: host.id not in failed)
-        if failed:
-            loads = itertools.chain(loads, self._candidates(fit, lambda host: host.id in failed))
-        for load in loads:
-            if (kept := self._timetable.kept_from(load, fit, seconds)) is None:
-                continue
-            host = self._hosts.proposed(load.host)
-            with contextlib.suppress(GpufleetError):
-                ids = (
-                    [one.id for one in choosing.choose(host, fit.needs.gpu, taken=kept)]
-                    if fit.has_gpus
-                    else []
-                )
-                # `all` would otherwise make do with what a reservation leaves.
-                if (fit.needs.gpu.all and kept) or (cluster_of(load.site) and clusters.why_not_on(host, ids)):
-                    continue
-                like = alike.setdefault(_likeness(host, ids) if fit.needs.nodes > 1 else None, [])
-                like.append((load, ids))
-                if len(like) == fit.needs.nodes:
-                    return like
-        return None
+    def _limit_of(self, lane: Lane) -> Limit:
+        return Limit(self._queue.max_gpus(lane.user) or 0, self._held[lane.user])
 
-    def _candidates(self, fit: Fit, only: Callable[[Instance], bool]) -> Iterator[Load]:
-        """Best first."""
-        by_id, needs = self._queue.loads.by_id, fit.needs
-        if not fit.has_gpus or needs.instance_ids:
-            loads = (load for load, _ in self._open(fit) if only(load.host))
-            yield from sorted(loads, key=self._spares_accelerators)
-            return
-
-        def is_allowed(host: Instance) -> bool:
-            return only(host) and by_id[host.id] in fit and self._is_open(by_id[host.id], fit)
-
-        for capability in (needs.capability, PODS) if fit.has_pods else (needs.capability,):
-            ranking = Ranking(self._hosts, needs.gpu, capability, needs.fleet)
-            yield from (by_id[host.id] for host in ranking.best_first(is_allowed))
-
-    def _spares_accelerators(self, load: Load) -> tuple[bool, int, str]:
-        return bool(load.profile.kinds), self._timetable.work_count(load), load.host.name
-
-    def _open(self, fit: Fit) -> Iterator[tuple[Load, Counts]]:
-        return ((load, counts) for load, counts in fit if self._is_open(load, fit))
-
-    def _is_open(self, load: Load, fit: Fit) -> bool:
-        return load.is_open and not (self._queue.pauses and self._queue.pause_of(load.site, fit.needs))
-
-    def _start(
-        self, waiting: Waiting, fit: Fit, places: list[tuple[Load, list[str]]], is_overdue: bool
-    ) -> None:
+    def _start(self, waiting: Waiting, fit: Fit, places: Places) -> None:
         submission = waiting.submission
         assignments = [
             Assignment(
@@ -196,7 +157,7 @@ class JobPlanner:
             self._hosts.book(assignment)
             self._count(assignment)
         self._order.charge(submission.owner)
-        self._plan.starts.append(Start(waiting, assignments, is_overdue))
+        self._plan.starts.append(Start(waiting, assignments))
 
     def _count(self, assignment: Assignment) -> None:
         """Counts what its host's report does not show yet."""
@@ -209,45 +170,38 @@ class JobPlanner:
             end = self._timetable.end_after(assignment.hold_seconds)
             self._timetable.book(assignment.instance_id, Booking(ids, cpus, memory_mib, end))
 
-    def _deserves_reservation(self, waiting: Waiting, fit: Fit) -> bool:
-        """A search of every host is spared where nothing that it could use is idle."""
-        lane = waiting.lane
-        if len(self._plan.reservations) >= MAX_RESERVATIONS or (lane.owner, lane.needs) in self._reserved:
-            return False
-        if (
-            fit.cpus
-            or fit.needs.memory_mib
-            or fit.needs.instance_ids
-            or self._queue.max_gpus(lane.user) is not None
-        ):
-            return True
-        any_one = Demand(GpuSpec(fit.spec.vendor, fit.spec.names, fit.spec.memory_gb))
-        matches = self._hosts.matches(fit.needs.fleet, any_one)
-        return any(next(hosts, None) for _, _, hosts in matches) or waiting.job.id in self._queue.reservations
-
     def _reserve(self, waiting: Waiting, fit: Fit) -> None:
-        job_id, lane = waiting.job.id, waiting.lane
-        if reserved := self._book_ahead(waiting, fit):
-            self._reserved.add((lane.owner, lane.needs))
-            self._kept[lane.owner] += sum(len(ids) for _, ids in reserved.places)
+        job_id, owner = waiting.job.id, waiting.lane.owner
+        has_kept_its_place = job_id in self._queue.reservations
+        is_due = has_kept_its_place or self._deserves_reservation(waiting.lane, fit)
+        if reserved := self._book_ahead(waiting, fit) if is_due else None:
+            self._reserved[owner].add(waiting.lane.needs)
             self._plan.reservations[job_id] = reserved
-            if reserved.holds_back or job_id in self._queue.reservations:
-                self._plan.keeping_their_place.add(job_id)
+        if has_kept_its_place or (reserved and reserved.holds_back):
+            self._plan.keeping_their_place.add(job_id)
+
+    def _deserves_reservation(self, lane: Lane, fit: Fit) -> bool:
+        own = self._reserved[lane.owner]
+        if lane.needs in own or len(own) >= MAX_RESERVATIONS_AN_OWNER:
+            return False
+        # A search of every host is spared where nothing that it could use is idle.
+        is_at_stake = not fit.has_gpus or bool(fit.needs.instance_ids) or self._finder.has_idle_gpu(fit)
+        return is_at_stake and len(self._plan.reservations) < MAX_RESERVATIONS
 
     def _estimate(self, waiting: Waiting, _is_overdue: bool) -> bool:
         fit, owner = self._fit(waiting), waiting.lane.owner
         # When a user's limit will allow it is not known.
-        if not self._may_hold(waiting.lane, fit.least_gpu_count) or not (
-            reserved := self._book_ahead(waiting, fit)
-        ):
+        if not self._is_within_limit(waiting.lane, fit.least_gpu_count):
             return False
+        self._searches_left -= 1
+        reserved = self._book_ahead(waiting, fit)
         self._kept[owner] += fit.least_gpu_count
         hours = fit.least_gpu_count * max(self._seconds(waiting, fit) / 3600, fair_share.HELD_GPU_HOURS)
         self._order.charge(owner, hours)
-        return reserved.start < SOMETIME
+        return reserved is not None and reserved.start < SOMETIME
 
     def _book_ahead(self, waiting: Waiting, fit: Fit) -> Reserved | None:
-        reserved = self._timetable.reserve(fit, self._open(fit), self._seconds(waiting, fit))
+        reserved = self._timetable.reserve(fit, self._finder.open_hosts(fit), self._seconds(waiting, fit))
         if reserved and reserved.start < SOMETIME:
             self._plan.estimates[waiting.job.id] = reserved.start
         return reserved
@@ -261,7 +215,3 @@ class JobPlanner:
     def _seconds(self, waiting: Waiting, fit: Fit) -> float:
         user = self._queue.user(waiting.lane.user) if waiting.lane.user else None
         return users.time_limit(user, waiting.submission.time_limit, has_gpus=fit.has_gpus)
-
-
-def _likeness(host: Instance, ids: list[str]) -> object:
-    return frozenset(device.kind for device in devices(host) if device.accelerator.id in ids), len(ids)

@@ -5,15 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from gpufleet_inventory.scheduling.fitting import Counts, Fit
+from gpufleet_inventory.scheduling.fitting import Counts, Fit, Kinds
 from gpufleet_inventory.scheduling.loads import SOMETIME, Booking, Load
 from gpufleet_offers import choosing
-from gpufleet_offers.devices import Kind
 
 # What a host that does not tell its CPUs counts as, for jobs that ask for none.
 UNKNOWN_CPUS = 4
 # Sums of fractions such as 0.1 are not exact.
 _SLACK_CPUS = 1e-6
+
+# Each node's host and accelerators, in order of rank.
+Places = list[tuple[Load, list[str]]]
 
 
 class Slot(NamedTuple):
@@ -24,19 +26,22 @@ class Slot(NamedTuple):
     missing: int
     name: str
     load: Load
-    kind: Kind | None
+    kinds: Kinds
     gpu_count: int
     # Those that would do, each after the time at which it comes free, soonest first.
     accelerators: list[tuple[float, str]]
     lacks_room: bool
+
+    @property
+    def is_ready(self) -> bool:
+        return not (self.missing or self.lacks_room)
 
 
 class Reserved(NamedTuple):
     """What is kept for a job that cannot start yet."""
 
     start: float
-    # The accelerators on each host.
-    places: list[tuple[Load, list[str]]]
+    places: Places
     # Something that is idle now is kept from others.
     holds_back: bool
 
@@ -73,12 +78,14 @@ class Timetable:
 
     def reserve(self, fit: Fit, loads: Iterable[tuple[Load, Counts]], seconds: float) -> Reserved | None:
         """Books the like hosts on which it could start soonest. None if there are too few."""
-        alike = defaultdict[tuple[Kind | None, int], list[Slot]](list)
+        nodes = fit.needs.nodes
+        alike = defaultdict[tuple[Kinds, int], list[Slot]](list)
         for load, counts in loads:
             for slot in self._slots(load, fit, counts):
-                alike[slot.kind, slot.gpu_count].append(slot)
-        nodes = fit.needs.nodes
+                alike[slot.kinds, slot.gpu_count].append(slot)
         choices = [heapq.nsmallest(nodes, slots) for slots in alike.values() if len(slots) >= nodes]
+        # Hosts that seem ready have just been found unable, for a cause that waiting for them will not mend.
+        choices = [slots for slots in choices if not all(slot.is_ready for slot in slots)]
         if not choices:
             return None
         chosen = min(choices, key=lambda slots: slots[-1][:3])
@@ -89,9 +96,9 @@ class Timetable:
             end = self.end_after(seconds, start)
             self.book(slot.load.host.id, Booking(ids, fit.cpus, fit.needs.memory_mib, end, start))
             places.append((slot.load, ids))
-            needs_several = fit.cpus > 1 or fit.needs.memory_mib > 0
-            holds_back |= needs_several if slot.lacks_room else nodes > 1 and not slot.missing
-            holds_back |= any(not time for time, _ in taken)
+            keeps_idle_gpus = any(not time for time, _ in taken)
+            gathers_room = slot.lacks_room and (fit.cpus > 1 or fit.needs.memory_mib > 0)
+            holds_back |= keeps_idle_gpus or gathers_room or slot.is_ready
         return Reserved(start, places, holds_back)
 
     def _to_reserve(self, slot: Slot, start: float) -> list[tuple[float, str]]:
@@ -103,20 +110,20 @@ class Timetable:
     def _slots(self, load: Load, fit: Fit, counts: Counts) -> Iterator[Slot]:
         added, request = self._added.get(load.host.id, ()), fit.needs.gpu
         room_time = self._room_time(load, fit, added)
-        for kind, count in counts.items():
-            times = load.free_times.get(kind, {}) if kind else _named(load, request.accelerator_ids)
-            if added:
-                times = dict(times)
-                for booking in added:
-                    times |= {
-                        id_: max(times[id_], booking.end) for id_ in booking.accelerator_ids if id_ in times
-                    }
+        for kinds, count in counts.items():
+            times = _named(load, request.accelerator_ids)
+            for kind in kinds:
+                times |= load.free_times[kind]
+            for booking in added:
+                times |= {
+                    id_: max(times[id_], booking.end) for id_ in booking.accelerator_ids if id_ in times
+                }
             needed = max(1, len(times)) if request.all else count
             if len(times) >= needed:
                 ordered = sorted(zip(times.values(), times, strict=True))
                 start = max(self._now, room_time, ordered[needed - 1][0] if needed else 0)
                 missing = sum(time > 0 for time, _ in ordered[:needed])
-                yield Slot(start, missing, load.host.name, load, kind, needed, ordered, room_time > 0)
+                yield Slot(start, missing, load.host.name, load, kinds, needed, ordered, room_time > 0)
 
     def _room_time(self, load: Load, fit: Fit, added: Sequence[Booking]) -> float:
         """When enough of its CPUs and memory are free. 0 if they are now."""

@@ -46,6 +46,7 @@ class Submission(_message.Message):
     IMAGE_FIELD_NUMBER: _builtins.int
     REFUSALS_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
+    HAS_RUN_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """The number in its jobs' ids."""
     uid: _builtins.str
@@ -66,6 +67,8 @@ class Submission(_message.Message):
     """As in JobSpec."""
     image: _builtins.str
     """Empty for a plain process."""
+    has_run: _builtins.bool
+    """One of its jobs has started."""
     @_builtins.property
     def submit_time(self) -> _timestamp_pb2.Timestamp:
         """When it was made."""
@@ -114,10 +117,11 @@ class Submission(_message.Message):
         image: _builtins.str = ...,
         refusals: _abc.Iterable[Global___Refusal] | None = ...,
         end_time: _timestamp_pb2.Timestamp | None = ...,
+        has_run: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "needs", b"needs", "submit_time", b"submit_time", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "awaited", b"awaited", "end_time", b"end_time", "image", b"image", "max_running", b"max_running", "name", b"name", "needs", b"needs", "number", b"number", "owner", b"owner", "priority", b"priority", "refusals", b"refusals", "retries", b"retries", "submit_time", b"submit_time", "time_limit", b"time_limit", "token_name", b"token_name", "uid", b"uid", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "awaited", b"awaited", "end_time", b"end_time", "has_run", b"has_run", "image", b"image", "max_running", b"max_running", "name", b"name", "needs", b"needs", "number", b"number", "owner", b"owner", "priority", b"priority", "refusals", b"refusals", "retries", b"retries", "submit_time", b"submit_time", "time_limit", b"time_limit", "token_name", b"token_name", "uid", b"uid", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
