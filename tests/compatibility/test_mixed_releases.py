@@ -31,7 +31,7 @@ def test_a_release_can_import_only_its_own_code(old, tmp_path):
     assert {"gpufleet", "gpufleet_cli", "gpufleet_inventory", "gpufleet_shim"} <= released
 
 
-@pytest.mark.parametrize("old_parts", ["cli", "shim", "inventory and shim"])
+@pytest.mark.parametrize("old_parts", ["cli", "shim", "inventory", "inventory and shim"])
 def test_the_everyday_commands_work(fleet, old, old_parts):
     fleet.cli, inventory, shim = (
         old if part in old_parts else CURRENT for part in ("cli", "inventory", "shim")
