@@ -25,7 +25,7 @@ async def test_nothing_is_lost_or_held_twice_and_all_agree(seed, database, shell
         await fleet.start(database, rogue=await services.peer("watch", "get"))
         load = Load(fleet, seed)
         async with asyncio.TaskGroup() as group:
-            audits = (promises.keep_auditing(host, load) for host in fleet.hosts)
+            audits = (promises.keep_auditing(fleet, host, load) for host in fleet.hosts)
             onlookers = [group.create_task(each) for each in (load.keep_watching(), *audits)]
             async with load.running(group):
                 await Faults(fleet, load, seed).strike()

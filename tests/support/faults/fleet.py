@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,14 +20,17 @@ from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
 from tests.support import needs
 from tests.support.faults.disks import small_disk
+from tests.support.faults.evidence import Evidence
 from tests.support.faults.relay import Relay
 from tests.support.ports import free_address
 from tests.support.postgres import Postgres
 from tests.support.processes import GPUFLEET, Process
 from tests.support.waiting import eventually
 
-GPUS = 6
+GPUS = 8
 _FAKETIME = needs.TOOLS / "faketime/libfaketimeMT.so.1"
+# Under libfaketime, Python's own `time.sleep` fails with EINVAL.
+_SITECUSTOMIZE = "import select, time\ntime.sleep = lambda seconds: select.select([], [], [], seconds)\n"
 
 
 class Service:
@@ -46,8 +50,11 @@ class Service:
             disk.folder,
         ]
         self._clock = self._prefix.with_suffix(".clock")
+        (site := shell.folder / "site").mkdir(exist_ok=True)
+        (site / "sitecustomize.py").write_text(_SITECUSTOMIZE)
         self._environment = shell.environment | {
             "LD_PRELOAD": str(_FAKETIME),
+            "PYTHONPATH": os.pathsep.join([str(site), *filter(None, [os.environ.get("PYTHONPATH")])]),
             "FAKETIME_TIMESTAMP_FILE": str(self._clock),
             "FAKETIME_CACHE_DURATION": "1",
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
@@ -120,6 +127,7 @@ class Fleet:
         if not _FAKETIME.exists():
             needs.missing("libfaketime: run `make tools`")
         self.folder, self._shell, self._stack = shell.folder, shell, stack
+        self.evidence = stack.enter_context(contextlib.closing(Evidence(self.folder / "evidence")))
         self.postgres, self.database_relays, self.services = None, [], []
 
     async def start(self, database, rogue):
@@ -157,7 +165,8 @@ class Fleet:
         tree, disk = Tree(self.folder / f"{name}-root"), self._disk(f"{name}-state")
         tree.add_host(name)
         add_nvidia(tree, count=GPUS)
-        shim = self._service(name, disk, "shim", "--tls", "--root", tree.root, "--refresh", "2")
+        flags = ("--tls", "--processes", "--root", tree.root, "--refresh", "2")
+        shim = self._service(name, disk, "shim", *flags)
         relay, identity = await self._relay(f"to {name}", shim.address), ShimIdentity(disk.outside)
         request = JoinInstanceRequest(
             address=relay.address,

@@ -36,7 +36,7 @@ class Faults:
         # These take long to be noticed, so they begin early.
         slow = [(self.half_open, a_host().relay), (self.freeze, a_replica())]
         quick = [
-            *((self.kill, each) for each in (a_host().shim, a_replica(), fleet.gateway)),
+            *((self.kill, each) for each in fleet.services),
             *((self.jump_clock, each) for each in (a_host().shim, a_replica())),
             (self.freeze, a_host().shim),
             (self.partition, a_host().relay),

@@ -18,9 +18,11 @@ from gpufleet_rpc import channels, errors, tokens
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.faults.fleet import GPUS
 from tests.support.faults.garbage import PAGES
+from tests.support.faults.submitting import Submitters
 from tests.support.waiting import PATIENCE
 
-ALLOCATORS = 4
+ALLOCATORS = 3
+SUBMITTERS = 2
 DRIVERS = ("570.172.08", "575.57.08", "580.82.07")
 # Short, so that abandoned copies of a request are often still on their way when it is repeated.
 _CALL_SECONDS = 2.5
@@ -44,6 +46,7 @@ class Load:
         self.acknowledged = 0
         # The errors that the clients met.
         self.setbacks = []
+        self.submitters = Submitters(fleet.evidence, self._call)
         self._fleet, self._seed = fleet, seed
         self._weights = dict.fromkeys(fleet.channels, 10)
         self._stopping = False
@@ -54,8 +57,10 @@ class Load:
         """Ends once every write has its answer."""
         for host in self._fleet.hosts:
             await self._allocate(self._request(1, instance=host.name), self._chance(host.name))
+            await self.submitters.outlast_the_faults(self._chance(host.name), host)
         steps = [
             *[(self._allocate_and_release,)] * ALLOCATORS,
+            *[(self.submitters.submit_one,)] * SUBMITTERS,
             *((step, host) for step in (self._cordon, self._change_driver) for host in self._fleet.hosts),
             (self._add_or_remove_host,),
             (self._create_or_revoke_token,),
@@ -64,7 +69,17 @@ class Load:
         clients = [group.create_task(self._repeat(number, *step)) for number, step in enumerate(steps)]
         yield
         self._stopping = True
+        self.submitters.finish()
         await asyncio.wait(clients)
+
+    async def allocate_the_rest(self):
+        """It cannot if a GPU is still locked by a job, or assigned or reserved to one."""
+        for host in self._fleet.hosts:
+            [kept] = (one for one in self.held.values() if one.instance == host.name)
+            usage = (await host.report()).usage
+            cordoned = {use.accelerator_id for use in usage.accelerators if use.cordon_reason}
+            request = self._request(GPUS - len(cordoned.union(kept.accelerator_ids)), instance=host.name)
+            await self._allocate(request, self._chance(host.name))
 
     async def keep_watching(self):
         chance, token = self._chance("watch"), ""
@@ -93,6 +108,7 @@ class Load:
         again = (await self._call(AllocationServiceStub, "Allocate", request, chance)).allocation
         assert (again.id, again.ended) == (made.id, False), f"an acknowledged allocation was lost: {made}"
         del self.held[made.id]
+        self._fleet.evidence.unlock(*made.accelerator_ids)
         await self._call(AllocationServiceStub, "Release", allocations.ReleaseRequest(id=made.id), chance)
 
     async def _allocate(self, request, chance):
@@ -100,6 +116,7 @@ class Load:
         assert len(made.accelerator_ids) == int(request.gpu.spec) and not made.ended, made
         for other in self.held.values():
             assert set(other.accelerator_ids).isdisjoint(made.accelerator_ids), f"held twice: {other} {made}"
+        self._fleet.evidence.lock(*made.accelerator_ids)
         self.held[made.id] = made
         return made
 

@@ -8,16 +8,19 @@ import grpc
 import httpx
 from google.protobuf.json_format import ParseDict
 
+from gpufleet.common.v1.execution_pb2 import EXECUTION_STATE_ENDED
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE
 from gpufleet.inventory.v1.inventory_service_pb2 import ListInstancesRequest, ListInstancesResponse
 from gpufleet.inventory.v1.inventory_service_pb2_grpc import InventoryServiceStub
 from gpufleet.inventory.v1.token_service_pb2 import ListTokensRequest
 from gpufleet.inventory.v1.token_service_pb2_grpc import TokenServiceStub
+from tests.support.faults import job_promises
 from tests.support.waiting import PATIENCE
 
 
-async def keep_auditing(host, load):
+async def keep_auditing(fleet, host, load):
     while True:
+        job_promises.check_nothing_twice(fleet.evidence)
         with contextlib.suppress(grpc.RpcError):
             await _audit(host, load)
         await asyncio.sleep(0.3)
@@ -28,8 +31,9 @@ async def _audit(host, load):
     held, cordon = dict(load.held), load.cordons.get(host.name)
     report = await host.report()
     usage = report.usage
-    booked = [gpu for each in usage.allocations for gpu in each.accelerator_ids]
-    assert len(booked) == len(set(booked)), f"held twice on {host.name}: {usage.allocations}"
+    holding = [*usage.allocations, *(one for one in usage.executions if one.state != EXECUTION_STATE_ENDED)]
+    booked = [gpu for each in holding for gpu in each.accelerator_ids]
+    assert len(booked) == len(set(booked)), f"held twice on {host.name}: {holding}"
     on_shim = {each.id: each.accelerator_ids for each in usage.allocations}
     for each in held.values():
         if each.instance == host.name and each.id in load.held:
@@ -48,17 +52,25 @@ async def come_true(fleet, load):
     deadline = time.monotonic() + PATIENCE
     while True:
         try:
-            return await _check_agreement(fleet, load)
+            jobs = await job_promises.agreed_and_ended(fleet)
+            await _check_agreement(fleet, load)
+            break
         except (AssertionError, grpc.RpcError, httpx.HTTPError):
             if time.monotonic() > deadline:
                 raise
         await asyncio.sleep(0.5)
+    await job_promises.check_each_ran_once(fleet, load, jobs)
+    await load.allocate_the_rest()
 
 
 async def _check_agreement(fleet, load):
     reports = {host.name: await _audit(host, load) for host in fleet.hosts}
     on_shims = {each.id for report in reports.values() for each in report.usage.allocations}
     assert on_shims == load.held.keys(), "a shim holds what no client does"
+    for name, report in reports.items():
+        assert not report.usage.executions, f"{name} still reports a job"
+        holders = {holder.name for use in report.usage.accelerators for holder in use.holders}
+        assert holders <= load.held.keys(), f"a GPU of {name} stays held"
     listings = {"the watcher": load.watched.values()}
     page = (await fleet.http.get("/v1/instances")).raise_for_status().json()
     listings["the gateway"] = ParseDict(page, ListInstancesResponse()).instances
