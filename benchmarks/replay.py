@@ -47,20 +47,32 @@ class Task(NamedTuple):
 
 @click.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--hosts", "host_count", type=click.IntRange(1), default=5, show_default=True, help="How many.")
-def main(folder: Path, host_count: int) -> None:
+@click.option(
+    "--hosts",
+    "counts",
+    type=click.IntRange(1),
+    multiple=True,
+    default=(5, 4),
+    show_default=True,
+    help="A size of fleet. It may be repeated.",
+)
+def main(folder: Path, counts: tuple[int, ...]) -> None:
     """Replay the trace in FOLDER, which has openb_pod_list_default.csv and openb_node_list_gpu_node.csv."""
     tasks = read_tasks(folder)
-    hosts = choose_hosts(folder, tasks, host_count)
+    print(f"{len(tasks):,} tasks, {sum(task.size.gpus > 1 for task in tasks)} of them with several GPUs.")
+    for count in counts:
+        _compare(choose_hosts(folder, tasks, count), tasks)
+
+
+def _compare(hosts: Sequence[Size], tasks: Sequence[Task]) -> None:
     policies: dict[str, Callable[[], list[float]]] = {
         "First-come first-fit, strict": lambda: first_fit(hosts, tasks, skips=False),
         "First-come first-fit, skipping": lambda: first_fit(hosts, tasks, skips=True),
         "gpufleet, no time limits": lambda: planned(hosts, tasks, lambda _: 0),
         "gpufleet, time limits": lambda: planned(hosts, tasks, twice_in_whole_hours),
     }
-    gpus, large = sum(size.gpus for size in hosts), sum(task.size.gpus > 1 for task in tasks)
-    print(f"{len(tasks):,} tasks, {large} of them with several GPUs, on {host_count} hosts with {gpus} GPUs.")
-    print(f"{'':48}{'ALL WAITS, HOURS':>24}{'WITH SEVERAL GPUS':>28}")
+    gpus = sum(size.gpus for size in hosts)
+    print(f"\n{f'{len(hosts)} HOSTS, {gpus} GPUS':48}{'ALL WAITS, HOURS':>24}{'WITH SEVERAL GPUS':>28}")
     print(_ROW.format("POLICY", "GPU USE", *("MEAN", "MEDIAN", "P99") * 2))
     for name, policy in policies.items():
         starts = list(zip(tasks, policy(), strict=True))
