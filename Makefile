@@ -10,7 +10,7 @@ SLOW := $(addprefix tests/,clients dashboard deployment end_to_end replicas syst
 # Without cached bytecode, every command and every process of the tests would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install tools run demo test test-slow test-faults test-gpu test-postgresql faults soak lint format protos proto-image bench constraints
+.PHONY: install tools run demo test test-slow test-faults test-gpu test-torchrun test-postgresql faults soak lint format protos proto-image bench constraints
 
 install: $(INSTALLED)
 
@@ -46,7 +46,7 @@ demo: install
 	$(BIN)/gpufleet up --demo
 
 test: install
-	$(PYTEST) $(addprefix --ignore ,$(SLOW) tests/faults)
+	$(PYTEST) $(addprefix --ignore ,$(SLOW) tests/faults tests/torch)
 
 test-slow: install
 	$(PYTEST) $(SLOW)
@@ -58,6 +58,12 @@ test-faults: install
 test-gpu: install
 	$(BIN)/pytest tests/hardware --quiet
 
+# Runs a real all-reduce over two shims. PyTorch takes 1.7 GB.
+test-torchrun: install
+	test -x .tools/torch/bin/torchrun || micromamba create --yes --quiet --prefix $(CURDIR)/.tools/torch \
+		--channel conda-forge pytorch-cpu python=3.12
+	$(BIN)/pytest tests/torch --quiet
+
 faults: install
 	GPUFLEET_TEST_SEEDS=$(SEEDS) $(BIN)/pytest tests/faults/test_seeds.py --quiet
 
@@ -65,7 +71,7 @@ soak: install
 	$(BIN)/python -m benchmarks.soak
 
 test-postgresql: install
-	$(PYTEST) --postgresql
+	$(PYTEST) --postgresql --ignore tests/torch
 
 lint: install
 	$(BIN)/ruff check
@@ -89,6 +95,7 @@ proto-image: protos
 	$(BIN)/buf build protos --exclude-source-info --output protos/image.binpb
 
 bench: install
+	scripts/fetch_slurm.sh
 	$(BIN)/python -m benchmarks
 
 # Moves every pin to the newest release.
