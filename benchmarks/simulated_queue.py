@@ -129,6 +129,7 @@ class SimulatedQueue:
                 cpus=assignment.cpus,
                 memory_mib=assignment.memory_mib,
             )
+            execution.start_time.FromNanoseconds(_nanoseconds(self.now))
             if assignment.hold_seconds:
                 execution.expire_time.FromNanoseconds(_nanoseconds(self.now + assignment.hold_seconds))
             for id_ in ids:

@@ -118,9 +118,9 @@ async def test_what_could_never_run_is_refused_with_the_closest_hosts(queue):
         ({"gpu": "MI300X"}, "needs the GPUs MI300X. The closest: a has H100:80GB:2."),
         ({"cpus": 9}, "needs 1 GPU and 9 CPUs.* a has 8 CPUs."),
         ({"memory_mib": 2**20}, "1024GB of memory.* a has [0-9.]+GB of memory."),
-        ({"nodes": 2}, "needs 2 hosts with like GPUs, and the fleet has 1"),
+        ({"nodes": 2}, "needs 2 hosts with like GPUs, and only 1 could run it"),
         ({"instance": "closed"}, "closed runs no plain processes"),
-        ({"fleet": "other"}, "That fleet has no such host"),
+        ({"fleet": "other"}, "The fleet 'other' has no such host"),
     ]
     for fields, words in cases:
         with pytest.raises(errors.FailedPreconditionError, match=words):
@@ -130,7 +130,10 @@ async def test_what_could_never_run_is_refused_with_the_closest_hosts(queue):
     with pytest.raises(errors.FailedPreconditionError, match="is of another kind"):
         await queue.admin.submit_job(of_another_kind)
     job = await queue.admin.get_job(await queue.submit("true", "2"))
-    assert job.reason == "It waits for 2 GPUs. a is not online."
+    assert job.reason == "It waits for a host that can take it. a is not online."
+    await queue.inventory.add(f"unix:{queue.folder}/none.sock", "new")
+    with pytest.raises(errors.FailedPreconditionError, match="new has never answered"):
+        await queue.submit("true", instance="new")
 
 
 async def test_too_many_waiting_jobs_are_refused(queue, monkeypatch):

@@ -16,6 +16,7 @@ from gpufleet_inventory.store import backups
 from gpufleet_rpc.addresses import UnixAddress
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.jobs import state, until
+from tests.support.services import online
 from tests.support.waiting import eventually
 
 NOTES_ITSELF = "echo $GPUFLEET_JOB_ID $GPUFLEET_ATTEMPT >>ran"
@@ -64,6 +65,18 @@ async def test_a_job_is_queued_again_once_its_host_is_declared_dead_and_is_stopp
     await eventually(lambda: queue.lines("ends") == ["stopped"] * 2)
     await eventually(queue.is_idle)
     assert len(await queue.admin.list_jobs(all=True)) == 2
+
+
+async def test_a_log_is_read_again_once_its_host_is_back_in_the_fleet(queue):
+    await queue.host("a")
+    job = await queue.run("echo kept")
+    await eventually(queue.is_idle)
+    await queue.admin.remove_instance("a")
+    with pytest.raises(errors.NotFoundError, match="removed from the fleet"):
+        await queue.log(job.id)
+    await queue.inventory.add(f"unix:{queue.shims['a'].state_dir}/shim.sock", "renamed")
+    await queue.inventory.when("renamed", online)
+    assert await queue.log(job.id) == "kept\n"
 
 
 async def test_a_job_whose_shim_has_lost_its_state_is_not_started_again(queue):

@@ -117,7 +117,7 @@ async def test_each_waiting_job_says_why_and_when_and_allocate_does_not_jump_its
     assert state(short) == "succeeded"
     large, behind = await queue.admin.get_job(large), await queue.admin.get_job(behind)
     assert large.reason_code == "resources" and f"held by {first.id}" in large.reason
-    assert f"the reservation for {large.id}" in behind.reason
+    assert f"the reservation for {large.id}" in behind.reason and "reservation" not in large.reason
     waits = [job.estimated_start_time.seconds - first.start_time.seconds for job in (large, behind)]
     assert waits == [pytest.approx(3600, abs=2), pytest.approx(4200, abs=2)]
     with pytest.raises(errors.ResourceExhaustedError, match=f"the reservation for {large.id}"):
@@ -142,7 +142,7 @@ async def test_cpus_are_counted(queue):
     await queue.host("a", 2, cpus=4)
     await queue.when(await queue.submit(until("go"), cpus=3), "running")
     second = await queue.when(await queue.submit("true", cpus=2), "resources")
-    assert "CPUs" in second.reason
+    assert "too many of the CPUs" in second.reason
     queue.release("go")
     assert state(await queue.ended(second.id)) == "succeeded"
 

@@ -151,16 +151,53 @@ def test_gpus_that_the_large_job_will_not_need_are_left_to_others():
 
 
 def test_a_reservation_is_made_where_work_will_end_and_not_beside_a_service():
-    serving = host("a", 4)
-    serving.usage.accelerators.add(
-        accelerator_id="a-0", holders=[Holder(kind=HOLDER_KIND_PROJECT, name="web")]
-    )
-    queue = SimulatedQueue([serving, host("b", 4)])
+    queue = SimulatedQueue([serving("a", 4), host("b", 4)])
     for seconds in (10, 20, 30):
         queue.submit(gpus(instance_ids=["b"]), seconds)
     large, small = queue.submit(gpus(4), 10), queue.submit(gpus(), 100)
     queue.run_until(math.inf)
     assert (large.start_time, hosts_of(large), small.start_time, hosts_of(small)) == (30, ["b"], 0, ["a"])
+
+
+def serving(name, count):
+    made = host(name, count)
+    holder = Holder(kind=HOLDER_KIND_PROJECT, name="web")
+    made.usage.accelerators.add(accelerator_id=f"{name}-0", holders=[holder])
+    return made
+
+
+def test_behind_a_service_short_jobs_run_at_once_and_others_once_it_has_lasted():
+    queue = SimulatedQueue([serving("a", 4)])
+    queue.submit(gpus(4), 10)
+    short, long = queue.submit(gpus(), 10, time_limit=900), queue.submit(gpus(), 10, time_limit=901)
+    for hours in (11.9, 12.1):
+        queue.run_until(hours * HOUR)
+        queue.run_until(queue.now)
+    assert (short.start_time, long.start_time) == (0, 12.1 * HOUR)
+
+
+@pytest.mark.parametrize("large", [gpus(4), gpus(cpus=64), Needs(gpu=GpuRequest(all=True))])
+@pytest.mark.parametrize(("hours", "is_kept_idle"), [(5, True), (7, False)])
+def test_nothing_is_kept_idle_behind_a_job_that_has_run_for_long(large, hours, is_kept_idle):
+    queue = SimulatedQueue([host("a", 4)])
+    queue.submit(gpus(cpus=1), 100 * HOUR)
+    queue.run_until(hours * HOUR)
+    job = queue.submit(large, 10)
+    small = [queue.submit(gpus(cpus=1), HOUR) for _ in range(400)]
+    queue.run_until(queue.now)
+    assert (small[0].start_time is None) == is_kept_idle
+    queue.run_until(102 * HOUR)
+    assert 100 * HOUR <= job.start_time <= 101 * HOUR
+
+
+def test_a_large_job_does_not_starve_among_jobs_that_each_run_for_days():
+    queue = SimulatedQueue([host("a", 4)])
+    for hour in range(0, 1200, 12):
+        queue.run_until(hour * HOUR)
+        queue.submit(gpus(), 48 * HOUR, user="bob")
+        if hour == 48:
+            job = queue.submit(gpus(4), 10, user="alice")
+    assert job.start_time - job.submit_time <= 3 * 48 * HOUR
 
 
 def test_a_job_that_waits_for_other_hardware_holds_up_nobody():

@@ -62,6 +62,21 @@ async def test_others_see_a_jobs_state_and_neither_its_command_nor_its_log(queue
     assert (await queue.ended(job_id)).reason == "alice has cancelled it."
 
 
+async def test_a_name_never_cancels_another_job_than_was_meant(queue):
+    await queue.host("a")
+    await queue.admin.cordon("a", reason="repairs")
+    alice, bob = await queue.user("alice"), await queue.user("bob")
+    train = await queue.submit("true", by=alice, name="train")
+    seed = await queue.submit("true", by=bob, name="1")
+    with pytest.raises(errors.InvalidArgumentError, match=f"is alice's. To cancel it, name {train}"):
+        await queue.admin.cancel_jobs(["train"])
+    with pytest.raises(errors.InvalidArgumentError, match=f"1 could mean {train}, or {seed}"):
+        await bob.cancel_jobs(["1"])
+    assert (await alice.get_job("1")).id == (await bob.get_job("job@1")).id == train
+    await alice.cancel_jobs(["train"])
+    assert [job.id for job in await queue.admin.list_jobs()] == [seed]
+
+
 async def test_the_waiting_jobs_of_a_user_who_is_removed_are_cancelled(queue):
     await queue.host("a")
     alice = await queue.user("alice")

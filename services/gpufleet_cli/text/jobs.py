@@ -3,7 +3,7 @@
 import shlex
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -24,7 +24,7 @@ _BRIEFLY = {
     "priority": "behind others",
     "user_limit": "user's limit",
     "array_limit": "array's limit",
-    "unavailable": "no host fits",
+    "unavailable": "no host ready",
     "starting": "starting",
     "stopping": "stopping",
     "host_silent": "no answer",
@@ -107,7 +107,8 @@ def failures(jobs: Sequence[Job]) -> Iterator[str]:
         yield f"Of {len(jobs):,} jobs: {counts}."
 
 
-def cancelled(reply: CancelJobsResponse, user: str) -> Iterator[str]:
+def cancelled(reply: CancelJobsResponse, user: str, named: Mapping[str, str]) -> Iterator[str]:
+    yield from (printable(f"{name} is {id}.") for name, id in named.items())
     whose = f" of {user}" if user else ""
     if not reply.cancelled_count:
         yield (

@@ -14,7 +14,7 @@ from gpufleet_inventory.jobs.waits import Waits
 from gpufleet_inventory.jobs.watches import JobWatch
 from gpufleet_inventory.scheduling.shim_calls import is_silence
 from gpufleet_inventory.scheduling.sites import Sites
-from gpufleet_inventory.store.job_cache import is_active, site_of
+from gpufleet_inventory.store.job_cache import is_active
 from gpufleet_inventory.store.job_rows import Stored
 from gpufleet_rpc import errors, streams
 
@@ -72,9 +72,7 @@ class JobLog:
         has_warned = False
         while True:
             try:
-                async with contextlib.aclosing(
-                    self._sites.log(site_of(node), self._asking_for(node))
-                ) as replies:
+                async with contextlib.aclosing(self._sites.log(node, self._asking_for(node))) as replies:
                     async for reply in replies:
                         self._offsets[node.execution.id], reply.log.container = reply.offset, label
                         yield StreamJobLogsResponse(

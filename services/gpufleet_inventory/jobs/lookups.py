@@ -46,12 +46,21 @@ class Found(NamedTuple):
 
 def find(session: Session, text: str, user_name: str) -> Found:
     job_id = job_ids.parse(text)
-    if job_id is None and text and text.isprintable():
-        job_id = JobId(job_rows.latest_named(session, text, user_name) or 0)
+    if text and text.isprintable() and not (job_id and text.startswith("job@")):
+        named = job_rows.latest_named(session, text, user_name)
+        if job_id and named and named != job_id.number and _user_of(session, named) == user_name:
+            raise InvalidArgumentError(
+                f"{text} could mean {job_id}, or {JobId(named)}, which has that name. Type the whole id."
+            )
+        job_id = job_id or JobId(named or 0)
     for first in job_rows.page(session, 1, number=job_id.number, index=job_id.array_index) if job_id else ():
         if job_id and (job_id.array_index is None or first.job.HasField("array_index")):
             return Found(job_id, first)
     raise NotFoundError(f"There is no job {quoted(text)}. `gpufleet jobs --all` lists those that are kept.")
+
+
+def _user_of(session: Session, number: int) -> str:
+    return job_rows.page(session, 1, number=number)[0].submission.user
 
 
 def members(session: Session, job_id: JobId) -> list[Stored]:

@@ -11,7 +11,7 @@ from gpufleet_inventory.scheduling.loads import Load, Profile
 from gpufleet_inventory.scheduling.snapshot import QueueSnapshot
 from gpufleet_offers import holders, matching
 from gpufleet_offers.devices import Kind
-from gpufleet_rpc.errors import MAX_MESSAGE_LENGTH
+from gpufleet_rpc.errors import MAX_MESSAGE_LENGTH, quoted
 
 _MOST_TOLD = 3
 # A setting is nearest, then a host that is too small, then different hardware.
@@ -29,10 +29,11 @@ def why_never(queue: QueueSnapshot, needs: Needs, user_name: str, why_no_pod: st
     if count := fit.like_host_count():
         names = ", ".join(heapq.nsmallest(_MOST_TOLD, (load.host.name for load, _ in fit)))
         like = " with like GPUs" if fit.has_gpus else ""
-        return f"This job needs {needs.nodes} hosts{like}, and the fleet has {count}. These suit it: {names}."
+        return f"This job needs {needs.nodes} hosts{like}, and only {count} could run it: {names}."
     misses = [_misses(fit, load, why_no_pod) for load in _one_of_each_profile(queue, needs)]
     if not misses:
-        return f"{'That' if needs.fleet else 'The'} fleet has no such host. `gpufleet fleet` lists the hosts."
+        fleet = f"The fleet {quoted(needs.fleet)}" if needs.fleet else "The fleet"
+        return f"{fleet} has no such host. `gpufleet fleet` lists the hosts."
     told = f"No host could ever run this job, which needs {in_words(needs)}. The closest:"
     for number, (_, sentence) in enumerate(heapq.nsmallest(_MOST_TOLD, misses)):
         if not number or len(told) + len(sentence) < MAX_MESSAGE_LENGTH:
@@ -63,6 +64,8 @@ def _one_of_each_profile(queue: QueueSnapshot, needs: Needs) -> list[Load]:
 
 
 def _misses(fit: Fit, load: Load, why_no_pod: str) -> tuple[int, str]:
+    if not load.host.HasField("info"):
+        return _HARDWARE, f"{load.host.name} has never answered, so what it has is not known."
     lacks = list(_lacks(fit, load.profile))
     sentences = [f"{load.host.name} has {' and '.join(what for _, what in lacks)}."] if lacks else []
     if not (can_run := fit.can_run_its_work(load.profile)):

@@ -110,8 +110,12 @@ class Jobs:
             raise errors.PermissionDeniedError("You may only cancel your own jobs.")
         request_ids.check(request.request_id)
         found = await self._find(request.ids, principal) if request.ids else []
-        for one in found:
+        for text, one in zip(request.ids, found, strict=True):
             _check_may_touch(one, principal)
+            if (user := one.first.submission.user) != principal.user_name and not job_ids.parse(text):
+                raise errors.InvalidArgumentError(
+                    f"The latest job named {errors.quoted(text)} is {user}'s. To cancel it, name {one.id}."
+                )
         # Each user has request ids of their own, and a stored one has a bounded length.
         key = f"{principal.user_name}\t{request.request_id}".encode()
         request.request_id = request.request_id and f"cancel-{hashlib.sha256(key).hexdigest()}"

@@ -13,13 +13,16 @@ def brief(record: JobRecord, submission: Submission, wait: Wait = _NO_WAIT) -> J
     nodes = list(record.nodes)
     if not nodes and record.HasField("end_time"):
         nodes = [node for node in record.past_nodes if node.attempt == record.attempt_count]
+    last_failure = (
+        "" if record.reason and record.last_failure.endswith(record.reason) else record.last_failure
+    )
     job = Job(
         id=record.id,
         name=submission.name,
         user=submission.owner,
         by_admin=not submission.user,
         state=record.state,
-        reason=" ".join(filter(None, (record.reason or wait.reason, record.last_failure))),
+        reason=" ".join(filter(None, (record.reason or wait.reason, last_failure))),
         reason_code=record.reason_code or wait.code,
         exit_code=record.exit_code if record.HasField("exit_code") else None,
         instances=[node.instance for node in nodes if node.execution.node or not node.cluster],
@@ -27,6 +30,7 @@ def brief(record: JobRecord, submission: Submission, wait: Wait = _NO_WAIT) -> J
         submit_time=submission.submit_time,
         end_time=record.end_time if record.HasField("end_time") else None,
         attempt_count=record.attempt_count,
+        nodes=submission.needs.nodes,
     )
     if record.HasField("array_index"):
         job.array_index, job.array_id = record.array_index, str(JobId(record.number))
@@ -44,7 +48,6 @@ def whole(record: JobRecord, submission: Submission, wait: Wait = _NO_WAIT) -> J
             gpu=needs.gpu if needs.HasField("gpu") else None,
             cpus=needs.cpus,
             memory_mib=needs.memory_mib,
-            nodes=needs.nodes,
             time_limit=submission.time_limit if submission.HasField("time_limit") else None,
             after=submission.after,
             retries=submission.retries,

@@ -1,6 +1,7 @@
 """Says why each active job waits, or what is amiss with it, and when it should start."""
 
 import asyncio
+import copy
 import itertools
 import time
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from gpufleet.inventory.v1.queue_pb2 import JobRecord, Submission
 from gpufleet_inventory.hosts import capabilities
 from gpufleet_inventory.jobs import attempts, misfits
 from gpufleet_inventory.scheduling import lanes
-from gpufleet_inventory.scheduling.job_planner import Blocked, JobPlanner, QueuePlan
+from gpufleet_inventory.scheduling.job_planner import Blocked, JobPlanner, QueuePlan, reservation_name
 from gpufleet_inventory.scheduling.lanes import Lane
 from gpufleet_inventory.scheduling.loads import Load
 from gpufleet_inventory.scheduling.scheduler import Scheduler
@@ -151,7 +152,8 @@ def _explained(hosts: ProposedFleet, queue: QueueSnapshot, plan: QueuePlan, bloc
     is_any_open = reserved or any(load.is_open and not queue.pause_of(load.site, needs) for load, _ in fit)
     nearest = [load for load, _ in reserved.places] if reserved else (load for load, _ in fit)
     reasons = (_why_not_now(hosts, queue, blocked, load) for load in itertools.islice(nearest, _MOST_TOLD))
-    sentences = [f"It waits for {misfits.in_words(needs)}.", *reasons, refusals]
+    lacked = misfits.in_words(needs) if is_any_open else "a host that can take it"
+    sentences = [f"It waits for {lacked}.", *reasons, refusals]
     return Wait(
         "resources" if is_any_open else "unavailable", " ".join(dict.fromkeys(filter(None, sentences)))
     )
@@ -165,7 +167,7 @@ def _why_not_now(hosts: ProposedFleet, queue: QueueSnapshot, blocked: Blocked, l
         return _why_closed(host)
     try:
         if blocked.fit.has_gpus:
-            choosing.choose(host, needs.gpu)
+            choosing.choose(_without_reservation(host, blocked.waiting.job.id), needs.gpu)
     except GpufleetError as shortage:
         return str(shortage)
     return (
@@ -173,6 +175,15 @@ def _why_not_now(hosts: ProposedFleet, queue: QueueSnapshot, blocked: Blocked, l
         if needs.nodes > 1
         else f"On {host.name}, too many of the CPUs or too much memory is taken or reserved."
     )
+
+
+def _without_reservation(host: Instance, job_id: str) -> Instance:
+    """A job does not wait for what is kept for it."""
+    host, own = copy.deepcopy(host), reservation_name(job_id)
+    for use in host.usage.accelerators:
+        if any(holder.name == own for holder in use.holders):
+            use.ClearField("holders")
+    return host
 
 
 def _why_closed(host: Instance) -> str:

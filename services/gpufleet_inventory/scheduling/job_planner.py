@@ -66,6 +66,11 @@ class QueuePlan:
     overdue_owners: set[str] = field(default_factory=set)
 
 
+def reservation_name(job_id: str) -> str:
+    """As the holder of what is kept idle."""
+    return f"the reservation for {job_id}"
+
+
 class JobPlanner:
     """Makes one pass. It books on the proposed fleet all that it starts, and all that it keeps idle."""
 
@@ -88,7 +93,7 @@ class JobPlanner:
         self._order.go_through(self._start_or_reserve, lambda: len(self._plan.starts) >= MAX_STARTS)
         for job_id, reserved in self._plan.reservations.items():
             owner = self._queue.jobs.by_number[self._queue.jobs.by_id[job_id].number].submission.owner
-            holder = Holder(kind=HOLDER_KIND_JOB, name=f"the reservation for {job_id}", user=owner or None)
+            holder = Holder(kind=HOLDER_KIND_JOB, name=reservation_name(job_id), user=owner or None)
             for load, ids in reserved.places:
                 self._hosts.keep_idle(load.host, ids, holder)
         return self._plan
@@ -201,7 +206,8 @@ class JobPlanner:
         return reserved is not None and reserved.start < SOMETIME
 
     def _book_ahead(self, waiting: Waiting, fit: Fit) -> Reserved | None:
-        reserved = self._timetable.reserve(fit, self._finder.open_hosts(fit), self._seconds(waiting, fit))
+        seconds, submit_time = self._seconds(waiting, fit), waiting.submission.submit_time.seconds
+        reserved = self._timetable.reserve(fit, self._finder.open_hosts(fit), seconds, submit_time)
         if reserved and reserved.start < SOMETIME:
             self._plan.estimates[waiting.job.id] = reserved.start
         return reserved

@@ -46,6 +46,8 @@ class Booking(NamedTuple):
     end: float
     # Set for a reservation, whose accelerators may be lent to work that ends by then.
     start: float | None = None
+    # When the work began.
+    since: float = NEVER
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -58,6 +60,8 @@ class Load:
     is_open: bool
     # When each accelerator that can take work comes free. 0 for one that is idle.
     free_times: dict[Kind, dict[str, float]]
+    # By accelerator, since when it has been held, where that is known.
+    held_since: dict[str, float]
     # The CPUs and the memory of its executions.
     bookings: list[Booking]
 
@@ -114,12 +118,13 @@ def _load_of(host: Instance) -> Load:
         }
         for kind, like in by_kind.items()
     }
-    bookings = [
-        Booking((), counted_cpus(one.cpus, has_gpus=bool(one.accelerator_ids)), one.memory_mib, _end_of(one))
-        for one in live
-        if one.job_id
-    ]
-    return Load(host, profile, is_open, free_times, bookings)
+    bookings = [_booking_of(one) for one in live if one.job_id]
+    return Load(host, profile, is_open, free_times, _held_since(host, live), bookings)
+
+
+def _booking_of(execution: Execution) -> Booking:
+    cpus = counted_cpus(execution.cpus, has_gpus=bool(execution.accelerator_ids))
+    return Booking((), cpus, execution.memory_mib, _end_of(execution), since=_start_of(execution))
 
 
 def _capabilities(host: Instance) -> Iterator[str]:
@@ -154,6 +159,21 @@ def _ends(host: Instance, executions: list[Execution]) -> dict[str, float]:
     return ends | {
         id_: _time(one.expire_time, NEVER) for one in usage.allocations for id_ in one.accelerator_ids
     }
+
+
+def _held_since(host: Instance, executions: list[Execution]) -> dict[str, float]:
+    containers = (one for one in host.usage.containers if one.state != "exited")
+    holds = [
+        *((one.accelerator_ids, one.create_time.seconds) for one in containers),
+        *((one.accelerator_ids, _start_of(one)) for one in executions),
+        *((one.accelerator_ids, one.create_time.seconds) for one in host.usage.allocations),
+    ]
+    return {id_: since for ids, since in holds for id_ in ids}
+
+
+def _start_of(execution: Execution) -> float:
+    """One that is yet to start is as new as can be."""
+    return _time(execution.start_time, NEVER)
 
 
 def _end_of(execution: Execution) -> float:

@@ -71,10 +71,14 @@ class Sites:
             await shim.call(shim.executions.AcknowledgeExecutions, api.AcknowledgeExecutionsRequest(ids=ids))
 
     def log(
-        self, site: str, request: api.StreamExecutionLogRequest
+        self, node: JobNode, request: api.StreamExecutionLogRequest
     ) -> AsyncGenerator[api.StreamExecutionLogResponse, None]:
-        cluster = cluster_of(site)
-        return self.clusters.logs(cluster, request) if cluster else self._shim_log(site, request)
+        if node.cluster:
+            return self.clusters.logs(node.cluster, request)
+        # A host that was removed and added again has another id, and its shim still has the log.
+        again = (host.id for host in self._cache if node.shim_id and host.shim_id == node.shim_id)
+        is_gone = self.is_gone(node.instance_id)
+        return self._shim_log(next(again, node.instance_id) if is_gone else node.instance_id, request)
 
     async def _shim_log(
         self, site: str, request: api.StreamExecutionLogRequest

@@ -2,15 +2,19 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gpufleet_inventory.scheduling.fitting import Counts, Fit, Kinds
-from gpufleet_inventory.scheduling.loads import SOMETIME, Booking, Load
+from gpufleet_inventory.scheduling.loads import NEVER, SOMETIME, Booking, Load
 from gpufleet_offers import choosing
 
 # What a host that does not tell its CPUs counts as, for jobs that ask for none.
 UNKNOWN_CPUS = 4
+# A job with so short a time limit may use what is kept behind a hold that only a person ends.
+SHORT_SECONDS = 900
+# Work with no time limit is taken to go on once it has run this long, and half as long as a job has waited.
+LASTING_HOURS = 6
 # Sums of fractions such as 0.1 are not exact.
 _SLACK_CPUS = 1e-6
 
@@ -66,22 +70,19 @@ class Timetable:
 
     def kept_from(self, load: Load, fit: Fit, seconds: float) -> set[str] | None:
         """The accelerators that a job which starts now must leave alone. None if the host has no room."""
-        end = self.end_after(seconds)
-        in_the_way = [
-            booking
-            for booking in self._added.get(load.host.id, ())
-            if booking.start is None or not end <= booking.start < SOMETIME
-        ]
-        if self._room_time(load, fit, in_the_way):
+        in_the_way = [one for one in self._added.get(load.host.id, ()) if not self._is_lent(one, seconds)]
+        if _room_time(load, fit, [*load.bookings, *in_the_way]):
             return None
         return {id_ for booking in in_the_way if booking.start is not None for id_ in booking.accelerator_ids}
 
-    def reserve(self, fit: Fit, loads: Iterable[tuple[Load, Counts]], seconds: float) -> Reserved | None:
+    def reserve(
+        self, fit: Fit, loads: Iterable[tuple[Load, Counts]], seconds: float, submit_time: float
+    ) -> Reserved | None:
         """Books the like hosts on which it could start soonest. None if there are too few."""
         nodes = fit.needs.nodes
         alike = defaultdict[tuple[Kinds, int], list[Slot]](list)
         for load, counts in loads:
-            for slot in self._slots(load, fit, counts):
+            for slot in self._slots(load, fit, counts, submit_time):
                 alike[slot.kinds, slot.gpu_count].append(slot)
         choices = [heapq.nsmallest(nodes, slots) for slots in alike.values() if len(slots) >= nodes]
         # Hosts that seem ready have just been found unable, for a cause that waiting for them will not mend.
@@ -101,42 +102,60 @@ class Timetable:
             holds_back |= keeps_idle_gpus or gathers_room or slot.is_ready
         return Reserved(start, places, holds_back)
 
+    def _is_lent(self, booking: Booking, seconds: float) -> bool:
+        if booking.start == NEVER:
+            return 0 < seconds <= SHORT_SECONDS
+        return booking.start is not None and self.end_after(seconds) <= booking.start < SOMETIME
+
+    def _is_lasting(self, end: float, since: float, submit_time: float) -> bool:
+        """Nothing is kept idle behind such work. A job that has waited longer bears with older work."""
+        return end >= SOMETIME and self._now - since > LASTING_HOURS * 3600 + (self._now - submit_time) / 2
+
     def _to_reserve(self, slot: Slot, start: float) -> list[tuple[float, str]]:
         """If enough come free just in time, those that are idle now are left to others."""
         if start >= SOMETIME or not slot.gpu_count:
             return slot.accelerators[: slot.gpu_count]
         return [pair for pair in slot.accelerators if pair[0] <= start][-slot.gpu_count :]
 
-    def _slots(self, load: Load, fit: Fit, counts: Counts) -> Iterator[Slot]:
+    def _slots(self, load: Load, fit: Fit, counts: Counts, submit_time: float) -> Iterator[Slot]:
         added, request = self._added.get(load.host.id, ()), fit.needs.gpu
-        room_time = self._room_time(load, fit, added)
+        room_time = _room_time(load, fit, [*load.bookings, *added])
+        lasting = (one for one in load.bookings if self._is_lasting(one.end, one.since, submit_time))
+        if room_time >= SOMETIME and _room_time(load, fit, lasting):
+            return
         for kinds, count in counts.items():
             times = _named(load, request.accelerator_ids)
             for kind in kinds:
                 times |= load.free_times[kind]
+            needed = max(1, len(times)) if request.all else count
+            times = {
+                id_: time
+                for id_, time in times.items()
+                if not self._is_lasting(time, load.held_since.get(id_, submit_time), submit_time)
+            }
             for booking in added:
                 times |= {
                     id_: max(times[id_], booking.end) for id_ in booking.accelerator_ids if id_ in times
                 }
-            needed = max(1, len(times)) if request.all else count
             if len(times) >= needed:
                 ordered = sorted(zip(times.values(), times, strict=True))
                 start = max(self._now, room_time, ordered[needed - 1][0] if needed else 0)
                 missing = sum(time > 0 for time, _ in ordered[:needed])
                 yield Slot(start, missing, load.host.name, load, kinds, needed, ordered, room_time > 0)
 
-    def _room_time(self, load: Load, fit: Fit, added: Sequence[Booking]) -> float:
-        """When enough of its CPUs and memory are free. 0 if they are now."""
-        cpus, memory_mib = fit.cpus, fit.needs.memory_mib
-        if not (cpus or memory_mib):
-            return 0
-        free_cpus, free_mib = (load.profile.cpus or UNKNOWN_CPUS) + _SLACK_CPUS, load.profile.memory_mib
-        # What ends last is in the way first.
-        for booking in sorted([*load.bookings, *added], key=lambda booking: -booking.end):
-            free_cpus, free_mib = free_cpus - booking.cpus, free_mib - booking.memory_mib
-            if (cpus and free_cpus < cpus) or (memory_mib and free_mib < memory_mib):
-                return booking.end
+
+def _room_time(load: Load, fit: Fit, bookings: Iterable[Booking]) -> float:
+    """When enough of its CPUs and memory are free. 0 if they are now."""
+    cpus, memory_mib = fit.cpus, fit.needs.memory_mib
+    if not (cpus or memory_mib):
         return 0
+    free_cpus, free_mib = (load.profile.cpus or UNKNOWN_CPUS) + _SLACK_CPUS, load.profile.memory_mib
+    # What ends last is in the way first.
+    for booking in sorted(bookings, key=lambda booking: -booking.end):
+        free_cpus, free_mib = free_cpus - booking.cpus, free_mib - booking.memory_mib
+        if (cpus and free_cpus < cpus) or (memory_mib and free_mib < memory_mib):
+            return booking.end
+    return 0
 
 
 def _named(load: Load, names: Iterable[str]) -> dict[str, float]:

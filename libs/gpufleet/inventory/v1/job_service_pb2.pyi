@@ -72,7 +72,7 @@ class SubmitJobResponse(_message.Message):
     JOBS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.Job]:
-        """One for each index of an array."""
+        """One for each index of an array. Those leave out most of what they ask for, which GetJob gives."""
 
     def __init__(
         self,
