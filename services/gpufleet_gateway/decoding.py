@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from google.protobuf import json_format
-from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -24,11 +24,45 @@ async def request_message(route: Route, request: Request) -> Message:
     # A browser that reconnects sends its position in the stream as a header.
     if "last-event-id" in request.headers and "resume_token" in route.method.input_type.fields_by_name:
         fields["resume_token"] = request.headers["last-event-id"]
+    _check_shapes(route.method.input_type, fields, "")
     try:
         return json_format.ParseDict(fields, route.request_type(), max_recursion_depth=MAX_NESTING)
     except (json_format.ParseError, ValueError, TypeError, OverflowError, SystemError) as error:
         reason = printable(" ".join(str(error)[:400].split()))
         raise InvalidArgumentError(f"The request is not valid. {reason}") from None
+
+
+def _check_shapes(message: Descriptor, fields: dict[str, Any], prefix: str) -> None:
+    """Protobuf's own error quotes what stands in place of an object or an array, and that may be a secret."""
+    known = {name: field for field in message.fields for name in (field.json_name, field.name)}
+    for name, value in fields.items():
+        if (field := known.get(name)) is None or value is None:
+            continue
+        path, inner = prefix + name, field.message_type
+        if inner and inner.GetOptions().map_entry:
+            _require(dict, value, path)
+        elif field.is_repeated:
+            _require(list, value, path)
+            if inner:
+                for index, item in enumerate(value):
+                    _check_message(inner, item, f"{path}[{index}]")
+        elif inner:
+            _check_message(inner, value, path)
+
+
+def _check_message(message: Descriptor, value: Any, path: str) -> None:
+    if message.full_name == "google.protobuf.Struct":
+        _require(dict, value, path)
+    # Protobuf's other types, such as a time, have forms of their own.
+    elif message.file.package != "google.protobuf":
+        _require(dict, value, path)
+        _check_shapes(message, value, f"{path}.")
+
+
+def _require(shape: type, value: Any, path: str) -> None:
+    if not isinstance(value, shape):
+        wanted = 'object, as in {"NAME": ...}' if shape is dict else "array, as in [...]"
+        raise InvalidArgumentError(f"The request is not valid. The field {path} must be a JSON {wanted}.")
 
 
 async def _body(request: Request) -> dict[str, Any]:

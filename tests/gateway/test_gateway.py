@@ -117,6 +117,22 @@ async def test_bad_requests_get_a_status_and_a_reason(http, inventory, peer):
     assert (await inventory.names(), await inventory.get("a")) == (["a"], before)
 
 
+async def test_a_value_of_the_wrong_shape_is_named_and_not_quoted(http, inventory):
+    for spec, words in [
+        ({"process": {"environment": "s3cr3t"}}, "spec.process.environment must be a JSON object"),
+        ({"process": {"environment": ["A=s3cr3t"]}}, "spec.process.environment must be a JSON object"),
+        ({"process": {"environment": {"A": ["s3cr3t"]}}}, "environment"),
+        ({"process": {"command": "login s3cr3t"}}, "spec.process.command must be a JSON array"),
+        ({"process": ["s3cr3t"]}, "spec.process must be a JSON object"),
+        ({"container": {"credentials": {"password": "s3cr3t"}}}, "credentials must be a JSON array"),
+        ({"container": {"credentials": [["s3cr3t"]]}}, "credentials[0] must be a JSON object"),
+        ({"container": {"services": [{"engineConfig": "s3cr3t"}]}}, "[0].engineConfig must be a JSON object"),
+    ]:
+        response = await http.post("/v1/jobs", json={"spec": spec}, headers=dict(inventory.admin))
+        assert (response.status_code, words in response.json()["message"]) == (400, True), response.text
+        assert "s3cr3t" not in response.text
+
+
 JSON = st.recursive(
     st.none() | st.booleans() | st.floats() | st.integers() | st.text(st.characters()) | st.just("\ud800"),
     lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner),
