@@ -35,7 +35,10 @@ class JobPrinter:
                     (labelled if reply.log.container else plain).print(reply.log)
 
     def note(self, job: Job, text: str) -> None:
-        # The inventory tells of a log that cannot be read in a note, and then again in its error.
-        if self._last_note != (job.id, text):
+        if not self.has_just_noted(job, text):
             remark(f"{job.id}: {text}" if self._width and job.id not in text else text)
         self._last_note = job.id, text
+
+    def has_just_noted(self, job: Job, text: str) -> bool:
+        """The inventory tells of a log that cannot be read in a note, and then again in its error."""
+        return self._last_note == (job.id, text)

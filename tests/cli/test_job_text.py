@@ -3,6 +3,7 @@
 import re
 import time
 
+import click
 import pytest
 from click.testing import CliRunner
 
@@ -11,8 +12,11 @@ from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo, ProcessSupport
 from gpufleet.common.v1.job_pb2 import Job
 from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_accelerators.runtimes import RUNTIMES
+from gpufleet_cli.commands.submit import submit
 from gpufleet_cli.main import cli
 from gpufleet_cli.text import host, jobs
+from gpufleet_shim.devices import variables as device_variables
 
 
 @pytest.mark.parametrize(
@@ -41,6 +45,46 @@ from gpufleet_cli.text import host, jobs
 def test_wrong_usage_is_explained_before_anything_is_sent(arguments, words, tmp_path):
     result = CliRunner().invoke(cli, arguments.split(), env={"GPUFLEET_SERVER": f"unix:{tmp_path}/none"})
     assert (result.exit_code, result.stdout, words in result.stderr) == (2, "", True), result.stderr
+
+
+@pytest.mark.parametrize("empty", ["", " "])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        flag.opts[-1]
+        for flag in submit.params
+        if isinstance(flag, click.Option)
+        and not flag.is_flag
+        and flag.name not in ("entrypoint", "state_dir")
+    ],
+)
+def test_submit_refuses_an_empty_value(flag, empty, tmp_path):
+    arguments = ["submit", "--image", "busybox", flag, empty, "true"]
+    result = CliRunner().invoke(cli, arguments, env={"GPUFLEET_SERVER": f"unix:{tmp_path}/none"})
+    assert (result.exit_code, flag in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "name", "is_replaced"),
+    [
+        *(("", name, True) for name in sorted(device_variables._CHOOSING)),
+        *(("--image busybox", name, True) for _, name in RUNTIMES.values()),
+        ("--image busybox", "MASTER_PORT", True),
+        ("--image busybox", "CUDA_VISIBLE_DEVICES", False),
+        ("--gpu 1", "PET_NPROC_PER_NODE", True),
+        ("", "PET_NPROC_PER_NODE", False),
+        ("", "DSTACK_RUN_NAME", False),
+    ],
+)
+def test_submit_warns_of_a_given_variable_that_the_job_will_not_get(flags, name, is_replaced, tmp_path):
+    inherited = {
+        "GPUFLEET_SERVER": f"unix:{tmp_path}/none",
+        "MASTER_ADDR": "a",
+        "DOCKER_CONFIG": str(tmp_path),
+    }
+    said = CliRunner().invoke(cli, f"submit {flags} -e {name}=hunter2 true", env=inherited).stderr
+    assert re.findall(r"Warning: gpufleet decides a job's (\w+)", said) == [name] * is_replaced
+    assert "hunter2" not in said
 
 
 def test_the_table_folds_an_array_and_fits_80_columns(monkeypatch):

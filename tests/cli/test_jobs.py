@@ -118,6 +118,38 @@ def test_cancel_all_takes_only_ones_own(fleet):
     assert fleet.run("cancel", "--user", "bob").stdout.startswith("Cancelled 1 job of bob.")
 
 
+def test_a_cancel_by_name_says_what_it_hit(fleet):
+    for flags in (("--name", "train"), ("--name", "train"), ("--name", "sweep", "--array", "1-2")):
+        submit(fleet, *flags, "--gpu", "2", *UNTIL_GO)
+    fleet.run("cancel", "", status=1)
+    fleet.run("cancel", "train", "nothing", status=1)
+    said = fleet.run("cancel", "train", "sweep").stdout
+    assert said == "train is job@2.\nsweep is job@3.\nCancelled 3 jobs.\n"
+    assert [job["id"] for job in fleet.json("jobs")["jobs"]] == ["job@1"]
+
+
+def test_a_log_that_cannot_be_read_is_told_of_once(fleet):
+    fleet.run("submit", "--wait", "true")
+    fleet.run("host", "rm", "gpu-1")
+    assert fleet.run("logs", "job@1", status=1).stderr.count("cannot be read") == 1
+
+
+def test_each_variable_that_a_task_is_given_is_warned_of_in_its_env(fleet):
+    path = fleet.folder / "task.yml"
+
+    def apply(names):
+        env = dict.fromkeys(names, "mine")
+        path.write_text(
+            json.dumps({"type": "task", "commands": ["env"], "resources": {"gpu": 1}, "env": env})
+        )
+        return fleet.run("apply", "-f", path)
+
+    printed = fleet.run("logs", "-f", apply([]).stdout.strip()).stdout
+    added = set(re.findall(r"(?m)^([A-Z]\w+)=", printed)) - {*fleet.environment, "PWD", "SHLVL", "LC_CTYPE"}
+    assert "MASTER_PORT" in added
+    assert set(re.findall(r"decides a job's (\w+)", apply(added).stderr)) == added
+
+
 def test_the_task_of_the_page_runs(fleet):
     path = fleet.folder / "train.dstack.yml"
     path.write_text(blocks("tasks.md", "yaml")[0] + "spot_policy: auto\n")

@@ -53,6 +53,48 @@ def test_commands_run_in_one_shell_until_one_fails(read):
     assert (done.returncode, done.stdout, done.stderr) == (1, "11 ${{ x }}\n12 ${{ x }}\none line\n", "")
 
 
+@pytest.mark.parametrize("shell", ["sh", "bash"])
+@pytest.mark.parametrize(
+    ("steps", "status", "printed"),
+    [
+        (["echo a\n# Done.\n", "echo b # too", "echo c"], 0, "a b c"),
+        (["echo a\n# Done.\n", "(exit 3)"], 3, "a"),
+        (["(exit 3)", "echo a\necho b\n"], 3, ""),
+        (["false", "echo a; echo b"], 1, ""),
+        (["false", "echo a || echo b"], 1, ""),
+        (["echo a", "! true", "echo b"], 1, "a"),
+        (["cat <<END\na\nEND\n", "cat <<END\nb\nEND", "cat <<END\nc\nEND\n"], 0, "a b c"),
+        (["echo a;", "true &", "true & # Later.", "wait", "echo b;"], 0, "a b"),
+        (["# First.", "", "echo a", " ", "# Last."], 0, "a"),
+        (["false", "# Last."], 1, ""),
+        (["echo a \\\n", "echo b \\\n"], 0, "a b"),
+        (["echo it's", "false", "echo it's"], 2, ""),
+        (["set -e\n(exit 3)\necho a\n", "echo b"], 3, ""),
+        (["trap 'echo a' EXIT", "(exit 3)", "echo b"], 3, "a"),
+        (["echo A=a > vars", ". ./vars", "export B=b", "f() { pwd; }", "cd /", "echo $A $B; f"], 0, "a b /"),
+    ],
+)
+def test_each_command_stands_alone_whatever_its_text(read, shell, steps, status, printed):
+    command = read(f"shell: {shell}\ncommands: {json.dumps(steps)}").spec.process.command
+    done = subprocess.run(list(command), capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()) == (status, printed.split()), done.stderr
+
+
+@pytest.mark.parametrize("ending", ["", "\n"])
+def test_the_last_program_takes_the_shells_place_and_so_gets_its_signals(read, ending):
+    command = read(
+        f"commands: {json.dumps(['echo $$', f'readlink /proc/self{ending}'])}"
+    ).spec.process.command
+    shell, program = subprocess.check_output(list(command)).split()
+    assert shell == program
+
+
+def test_a_containers_commands_know_the_images_folder(read, tmp_path):
+    config = read(f"{CONTAINER}commands: [cd /, printenv DSTACK_WORKING_DIR]").spec.container.services[0]
+    command = [*config.engine_config["Entrypoint"], *config.engine_config["Cmd"]]
+    assert subprocess.check_output(command, text=True) == f"{tmp_path}\n"
+
+
 def test_without_an_image_it_has_the_submitters_folder_and_environment(read, tmp_path, monkeypatch):
     monkeypatch.setenv("GPUFLEET_TOKEN", "secret")
     spec = read(f"{PROCESS}working_dir: sub\nenv: {{A: 1.10, B: yes, C: '', D: \"a\\nb\"}}\nvolumes: []").spec
@@ -64,7 +106,7 @@ def test_without_an_image_it_has_the_submitters_folder_and_environment(read, tmp
 
 def test_a_container(read):
     project = read("""image: ghcr.io/a/b:1
-commands: [a, b]
+commands: [a]
 shell: bash
 user: 1000:1000
 privileged: yes
@@ -78,7 +120,7 @@ resources: {shm_size: 16GB}
 """).spec.container
     assert MessageToDict(project.services[0].engine_config) == {
         "Entrypoint": ["/bin/bash", "-c"],
-        "Cmd": ["a && b"],
+        "Cmd": ["a"],
         "Env": ["MINE=hunter2", "A=b=c"],
         "User": "1000:1000",
         "WorkingDir": "/work",
@@ -96,7 +138,7 @@ resources: {shm_size: 16GB}
     ("text", "config"),
     [
         ("", {}),
-        ("commands: [a]", {"Entrypoint": ["/bin/sh", "-c"], "Cmd": ["a"]}),
+        ("commands: [a]\nworking_dir: /", {"Entrypoint": ["/bin/sh", "-c"], "Cmd": ["a"], "WorkingDir": "/"}),
         (
             "entrypoint: py -c 'a b'\ncommands: [c d, 1]",
             {"Entrypoint": ["py", "-c", "a b"], "Cmd": ["c d", "1"]},
@@ -131,6 +173,8 @@ def test_a_containers_command(read, text, config):
         ("retry: true", {"retries": 3}, ""),
         ("retry: {on_events: [no-capacity], duration: 1d}", {}, "waits without end."),
         ("retry: {on_events: [interruption]}", {"retries": 3}, "alike"),
+        ("env: [A=1, MASTER_PORT=1]", {}, ":3:1: gpufleet decides a job's MASTER_PORT,"),
+        ("env: {DSTACK_NODE_RANK: 1}", {}, "DSTACK_NODE_RANK"),
         ("spot_policy: auto", {}, ":3:1: `spot_policy` is about clouds"),
         ("nvcc: false\nports: []\nfiles:\nstartup_order: any\nprivileged: no", {}, ""),
     ],
@@ -203,7 +247,8 @@ KEYS = (*task_file._KEYS, *task_file._CLOUD_KEYS, *task_file._UNSUPPORTED)
 
 
 def test_the_page_names_every_key():
-    assert {*KEYS, *resources.KEYS} <= set(re.findall(r"`(\w+)`", (PROJECT / "docs/tasks.md").read_text()))
+    named = set(re.findall(r"`(\w+)`", (PROJECT / "docs/tasks.md").read_text()))
+    assert {*KEYS, *resources.KEYS, "on_events", "duration"} <= named
 
 
 INNER_KEYS = ["name", "count", "min", "max", "memory", "vendor", "path", "instance_path"]

@@ -1,5 +1,8 @@
 """`gpufleet jobs`, `job show`, `wait` and `cancel`, which inspect and end queued jobs."""
 
+import itertools
+import re
+
 import click
 
 from gpufleet.client import Client
@@ -94,8 +97,20 @@ def cancel(client: Client, ids: tuple[str, ...], all_own: bool, user: str | None
         raise click.UsageError("Name the jobs to cancel, or else pass --all or --user NAME.")
     if all_own and user is None:
         user = client.who_am_i().user.name or options.user_name()
-    reply = client.cancel_jobs(ids, user=None if ids else user)
+    named = _ids_of_names(client, ids)
+    reply = client.cancel_jobs([named.get(id, id) for id in ids], user=None if ids else user)
     if output == "json":
         print_message(reply)
     else:
-        print_lines(text.cancelled(reply, user or ""))
+        print_lines(text.cancelled(reply, user or "", named))
+
+
+def _ids_of_names(client: Client, given: tuple[str, ...]) -> dict[str, str]:
+    """The job or array that each name stands for, since the reply to a cancel only counts them."""
+    return {
+        name: job.array_id or job.id
+        for name in given
+        if not re.fullmatch(r"(job@)?[0-9.]*", name)
+        for job in itertools.islice(client.list_jobs(id=name), 1)
+        if job.name == name
+    }

@@ -77,6 +77,8 @@ def _print_jobs(client: Client, jobs: list[Job], follow: bool, tail: int | None,
             printer.print(job, client.stream_job_logs(job.id, follow=follow, tail=tail))
         except (FailedPreconditionError, NotFoundError, UnavailableError) as error:
             if len(jobs) == 1:
+                if printer.has_just_noted(job, str(error)):
+                    raise click.exceptions.Exit(1) from None
                 raise
             # One host's trouble does not hide the rest of an array. If it is the inventory's, this raises.
             client.get_job(job.id)

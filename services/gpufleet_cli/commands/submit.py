@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from gpufleet.client import Client
 from gpufleet.common.v1.job_pb2 import JobSpec, Process
 from gpufleet.common.v1.project_pb2 import Project
-from gpufleet_cli import options, own_process, run_flags, submitting
+from gpufleet_cli import job_variables, options, own_process, run_flags, submitting
 from gpufleet_cli.output import remark
 
 _MAX_MIB = 2**32 - 1
@@ -95,6 +96,7 @@ def submit(client: Client, wait: bool, owner: str, output: str, **flags: Any) ->
       first=$(gpufleet submit --gpu 1 -- python train.py)
       gpufleet submit --after $first -- python report.py
     """
+    _refuse_empty_values()
     same = ("name", "fleet", "cpus", "memory_mib", "nodes", "array", "after", "retries", "priority")
     spec = JobSpec(
         gpu=run_flags.gpu_request(flags),
@@ -105,17 +107,31 @@ def submit(client: Client, wait: bool, owner: str, output: str, **flags: Any) ->
         spec.process.CopyFrom(_process(flags))
     else:
         spec.container.CopyFrom(_container(flags))
+    for warning in job_variables.warnings(spec, run_flags.variables(flags)):
+        remark(f"Warning: {warning}")
     jobs = submitting.queue(client, spec, owner)
     if wait:
         raise click.exceptions.Exit(submitting.follow_to_end(client, jobs, as_json=output == "json"))
     submitting.print_queued(jobs, as_json=output == "json")
 
 
+def _refuse_empty_values() -> None:
+    """An unset shell variable gives one, and the job would run as if the flag had been left out."""
+    context = click.get_current_context()
+    for flag in context.command.params:
+        # As in Docker, an empty entrypoint clears the image's.
+        if flag.name is None or flag.name in ("command", "entrypoint"):
+            continue
+        if context.get_parameter_source(flag.name) == ParameterSource.COMMANDLINE:
+            given = context.params[flag.name]
+            values = given if flag.multiple else [given]
+            if any(isinstance(value, str) and not value.strip() for value in values):
+                raise click.BadParameter("It is empty. Give it a value, or leave it out.", context, flag)
+
+
 def _container(flags: dict[str, Any]) -> Project:
     from gpufleet_compose import credentials
 
-    if not flags["image"]:
-        raise click.BadParameter("It is empty.", param_hint="--image")
     service = run_flags.service_of("job", flags)
     return Project(name="job", services=[service], credentials=credentials.for_images([service.image]))
 

@@ -5,6 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from gpufleet.common.v1.job_pb2 import JobSpec
+from gpufleet_cli import job_variables
 from gpufleet_cli.tasks import resources, values, work
 from gpufleet_cli.tasks.values import Fields
 from gpufleet_documents import Node, load_node, suggestion
@@ -87,6 +88,10 @@ def read(document: Node) -> Task:
         spec.process.CopyFrom(work.process(top))
     else:
         raise document.place.error("A task needs `commands`, an `image` or both.")
+    if env := top.get("env"):
+        warnings += [
+            values.warning(env, text) for text in job_variables.warnings(spec, work.variable_names(env))
+        ]
     _read_placement(top, spec)
     warnings += _read_times(top, spec)
     warnings += _read_retry(top["retry"], spec) if "retry" in top else []

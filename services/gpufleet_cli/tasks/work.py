@@ -19,6 +19,8 @@ from gpufleet_rpc.errors import quoted
 _CONTAINER_KEYS = ("user", "privileged", "registry_auth", "volumes")
 KEYS = ("commands", "image", "env", "shell", "entrypoint", "working_dir", *_CONTAINER_KEYS)
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+# The image's own folder is not known until the container runs.
+_NAME_THE_FOLDER = 'export DSTACK_WORKING_DIR="$PWD"\n'
 _NO_NETWORK_VOLUMES = "A network volume is not supported. Mount a folder of the host, as in /srv/data:/data."
 
 
@@ -33,7 +35,7 @@ def process(top: Fields) -> Process:
 
 def container(top: Fields, shm_bytes: int) -> Project:
     image, variables = values.name(top["image"]), _variables(top)
-    entrypoint, arguments = _command(top, "/bin/sh")
+    entrypoint, arguments = _command(top, "/bin/sh", "" if "working_dir" in top else _NAME_THE_FOLDER)
     host_config = {
         "Binds": list(map(_bind, top["volumes"].items())) if "volumes" in top else None,
         "Privileged": "privileged" in top and values.switch(top["privileged"]),
@@ -54,7 +56,11 @@ def container(top: Fields, shm_bytes: int) -> Project:
     return Project(name="job", services=[service], credentials=logins)
 
 
-def _command(top: Fields, usual_shell: str) -> tuple[list[str], list[str]]:
+def variable_names(env: Node) -> list[str]:
+    return [name for _, name, _ in _entries(env)]
+
+
+def _command(top: Fields, usual_shell: str, prelude: str = "") -> tuple[list[str], list[str]]:
     """The entrypoint and its arguments. Both are empty for an image's own command."""
     commands = [
         values.interpolated(node, values.any_text(node, "A command"), {"run.args": ""})
@@ -65,10 +71,18 @@ def _command(top: Fields, usual_shell: str) -> tuple[list[str], list[str]]:
         return _words(entrypoint), commands
     if not commands:
         return [], []
-    # `&` cannot stand before `&&`.
-    steps = (f"{{ {step} }}" if step.endswith("&") else step for step in map(str.strip, commands))
     # dstack adds -i, as it gives a terminal. An interactive shell would complain, and ignore SIGTERM.
-    return [shell, "-c"], [" && ".join(filter(None, steps))]
+    return [shell, "-c"], [prelude + _script(commands)]
+
+
+def _script(commands: list[str]) -> str:
+    """`eval` keeps a command's comments, quotes and operators from reaching the next.
+
+    Its status is tested afterwards, as `set -e` has no effect to the left of `&&` or `||`. The last command
+    stands bare, so that its program can take the shell's place and get the signals.
+    """
+    *earlier, last = commands
+    return "".join(f"eval {shlex.quote(command)}; (exit $?) || exit\n" for command in earlier) + last
 
 
 def _shell(node: Node) -> str:
