@@ -126,6 +126,9 @@ def test_a_cancel_by_name_says_what_it_hit(fleet):
     said = fleet.run("cancel", "train", "sweep").stdout
     assert said == "train is job@2.\nsweep is job@3.\nCancelled 3 jobs.\n"
     assert [job["id"] for job in fleet.json("jobs")["jobs"]] == ["job@1"]
+    bob = fleet.json("user", "add", "bob")["token"]
+    in_bash(fleet, f"GPUFLEET_TOKEN={bob} $gpufleet submit --name his --after 1 true")
+    assert "is bob's" in fleet.run("cancel", "his", status=2).stderr
 
 
 def test_a_log_that_cannot_be_read_is_told_of_once(fleet):

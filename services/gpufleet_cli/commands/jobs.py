@@ -98,7 +98,7 @@ def cancel(client: Client, ids: tuple[str, ...], all_own: bool, user: str | None
     if all_own and user is None:
         user = client.who_am_i().user.name or options.user_name()
     named = _ids_of_names(client, ids)
-    reply = client.cancel_jobs([named.get(id, id) for id in ids], user=None if ids else user)
+    reply = client.cancel_jobs(ids, user=None if ids else user)
     if output == "json":
         print_message(reply)
     else:
