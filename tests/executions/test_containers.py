@@ -67,7 +67,7 @@ async def test_many_at_once(host, engine):
         ({"config": {"Cmd": ["secret"]}, "host": {"Init": False}}, {}, ("exited", 127), "cannot be found"),
         ({"config": {"Cmd": ["/tmp"]}, "host": {"Init": False}}, {}, ("exited", 126), "cannot be run"),
         ({"image": "absent:1", "pull_policy": pb.PULL_POLICY_NEVER}, {}, ("refused", None), "absent:1"),
-        ({"image": "127.0.0.1:1/absent"}, {"prepare_only": True}, ("refused", None), "Cannot pull"),
+        ({"image": "127.0.0.1:1/absent"}, {"prepare_only": True}, ("host_failed", None), "Cannot pull"),
         ({"host": {"Privileged": True}}, {"requester": ALICE}, ("refused", None), "may not have"),
         ({"host": {"RestartPolicy": {"Name": "always"}}}, {}, ("refused", None), "restart policy"),
         ({"config": {"Env": ["NVIDIA_REQUIRE_CUDA=cuda>=99.0"]}}, {}, ("refused", None), "cannot run here"),
@@ -75,7 +75,8 @@ async def test_many_at_once(host, engine):
         ({}, {"variables": {"": "secret"}}, ("refused", None), "a variable has no name"),
     ],
 )
-async def test_what_cannot_run_leaves_nothing(host, engine, settings, fields, expected, words):
+async def test_what_cannot_run_leaves_nothing(host, engine, settings, fields, expected, words, monkeypatch):
+    monkeypatch.setattr("gpufleet_shim.jobs.containers.PULL_PATIENCE_SECONDS", 0)
     ended = await host.finish("job-1", container("secret", settings), [0], **fields)
     assert (outcome(ended), words in ended.message, "secret" in ended.message) == (expected, True, False)
     assert ended.HasField("start_time") == (expected[0] == "exited")

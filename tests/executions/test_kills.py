@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import random
+import time
 import uuid
+from dataclasses import replace
 
 import grpc
 import pytest
 
+from gpufleet_shim.jobs.records import RecordStore
 from tests.support.containers import read_until, service
 from tests.support.executions import ENDED, RUNNING, container, outcome, process, until_file
 from tests.support.waiting import eventually
@@ -77,6 +80,33 @@ async def test_containers_that_end_while_the_shim_is_dead(start_host, shell, eng
     assert (await host.log("job-2")).replace(b"up\nup", b"up").endswith(b"\n100000\nup\ndown\n")
     assert (await host.log("job-2")).count(b"\n99999\n") == 1
     assert (engine.names(), await host.holders()) == ([], {})
+
+
+async def test_time_limits_that_pass_while_the_shim_is_dead(start_host, shell, engine, tmp_path):
+    host = await start_host(shell=shell, docker_host=engine.url)
+    data, names = {"host": {"Binds": [f"{tmp_path}:/data"]}}, ("early", "late", "never")
+    for name in names:
+        await host.start(name, container(until_file(f"/data/{name}"), data, time_limit={"seconds": 3600}))
+        await host.until(name, RUNNING)
+    await host.down()
+    host.reports.clear()
+
+    async def end(name):
+        (tmp_path / name).touch()
+        await eventually(lambda: not engine.inspect(name)["State"]["Running"])
+
+    await end("early")
+    # The limits are moved, so that it does not matter how long the steps above have taken.
+    limit, store = time.time(), RecordStore(host.state_dir / "executions")
+    for name in names:
+        record = store.load(store.reported_path(name))
+        store.save(replace(record, expire_time=limit), record)
+    await eventually(lambda: time.time() > limit + 1)
+    await end("late")
+    await host.up()
+    ended = [await host.until(name, ENDED) for name in names]
+    assert list(map(outcome, ended)) == [("exited", 0), ("timed_out", 0), ("timed_out", 143)]
+    assert ["while the shim was not running" in one.message for one in ended] == [False, True, True]
 
 
 async def test_a_reboot(start_host, shell, engine, tree):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import datetime
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -12,13 +13,19 @@ from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.project_pb2 import PULL_POLICY_ALWAYS, PULL_POLICY_MISSING, Progress, Project
 from gpufleet.common.v1.user_pb2 import User
 from gpufleet.shim.v1.execution_service_pb2 import StartExecutionRequest
+from gpufleet_docker import job_words
 from gpufleet_docker.errors import EngineDownError, EngineRefusalError
-from gpufleet_rpc.errors import AlreadyExistsError, GpufleetError, InvalidArgumentError
+from gpufleet_rpc.errors import (
+    AlreadyExistsError,
+    FailedPreconditionError,
+    GpufleetError,
+    InvalidArgumentError,
+)
 from gpufleet_rpc.progress import ProgressStream
 from gpufleet_shim.devices import expiry
 from gpufleet_shim.jobs import container_logs, requests
 from gpufleet_shim.jobs.records import Record
-from gpufleet_shim.jobs.runner import BusyError, Exit
+from gpufleet_shim.jobs.runner import AttemptFailedError, BusyError, Exit
 from gpufleet_shim.projects.plan import Part
 from gpufleet_shim.projects.service import ProjectService
 from gpufleet_shim.runtimes.containers import ManagedContainer
@@ -28,6 +35,9 @@ from gpufleet_shim.runtimes.docker.spec import Spec
 from gpufleet_shim.runtimes.runtime import Output, Runtime
 
 _RETRY_SECONDS = 1.0
+# For how long a registry that is unavailable is tried. A host may have no route to any, so it must end.
+PULL_PATIENCE_SECONDS = 15.0
+_NO_DOCKER = "Docker is not installed, and a job with an image needs it."
 
 _Result = TypeVar("_Result")
 
@@ -48,17 +58,17 @@ class ContainerRunner:
     async def prepare(
         self, record: Record, request: StartExecutionRequest, tell: Callable[[str], None]
     ) -> None:
-        part = self._part(record, request)
         with self._refusals_sorted(record):
+            part = self._part(record, request)
             is_local = await pulling.local_image(self._host.engine, part.project.services[0])
             if not is_local:
                 tell(f"It is pulling the image {record.image}.")
             if request.prepare_only or not is_local:
-                async with self._own_project(part):
-                    await self._deployer.prepare(part, _unheard())
+                await self._prepare_patiently(part)
 
     async def start(self, record: Record, request: StartExecutionRequest) -> None:
-        part = self._part(record, request)
+        with self._refusals_sorted(record):
+            part = self._part(record, request)
         [service] = part.project.services
         if service.pull_policy == PULL_POLICY_ALWAYS:
             service.pull_policy = PULL_POLICY_MISSING
@@ -76,8 +86,11 @@ class ContainerRunner:
                     self._failure = Exit(exit_code, message=f"Its command cannot be {verb} in the image.")
                     return
                 is_open = isinstance(error, EngineDownError) or self._find(record)
-                if not (self._may_have_started and is_open):
-                    raise
+                if self._may_have_started and is_open:
+                    return
+                if cause := job_settings.passing_cause(str(error)):
+                    raise BusyError(cause) from None
+                raise
 
     async def attach(self, container_id: str, *, has_tty: bool) -> None:
         """Call it before the start, so that nothing is missed of a container that exits at once."""
@@ -144,7 +157,7 @@ class ContainerRunner:
         if len(project.services) != 1 or len(project.services[0].replicas) > 1:
             raise InvalidArgumentError("A job has one service with one replica.")
         [service] = project.services
-        project.name, service.name, service.container_name = record.id, "job", record.id
+        project.name, service.name, service.container_name = record.id, job_words.SERVICE, record.id
         service.replicas[:] = [1]
         del service.gpus[:]
         if record.accelerator_ids:
@@ -160,6 +173,18 @@ class ContainerRunner:
         planned_ids = frozenset(record.accelerator_ids)
         return Part(project, request.owner, request.requester, 0, planned_ids, execution=record.id)
 
+    async def _prepare_patiently(self, part: Part) -> None:
+        deadline, pause = time.monotonic() + PULL_PATIENCE_SECONDS, _RETRY_SECONDS
+        while True:
+            try:
+                async with self._own_project(part):
+                    return await self._deployer.prepare(part, _unheard())
+            except pulling.RegistryUnavailableError:
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise
+            await asyncio.sleep(min(pause, left))
+            pause *= 2
+
     @contextlib.asynccontextmanager
     async def _own_project(self, part: Part) -> AsyncIterator[None]:
         async with self._tracker.lock(part.project.name):
@@ -169,16 +194,23 @@ class ContainerRunner:
 
     @contextlib.contextmanager
     def _refusals_sorted(self, record: Record) -> Iterator[None]:
-        """Turns the errors whose causes pass into `BusyError`."""
+        """Sorts the errors by whether their causes pass, and words them for a job."""
         try:
             yield
-        except EngineDownError as error:
-            raise BusyError(str(error)) if self._host.has_docker else error from None
-        except GpufleetError:
-            usable = [gpu for gpu in self._host.allocator.held_by(record.id) if gpu.allocatable]
-            if len(usable) < len(record.keys):
-                raise BusyError("One of its accelerators has become unhealthy.") from None
-            raise
+        except GpufleetError as error:
+            raise self._sorted(record, error) from None
+
+    def _sorted(self, record: Record, error: GpufleetError) -> GpufleetError:
+        host, message = self._host, job_words.reworded(str(error), record.id)
+        if isinstance(error, EngineDownError) and not host.has_docker:
+            return FailedPreconditionError(_NO_DOCKER if host.engine_url else message)
+        if isinstance(error, EngineDownError | BusyError):
+            return BusyError(message)
+        if sum(gpu.allocatable for gpu in host.allocator.held_by(record.id)) < len(record.keys):
+            return BusyError("One of its accelerators has become unhealthy.")
+        if isinstance(error, pulling.RegistryUnavailableError):
+            return AttemptFailedError(message)
+        return FailedPreconditionError(message)
 
     def _find(self, record: Record) -> ManagedContainer | None:
         containers = self._tracker.containers()

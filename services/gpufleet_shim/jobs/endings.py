@@ -1,6 +1,7 @@
 """Decides how an execution has ended, and whether a GPU was the cause."""
 
 import signal
+import time
 from collections.abc import Collection
 
 from gpufleet.common.v1 import execution_pb2 as pb
@@ -11,7 +12,10 @@ from gpufleet_shim.facts.monitor import Monitor
 from gpufleet_shim.jobs.records import Record
 from gpufleet_shim.jobs.runner import Exit
 
-AT_TIME_LIMIT = "It was stopped at its time limit."
+_AT_TIME_LIMIT = "It was stopped at its time limit."
+_PAST_TIME_LIMIT = "It ran past its time limit, which passed while the shim was not running."
+# A container that ends this soon after its limit might have done so before a signal reached it.
+_SLACK_SECONDS = 1.0
 # What a shutdown leaves. The last is Docker's, for a container that it finds dead as it starts.
 _SHUTDOWN_CODES = (128 + signal.SIGTERM, 128 + signal.SIGKILL, 255)
 _AT_A_LIMIT = (pb.ENDING_TIMED_OUT, pb.ENDING_OUT_OF_MEMORY)
@@ -27,6 +31,7 @@ class Judge:
 
     def __init__(self, allocator: Allocator, monitor: Monitor) -> None:
         self._allocator, self._monitor = allocator, monitor
+        self._start_time = time.time()
 
     async def verdict(self, record: Record, exited: Exit, earlier_crashes: Collection[str]) -> Verdict:
         """`earlier_crashes` is what `crashes` returned before it started."""
@@ -39,8 +44,10 @@ class Judge:
             return record.ending, record.message
         if is_lost:
             return pb.ENDING_HOST_FAILED, loss or exited.message
+        if _is_overdue(record, exited.time):
+            return pb.ENDING_TIMED_OUT, _PAST_TIME_LIMIT
         if exited.ending == pb.ENDING_TIMED_OUT:
-            return exited.ending, AT_TIME_LIMIT
+            return exited.ending, _AT_TIME_LIMIT
         if exited.ending == pb.ENDING_OUT_OF_MEMORY:
             limit = f", at its limit of {record.memory_mib} MiB" if record.memory_mib else ""
             return pb.ENDING_OUT_OF_MEMORY, f"It ran out of memory{limit}."
@@ -56,6 +63,10 @@ class Judge:
         crashes = (crash for crash in self.crashes(record) if crash not in earlier_crashes)
         return pb.ENDING_EXITED, next(crashes, exited.message)
 
+    def at_time_limit(self, record: Record) -> str:
+        """What to say of one that this shim stops as its time is up."""
+        return _PAST_TIME_LIMIT if _is_overdue(record, self._start_time) else _AT_TIME_LIMIT
+
     def gpu_failure(self, record: Record, since: float | None = None) -> str:
         """Says which of its accelerators is failing, if any. Given `since`, a fault that is over counts."""
         checkpoint, snapshot = self._allocator.checkpoint, self._monitor.snapshot
@@ -69,3 +80,9 @@ class Judge:
             for problem in self._allocator.info.problems
             if problem.code == "xid_application" and problem.accelerator_id in record.accelerator_ids
         ]
+
+
+def _is_overdue(record: Record, moment: float | None) -> bool:
+    """Only a container can be, as a plain process has a supervisor to stop it."""
+    limit = record.expire_time
+    return bool(record.image and limit and moment and moment > limit + _SLACK_SECONDS)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,15 +15,19 @@ from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, Resource
 from gpufleet_shim.devices import expiry, keys
 from gpufleet_shim.devices.allocator import Allocator
 from gpufleet_shim.jobs import ports
-from gpufleet_shim.jobs.endings import AT_TIME_LIMIT, Judge
+from gpufleet_shim.jobs.endings import Judge
 from gpufleet_shim.jobs.records import Record, RecordStore
-from gpufleet_shim.jobs.runner import BusyError, Runner
+from gpufleet_shim.jobs.runner import AttemptFailedError, BusyError, Runner
 
 # A state that is over this soon is not reported, which spares the inventory a report and the disk a write.
 _QUICK_START_SECONDS = 0.25
 _QUICK_RUN_SECONDS = 0.03
 _RETRY_SECONDS = 5.0
 _MAX_MESSAGE_LENGTH = 600
+_UNSTARTED_ENDINGS: dict[type[GpufleetError], pb.Ending.ValueType] = {
+    BusyError: pb.ENDING_BUSY,
+    AttemptFailedError: pb.ENDING_HOST_FAILED,
+}
 
 log = logs.logger("shim")
 
@@ -37,6 +41,8 @@ class Context:
     judge: Judge
     # Called when one of them has something new to report.
     publish: Callable[[], None]
+    # Frees some of the disk, if that is nearly full.
+    make_room: Callable[[], Awaitable[None]]
 
 
 class Execution:
@@ -156,6 +162,7 @@ class Execution:
         await self._supervise("Its start was broken off.")
 
     async def _prepare(self, request: StartExecutionRequest) -> None:
+        await self._context.make_room()
         await self._hold(request)
         if not request.master_port:
             if not (port := ports.reserve_any()):
@@ -223,8 +230,7 @@ class Execution:
             self._request = None
 
     async def _refuse(self, refusal: GpufleetError) -> None:
-        ending = pb.ENDING_BUSY if isinstance(refusal, BusyError) else pb.ENDING_REFUSED
-        await self._end_unstarted(ending, str(refusal))
+        await self._end_unstarted(_UNSTARTED_ENDINGS.get(type(refusal), pb.ENDING_REFUSED), str(refusal))
 
     async def _end_unstarted(self, ending: pb.Ending.ValueType, message: str) -> None:
         if self.record.ending == pb.ENDING_GPU_FAILED:
@@ -289,7 +295,7 @@ class Execution:
     async def _time_out(self) -> None:
         if self.record.expire_time:
             await expiry.sleep_until(self.record.expire_time)
-            self.stop(pb.ENDING_TIMED_OUT, AT_TIME_LIMIT)
+            self.stop(pb.ENDING_TIMED_OUT, self._context.judge.at_time_limit(self.record))
 
     async def _end(
         self,

@@ -39,8 +39,9 @@ class Registry:
         self.report: tuple[pb.Execution, ...] = ()
         self.store = store
         self._allocator, self._monitor, self._runner_of = allocator, monitor, runner_of
-        self._context = Context(allocator, store, Judge(allocator, monitor), self._publish)
-        self._retention = Retention(store)
+        self._retention = Retention(store, self._ended_ids)
+        judge = Judge(allocator, monitor)
+        self._context = Context(allocator, store, judge, self._publish, self._retention.make_room)
         self._executions: dict[str, Execution] = {}
         self._unsaved: dict[str, Record] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -86,6 +87,7 @@ class Registry:
                 del self._tasks[execution_id]
                 if not execution.shown:
                     del self._executions[execution_id]
+                self._retention.note_ending()
                 await execution.close()
 
         self._tasks[execution_id] = lifecycle.spawn(live())
@@ -112,11 +114,18 @@ class Registry:
         try:
             async with (
                 lifecycle.in_background(self._retention.keep_pruning()),
+                lifecycle.in_background(self._retention.keep_making_room()),
                 lifecycle.in_background(self._keep_checking_gpus()),
             ):
                 yield
         finally:
             await lifecycle.cancel(*self._tasks.values())
+
+    def _ended_ids(self) -> set[str]:
+        return {
+            *self._unsaved,
+            *(name for name, execution in self._executions.items() if execution.has_ended),
+        }
 
     def _put_away(self, execution_id: str) -> bool:
         try:

@@ -15,6 +15,10 @@ class BusyError(FailedPreconditionError):
     """A program cannot start now, for a cause that passes."""
 
 
+class AttemptFailedError(FailedPreconditionError):
+    """A program cannot start, for a cause that may pass or may not. So this costs its job an attempt."""
+
+
 @dataclass(frozen=True)
 class Exit:
     """How a program ended. Nothing of it runs, and its log is complete."""
@@ -33,7 +37,8 @@ class Runner(Protocol):
     """Runs the program of one execution, which outlives the shim.
 
     `prepare` and `start` raise a `GpufleetError` if the program has not started and never will. It is a
-    `BusyError` unless the cause lasts. The other methods also work on what an earlier shim started.
+    `BusyError` or an `AttemptFailedError` unless the cause lasts. The other methods also work on what an
+    earlier shim started.
     """
 
     async def prepare(

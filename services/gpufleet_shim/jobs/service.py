@@ -95,14 +95,19 @@ class ExecutionService:
             raise NotFoundError(f"This host has no log of {request.id}, or no longer keeps it.")
         ownership.check(record.job_id or record.project, [record.maker], request.requester.user.name)
         execution = self.registry.get(request.id) if request.follow else None
+        folder = self.registry.store.folder(request.id)
         pieces = log_files.read_log(
-            self.registry.store.folder(request.id),
+            folder,
             offset=request.offset,
             tail=request.tail if request.HasField("tail") else None,
             follow_until=execution.over if execution else None,
         )
         async for stderr, data, offset in pieces:
             yield api.StreamExecutionLogResponse(log=LogChunk(stderr=stderr, data=data), offset=offset)
+        if log_files.is_dropped(folder):
+            raise NotFoundError(
+                "The log was dropped, as the disk of the shim's state folder was nearly full."
+            )
         if execution and not execution.has_ended:
             raise UnavailableError("The shim is stopping.")
 

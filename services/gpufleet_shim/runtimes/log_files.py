@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,9 +11,10 @@ from typing import NamedTuple
 from gpufleet_shim.runtimes import log_writer
 from gpufleet_shim.runtimes.log_writer import MAX_LOG_BYTES, Frame, LogWriter
 
-__all__ = ["MAX_LOG_BYTES", "LogPiece", "LogWriter", "log_bytes", "read_log"]
+__all__ = ["MAX_LOG_BYTES", "LogPiece", "LogWriter", "drop_log", "is_dropped", "log_bytes", "read_log"]
 
 _BATCH_BYTES = 2**19
+_DROPPED = "log.dropped"
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 0.25
 
 
@@ -59,6 +61,20 @@ def log_bytes(folder: Path) -> int:
         with contextlib.suppress(FileNotFoundError):
             total += Path(log_writer.segment_path(folder, number)).stat().st_size
     return total
+
+
+def drop_log(folder: Path) -> None:
+    """Deletes a complete log. A segment becomes the mark of that, as a full disk may take no new file."""
+    mark = folder / _DROPPED
+    for number in log_writer.segment_numbers(folder):
+        Path(log_writer.segment_path(folder, number)).replace(mark)
+    written = mark.stat()
+    os.truncate(mark, 0)
+    os.utime(mark, (written.st_atime, written.st_mtime))
+
+
+def is_dropped(folder: Path) -> bool:
+    return (folder / _DROPPED).exists()
 
 
 class _Cursor:

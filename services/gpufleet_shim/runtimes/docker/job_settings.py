@@ -17,6 +17,9 @@ _FEWEST_CPUS = 0.01
 # The runtime's words for a program that it cannot run, which go on to quote it.
 _CANNOT_EXECUTE = re.compile(r'exec: \\*"|exec user process caused')
 _IS_MISSING = re.compile(r"(?i)not found|no such file")
+_PORT_IN_USE = re.compile(r"port is already allocated|all ports are allocated|address already in use")
+_PORT = re.compile(r"[\d\]]:(\d+)\b")
+_RUN_OUT = re.compile(r"(?i)no space left on device|disk quota exceeded|address pool")
 
 
 def apply(service: Service, variables: Mapping[str, str], grace: float, cpus: float, memory_mib: int) -> None:
@@ -36,6 +39,14 @@ def apply(service: Service, variables: Mapping[str, str], grace: float, cpus: fl
         host_config |= dict.fromkeys(("Memory", "MemorySwap"), memory_mib * 2**20)
     service.engine_config.Clear()
     service.engine_config.update(config)
+
+
+def passing_cause(refusal: str) -> str:
+    """What a job is to wait for, if its start has failed on something that other work may give back."""
+    if _PORT_IN_USE.search(refusal):
+        port = _PORT.search(refusal)
+        return f"The port {port[1]} is in use." if port else "A port that it publishes is in use."
+    return refusal if _RUN_OUT.search(refusal) else ""
 
 
 def exit_code_of(refusal: str) -> int | None:

@@ -1,5 +1,6 @@
 """Gets a project's images onto the host."""
 
+import re
 import time
 from dataclasses import dataclass
 
@@ -13,6 +14,15 @@ from gpufleet_rpc.progress import ProgressStream
 from gpufleet_shim.runtimes.docker import reach
 
 _PROGRESS_SECONDS = 0.2
+# The engine tells these apart only in words. None of them can be part of an image's name.
+_UNAVAILABLE = re.compile(
+    r"(dial|read|write|proxyconnect) tcp|connection reset|(i/o|handshake) timeout|Timeout exceeded"
+    r"|deadline exceeded| EOF\b|toomanyrequests: |HTTP (429|5\d\d) | (429|5\d\d) [A-Z]|status: 5\d\d"
+)
+
+
+class RegistryUnavailableError(FailedPreconditionError):
+    """A registry cannot be reached, has failed or limits its rate, so it may have the image all the same."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +79,10 @@ async def pull(
                 tell(done=False)
                 told = time.monotonic()
     except EngineRefusalError as error:
+        if _UNAVAILABLE.search(error.reason):
+            raise RegistryUnavailableError(
+                f"Cannot pull {service.image}, as its registry is out of reach or out of service. {error}"
+            ) from None
         raise FailedPreconditionError(
             f"Cannot pull {service.image}. Check its name and your registry login. {error}"
         ) from None
