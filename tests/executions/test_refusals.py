@@ -6,11 +6,13 @@ import pytest
 
 from gpufleet.common.v1.job_pb2 import JobSpec
 from gpufleet.common.v1.project_pb2 import EngineResource
+from gpufleet_rpc.errors import GpufleetError
 from gpufleet_shim.jobs import containers
 from tests.support.containers import project, service
 from tests.support.executions import container, outcome, until_file
 from tests.support.jobs import Queue, state
 from tests.support.services import online
+from tests.support.users import add_user
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("docker")
@@ -64,6 +66,25 @@ async def test_an_array_takes_turns_at_a_port(queue_on, engine, network, tmp_pat
     queue.release("end")
     jobs = await queue.admin.wait_jobs([first.array_id])
     assert list(map(state, jobs)) == ["succeeded"] * 2
+
+
+async def test_a_job_that_waits_for_a_port_holds_back_no_other(queue_on, engine, network, tmp_path):
+    queue, everything = await queue_on(docker_host=engine.url), {"spec": "4"}
+    [holder] = await queue.admin.submit_job(publishing(until_file("/data/end"), tmp_path))
+    await queue.when(holder.id, "running")
+    [waiting] = await queue.admin.submit_job(publishing("true", tmp_path, gpu=everything))
+    [other] = await queue.admin.submit_job(container("true", gpu=everything))
+    await queue.when(other.id, "succeeded")
+    assert state(await queue.admin.get_job(waiting.id)) == "pending"
+    queue.release("end")
+    await queue.when(waiting.id, "succeeded")
+
+
+async def test_a_refusal_at_submission_speaks_of_the_job(queue_on, inventory):
+    await queue_on()
+    user = await add_user(inventory, "al")
+    with pytest.raises(GpufleetError, match="In this job, a user may not have"):
+        await user.submit_job(container("true", {"host": {"Privileged": True}}))
 
 
 async def test_a_port_that_a_program_of_the_host_has(host, network, tmp_path):

@@ -149,11 +149,18 @@ class JobHost(Caller):
                 if holder.kind in ours
             ]
             assert len(held) == len(dict(held)), usage
+            # A job may have its GPUs again before its last execution is acknowledged.
+            unended = {
+                (gpu, one.job_id or one.name)
+                for one in usage.executions
+                for gpu in one.accelerator_ids
+                if one.state != ENDED
+            }
             for execution in usage.executions:
                 before = latest.get(execution.id, execution)
                 assert before.state <= execution.state
                 assert before.state != ENDED or before == execution
                 latest[execution.id] = execution
                 for gpu in execution.accelerator_ids:
-                    is_held = (gpu, execution.job_id or execution.name) in held
-                    assert is_held == (execution.state != ENDED), usage
+                    hold = gpu, execution.job_id or execution.name
+                    assert (hold in held) == (hold in unended), usage

@@ -6,6 +6,7 @@ import math
 from google.protobuf.json_format import MessageToDict
 
 from gpufleet.common.v1.job_pb2 import Job, JobSpec, Process
+from gpufleet_docker import job_words
 from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.projects import validation
 from gpufleet_inventory.scheduling import job_ids
@@ -46,7 +47,10 @@ def accepted(asked: JobSpec, label: str, principal: Principal) -> JobSpec:
     if spec.HasField("process"):
         _settle_process(spec.process)
     elif spec.HasField("container"):
-        _settle_container(spec, label, principal)
+        try:
+            _settle_container(spec, label, principal)
+        except (InvalidArgumentError, PermissionDeniedError) as refusal:
+            raise type(refusal)(job_words.reworded(str(refusal))) from None
     else:
         raise InvalidArgumentError("A job needs a command to run, or an image.")
     return spec
@@ -124,7 +128,7 @@ def _settle_container(spec: JobSpec, label: str, principal: Principal) -> None:
     if len(project.services) != 1 or len(project.services[0].replicas) > 1:
         raise InvalidArgumentError("A job's container is one service with one replica.")
     [service] = project.services
-    project.name = service.name = "job"
+    project.name = service.name = job_words.SERVICE
     service.container_name, service.replicas[:] = "", [1]
     if service.gpus:
         raise InvalidArgumentError("A job asks for its GPUs in `gpu`, and not in its container.")

@@ -17,7 +17,7 @@ from gpufleet_inventory.auth.sealing import Sealer
 from gpufleet_inventory.hosts import capabilities
 from gpufleet_inventory.jobs import arrays, lookups, misfits, specs
 from gpufleet_inventory.jobs.draft import Draft, never_succeeded
-from gpufleet_inventory.scheduling import clusters, job_ids
+from gpufleet_inventory.scheduling import clusters, engine_config, job_ids
 from gpufleet_inventory.scheduling.feasibility import is_origin
 from gpufleet_inventory.scheduling.job_ids import JobId
 from gpufleet_inventory.scheduling.scheduler import Scheduler
@@ -179,6 +179,7 @@ def _needs(snapshot: Snapshot, asked: _Asked) -> Needs:
         fleet=spec.fleet,
         capability=as_process if spec.HasField("process") else capabilities.CONTAINERS,
         fits_a_pod=bool(queue.pod_fleets) and not why_no_pod,
+        ports=sorted(port for one in spec.container.services for port in engine_config.ports_of(one)),
     )
     if why := misfits.why_never(queue, needs, principal.user_name, why_no_pod):
         raise errors.FailedPreconditionError(why)

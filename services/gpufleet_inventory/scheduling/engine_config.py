@@ -44,6 +44,12 @@ def variables_of(service: Service) -> dict[str, str]:
     return {name: value for line in lines for name, _, value in [str(line).partition("=")]}
 
 
+def ports_of(service: Service) -> set[str]:
+    """The ports of its host that it names. Without a name, the engine takes one that is free."""
+    bindings = _part(_part(MessageToDict(service.engine_config), "HostConfig", dict), "PortBindings", dict)
+    return {_part(one, "HostPort", str) for port in bindings for one in _part(bindings, port, list)} - {""}
+
+
 def _mount_sources(host: dict[str, Any]) -> Iterator[str]:
     for bind in _part(host, "Binds", list):
         yield str(bind).partition(":")[0]

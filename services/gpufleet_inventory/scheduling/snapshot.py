@@ -1,6 +1,7 @@
 """The fleet as the planner sees it: what the hosts report, and on top of that the assignments in flight."""
 
 import copy
+import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -176,7 +177,8 @@ class ProposedFleet:
 
 
 def pause_name(site: str, needs: Needs) -> str:
-    return f"{site} {needs.capability}"
+    ports = f" {zlib.crc32(' '.join(needs.ports).encode()):x}" if needs.ports else ""
+    return f"{site} {needs.capability}{ports}"
 
 
 def holder_of(assignment: Assignment) -> Holder:
