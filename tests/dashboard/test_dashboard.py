@@ -266,7 +266,8 @@ def test_columns_sort_the_hosts(demo, page):
     page.goto(f"{demo.url}#/?q=nvidia+sim-+80gb&sort=-driver")
     expect(names(page)).to_have_text(["sim-team", "sim-h100-1", "sim-h100-2", "sim-a100"])
     page.get_by_role("button", name="State").click()
-    expect(names(page)).to_have_text(["sim-h100-2", "sim-team", "sim-h100-1", "sim-a100"])
+    # The demo's jobs keep changing how many GPUs of sim-team are idle.
+    expect(names(page).filter(has_not_text="sim-team")).to_have_text(["sim-h100-2", "sim-h100-1", "sim-a100"])
     page.goto(f"{demo.url}#/?fleet=simulated&state=attention&sort=health")
     expect(names(page)).to_have_text(["sim-t4", "sim-h100-2", "sim-l40s"])
 

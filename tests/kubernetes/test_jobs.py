@@ -63,7 +63,7 @@ async def test_a_users_job_runs_as_a_closed_pod_and_leaves_its_status_and_log(si
         "Entrypoint": ["sh"],
         "Cmd": ["-c", "echo $(TOKEN) $$ $HOME"],
         "Env": ["TOKEN=s3cret $(X)", "NVIDIA_VISIBLE_DEVICES=all", "GPUFLEET_JOB_ID=mine"],
-        "WorkingDir": "/work",
+        "WorkingDir": "/app",
         "User": "1000:100",
         "HostConfig": {"ShmSize": 2**30},
     }

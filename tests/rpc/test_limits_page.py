@@ -32,7 +32,9 @@ SOURCES = {
     "Who asked for a change, by a shim": "shim.devices.attributions:MAX_ATTRIBUTIONS",
     "An owner; a cordon's reason": "shim.devices.allocations:MAX_OWNER_LENGTH MAX_REASON_LENGTH",
     "Jobs of an array": "inventory.jobs.arrays:MAX_ARRAY_JOBS",
-    "Jobs that wait or run, of one user and of the fleet": "inventory.jobs.submitting:MAX_JOBS_A_USER MAX_JOBS",
+    "Jobs that wait or run, of one user and of the fleet": (
+        "inventory.jobs.submitting:MAX_JOBS_A_USER MAX_JOBS"
+    ),
     "A job's command, environment and settings": "inventory.jobs.specs:MAX_SPEC_BYTES",
     "A job's name; nodes; retries": "inventory.jobs.specs:MAX_NAME_LENGTH MAX_NODES MAX_RETRIES",
     "A job's grace period": "inventory.jobs.specs:MAX_GRACE_SECONDS",

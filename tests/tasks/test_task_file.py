@@ -110,7 +110,7 @@ commands: [a]
 shell: bash
 user: 1000:1000
 privileged: yes
-working_dir: /work/
+working_dir: /app/
 env: [MINE, A=b=c]
 registry_auth: {username: me, password: "${{ env.MINE }}"}
 volumes:
@@ -123,7 +123,7 @@ resources: {shm_size: 16GB}
         "Cmd": ["a"],
         "Env": ["MINE=hunter2", "A=b=c"],
         "User": "1000:1000",
-        "WorkingDir": "/work",
+        "WorkingDir": "/app",
         "HostConfig": {
             "Binds": ["/srv/data:/data", "/cache:/root/.cache"],
             "Privileged": True,

@@ -25,9 +25,12 @@ from tests.support.users import Person, add_user, admin_of
 READ = {
     *("ListInstances", "GetInstance", "WatchInstances", "GetPublicKeys", "ListFleets", "ListOffers"),
     *("ListDrivers", "CheckCuda", "GetInstanceReadings", "GetMetrics", "ListAllocations", "ListContainers"),
-    *("ListEvents", "WatchEvents", "WhoAmI"),
+    *("ListEvents", "WatchEvents", "WhoAmI", "ListJobs", "GetJob", "WaitJobs"),
 }
-WORK = {"Allocate", "Release", "DeployProject", "RunContainer", "RemoveProject", "StreamLogs"}
+WORK = {
+    *("Allocate", "Release", "DeployProject", "RunContainer", "RemoveProject", "StreamLogs"),
+    *("SubmitJob", "CancelJobs", "StreamJobLogs"),
+}
 SHIM_READ = {"GetInstanceInfo", "WatchInstanceInfo", "GetHealth", "GetReadings"}
 METHODS = [method for service in routes.inventory_services() for method in service.methods]
 ROUTES = list(routes.declared_by(routes.inventory_services()))
