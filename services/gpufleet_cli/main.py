@@ -112,3 +112,6 @@ def main() -> None:
         # Python would try to write the rest again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(f"Error: {error.strerror or error}{f': {error.filename}' if error.filename else ''}.")
+    finally:
+        # Python's last collections would walk all that was imported, for a seventh of a short command's time.
+        gc.freeze()
