@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup --quiet
 SLOW := $(addprefix tests/,clients dashboard deployment end_to_end replicas systemd cli/test_jobs.py \
-	kubernetes/test_cluster.py kubernetes/test_jobs.py kubernetes/test_queue.py executions/test_kills.py \
+	kubernetes/test_cluster.py kubernetes/test_jobs.py kubernetes/test_queue.py executions \
 	compatibility/test_mixed_releases.py compatibility/test_upgrading.py \
 	users/test_confinement.py users/test_longest_hold.py users/test_projects.py)
 # Without cached bytecode, every command and every process of the tests would compile the project anew.
