@@ -68,6 +68,9 @@ def _check(address: Address) -> bool:
     for listener in bind(address):
         with listener:
             exposed |= not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+            # A child that another thread is starting has a copy until its exec, which would keep the port.
+            with contextlib.suppress(OSError):
+                listener.shutdown(socket.SHUT_RDWR)
     return exposed
 
 

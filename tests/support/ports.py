@@ -59,6 +59,8 @@ def _is_unused(port):
             probe.bind(("127.0.0.1", port))
         except OSError:
             return False
+        # A child that another thread is starting has a copy until its exec, which must not keep the port.
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     return True
 
 
