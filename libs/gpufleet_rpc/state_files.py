@@ -41,6 +41,11 @@ def write_durably(path: Path, data: bytes) -> None:
         os.fsync(folder)
 
 
+def sync_folder(path: Path) -> None:
+    with _opened_folder(path) as folder:
+        os.fsync(folder)
+
+
 def set_aside(path: Path) -> Path:
     """Makes room for a new file in the place of a damaged one, which is kept."""
     try:

@@ -8,8 +8,8 @@ from pathlib import Path
 from gpufleet.common.v1.job_pb2 import Process
 from gpufleet_cli.output import remark
 from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_rpc.own_secrets import SECRET_VARIABLES
 
-_CREDENTIALS = ("GPUFLEET_TOKEN", "GPUFLEET_JOIN_TOKEN", "GPUFLEET_DATABASE", "GPUFLEET_WEBHOOK")
 # This command and Python set these for themselves.
 _SET_HERE = (b"GRPC_VERBOSITY", b"GRPC_ENABLE_FORK_SUPPORT", b"LC_CTYPE")
 
@@ -56,4 +56,4 @@ def _environment() -> dict[str, str]:
         except UnicodeDecodeError:
             shown = name.decode(errors="replace")
             remark(f"Warning: the variable {shown} is not UTF-8, so the job does not get it.")
-    return {name: value for name, value in environment.items() if name and name not in _CREDENTIALS}
+    return {name: value for name, value in environment.items() if name and name not in SECRET_VARIABLES}

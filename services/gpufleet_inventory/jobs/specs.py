@@ -12,6 +12,7 @@ from gpufleet_inventory.projects import validation
 from gpufleet_inventory.scheduling import job_ids
 from gpufleet_offers import choosing, lifetimes
 from gpufleet_rpc.errors import InvalidArgumentError, PermissionDeniedError, quoted
+from gpufleet_rpc.own_secrets import SECRET_VARIABLES
 
 # Half of what a request to a shim may hold, which has its variables too.
 MAX_SPEC_BYTES = 2**19
@@ -24,7 +25,6 @@ MAX_GRACE_SECONDS = 600
 LEAST_CPUS = 0.01
 LEAST_MEMORY_MIB = 8
 _SHOWN_CHARACTERS = 1000
-_CREDENTIALS = ("GPUFLEET_TOKEN", "GPUFLEET_JOIN_TOKEN", "GPUFLEET_DATABASE", "GPUFLEET_WEBHOOK")
 # A job that submits another would pass its own on.
 _NOT_ALWAYS_SET = ("GPUFLEET_ARRAY_INDEX",)
 
@@ -119,7 +119,7 @@ def _settle_process(process: Process) -> None:
         raise InvalidArgumentError("A variable has no name, has `=` in its name, or holds a null character.")
     if process.umask > 0o777:
         raise InvalidArgumentError("A umask is at most 0777.")
-    for name in (*_CREDENTIALS, *_NOT_ALWAYS_SET):
+    for name in (*SECRET_VARIABLES, *_NOT_ALWAYS_SET):
         process.environment.pop(name, None)
 
 

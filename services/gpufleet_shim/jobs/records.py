@@ -14,7 +14,7 @@ from pathlib import Path
 
 from gpufleet.common.v1 import execution_pb2 as pb
 from gpufleet_offers.ownership import Maker
-from gpufleet_rpc import logs
+from gpufleet_rpc import logs, state_files
 from gpufleet_shim.devices.checkpoint import Hold
 
 _REPORTED = ".reported"
@@ -128,15 +128,15 @@ class RecordStore:
         if not saved and not path.parent.is_dir():
             self.root.mkdir(mode=0o700, exist_ok=True)
             path.parent.mkdir(mode=0o700, exist_ok=True)
-            _sync(self.root.parent)
-            _sync(self.root)
+            state_files.sync_folder(self.root.parent)
+            state_files.sync_folder(self.root)
         with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             # The line break comes first, so that a line that was cut short spoils no other.
             file.write(b"\n" + json.dumps(changes).encode())
             file.flush()
             os.fdatasync(file.fileno())
         if not saved:
-            _sync(path.parent)
+            state_files.sync_folder(path.parent)
             self.folder(record.id).mkdir(mode=0o700, exist_ok=True)
 
     def load(self, path: Path) -> Record | None:
@@ -187,11 +187,3 @@ class RecordStore:
 
 
 _NAMES = {known.name for known in fields(Record)}
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
