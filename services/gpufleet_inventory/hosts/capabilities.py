@@ -6,16 +6,26 @@ from gpufleet_rpc.errors import FailedPreconditionError
 
 ADOPT = "adopt"
 ALLOCATE = "allocate"
+BUILD = "build"
 CONTAINERS = "containers"
+CONTROL = "control"
+COPY = "copy"
 CORDON = "cordon"
+DEPLOY_OPTIONS = "deploy_options"
+EXEC = "exec"
+FORWARD = "forward"
 IMAGE_REQUIREMENTS = "image_requirements"
+INLINE_FILES = "inline_files"
 JOBS = "jobs"
+LOCAL_BINDS = "local_binds"
 PLANNED_ACCELERATORS = "planned_accelerators"
 # No shim has it. It stands for a Kubernetes node that is given a pod.
 PODS = "pods"
 PROCESSES = "processes"
+UPLOADS = "uploads"
 USER_PROCESSES = "user_processes"
 USERS = "users"
+WATCH_ONLY = "watch_only"
 
 
 def require(host: Instance, capability: str, user_name: str = "") -> None:

@@ -41,6 +41,7 @@ class Container(_message.Message):
     HAS_VOLUMES_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    PORTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The engine's id."""
     name: _builtins.str
@@ -79,6 +80,10 @@ class Container(_message.Message):
     def expire_time(self) -> _timestamp_pb2.Timestamp:
         """When it is stopped, as its user's longest hold ends. Unset is never."""
 
+    @_builtins.property
+    def ports(self) -> _containers.RepeatedCompositeFieldContainer[Global___PublishedPort]:
+        """The ports that it publishes on its host, while it runs."""
+
     def __init__(
         self,
         *,
@@ -98,10 +103,11 @@ class Container(_message.Message):
         has_volumes: _builtins.bool | None = ...,
         user: _builtins.str = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
+        ports: _abc.Iterable[Global___PublishedPort] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_has_volumes", b"_has_volumes", "_health", b"_health", "create_time", b"create_time", "exit_code", b"exit_code", "expire_time", b"expire_time", "has_volumes", b"has_volumes", "health", b"health"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_has_volumes", b"_has_volumes", "_health", b"_health", "accelerator_ids", b"accelerator_ids", "create_time", b"create_time", "exit_code", b"exit_code", "expire_time", b"expire_time", "has_volumes", b"has_volumes", "health", b"health", "id", b"id", "image", b"image", "instance", b"instance", "name", b"name", "owner", b"owner", "project", b"project", "replica", b"replica", "service", b"service", "state", b"state", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_has_volumes", b"_has_volumes", "_health", b"_health", "accelerator_ids", b"accelerator_ids", "create_time", b"create_time", "exit_code", b"exit_code", "expire_time", b"expire_time", "has_volumes", b"has_volumes", "health", b"health", "id", b"id", "image", b"image", "instance", b"instance", "name", b"name", "owner", b"owner", "ports", b"ports", "project", b"project", "replica", b"replica", "service", b"service", "state", b"state", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -117,6 +123,40 @@ class Container(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__health) -> _WhichOneofReturnType__health | None: ...
 
 Global___Container: _TypeAlias = Container  # noqa: Y015
+
+@_typing.final
+class PublishedPort(_message.Message):
+    """A port of a host that leads to a container."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_IP_FIELD_NUMBER: _builtins.int
+    PUBLISHED_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    PROTOCOL_FIELD_NUMBER: _builtins.int
+    host_ip: _builtins.str
+    """The host's address. Empty is all of them."""
+    published: _builtins.int
+    """The host's port."""
+    target: _builtins.int
+    """The container's port."""
+    protocol: _builtins.str
+    """`tcp`, `udp` or `sctp`."""
+    def __init__(
+        self,
+        *,
+        host_ip: _builtins.str = ...,
+        published: _builtins.int = ...,
+        target: _builtins.int = ...,
+        protocol: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["host_ip", b"host_ip", "protocol", b"protocol", "published", b"published", "target", b"target"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PublishedPort: _TypeAlias = PublishedPort  # noqa: Y015
 
 @_typing.final
 class LogChunk(_message.Message):

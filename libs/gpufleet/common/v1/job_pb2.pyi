@@ -86,6 +86,8 @@ class JobSpec(_message.Message):
     RETRIES_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     DSTACK_VARIABLES_FIELD_NUMBER: _builtins.int
+    TTY_FIELD_NUMBER: _builtins.int
+    STDIN_OPEN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """For people, in up to 128 characters. Anyone who may read the fleet sees it."""
     cpus: _builtins.float
@@ -110,6 +112,10 @@ class JobSpec(_message.Message):
     """Higher goes first, from -1000 to 1000. A user's priority orders only their own jobs."""
     dstack_variables: _builtins.bool
     """It also gets the `DSTACK_*` variables of a dstack task."""
+    tty: _builtins.bool
+    """Its program has a terminal, to which its user can attach. Capability: `exec`."""
+    stdin_open: _builtins.bool
+    """Its standard input is what its user sends once they attach. Capability: `exec`."""
     @_builtins.property
     def process(self) -> Global___Process:
         """A plain process."""
@@ -156,10 +162,12 @@ class JobSpec(_message.Message):
         retries: _builtins.int = ...,
         priority: _builtins.int = ...,
         dstack_variables: _builtins.bool = ...,
+        tty: _builtins.bool = ...,
+        stdin_open: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["container", b"container", "gpu", b"gpu", "grace", b"grace", "process", b"process", "time_limit", b"time_limit", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "array", b"array", "container", b"container", "cpus", b"cpus", "dstack_variables", b"dstack_variables", "fleet", b"fleet", "gpu", b"gpu", "grace", b"grace", "instance", b"instance", "may_exceed", b"may_exceed", "memory_mib", b"memory_mib", "name", b"name", "nodes", b"nodes", "priority", b"priority", "process", b"process", "retries", b"retries", "time_limit", b"time_limit", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "array", b"array", "container", b"container", "cpus", b"cpus", "dstack_variables", b"dstack_variables", "fleet", b"fleet", "gpu", b"gpu", "grace", b"grace", "instance", b"instance", "may_exceed", b"may_exceed", "memory_mib", b"memory_mib", "name", b"name", "nodes", b"nodes", "priority", b"priority", "process", b"process", "retries", b"retries", "stdin_open", b"stdin_open", "time_limit", b"time_limit", "tty", b"tty", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_work: _TypeAlias = _typing.Literal["process", "container"]  # noqa: Y015
     _WhichOneofArgType_work: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015

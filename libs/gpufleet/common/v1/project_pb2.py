@@ -24,10 +24,12 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from gpufleet.common.v1 import allocation_pb2 as gpufleet_dot_common_dot_v1_dot_allocation__pb2
+from gpufleet.common.v1 import build_pb2 as gpufleet_dot_common_dot_v1_dot_build__pb2
 from gpufleet.common.v1 import container_pb2 as gpufleet_dot_common_dot_v1_dot_container__pb2
+from gpufleet.common.v1 import upload_pb2 as gpufleet_dot_common_dot_v1_dot_upload__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gpufleet/common/v1/project.proto\x12\x12gpufleet.common.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a#gpufleet/common/v1/allocation.proto\x1a\"gpufleet/common/v1/container.proto\"\x89\x02\n\x07Project\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x08services\x18\x02 \x03(\x0b\x32\x1b.gpufleet.common.v1.Service\x12\x34\n\x08networks\x18\x03 \x03(\x0b\x32\".gpufleet.common.v1.EngineResource\x12\x33\n\x07volumes\x18\x04 \x03(\x0b\x32\".gpufleet.common.v1.EngineResource\x12;\n\x0b\x63redentials\x18\x05 \x03(\x0b\x32&.gpufleet.common.v1.RegistryCredential\x12\x19\n\x11\x64isabled_services\x18\x06 \x03(\t\"\xd3\x02\n\x07Service\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05image\x18\x02 \x01(\t\x12.\n\rengine_config\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12*\n\x04gpus\x18\x04 \x03(\x0b\x32\x1c.gpufleet.common.v1.GpuClaim\x12\x10\n\x08replicas\x18\x05 \x03(\r\x12\x16\n\x0e\x63ontainer_name\x18\x06 \x01(\t\x12\x34\n\x0c\x64\x65pendencies\x18\x07 \x03(\x0b\x32\x1e.gpufleet.common.v1.Dependency\x12\x33\n\x0bpull_policy\x18\x08 \x01(\x0e\x32\x1e.gpufleet.common.v1.PullPolicy\x12\x10\n\x08platform\x18\t \x01(\t\x12\x10\n\x08machines\x18\n \x03(\t\x12\x16\n\x0erelative_binds\x18\x0b \x03(\t\"\xbd\x01\n\x08GpuClaim\x12/\n\x07request\x18\x01 \x01(\x0b\x32\x1e.gpufleet.common.v1.GpuRequest\x12\x14\n\x0c\x63\x61pabilities\x18\x02 \x03(\t\x12:\n\x07options\x18\x03 \x03(\x0b\x32).gpufleet.common.v1.GpuClaim.OptionsEntry\x1a.\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"r\n\nDependency\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x30\n\tcondition\x18\x02 \x01(\x0e\x32\x1d.gpufleet.common.v1.Condition\x12\x10\n\x08optional\x18\x03 \x01(\x08\x12\x0f\n\x07restart\x18\x04 \x01(\x08\"`\n\x0e\x45ngineResource\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x65xternal\x18\x02 \x01(\x08\x12.\n\rengine_config\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\"b\n\x12RegistryCredential\x12\x10\n\x08registry\x18\x01 \x01(\t\x12\x10\n\x08username\x18\x02 \x01(\t\x12\x10\n\x08password\x18\x03 \x01(\t\x12\x16\n\x0eidentity_token\x18\x04 \x01(\t\"t\n\x04Step\x12*\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32\x1a.gpufleet.common.v1.Action\x12\x30\n\tcontainer\x18\x02 \x01(\x0b\x32\x1d.gpufleet.common.v1.Container\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\xb8\x01\n\x08Progress\x12(\n\x04step\x18\x01 \x01(\x0b\x32\x18.gpufleet.common.v1.StepH\x00\x12(\n\x04pull\x18\x02 \x01(\x0b\x32\x18.gpufleet.common.v1.PullH\x00\x12+\n\x03log\x18\x03 \x01(\x0b\x32\x1c.gpufleet.common.v1.LogChunkH\x00\x12\x13\n\texit_code\x18\x04 \x01(\x05H\x00\x12\x0e\n\x04note\x18\x05 \x01(\tH\x00\x42\x06\n\x04news\"^\n\x04Pull\x12\r\n\x05image\x18\x01 \x01(\t\x12\x10\n\x08instance\x18\x02 \x01(\t\x12\x12\n\ndone_bytes\x18\x03 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x04 \x01(\x04\x12\x0c\n\x04\x64one\x18\x05 \x01(\x08*m\n\tCondition\x12\x19\n\x15\x43ONDITION_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43ONDITION_STARTED\x10\x01\x12\x15\n\x11\x43ONDITION_HEALTHY\x10\x02\x12\x17\n\x13\x43ONDITION_COMPLETED\x10\x03*q\n\nPullPolicy\x12\x1b\n\x17PULL_POLICY_UNSPECIFIED\x10\x00\x12\x17\n\x13PULL_POLICY_MISSING\x10\x01\x12\x16\n\x12PULL_POLICY_ALWAYS\x10\x02\x12\x15\n\x11PULL_POLICY_NEVER\x10\x03*\x91\x01\n\x06\x41\x63tion\x12\x16\n\x12\x41\x43TION_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x41\x43TION_KEEP\x10\x01\x12\x11\n\rACTION_CREATE\x10\x02\x12\x13\n\x0f\x41\x43TION_RECREATE\x10\x03\x12\x11\n\rACTION_UPDATE\x10\x04\x12\x10\n\x0c\x41\x43TION_START\x10\x05\x12\x11\n\rACTION_REMOVE\x10\x06\x42\x41\n\x12gpufleet.common.v1B\x0cProjectProtoP\x01Z\x1bgpufleet/common/v1;commonv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gpufleet/common/v1/project.proto\x12\x12gpufleet.common.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a#gpufleet/common/v1/allocation.proto\x1a\x1egpufleet/common/v1/build.proto\x1a\"gpufleet/common/v1/container.proto\x1a\x1fgpufleet/common/v1/upload.proto\"\x89\x02\n\x07Project\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x08services\x18\x02 \x03(\x0b\x32\x1b.gpufleet.common.v1.Service\x12\x34\n\x08networks\x18\x03 \x03(\x0b\x32\".gpufleet.common.v1.EngineResource\x12\x33\n\x07volumes\x18\x04 \x03(\x0b\x32\".gpufleet.common.v1.EngineResource\x12;\n\x0b\x63redentials\x18\x05 \x03(\x0b\x32&.gpufleet.common.v1.RegistryCredential\x12\x19\n\x11\x64isabled_services\x18\x06 \x03(\t\"\x93\x04\n\x07Service\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05image\x18\x02 \x01(\t\x12.\n\rengine_config\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\x12*\n\x04gpus\x18\x04 \x03(\x0b\x32\x1c.gpufleet.common.v1.GpuClaim\x12\x10\n\x08replicas\x18\x05 \x03(\r\x12\x16\n\x0e\x63ontainer_name\x18\x06 \x01(\t\x12\x34\n\x0c\x64\x65pendencies\x18\x07 \x03(\x0b\x32\x1e.gpufleet.common.v1.Dependency\x12\x33\n\x0bpull_policy\x18\x08 \x01(\x0e\x32\x1e.gpufleet.common.v1.PullPolicy\x12\x10\n\x08platform\x18\t \x01(\t\x12\x10\n\x08machines\x18\n \x03(\t\x12\x16\n\x0erelative_binds\x18\x0b \x03(\t\x12(\n\x05\x62uild\x18\x0c \x01(\x0b\x32\x19.gpufleet.common.v1.Build\x12\x32\n\x0blocal_binds\x18\r \x03(\x0b\x32\x1d.gpufleet.common.v1.LocalBind\x12\x34\n\x0cinline_files\x18\x0e \x03(\x0b\x32\x1e.gpufleet.common.v1.InlineFile\x12\x12\n\nwatch_only\x18\x0f \x01(\x08\x12\x16\n\x0e\x66orce_recreate\x18\x10 \x01(\x08\"U\n\tLocalBind\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12*\n\x06upload\x18\x03 \x01(\x0b\x32\x1a.gpufleet.common.v1.Upload\"U\n\nInlineFile\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\x0c\x12\x0b\n\x03uid\x18\x03 \x01(\r\x12\x0b\n\x03gid\x18\x04 \x01(\r\x12\x0c\n\x04mode\x18\x05 \x01(\r\"\xbd\x01\n\x08GpuClaim\x12/\n\x07request\x18\x01 \x01(\x0b\x32\x1e.gpufleet.common.v1.GpuRequest\x12\x14\n\x0c\x63\x61pabilities\x18\x02 \x03(\t\x12:\n\x07options\x18\x03 \x03(\x0b\x32).gpufleet.common.v1.GpuClaim.OptionsEntry\x1a.\n\x0cOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"r\n\nDependency\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x30\n\tcondition\x18\x02 \x01(\x0e\x32\x1d.gpufleet.common.v1.Condition\x12\x10\n\x08optional\x18\x03 \x01(\x08\x12\x0f\n\x07restart\x18\x04 \x01(\x08\"`\n\x0e\x45ngineResource\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x65xternal\x18\x02 \x01(\x08\x12.\n\rengine_config\x18\x03 \x01(\x0b\x32\x17.google.protobuf.Struct\"b\n\x12RegistryCredential\x12\x10\n\x08registry\x18\x01 \x01(\t\x12\x10\n\x08username\x18\x02 \x01(\t\x12\x10\n\x08password\x18\x03 \x01(\t\x12\x16\n\x0eidentity_token\x18\x04 \x01(\t\"t\n\x04Step\x12*\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32\x1a.gpufleet.common.v1.Action\x12\x30\n\tcontainer\x18\x02 \x01(\x0b\x32\x1d.gpufleet.common.v1.Container\x12\x0e\n\x06reason\x18\x03 \x01(\t\"\xac\x02\n\x08Progress\x12(\n\x04step\x18\x01 \x01(\x0b\x32\x18.gpufleet.common.v1.StepH\x00\x12(\n\x04pull\x18\x02 \x01(\x0b\x32\x18.gpufleet.common.v1.PullH\x00\x12+\n\x03log\x18\x03 \x01(\x0b\x32\x1c.gpufleet.common.v1.LogChunkH\x00\x12\x13\n\texit_code\x18\x04 \x01(\x05H\x00\x12\x0e\n\x04note\x18\x05 \x01(\tH\x00\x12\x39\n\rwanted_upload\x18\x06 \x01(\x0b\x32 .gpufleet.common.v1.WantedUploadH\x00\x12\x37\n\x0c\x62uild_output\x18\x07 \x01(\x0b\x32\x1f.gpufleet.common.v1.BuildOutputH\x00\x42\x06\n\x04news\"L\n\x0cWantedUpload\x12*\n\x06upload\x18\x01 \x01(\x0b\x32\x1a.gpufleet.common.v1.Upload\x12\x10\n\x08instance\x18\x02 \x01(\t\",\n\x0b\x42uildOutput\x12\x0f\n\x07service\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"^\n\x04Pull\x12\r\n\x05image\x18\x01 \x01(\t\x12\x10\n\x08instance\x18\x02 \x01(\t\x12\x12\n\ndone_bytes\x18\x03 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x04 \x01(\x04\x12\x0c\n\x04\x64one\x18\x05 \x01(\x08*m\n\tCondition\x12\x19\n\x15\x43ONDITION_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43ONDITION_STARTED\x10\x01\x12\x15\n\x11\x43ONDITION_HEALTHY\x10\x02\x12\x17\n\x13\x43ONDITION_COMPLETED\x10\x03*\x88\x01\n\nPullPolicy\x12\x1b\n\x17PULL_POLICY_UNSPECIFIED\x10\x00\x12\x17\n\x13PULL_POLICY_MISSING\x10\x01\x12\x16\n\x12PULL_POLICY_ALWAYS\x10\x02\x12\x15\n\x11PULL_POLICY_NEVER\x10\x03\x12\x15\n\x11PULL_POLICY_BUILD\x10\x04*\xb6\x01\n\x06\x41\x63tion\x12\x16\n\x12\x41\x43TION_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x41\x43TION_KEEP\x10\x01\x12\x11\n\rACTION_CREATE\x10\x02\x12\x13\n\x0f\x41\x43TION_RECREATE\x10\x03\x12\x11\n\rACTION_UPDATE\x10\x04\x12\x10\n\x0c\x41\x43TION_START\x10\x05\x12\x11\n\rACTION_REMOVE\x10\x06\x12\x0f\n\x0b\x41\x43TION_STOP\x10\x07\x12\x12\n\x0e\x41\x43TION_RESTART\x10\x08\x42\x41\n\x12gpufleet.common.v1B\x0cProjectProtoP\x01Z\x1bgpufleet/common/v1;commonv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,30 +39,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._serialized_options = b'\n\022gpufleet.common.v1B\014ProjectProtoP\001Z\033gpufleet/common/v1;commonv1'
   _globals['_GPUCLAIM_OPTIONSENTRY']._loaded_options = None
   _globals['_GPUCLAIM_OPTIONSENTRY']._serialized_options = b'8\001'
-  _globals['_CONDITION']._serialized_start=1676
-  _globals['_CONDITION']._serialized_end=1785
-  _globals['_PULLPOLICY']._serialized_start=1787
-  _globals['_PULLPOLICY']._serialized_end=1900
-  _globals['_ACTION']._serialized_start=1903
-  _globals['_ACTION']._serialized_end=2048
-  _globals['_PROJECT']._serialized_start=160
-  _globals['_PROJECT']._serialized_end=425
-  _globals['_SERVICE']._serialized_start=428
-  _globals['_SERVICE']._serialized_end=767
-  _globals['_GPUCLAIM']._serialized_start=770
-  _globals['_GPUCLAIM']._serialized_end=959
-  _globals['_GPUCLAIM_OPTIONSENTRY']._serialized_start=913
-  _globals['_GPUCLAIM_OPTIONSENTRY']._serialized_end=959
-  _globals['_DEPENDENCY']._serialized_start=961
-  _globals['_DEPENDENCY']._serialized_end=1075
-  _globals['_ENGINERESOURCE']._serialized_start=1077
-  _globals['_ENGINERESOURCE']._serialized_end=1173
-  _globals['_REGISTRYCREDENTIAL']._serialized_start=1175
-  _globals['_REGISTRYCREDENTIAL']._serialized_end=1273
-  _globals['_STEP']._serialized_start=1275
-  _globals['_STEP']._serialized_end=1391
-  _globals['_PROGRESS']._serialized_start=1394
-  _globals['_PROGRESS']._serialized_end=1578
-  _globals['_PULL']._serialized_start=1580
-  _globals['_PULL']._serialized_end=1674
+  _globals['_CONDITION']._serialized_start=2347
+  _globals['_CONDITION']._serialized_end=2456
+  _globals['_PULLPOLICY']._serialized_start=2459
+  _globals['_PULLPOLICY']._serialized_end=2595
+  _globals['_ACTION']._serialized_start=2598
+  _globals['_ACTION']._serialized_end=2780
+  _globals['_PROJECT']._serialized_start=225
+  _globals['_PROJECT']._serialized_end=490
+  _globals['_SERVICE']._serialized_start=493
+  _globals['_SERVICE']._serialized_end=1024
+  _globals['_LOCALBIND']._serialized_start=1026
+  _globals['_LOCALBIND']._serialized_end=1111
+  _globals['_INLINEFILE']._serialized_start=1113
+  _globals['_INLINEFILE']._serialized_end=1198
+  _globals['_GPUCLAIM']._serialized_start=1201
+  _globals['_GPUCLAIM']._serialized_end=1390
+  _globals['_GPUCLAIM_OPTIONSENTRY']._serialized_start=1344
+  _globals['_GPUCLAIM_OPTIONSENTRY']._serialized_end=1390
+  _globals['_DEPENDENCY']._serialized_start=1392
+  _globals['_DEPENDENCY']._serialized_end=1506
+  _globals['_ENGINERESOURCE']._serialized_start=1508
+  _globals['_ENGINERESOURCE']._serialized_end=1604
+  _globals['_REGISTRYCREDENTIAL']._serialized_start=1606
+  _globals['_REGISTRYCREDENTIAL']._serialized_end=1704
+  _globals['_STEP']._serialized_start=1706
+  _globals['_STEP']._serialized_end=1822
+  _globals['_PROGRESS']._serialized_start=1825
+  _globals['_PROGRESS']._serialized_end=2125
+  _globals['_WANTEDUPLOAD']._serialized_start=2127
+  _globals['_WANTEDUPLOAD']._serialized_end=2203
+  _globals['_BUILDOUTPUT']._serialized_start=2205
+  _globals['_BUILDOUTPUT']._serialized_end=2249
+  _globals['_PULL']._serialized_start=2251
+  _globals['_PULL']._serialized_end=2345
 # @@protoc_insertion_point(module_scope)

@@ -10,7 +10,9 @@ from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from gpufleet.common.v1 import allocation_pb2 as _allocation_pb2
+from gpufleet.common.v1 import build_pb2 as _build_pb2
 from gpufleet.common.v1 import container_pb2 as _container_pb2
+from gpufleet.common.v1 import upload_pb2 as _upload_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -59,11 +61,13 @@ class _PullPolicyEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PullPolicy
     PULL_POLICY_UNSPECIFIED: _PullPolicy.ValueType  # 0
     """As PULL_POLICY_MISSING."""
     PULL_POLICY_MISSING: _PullPolicy.ValueType  # 1
-    """If the host lacks it."""
+    """If the host lacks it. With a `build`, it is built if that pull fails."""
     PULL_POLICY_ALWAYS: _PullPolicy.ValueType  # 2
     """At every deploy."""
     PULL_POLICY_NEVER: _PullPolicy.ValueType  # 3
-    """Never."""
+    """Never. With a `build`, it is built if the host lacks it."""
+    PULL_POLICY_BUILD: _PullPolicy.ValueType  # 4
+    """It is built at every deploy."""
 
 class PullPolicy(_PullPolicy, metaclass=_PullPolicyEnumTypeWrapper):
     """When an image is pulled."""
@@ -71,11 +75,13 @@ class PullPolicy(_PullPolicy, metaclass=_PullPolicyEnumTypeWrapper):
 PULL_POLICY_UNSPECIFIED: PullPolicy.ValueType  # 0
 """As PULL_POLICY_MISSING."""
 PULL_POLICY_MISSING: PullPolicy.ValueType  # 1
-"""If the host lacks it."""
+"""If the host lacks it. With a `build`, it is built if that pull fails."""
 PULL_POLICY_ALWAYS: PullPolicy.ValueType  # 2
 """At every deploy."""
 PULL_POLICY_NEVER: PullPolicy.ValueType  # 3
-"""Never."""
+"""Never. With a `build`, it is built if the host lacks it."""
+PULL_POLICY_BUILD: PullPolicy.ValueType  # 4
+"""It is built at every deploy."""
 Global___PullPolicy: _TypeAlias = PullPolicy  # noqa: Y015
 
 class _Action:
@@ -98,6 +104,10 @@ class _ActionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Action.ValueTy
     """It had stopped, and is started again."""
     ACTION_REMOVE: _Action.ValueType  # 6
     """It is stopped and removed."""
+    ACTION_STOP: _Action.ValueType  # 7
+    """It is stopped, and stays."""
+    ACTION_RESTART: _Action.ValueType  # 8
+    """It is stopped and started again."""
 
 class Action(_Action, metaclass=_ActionEnumTypeWrapper):
     """What is done to a container."""
@@ -116,6 +126,10 @@ ACTION_START: Action.ValueType  # 5
 """It had stopped, and is started again."""
 ACTION_REMOVE: Action.ValueType  # 6
 """It is stopped and removed."""
+ACTION_STOP: Action.ValueType  # 7
+"""It is stopped, and stays."""
+ACTION_RESTART: Action.ValueType  # 8
+"""It is stopped and started again."""
 Global___Action: _TypeAlias = Action  # noqa: Y015
 
 @_typing.final
@@ -189,6 +203,11 @@ class Service(_message.Message):
     PLATFORM_FIELD_NUMBER: _builtins.int
     MACHINES_FIELD_NUMBER: _builtins.int
     RELATIVE_BINDS_FIELD_NUMBER: _builtins.int
+    BUILD_FIELD_NUMBER: _builtins.int
+    LOCAL_BINDS_FIELD_NUMBER: _builtins.int
+    INLINE_FILES_FIELD_NUMBER: _builtins.int
+    WATCH_ONLY_FIELD_NUMBER: _builtins.int
+    FORCE_RECREATE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in its project."""
     image: _builtins.str
@@ -199,10 +218,17 @@ class Service(_message.Message):
     """When the image is pulled."""
     platform: _builtins.str
     """The image's platform, such as `linux/arm64`. If empty, the host's."""
+    watch_only: _builtins.bool
+    """It only watches the accelerators of `gpus`, as an exporter of metrics does, and holds none.
+    Capability: `watch_only`.
+    """
+    force_recreate: _builtins.bool
+    """Its containers are replaced even if nothing has changed. Capability: `deploy_options`."""
     @_builtins.property
     def engine_config(self) -> _struct_pb2.Struct:
         """The body of the Docker Engine's container-create call, less the image, the accelerators and
-        gpufleet's own labels. `service:NAME` in a network, IPC or PID mode is that service's container.
+        gpufleet's own labels. `service:NAME` in a network, IPC or PID mode is that service's container, as it
+        is in `VolumesFrom`, where `:ro` or `:rw` may follow.
         """
 
     @_builtins.property
@@ -227,6 +253,20 @@ class Service(_message.Message):
         that machine.
         """
 
+    @_builtins.property
+    def build(self) -> _build_pb2.Build:
+        """How its image is built. Capability: `build`."""
+
+    @_builtins.property
+    def local_binds(self) -> _containers.RepeatedCompositeFieldContainer[Global___LocalBind]:
+        """Paths that it binds from the machine that read the Compose file, and that any other host is sent.
+        Capability: `local_binds`.
+        """
+
+    @_builtins.property
+    def inline_files(self) -> _containers.RepeatedCompositeFieldContainer[Global___InlineFile]:
+        """Files that are written into each container before it starts. Capability: `inline_files`."""
+
     def __init__(
         self,
         *,
@@ -241,14 +281,89 @@ class Service(_message.Message):
         platform: _builtins.str = ...,
         machines: _abc.Iterable[_builtins.str] | None = ...,
         relative_binds: _abc.Iterable[_builtins.str] | None = ...,
+        build: _build_pb2.Build | None = ...,
+        local_binds: _abc.Iterable[Global___LocalBind] | None = ...,
+        inline_files: _abc.Iterable[Global___InlineFile] | None = ...,
+        watch_only: _builtins.bool = ...,
+        force_recreate: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["engine_config", b"engine_config"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "engine_config", b"engine_config"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["container_name", b"container_name", "dependencies", b"dependencies", "engine_config", b"engine_config", "gpus", b"gpus", "image", b"image", "machines", b"machines", "name", b"name", "platform", b"platform", "pull_policy", b"pull_policy", "relative_binds", b"relative_binds", "replicas", b"replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "container_name", b"container_name", "dependencies", b"dependencies", "engine_config", b"engine_config", "force_recreate", b"force_recreate", "gpus", b"gpus", "image", b"image", "inline_files", b"inline_files", "local_binds", b"local_binds", "machines", b"machines", "name", b"name", "platform", b"platform", "pull_policy", b"pull_policy", "relative_binds", b"relative_binds", "replicas", b"replicas", "watch_only", b"watch_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Service: _TypeAlias = Service  # noqa: Y015
+
+@_typing.final
+class LocalBind(_message.Message):
+    """A path of the machine that read the Compose file. There it is bound in place. Another host keeps a copy."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    UPLOAD_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    """The absolute path on that machine, exactly as a mount in `engine_config` has it."""
+    name: _builtins.str
+    """What it is called wherever the project's folder is: `.`, `./cache`, `../data` or `~/weights`."""
+    @_builtins.property
+    def upload(self) -> _upload_pb2.Upload:
+        """What is there. A client fills this in, and leaves it unset if nothing is."""
+
+    def __init__(
+        self,
+        *,
+        source: _builtins.str = ...,
+        name: _builtins.str = ...,
+        upload: _upload_pb2.Upload | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["upload", b"upload"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "source", b"source", "upload", b"upload"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LocalBind: _TypeAlias = LocalBind  # noqa: Y015
+
+@_typing.final
+class InlineFile(_message.Message):
+    """A config or a secret whose content is in the request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TARGET_FIELD_NUMBER: _builtins.int
+    CONTENT_FIELD_NUMBER: _builtins.int
+    UID_FIELD_NUMBER: _builtins.int
+    GID_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
+    target: _builtins.str
+    """Its absolute path in the container."""
+    content: _builtins.bytes
+    """Its content."""
+    uid: _builtins.int
+    """Its owner."""
+    gid: _builtins.int
+    """Its group."""
+    mode: _builtins.int
+    """Its permission bits."""
+    def __init__(
+        self,
+        *,
+        target: _builtins.str = ...,
+        content: _builtins.bytes = ...,
+        uid: _builtins.int = ...,
+        gid: _builtins.int = ...,
+        mode: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "gid", b"gid", "mode", b"mode", "target", b"target", "uid", b"uid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InlineFile: _TypeAlias = InlineFile  # noqa: Y015
 
 @_typing.final
 class GpuClaim(_message.Message):
@@ -449,6 +564,8 @@ class Progress(_message.Message):
     LOG_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
+    WANTED_UPLOAD_FIELD_NUMBER: _builtins.int
+    BUILD_OUTPUT_FIELD_NUMBER: _builtins.int
     exit_code: _builtins.int
     """An attached container has exited with this status."""
     note: _builtins.str
@@ -465,6 +582,14 @@ class Progress(_message.Message):
     def log(self) -> _container_pb2.LogChunk:
         """An attached container printed something."""
 
+    @_builtins.property
+    def wanted_upload(self) -> Global___WantedUpload:
+        """The host lacks these files. In a plan it only tells. Otherwise it waits for the caller to send them."""
+
+    @_builtins.property
+    def build_output(self) -> Global___BuildOutput:
+        """A build printed something."""
+
     def __init__(
         self,
         *,
@@ -473,16 +598,72 @@ class Progress(_message.Message):
         log: _container_pb2.LogChunk | None = ...,
         exit_code: _builtins.int = ...,
         note: _builtins.str = ...,
+        wanted_upload: Global___WantedUpload | None = ...,
+        build_output: Global___BuildOutput | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["exit_code", b"exit_code", "log", b"log", "news", b"news", "note", b"note", "pull", b"pull", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["build_output", b"build_output", "exit_code", b"exit_code", "log", b"log", "news", b"news", "note", b"note", "pull", b"pull", "step", b"step", "wanted_upload", b"wanted_upload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exit_code", b"exit_code", "log", b"log", "news", b"news", "note", b"note", "pull", b"pull", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_output", b"build_output", "exit_code", b"exit_code", "log", b"log", "news", b"news", "note", b"note", "pull", b"pull", "step", b"step", "wanted_upload", b"wanted_upload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["step", "pull", "log", "exit_code", "note"]  # noqa: Y015
+    _WhichOneofReturnType_news: _TypeAlias = _typing.Literal["step", "pull", "log", "exit_code", "note", "wanted_upload", "build_output"]  # noqa: Y015
     _WhichOneofArgType_news: _TypeAlias = _typing.Literal["news", b"news"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_news) -> _WhichOneofReturnType_news | None: ...
 
 Global___Progress: _TypeAlias = Progress  # noqa: Y015
+
+@_typing.final
+class WantedUpload(_message.Message):
+    """Files that a host lacks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UPLOAD_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
+    instance: _builtins.str
+    """The instance's name. Empty in what a shim reports."""
+    @_builtins.property
+    def upload(self) -> _upload_pb2.Upload:
+        """Which."""
+
+    def __init__(
+        self,
+        *,
+        upload: _upload_pb2.Upload | None = ...,
+        instance: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["upload", b"upload"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance", b"instance", "upload", b"upload"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WantedUpload: _TypeAlias = WantedUpload  # noqa: Y015
+
+@_typing.final
+class BuildOutput(_message.Message):
+    """A piece of what a build printed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SERVICE_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    service: _builtins.str
+    """The service whose image is built."""
+    text: _builtins.str
+    """One or more whole lines."""
+    def __init__(
+        self,
+        *,
+        service: _builtins.str = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["service", b"service", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BuildOutput: _TypeAlias = BuildOutput  # noqa: Y015
 
 @_typing.final
 class Pull(_message.Message):

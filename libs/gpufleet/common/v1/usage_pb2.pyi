@@ -113,6 +113,7 @@ class Usage(_message.Message):
     UNADOPTED_PROJECTS_FIELD_NUMBER: _builtins.int
     VOLUMES_EXPECTED_FIELD_NUMBER: _builtins.int
     EXECUTIONS_FIELD_NUMBER: _builtins.int
+    COMPOSE_PROJECTS_FIELD_NUMBER: _builtins.int
     cordon_reason: _builtins.str
     """Set if the whole host is out of use: why."""
     containers_unknown: _builtins.bool
@@ -147,6 +148,10 @@ class Usage(_message.Message):
         Capability: `jobs`.
         """
 
+    @_builtins.property
+    def compose_projects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The projects that Docker Compose has containers of here, which an admin may take over."""
+
     def __init__(
         self,
         *,
@@ -159,10 +164,11 @@ class Usage(_message.Message):
         unadopted_projects: _abc.Iterable[Global___UnadoptedProject] | None = ...,
         volumes_expected: _builtins.bool = ...,
         executions: _abc.Iterable[_execution_pb2.Execution] | None = ...,
+        compose_projects: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "cordon_reason", b"cordon_reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "accelerators", b"accelerators", "allocations", b"allocations", "containers", b"containers", "containers_unknown", b"containers_unknown", "cordon_reason", b"cordon_reason", "executions", b"executions", "unadopted_projects", b"unadopted_projects", "volumes", b"volumes", "volumes_expected", b"volumes_expected"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason", "accelerators", b"accelerators", "allocations", b"allocations", "compose_projects", b"compose_projects", "containers", b"containers", "containers_unknown", b"containers_unknown", "cordon_reason", b"cordon_reason", "executions", b"executions", "unadopted_projects", b"unadopted_projects", "volumes", b"volumes", "volumes_expected", b"volumes_expected"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cordon_reason: _TypeAlias = _typing.Literal["cordon_reason"]  # noqa: Y015
     _WhichOneofArgType__cordon_reason: _TypeAlias = _typing.Literal["_cordon_reason", b"_cordon_reason"]  # noqa: Y015

@@ -28,7 +28,7 @@ from gpufleet.common.v1 import permission_pb2 as gpufleet_dot_common_dot_v1_dot_
 from gpufleet.common.v1 import project_pb2 as gpufleet_dot_common_dot_v1_dot_project__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+gpufleet/inventory/v1/project_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a\"gpufleet/common/v1/container.proto\x1a#gpufleet/common/v1/permission.proto\x1a gpufleet/common/v1/project.proto\"O\n\x15ListContainersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07project\x18\x03 \x01(\t\"d\n\x16ListContainersResponse\x12\x31\n\ncontainers\x18\x01 \x03(\x0b\x32\x1d.gpufleet.common.v1.Container\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xaa\x01\n\x14\x44\x65ployProjectRequest\x12,\n\x07project\x18\x01 \x01(\x0b\x32\x1b.gpufleet.common.v1.Project\x12\r\n\x05owner\x18\x02 \x01(\t\x12-\n\x06origin\x18\x03 \x01(\x0b\x32\x1d.gpufleet.inventory.v1.Origin\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\x12\x0f\n\x07plan_id\x18\x05 \x01(\t\"~\n\x15\x44\x65ployProjectResponse\x12+\n\x04plan\x18\x01 \x01(\x0b\x32\x1b.gpufleet.inventory.v1.PlanH\x00\x12\x30\n\x08progress\x18\x02 \x01(\x0b\x32\x1c.gpufleet.common.v1.ProgressH\x00\x42\x06\n\x04news\"\x91\x01\n\x13RunContainerRequest\x12,\n\x07project\x18\x01 \x01(\x0b\x32\x1b.gpufleet.common.v1.Project\x12\r\n\x05owner\x18\x02 \x01(\t\x12-\n\x06origin\x18\x03 \x01(\x0b\x32\x1d.gpufleet.inventory.v1.Origin\x12\x0e\n\x06\x64\x65tach\x18\x04 \x01(\x08\"F\n\x14RunContainerResponse\x12.\n\x08progress\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.Progress\"r\n\x14RemoveProjectRequest\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x0f\n\x07volumes\x18\x02 \x01(\x08\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\x12\x0f\n\x07plan_id\x18\x04 \x01(\t\x12\x10\n\x08instance\x18\x05 \x01(\t\"~\n\x15RemoveProjectResponse\x12+\n\x04plan\x18\x01 \x01(\x0b\x32\x1b.gpufleet.inventory.v1.PlanH\x00\x12\x30\n\x08progress\x18\x02 \x01(\x0b\x32\x1c.gpufleet.common.v1.ProgressH\x00\x42\x06\n\x04news\"b\n\x11StreamLogsRequest\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x10\n\x08services\x18\x02 \x03(\t\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x11\n\x04tail\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_tail\"Y\n\x12StreamLogsResponse\x12+\n\x03log\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.LogChunkH\x00\x12\x0e\n\x04note\x18\x02 \x01(\tH\x00\x42\x06\n\x04news\"+\n\x06Origin\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12\x10\n\x08hostname\x18\x02 \x01(\t\"]\n\x04Plan\x12\n\n\x02id\x18\x01 \x01(\t\x12\'\n\x05steps\x18\x02 \x03(\x0b\x32\x18.gpufleet.common.v1.Step\x12\r\n\x05notes\x18\x03 \x03(\t\x12\x11\n\tinstances\x18\x04 \x03(\t\"U\n\x10ProjectPlacement\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x33\n\x05hosts\x18\x02 \x03(\x0b\x32$.gpufleet.inventory.v1.HostPlacement\"r\n\rHostPlacement\x12\x0f\n\x07shim_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61sked_replicas\x18\x02 \x03(\t\x12\x19\n\x11\x61nchored_replicas\x18\x03 \x03(\t\x12\x0f\n\x07volumes\x18\x04 \x03(\t\x12\x0c\n\x04user\x18\x05 \x01(\t2\xec\x05\n\x0eProjectService\x12\x8c\x01\n\x0eListContainers\x12,.gpufleet.inventory.v1.ListContainersRequest\x1a-.gpufleet.inventory.v1.ListContainersResponse\"\x1d\x90\x02\x01\x98\x84\x1c\x01\x82\xd3\xe4\x93\x02\x10\x12\x0e/v1/containers\x12\x93\x01\n\rDeployProject\x12+.gpufleet.inventory.v1.DeployProjectRequest\x1a,.gpufleet.inventory.v1.DeployProjectResponse\"%\x90\x02\x02\x98\x84\x1c\x02\x82\xd3\xe4\x93\x02\x18\"\x13/v1/projects:deploy:\x01*0\x01\x12\x8c\x01\n\x0cRunContainer\x12*.gpufleet.inventory.v1.RunContainerRequest\x1a+.gpufleet.inventory.v1.RunContainerResponse\"!\x98\x84\x1c\x02\x82\xd3\xe4\x93\x02\x17\"\x12/v1/containers:run:\x01*0\x01\x12\x93\x01\n\rRemoveProject\x12+.gpufleet.inventory.v1.RemoveProjectRequest\x1a,.gpufleet.inventory.v1.RemoveProjectResponse\"%\x90\x02\x02\x98\x84\x1c\x02\x82\xd3\xe4\x93\x02\x18*\x16/v1/projects/{project}0\x01\x12\x8f\x01\n\nStreamLogs\x12(.gpufleet.inventory.v1.StreamLogsRequest\x1a).gpufleet.inventory.v1.StreamLogsResponse\"*\x90\x02\x02\x98\x84\x1c\x02\x82\xd3\xe4\x93\x02\x1d\x12\x1b/v1/projects/{project}/logs0\x01\x42Q\n\x15gpufleet.inventory.v1B\x13ProjectServiceProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n+gpufleet/inventory/v1/project_service.proto\x12\x15gpufleet.inventory.v1\x1a\x1cgoogle/api/annotations.proto\x1a\"gpufleet/common/v1/container.proto\x1a#gpufleet/common/v1/permission.proto\x1a gpufleet/common/v1/project.proto\"O\n\x15ListContainersRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x0f\n\x07project\x18\x03 \x01(\t\"d\n\x16ListContainersResponse\x12\x31\n\ncontainers\x18\x01 \x03(\x0b\x32\x1d.gpufleet.common.v1.Container\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\xcb\x01\n\x14\x44\x65ployProjectRequest\x12,\n\x07project\x18\x01 \x01(\x0b\x32\x1b.gpufleet.common.v1.Project\x12\r\n\x05owner\x18\x02 \x01(\t\x12-\n\x06origin\x18\x03 \x01(\x0b\x32\x1d.gpufleet.inventory.v1.Origin\x12\x15\n\rvalidate_only\x18\x04 \x01(\x08\x12\x0f\n\x07plan_id\x18\x05 \x01(\t\x12\x0c\n\x04wait\x18\x06 \x01(\x08\x12\x11\n\ttake_over\x18\x07 \x01(\x08\"~\n\x15\x44\x65ployProjectResponse\x12+\n\x04plan\x18\x01 \x01(\x0b\x32\x1b.gpufleet.inventory.v1.PlanH\x00\x12\x30\n\x08progress\x18\x02 \x01(\x0b\x32\x1c.gpufleet.common.v1.ProgressH\x00\x42\x06\n\x04news\"\x91\x01\n\x13RunContainerRequest\x12,\n\x07project\x18\x01 \x01(\x0b\x32\x1b.gpufleet.common.v1.Project\x12\r\n\x05owner\x18\x02 \x01(\t\x12-\n\x06origin\x18\x03 \x01(\x0b\x32\x1d.gpufleet.inventory.v1.Origin\x12\x0e\n\x06\x64\x65tach\x18\x04 \x01(\x08\"F\n\x14RunContainerResponse\x12.\n\x08progress\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.Progress\"r\n\x14RemoveProjectRequest\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x0f\n\x07volumes\x18\x02 \x01(\x08\x12\x15\n\rvalidate_only\x18\x03 \x01(\x08\x12\x0f\n\x07plan_id\x18\x04 \x01(\t\x12\x10\n\x08instance\x18\x05 \x01(\t\"~\n\x15RemoveProjectResponse\x12+\n\x04plan\x18\x01 \x01(\x0b\x32\x1b.gpufleet.inventory.v1.PlanH\x00\x12\x30\n\x08progress\x18\x02 \x01(\x0b\x32\x1c.gpufleet.common.v1.ProgressH\x00\x42\x06\n\x04news\"b\n\x11StreamLogsRequest\x12\x0f\n\x07project\x18\x01 \x01(\t\x12\x10\n\x08services\x18\x02 \x03(\t\x12\x0e\n\x06\x66ollow\x18\x03 \x01(\x08\x12\x11\n\x04tail\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\x07\n\x05_tail\"Y\n\x12StreamLogsResponse\x12+\n\x03log\x18\x01 \x01(\x0b\x32\x1c.gpufleet.common.v1.LogChunkH\x00\x12\x0e\n\x04note\x18\x02 \x01(\tH\x00\x42\x06\n\x04news\"+\n\x06Origin\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12\x10\n\x08hostname\x18\x02 \x01(\t\"]\n\x04Plan\x12\n\n\x02id\x18\x01 \x01(\t\x12\'\n\x05steps\x18\x02 \x03(\x0b\x32\x18.gpufleet.common.v1.Step\x12\r\n\x05notes\x18\x03 \x03(\t\x12\x11\n\tinstances\x18\x04 \x03(\t\"U\n\x10ProjectPlacement\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x33\n\x05hosts\x18\x02 \x03(\x0b\x32$.gpufleet.inventory.v1.HostPlacement\"r\n\rHostPlacement\x12\x0f\n\x07shim_id\x18\x01 \x01(\t\x12\x16\n\x0e\x61sked_replicas\x18\x02 \x03(\t\x12\x19\n\x11\x61nchored_replicas\x18\x03 \x03(\t\x12\x0f\n\x07volumes\x18\x04 \x03(\t\x12\x0c\n\x04user\x18\x05 \x01(\t2\xec\x05\n\x0eProjectService\x12\x8c\x01\n\x0eListContainers\x12,.gpufleet.inventory.v1.ListContainersRequest\x1a-.gpufleet.inventory.v1.ListContainersResponse\"\x1d\x90\x02\x01\x98\x84\x1c\x01\x82\xd3\xe4\x93\x02\x10\x12\x0e/v1/containers\x12\x93\x01\n\rDeployProject\x12+.gpufleet.inventory.v1.DeployProjectRequest\x1a,.gpufleet.inventory.v1.DeployProjectResponse\"%\x90\x02\x02\x98\x84\x1c\x02\x82\xd3\xe4\x93\x02\x18\"\x13/v1/projects:deploy:\x01*0\x01\x12\x8c\x01\n\x0cRunContainer\x12*.gpufleet.inventory.v1.RunContainerRequest\x1a+.gpufleet.inventory.v1.RunContainerResponse\"!\x98\x84\x1c\x02\x82\xd3\xe4\x93\x02\x17\"\x12/v1/containers:run:\x01*0\x01\x12\x93\x01\n\rRemoveProject\x12+.gpufleet.inventory.v1.RemoveProjectRequest\x1a,.gpufleet.inventory.v1.RemoveProjectResponse\"%\x90\x02\x02\x98\x84\x1c\x02\x82\xd3\xe4\x93\x02\x18*\x16/v1/projects/{project}0\x01\x12\x8f\x01\n\nStreamLogs\x12(.gpufleet.inventory.v1.StreamLogsRequest\x1a).gpufleet.inventory.v1.StreamLogsResponse\"*\x90\x02\x02\x98\x84\x1c\x02\x82\xd3\xe4\x93\x02\x1d\x12\x1b/v1/projects/{project}/logs0\x01\x42Q\n\x15gpufleet.inventory.v1B\x13ProjectServiceProtoP\x01Z!gpufleet/inventory/v1;inventoryv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -51,29 +51,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTCONTAINERSRESPONSE']._serialized_start=288
   _globals['_LISTCONTAINERSRESPONSE']._serialized_end=388
   _globals['_DEPLOYPROJECTREQUEST']._serialized_start=391
-  _globals['_DEPLOYPROJECTREQUEST']._serialized_end=561
-  _globals['_DEPLOYPROJECTRESPONSE']._serialized_start=563
-  _globals['_DEPLOYPROJECTRESPONSE']._serialized_end=689
-  _globals['_RUNCONTAINERREQUEST']._serialized_start=692
-  _globals['_RUNCONTAINERREQUEST']._serialized_end=837
-  _globals['_RUNCONTAINERRESPONSE']._serialized_start=839
-  _globals['_RUNCONTAINERRESPONSE']._serialized_end=909
-  _globals['_REMOVEPROJECTREQUEST']._serialized_start=911
-  _globals['_REMOVEPROJECTREQUEST']._serialized_end=1025
-  _globals['_REMOVEPROJECTRESPONSE']._serialized_start=1027
-  _globals['_REMOVEPROJECTRESPONSE']._serialized_end=1153
-  _globals['_STREAMLOGSREQUEST']._serialized_start=1155
-  _globals['_STREAMLOGSREQUEST']._serialized_end=1253
-  _globals['_STREAMLOGSRESPONSE']._serialized_start=1255
-  _globals['_STREAMLOGSRESPONSE']._serialized_end=1344
-  _globals['_ORIGIN']._serialized_start=1346
-  _globals['_ORIGIN']._serialized_end=1389
-  _globals['_PLAN']._serialized_start=1391
-  _globals['_PLAN']._serialized_end=1484
-  _globals['_PROJECTPLACEMENT']._serialized_start=1486
-  _globals['_PROJECTPLACEMENT']._serialized_end=1571
-  _globals['_HOSTPLACEMENT']._serialized_start=1573
-  _globals['_HOSTPLACEMENT']._serialized_end=1687
-  _globals['_PROJECTSERVICE']._serialized_start=1690
-  _globals['_PROJECTSERVICE']._serialized_end=2438
+  _globals['_DEPLOYPROJECTREQUEST']._serialized_end=594
+  _globals['_DEPLOYPROJECTRESPONSE']._serialized_start=596
+  _globals['_DEPLOYPROJECTRESPONSE']._serialized_end=722
+  _globals['_RUNCONTAINERREQUEST']._serialized_start=725
+  _globals['_RUNCONTAINERREQUEST']._serialized_end=870
+  _globals['_RUNCONTAINERRESPONSE']._serialized_start=872
+  _globals['_RUNCONTAINERRESPONSE']._serialized_end=942
+  _globals['_REMOVEPROJECTREQUEST']._serialized_start=944
+  _globals['_REMOVEPROJECTREQUEST']._serialized_end=1058
+  _globals['_REMOVEPROJECTRESPONSE']._serialized_start=1060
+  _globals['_REMOVEPROJECTRESPONSE']._serialized_end=1186
+  _globals['_STREAMLOGSREQUEST']._serialized_start=1188
+  _globals['_STREAMLOGSREQUEST']._serialized_end=1286
+  _globals['_STREAMLOGSRESPONSE']._serialized_start=1288
+  _globals['_STREAMLOGSRESPONSE']._serialized_end=1377
+  _globals['_ORIGIN']._serialized_start=1379
+  _globals['_ORIGIN']._serialized_end=1422
+  _globals['_PLAN']._serialized_start=1424
+  _globals['_PLAN']._serialized_end=1517
+  _globals['_PROJECTPLACEMENT']._serialized_start=1519
+  _globals['_PROJECTPLACEMENT']._serialized_end=1604
+  _globals['_HOSTPLACEMENT']._serialized_start=1606
+  _globals['_HOSTPLACEMENT']._serialized_end=1720
+  _globals['_PROJECTSERVICE']._serialized_start=1723
+  _globals['_PROJECTSERVICE']._serialized_end=2471
 # @@protoc_insertion_point(module_scope)

@@ -89,12 +89,20 @@ class DeployProjectRequest(_message.Message):
     ORIGIN_FIELD_NUMBER: _builtins.int
     VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
     PLAN_ID_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
+    TAKE_OVER_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
     """Who it is for, in up to 128 characters. A user's work is always theirs, whatever this says."""
     validate_only: _builtins.bool
     """Only sends the plan."""
     plan_id: _builtins.str
     """If set, the call is refused unless its plan has this id."""
+    wait: _builtins.bool
+    """Ends only once the containers run, and are healthy if they have a check."""
+    take_over: _builtins.bool
+    """Replaces the containers that Docker Compose made for a project of this name, on the host that has them,
+    and keeps their volumes. Only an admin may.
+    """
     @_builtins.property
     def project(self) -> _project_pb2.Project:
         """The whole project, of at most 2000 containers. Those that it no longer has are removed."""
@@ -111,10 +119,12 @@ class DeployProjectRequest(_message.Message):
         origin: Global___Origin | None = ...,
         validate_only: _builtins.bool = ...,
         plan_id: _builtins.str = ...,
+        wait: _builtins.bool = ...,
+        take_over: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "project", b"project"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "owner", b"owner", "plan_id", b"plan_id", "project", b"project", "validate_only", b"validate_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "owner", b"owner", "plan_id", b"plan_id", "project", b"project", "take_over", b"take_over", "validate_only", b"validate_only", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

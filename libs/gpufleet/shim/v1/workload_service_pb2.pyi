@@ -220,12 +220,23 @@ class ApplyProjectRequest(_message.Message):
     VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
     PLANNED_ACCELERATOR_IDS_FIELD_NUMBER: _builtins.int
     REQUESTER_FIELD_NUMBER: _builtins.int
+    IS_ORIGIN_FIELD_NUMBER: _builtins.int
+    WAIT_FIELD_NUMBER: _builtins.int
+    TAKE_OVER_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
     """Who it is for."""
     blocks: _builtins.int
     """As in AllocateRequest."""
     validate_only: _builtins.bool
     """Only checks, and sends the steps that it would take."""
+    is_origin: _builtins.bool
+    """This host is the machine that read the Compose file. Capability: `local_binds`."""
+    wait: _builtins.bool
+    """Ends only once the containers run, and are healthy if they have a check. Capability: `deploy_options`."""
+    take_over: _builtins.bool
+    """Replaces the containers that Docker Compose made for a project of this name, and keeps their volumes.
+    Capability: `deploy_options`.
+    """
     @_builtins.property
     def project(self) -> _project_pb2.Project:
         """The part of the project that is for this host. Its other containers here are removed."""
@@ -247,10 +258,13 @@ class ApplyProjectRequest(_message.Message):
         validate_only: _builtins.bool = ...,
         planned_accelerator_ids: _abc.Iterable[_builtins.str] | None = ...,
         requester: _user_pb2.Requester | None = ...,
+        is_origin: _builtins.bool = ...,
+        wait: _builtins.bool = ...,
+        take_over: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["project", b"project", "requester", b"requester"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids", "project", b"project", "requester", b"requester", "validate_only", b"validate_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "is_origin", b"is_origin", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids", "project", b"project", "requester", b"requester", "take_over", b"take_over", "validate_only", b"validate_only", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -294,6 +308,7 @@ class RunContainerRequest(_message.Message):
     PLANNED_ACCELERATOR_IDS_FIELD_NUMBER: _builtins.int
     REQUESTER_FIELD_NUMBER: _builtins.int
     EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    IS_ORIGIN_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
     """Who it is for."""
     blocks: _builtins.int
@@ -310,6 +325,8 @@ class RunContainerRequest(_message.Message):
     """For an attached run, keeps its exit status and its output as an `Execution` with this id, which is
     reported once the container has started. Capability: `jobs`.
     """
+    is_origin: _builtins.bool
+    """As in ApplyProjectRequest."""
     @_builtins.property
     def project(self) -> _project_pb2.Project:
         """A project of one service with one replica. Once the container has gone, its name is free."""
@@ -333,10 +350,11 @@ class RunContainerRequest(_message.Message):
         planned_accelerator_ids: _abc.Iterable[_builtins.str] | None = ...,
         requester: _user_pb2.Requester | None = ...,
         execution_id: _builtins.str = ...,
+        is_origin: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["project", b"project", "requester", b"requester"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "detach", b"detach", "execution_id", b"execution_id", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids", "project", b"project", "request_id", b"request_id", "requester", b"requester"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "detach", b"detach", "execution_id", b"execution_id", "is_origin", b"is_origin", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids", "project", b"project", "request_id", b"request_id", "requester", b"requester"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
