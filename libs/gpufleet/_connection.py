@@ -1,13 +1,15 @@
 """How the client's calls travel: the channel, the token and the retries."""
 
 import random
+import threading
 import time
 import warnings
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
+import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.descriptor_pb2 import MethodOptions
 from google.protobuf.message import Message
@@ -90,6 +92,36 @@ class Connection:
                 yield from map(reply_type.FromString, replies)
             finally:
                 replies.cancel()
+
+    def converse(
+        self, first: Message, later: Iterable[Message], reply_type: type[Reply]
+    ) -> Generator[Reply, None, None]:
+        """gRPC reads `later` in a thread of its own, as fast as the server takes them."""
+        failures: list[Exception] = []
+        begun = threading.Event()
+
+        def requests() -> Iterator[bytes]:
+            yield first.SerializeToString()
+            try:
+                yield from (request.SerializeToString() for request in later)
+            except Exception as error:
+                # Left to gRPC, it would be logged with a traceback and become UNKNOWN.
+                failures.append(error)
+                begun.wait()
+                replies.cancel()
+
+        with self._prepared(_method_that_takes(first)) as (channel, path, metadata):
+            replies = channel.stream_stream(path)(requests(), metadata=metadata)
+            begun.set()
+            try:
+                yield from map(reply_type.FromString, replies)
+            except grpc.RpcError:
+                if not failures:
+                    raise
+            finally:
+                replies.cancel()
+        if failures:
+            raise failures[0]
 
     @contextmanager
     def _prepared(

@@ -1,12 +1,13 @@
 """What happens around every call: the request id, the guard, the limits, and errors as statuses.
 
 A method takes the request, and the principal too if the server's guard names one. It returns a message, or
-one that is serialized already. It is a write unless its proto says `NO_SIDE_EFFECTS`.
+one that is serialized already. It is a write unless its proto says `NO_SIDE_EFFECTS`. One that streams both
+ways takes an iterator, which reads each request on demand, so a slow method holds up its caller.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, nullcontext
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import AbstractContextManager, ExitStack, aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 from urllib.parse import unquote
@@ -43,7 +44,7 @@ class Call:
     token_name: str = ""
     is_unlimited: bool = False
 
-    def arguments(self, request: Message) -> tuple[object, ...]:
+    def arguments(self, request: Message | AsyncIterator[Message]) -> tuple[object, ...]:
         return (request,) if self.principal is None else (request, self.principal)
 
     @property
@@ -108,14 +109,15 @@ class Handlers:
     def _unary(
         self, method: MethodDescriptor, function: Callable[..., Awaitable[Reply]]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
-        admit, writes = self._admission(method), is_write(method)
+        parse, writes = _parser(method), is_write(method)
         is_cancellable = getattr(function, "is_cancellable", False)
 
         async def handle(data: bytes, context: Context) -> Reply:
             try:
                 with self._counts.counting(method.name):
                     call = _call(context, method.name, method)
-                    work = function(*call.arguments(admit(data, call)))
+                    self._admit(call)
+                    work = function(*call.arguments(parse(data)))
                     return await (self._write(work, is_cancellable) if writes else work)
             except Exception as error:
                 await self._abort(method, context, error)
@@ -125,46 +127,39 @@ class Handlers:
     def _stream(
         self, method: MethodDescriptor, function: Callable[..., AsyncIterator[Reply]]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
-        admit = self._admission(method)
+        parse = _parser(method)
         can_resume = "resume_token" in method.input_type.fields_by_name
 
         # Not a generator: gRPC would leave one to the garbage collector, still counted as open.
-        async def handle(data: bytes, context: Context) -> None:
+        async def handle(data: Any, context: Context) -> None:
             # gRPC sends a status only after the last reply. Until that is read, the stream counts as open.
             with ExitStack() as held:
                 try:
                     with self._counts.counting(method.name):
                         call = _call(context, method.name, method)
-                        request = admit(data, call)
+                        self._admit(call)
+                        request = _requests(context, parse) if method.client_streaming else parse(data)
                         held.enter_context(self._open_stream(call))
-                        async with self._while_allowed(call):
-                            async for reply in function(*call.arguments(request)):
+                        replies = function(*call.arguments(request))
+                        closing = aclosing(replies) if isinstance(replies, AsyncGenerator) else nullcontext()
+                        async with closing, self._while_allowed(call):
+                            async for reply in replies:
                                 self._guard(call)
                                 await _send(context, reply, limits.STALLED_SECONDS if can_resume else None)
                 except Exception as error:
                     await self._abort(method, context, error)
 
+        if method.client_streaming:
+            return grpc.stream_stream_rpc_method_handler(handle)
         return grpc.unary_stream_rpc_method_handler(handle)
 
-    def _admission(self, method: MethodDescriptor) -> Callable[[bytes, Call], Message]:
-        request_type, writes = message_factory.GetMessageClass(method.input_type), is_write(method)
-
-        def admit(data: bytes, call: Call) -> Message:
-            request_ids.adopt(call.metadata.get(request_ids.HEADER))
-            self._log.debug("request", method=method.name)
-            self._guard(call)
-            if not call.is_unlimited:
-                # By connection, so that a runaway script does not stop others with its token or address.
-                self._rate.count((call.context.peer(), call.token_name, _forwarded_for(call)))
-            try:
-                request = request_type.FromString(data)
-            except DecodeError:
-                raise errors.InvalidArgumentError(f"The request is no {method.input_type.name}.") from None
-            if writes and _has_unknown_fields(request):
-                raise errors.FailedPreconditionError(errors.UNKNOWN_FIELDS)
-            return request
-
-        return admit
+    def _admit(self, call: Call) -> None:
+        request_ids.adopt(call.metadata.get(request_ids.HEADER))
+        self._log.debug("request", method=call.method)
+        self._guard(call)
+        if not call.is_unlimited:
+            # By connection, so that a runaway script does not stop others with its token or address.
+            self._rate.count((call.context.peer(), call.token_name, _forwarded_for(call)))
 
     @asynccontextmanager
     async def _while_allowed(self, call: Call) -> AsyncIterator[None]:
@@ -233,6 +228,29 @@ class Handlers:
 
 def _call(context: Context, method: str, descriptor: MethodDescriptor | None) -> Call:
     return Call(context, method, dict(context.invocation_metadata() or ()), descriptor)
+
+
+def _parser(method: MethodDescriptor) -> Callable[[bytes], Message]:
+    request_type, writes = message_factory.GetMessageClass(method.input_type), is_write(method)
+
+    def parse(data: bytes) -> Message:
+        try:
+            request = request_type.FromString(data)
+        except DecodeError:
+            raise errors.InvalidArgumentError(f"The request is no {method.input_type.name}.") from None
+        if writes and _has_unknown_fields(request):
+            raise errors.FailedPreconditionError(errors.UNKNOWN_FIELDS)
+        return request
+
+    return parse
+
+
+async def _requests(context: Context, parse: Callable[[bytes], Message]) -> AsyncIterator[Message]:
+    try:
+        while isinstance(data := await context.read(), bytes):
+            yield parse(data)
+    except grpc.aio.BaseError:
+        raise asyncio.CancelledError from None
 
 
 def _forwarded_for(call: Call) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import grpc
@@ -27,7 +27,7 @@ from gpufleet.shim.v1.readings_service_pb2_grpc import ReadingsServiceStub
 from gpufleet.shim.v1.workload_service_pb2 import GetImageRequirementsRequest, GetImageRequirementsResponse
 from gpufleet.shim.v1.workload_service_pb2_grpc import WorkloadServiceStub
 from gpufleet_inventory.hosts.observations import Facts
-from gpufleet_rpc import channels, errors, request_ids
+from gpufleet_rpc import channels, errors, request_ids, streams
 
 if TYPE_CHECKING:
     from gpufleet.shim.v1.execution_service_pb2_grpc import ExecutionServiceAsyncStub
@@ -58,6 +58,10 @@ class ShimClient:
     def executions(self) -> "ExecutionServiceAsyncStub":
         return ExecutionServiceStub(self._channel)
 
+    def stub(self, stub_type: Callable[[grpc.aio.Channel], Any]) -> Any:
+        """The methods of any other service."""
+        return stub_type(self._channel)
+
     async def call(
         self,
         method: "grpc.aio.UnaryUnaryMultiCallable[_Request, _Reply]",
@@ -78,6 +82,18 @@ class ShimClient:
                     yield self._readable(reply)
         finally:
             call.cancel()
+
+    async def converse(
+        self,
+        method: "grpc.aio.StreamStreamMultiCallable[_Request, _Reply]",
+        requests: AsyncIterable[_Request],
+    ) -> AsyncGenerator[_Reply, None]:
+        """For a method that streams both ways. Each side is read only as fast as the other takes it."""
+        call = method(metadata=request_ids.metadata())
+        with self._as_refusals(), channels.explained(self._peer):
+            async with contextlib.aclosing(streams.conversation(call, requests)) as replies:
+                async for reply in replies:
+                    yield self._readable(reply)
 
     async def watch(self) -> AsyncGenerator[Facts, None]:
         call = InstanceInfoServiceStub(self._channel).WatchInstanceInfo(
@@ -202,6 +218,10 @@ class _QuietChannel:
     def unary_stream(self, path: str, request_serializer: Any, response_deserializer: Any, **_: Any) -> Any:
         decode = functools.partial(_decode, response_deserializer)
         return self._channel.unary_stream(path, request_serializer, decode)
+
+    def stream_stream(self, path: str, request_serializer: Any, response_deserializer: Any, **_: Any) -> Any:
+        decode = functools.partial(_decode, response_deserializer)
+        return self._channel.stream_stream(path, request_serializer, decode)
 
 
 def _decode(deserialize: Callable[[bytes], _Reply], data: bytes) -> _Reply | None:

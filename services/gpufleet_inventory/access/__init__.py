@@ -1,0 +1,1 @@
+"""Lets a caller reach running work: its shell, its ports and its files."""
