@@ -21,13 +21,25 @@ def split_tag(image: str) -> tuple[str, str]:
     return repository, digest or tag
 
 
+def in_full(image: str) -> str:
+    """The one spelling of all that name this image, such as `docker.io/library/ubuntu:latest`."""
+    repository, tag = split_tag(image)
+    registry = registry_of(image)
+    path = repository.partition("/")[2] if _names_registry(image) else repository
+    library = "library/" if registry == HUB and "/" not in path else ""
+    return f"{registry}/{library}{path}{'@' if '@' in image else ':'}{tag}"
+
+
 def registry_of(image: str) -> str:
-    first, slash, _ = image.partition("/")
-    is_host = slash and (first == "localhost" or re.search(r"[.:A-Z]", first))
-    return registry_at(first) if is_host else HUB
+    return registry_at(image.partition("/")[0]) if _names_registry(image) else HUB
 
 
 def registry_at(server: str) -> str:
     """From a host or a URL, as `docker login` takes them."""
     host = server.split("://")[-1].partition("/")[0]
     return HUB if host in _HUB_ALIASES else host
+
+
+def _names_registry(image: str) -> bool:
+    first, slash, _ = image.partition("/")
+    return bool(slash and (first == "localhost" or re.search(r"[.:A-Z]", first)))

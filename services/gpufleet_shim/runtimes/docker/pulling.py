@@ -1,4 +1,4 @@
-"""Gets a project's images onto the host."""
+"""Pulls an image, and finds one that the host has."""
 
 import re
 import time
@@ -32,10 +32,17 @@ class Image:
     id: str
     # The defaults of its containers. Only this folder reads them.
     config: Json
+    # What the engine knows it by. That is not what a user wrote, if they built it.
+    name: str = ""
 
     @property
     def variables(self) -> dict[str, str]:
         return reach.variables(self.config)
+
+
+async def find(engine: Engine, name: str, platform: str = "") -> Image | None:
+    inspected = await engine.find(f"/images/{name}/json")
+    return _image(inspected, name) if inspected and _is_for(inspected, platform) else None
 
 
 async def local_image(engine: Engine, service: Service) -> Image | None:
@@ -44,7 +51,7 @@ async def local_image(engine: Engine, service: Service) -> Image | None:
         return None
     image = await engine.find(f"/images/{service.image}/json")
     if image and _is_for(image, service.platform):
-        return _image(image)
+        return _image(image, service.image)
     if service.pull_policy == pb.PULL_POLICY_NEVER:
         raise NotFoundError(
             f"This host lacks the image {service.image}, and the pull policy is `never`. "
@@ -88,11 +95,11 @@ async def pull(
         ) from None
     image: Json = await engine.call("GET", f"/images/{service.image}/json")
     tell(done=True)
-    return _image(image)
+    return _image(image, service.image)
 
 
-def _image(inspected: Json) -> Image:
-    return Image(inspected["Id"], inspected.get("Config") or {})
+def _image(inspected: Json, name: str) -> Image:
+    return Image(inspected["Id"], inspected.get("Config") or {}, name)
 
 
 def _is_for(image: Json, platform: str) -> bool:
