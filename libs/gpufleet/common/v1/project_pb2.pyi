@@ -702,3 +702,45 @@ class Pull(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Pull: _TypeAlias = Pull  # noqa: Y015
+
+@_typing.final
+class Control(_message.Message):
+    """What is to be done to a project's containers, which stay as they were made."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROJECT_FIELD_NUMBER: _builtins.int
+    SERVICES_FIELD_NUMBER: _builtins.int
+    ACTION_FIELD_NUMBER: _builtins.int
+    GRACE_SECONDS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    project: _builtins.str
+    """The project's name."""
+    action: Global___Action.ValueType
+    """`ACTION_STOP`, `ACTION_START` or `ACTION_RESTART`."""
+    grace_seconds: _builtins.int
+    """The seconds between the stop signal and SIGKILL, up to 600. Unset is each container's own grace period."""
+    request_id: _builtins.str
+    """Makes a retry safe: it restarts no container a second time."""
+    @_builtins.property
+    def services(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Only these services. If empty, all."""
+
+    def __init__(
+        self,
+        *,
+        project: _builtins.str = ...,
+        services: _abc.Iterable[_builtins.str] | None = ...,
+        action: Global___Action.ValueType = ...,
+        grace_seconds: _builtins.int | None = ...,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "grace_seconds", b"grace_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "action", b"action", "grace_seconds", b"grace_seconds", "project", b"project", "request_id", b"request_id", "services", b"services"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__grace_seconds: _TypeAlias = _typing.Literal["grace_seconds"]  # noqa: Y015
+    _WhichOneofArgType__grace_seconds: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__grace_seconds) -> _WhichOneofReturnType__grace_seconds | None: ...
+
+Global___Control: _TypeAlias = Control  # noqa: Y015

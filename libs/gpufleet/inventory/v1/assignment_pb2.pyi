@@ -95,6 +95,7 @@ class Assignment(_message.Message):
     MEMORY_MIB_FIELD_NUMBER: _builtins.int
     HOLD_SECONDS_FIELD_NUMBER: _builtins.int
     CLUSTER_FIELD_NUMBER: _builtins.int
+    PORTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique. It is an allocation's id, or a job's `Execution.id`."""
     instance_id: _builtins.str
@@ -131,6 +132,10 @@ class Assignment(_message.Message):
     def accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The accelerators that are planned for it."""
 
+    @_builtins.property
+    def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ports of its host that it publishes on, each as in `Needs.ports`."""
+
     def __init__(
         self,
         *,
@@ -150,10 +155,11 @@ class Assignment(_message.Message):
         memory_mib: _builtins.int = ...,
         hold_seconds: _builtins.float = ...,
         cluster: _builtins.str = ...,
+        ports: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "cluster", b"cluster", "cpus", b"cpus", "desired_state", b"desired_state", "hold_seconds", b"hold_seconds", "instance_id", b"instance_id", "inventory_id", b"inventory_id", "job_id", b"job_id", "memory_mib", b"memory_mib", "name", b"name", "observed_state", b"observed_state", "owner", b"owner", "project", b"project", "replicas", b"replicas", "token_name", b"token_name", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accelerator_ids", b"accelerator_ids", "cluster", b"cluster", "cpus", b"cpus", "desired_state", b"desired_state", "hold_seconds", b"hold_seconds", "instance_id", b"instance_id", "inventory_id", b"inventory_id", "job_id", b"job_id", "memory_mib", b"memory_mib", "name", b"name", "observed_state", b"observed_state", "owner", b"owner", "ports", b"ports", "project", b"project", "replicas", b"replicas", "token_name", b"token_name", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,7 +5,9 @@ isort:skip_file
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from gpufleet.common.v1 import container_pb2 as _container_pb2
 from gpufleet.common.v1 import project_pb2 as _project_pb2
@@ -91,6 +93,7 @@ class DeployProjectRequest(_message.Message):
     PLAN_ID_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
     TAKE_OVER_FIELD_NUMBER: _builtins.int
+    WAIT_TIMEOUT_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
     """Who it is for, in up to 128 characters. A user's work is always theirs, whatever this says."""
     validate_only: _builtins.bool
@@ -111,6 +114,12 @@ class DeployProjectRequest(_message.Message):
     def origin(self) -> Global___Origin:
         """The machine that read the Compose file."""
 
+    @_builtins.property
+    def wait_timeout(self) -> _duration_pb2.Duration:
+        """With `wait`, the call fails if that takes longer than this after the last container was started. Unset
+        is no limit.
+        """
+
     def __init__(
         self,
         *,
@@ -121,10 +130,11 @@ class DeployProjectRequest(_message.Message):
         plan_id: _builtins.str = ...,
         wait: _builtins.bool = ...,
         take_over: _builtins.bool = ...,
+        wait_timeout: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "project", b"project"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "project", b"project", "wait_timeout", b"wait_timeout"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "owner", b"owner", "plan_id", b"plan_id", "project", b"project", "take_over", b"take_over", "validate_only", b"validate_only", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "owner", b"owner", "plan_id", b"plan_id", "project", b"project", "take_over", b"take_over", "validate_only", b"validate_only", "wait", b"wait", "wait_timeout", b"wait_timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -299,6 +309,114 @@ class RemoveProjectResponse(_message.Message):
 Global___RemoveProjectResponse: _TypeAlias = RemoveProjectResponse  # noqa: Y015
 
 @_typing.final
+class ControlProjectRequest(_message.Message):
+    """The request of ControlProject."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTROL_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def control(self) -> _project_pb2.Control:
+        """What is to be done."""
+
+    def __init__(
+        self,
+        *,
+        control: _project_pb2.Control | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["control", b"control"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["control", b"control"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ControlProjectRequest: _TypeAlias = ControlProjectRequest  # noqa: Y015
+
+@_typing.final
+class ControlProjectResponse(_message.Message):
+    """One piece of news from ControlProject."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> _project_pb2.Progress:
+        """The news. There is a step for each container that was stopped, started or restarted."""
+
+    def __init__(
+        self,
+        *,
+        progress: _project_pb2.Progress | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ControlProjectResponse: _TypeAlias = ControlProjectResponse  # noqa: Y015
+
+@_typing.final
+class PullImagesRequest(_message.Message):
+    """The request of PullImages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROJECT_FIELD_NUMBER: _builtins.int
+    SERVICES_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def project(self) -> _project_pb2.Project:
+        """The project. If it has no services, they are those of its containers, with the images that they have."""
+
+    @_builtins.property
+    def services(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Only these services. If empty, all."""
+
+    @_builtins.property
+    def origin(self) -> Global___Origin:
+        """The machine that read the Compose file."""
+
+    def __init__(
+        self,
+        *,
+        project: _project_pb2.Project | None = ...,
+        services: _abc.Iterable[_builtins.str] | None = ...,
+        origin: Global___Origin | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "project", b"project"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin", "project", b"project", "services", b"services"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PullImagesRequest: _TypeAlias = PullImagesRequest  # noqa: Y015
+
+@_typing.final
+class PullImagesResponse(_message.Message):
+    """One piece of news from PullImages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> _project_pb2.Progress:
+        """The news."""
+
+    def __init__(
+        self,
+        *,
+        progress: _project_pb2.Progress | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PullImagesResponse: _TypeAlias = PullImagesResponse  # noqa: Y015
+
+@_typing.final
 class StreamLogsRequest(_message.Message):
     """The request of StreamLogs."""
 
@@ -308,15 +426,23 @@ class StreamLogsRequest(_message.Message):
     SERVICES_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
     TAIL_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    TIMESTAMPS_FIELD_NUMBER: _builtins.int
     project: _builtins.str
     """A project's name, or else a container's."""
     follow: _builtins.bool
     """Goes on until the containers have stopped."""
     tail: _builtins.int
     """Only so many of each container's last lines. Unset is all."""
+    timestamps: _builtins.bool
+    """Each line starts with the time at which it was printed, as RFC 3339 writes it."""
     @_builtins.property
     def services(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Only these services. If empty, all."""
+
+    @_builtins.property
+    def since(self) -> _timestamp_pb2.Timestamp:
+        """Only what was printed since then."""
 
     def __init__(
         self,
@@ -325,10 +451,12 @@ class StreamLogsRequest(_message.Message):
         services: _abc.Iterable[_builtins.str] | None = ...,
         follow: _builtins.bool = ...,
         tail: _builtins.int | None = ...,
+        since: _timestamp_pb2.Timestamp | None = ...,
+        timestamps: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "tail", b"tail"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "since", b"since", "tail", b"tail"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "follow", b"follow", "project", b"project", "services", b"services", "tail", b"tail"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "follow", b"follow", "project", b"project", "services", b"services", "since", b"since", "tail", b"tail", "timestamps", b"timestamps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__tail: _TypeAlias = _typing.Literal["tail"]  # noqa: Y015
     _WhichOneofArgType__tail: _TypeAlias = _typing.Literal["_tail", b"_tail"]  # noqa: Y015

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from gpufleet.common.v1 import allocation_pb2 as _allocation_pb2
 from gpufleet.common.v1 import container_pb2 as _container_pb2
@@ -221,7 +222,7 @@ class ApplyProjectRequest(_message.Message):
     PLANNED_ACCELERATOR_IDS_FIELD_NUMBER: _builtins.int
     REQUESTER_FIELD_NUMBER: _builtins.int
     IS_ORIGIN_FIELD_NUMBER: _builtins.int
-    WAIT_FIELD_NUMBER: _builtins.int
+    PREPARE_ONLY_FIELD_NUMBER: _builtins.int
     TAKE_OVER_FIELD_NUMBER: _builtins.int
     owner: _builtins.str
     """Who it is for."""
@@ -231,8 +232,8 @@ class ApplyProjectRequest(_message.Message):
     """Only checks, and sends the steps that it would take."""
     is_origin: _builtins.bool
     """This host is the machine that read the Compose file. Capability: `local_binds`."""
-    wait: _builtins.bool
-    """Ends only once the containers run, and are healthy if they have a check. Capability: `deploy_options`."""
+    prepare_only: _builtins.bool
+    """Only gets the uploads and images that it needs, and changes no container. Capability: `deploy_options`."""
     take_over: _builtins.bool
     """Replaces the containers that Docker Compose made for a project of this name, and keeps their volumes.
     Capability: `deploy_options`.
@@ -259,12 +260,12 @@ class ApplyProjectRequest(_message.Message):
         planned_accelerator_ids: _abc.Iterable[_builtins.str] | None = ...,
         requester: _user_pb2.Requester | None = ...,
         is_origin: _builtins.bool = ...,
-        wait: _builtins.bool = ...,
+        prepare_only: _builtins.bool = ...,
         take_over: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["project", b"project", "requester", b"requester"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "is_origin", b"is_origin", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids", "project", b"project", "requester", b"requester", "take_over", b"take_over", "validate_only", b"validate_only", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "is_origin", b"is_origin", "owner", b"owner", "planned_accelerator_ids", b"planned_accelerator_ids", "prepare_only", b"prepare_only", "project", b"project", "requester", b"requester", "take_over", b"take_over", "validate_only", b"validate_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -441,6 +442,124 @@ class RemoveProjectResponse(_message.Message):
 Global___RemoveProjectResponse: _TypeAlias = RemoveProjectResponse  # noqa: Y015
 
 @_typing.final
+class ControlProjectRequest(_message.Message):
+    """The request of ControlProject."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTROL_FIELD_NUMBER: _builtins.int
+    VALIDATE_ONLY_FIELD_NUMBER: _builtins.int
+    PLANNED_ACCELERATOR_IDS_FIELD_NUMBER: _builtins.int
+    REQUESTER_FIELD_NUMBER: _builtins.int
+    validate_only: _builtins.bool
+    """Only sends the steps that it would take."""
+    @_builtins.property
+    def control(self) -> _project_pb2.Control:
+        """What is to be done."""
+
+    @_builtins.property
+    def planned_accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The accelerators that the inventory has counted for the containers that start."""
+
+    @_builtins.property
+    def requester(self) -> _user_pb2.Requester:
+        """Who asked."""
+
+    def __init__(
+        self,
+        *,
+        control: _project_pb2.Control | None = ...,
+        validate_only: _builtins.bool = ...,
+        planned_accelerator_ids: _abc.Iterable[_builtins.str] | None = ...,
+        requester: _user_pb2.Requester | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["control", b"control", "requester", b"requester"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["control", b"control", "planned_accelerator_ids", b"planned_accelerator_ids", "requester", b"requester", "validate_only", b"validate_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ControlProjectRequest: _TypeAlias = ControlProjectRequest  # noqa: Y015
+
+@_typing.final
+class ControlProjectResponse(_message.Message):
+    """One piece of news from ControlProject."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> _project_pb2.Progress:
+        """The news."""
+
+    def __init__(
+        self,
+        *,
+        progress: _project_pb2.Progress | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ControlProjectResponse: _TypeAlias = ControlProjectResponse  # noqa: Y015
+
+@_typing.final
+class PullImagesRequest(_message.Message):
+    """The request of PullImages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROJECT_FIELD_NUMBER: _builtins.int
+    REQUESTER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def project(self) -> _project_pb2.Project:
+        """The services whose images are pulled, and the logins for them."""
+
+    @_builtins.property
+    def requester(self) -> _user_pb2.Requester:
+        """Who asked."""
+
+    def __init__(
+        self,
+        *,
+        project: _project_pb2.Project | None = ...,
+        requester: _user_pb2.Requester | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["project", b"project", "requester", b"requester"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["project", b"project", "requester", b"requester"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PullImagesRequest: _TypeAlias = PullImagesRequest  # noqa: Y015
+
+@_typing.final
+class PullImagesResponse(_message.Message):
+    """One piece of news from PullImages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def progress(self) -> _project_pb2.Progress:
+        """The news."""
+
+    def __init__(
+        self,
+        *,
+        progress: _project_pb2.Progress | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PullImagesResponse: _TypeAlias = PullImagesResponse  # noqa: Y015
+
+@_typing.final
 class StreamLogsRequest(_message.Message):
     """The request of StreamLogs."""
 
@@ -451,12 +570,16 @@ class StreamLogsRequest(_message.Message):
     FOLLOW_FIELD_NUMBER: _builtins.int
     TAIL_FIELD_NUMBER: _builtins.int
     REQUESTER_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    TIMESTAMPS_FIELD_NUMBER: _builtins.int
     project: _builtins.str
     """The project's name."""
     follow: _builtins.bool
     """Goes on until the containers have stopped."""
     tail: _builtins.int
     """Only so many of each container's last lines. Unset is all."""
+    timestamps: _builtins.bool
+    """Each line starts with the time at which it was printed. Capability: `control`."""
     @_builtins.property
     def services(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Only these services. If empty, all."""
@@ -464,6 +587,10 @@ class StreamLogsRequest(_message.Message):
     @_builtins.property
     def requester(self) -> _user_pb2.Requester:
         """Who asked. Capability: `users`."""
+
+    @_builtins.property
+    def since(self) -> _timestamp_pb2.Timestamp:
+        """Only what was printed since then. Capability: `control`."""
 
     def __init__(
         self,
@@ -473,10 +600,12 @@ class StreamLogsRequest(_message.Message):
         follow: _builtins.bool = ...,
         tail: _builtins.int | None = ...,
         requester: _user_pb2.Requester | None = ...,
+        since: _timestamp_pb2.Timestamp | None = ...,
+        timestamps: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "requester", b"requester", "tail", b"tail"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "requester", b"requester", "since", b"since", "tail", b"tail"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "follow", b"follow", "project", b"project", "requester", b"requester", "services", b"services", "tail", b"tail"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_tail", b"_tail", "follow", b"follow", "project", b"project", "requester", b"requester", "services", b"services", "since", b"since", "tail", b"tail", "timestamps", b"timestamps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__tail: _TypeAlias = _typing.Literal["tail"]  # noqa: Y015
     _WhichOneofArgType__tail: _TypeAlias = _typing.Literal["_tail", b"_tail"]  # noqa: Y015
