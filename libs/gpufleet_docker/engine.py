@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -20,6 +20,7 @@ NEWEST_API = (1, 51)
 OLDEST_API = (1, 40)
 _PING_SECONDS = 10
 _CALL_SECONDS = 120
+_TAR = "application/x-tar"
 # For a read that waits for no container. An engine can hang in these while it still answers pings.
 READ_SECONDS = 10.0
 
@@ -57,15 +58,61 @@ class Engine:
         **query: object,
     ) -> AsyncIterator[transport.Response]:
         """The engine has accepted the request when this yields."""
-        version = ".".join(map(str, await self.version()))
-        values = {name: _as_text(value) for name, value in query.items() if value not in (None, "")}
-        target = f"/v{version}{quote(path, safe='/:@')}?{urlencode(values)}"
+        target = await self._target(path, query)
         data = b"" if body is None else json.dumps(body).encode()
         headers = {"Content-Type": "application/json", **(headers or {})}
         async with self._request(method, target, data, headers, seconds) as response:
-            if response.status >= 300 and response.status != 304:
-                raise EngineRefusalError(response.status, _reason(await response.read()))
+            await _check(response)
             yield response
+
+    @asynccontextmanager
+    async def hijack(
+        self, path: str, body: Json | None = None, **query: object
+    ) -> AsyncIterator[transport.Duplex]:
+        """Gives a connection to the input and the output of a process."""
+        target = await self._target(path, query)
+        async with transport.duplex(self.url) as connection:
+            async with self.watchdog.limit(_CALL_SECONDS):
+                data = b"" if body is None else json.dumps(body).encode()
+                await _check(await transport.upgrade(self.url, connection, target, data))
+            yield connection
+
+    @asynccontextmanager
+    async def get_archive(
+        self, container: str, path: str, *, method: str = "GET"
+    ) -> AsyncIterator[transport.Response]:
+        """Gives a tar file of the path. `HEAD` gives only the header that describes it."""
+        target = await self._target(f"/containers/{container}/archive", {"path": path})
+        async with self._request(method, target, b"", {}, _CALL_SECONDS) as response:
+            await _check(response)
+            yield response
+
+    async def put_archive(
+        self, container: str, path: str, chunks: AsyncIterable[bytes], **query: object
+    ) -> None:
+        """Unpacks a tar file in the folder `path`. An error of `chunks` cuts it short and is raised."""
+        target = await self._target(f"/containers/{container}/archive", {"path": path, **query})
+        failures: list[Exception] = []
+
+        async def watched() -> AsyncIterator[bytes]:
+            try:
+                async for chunk in chunks:
+                    yield chunk
+            except Exception as error:
+                failures.append(error)
+                raise
+
+        try:
+            async with self.watchdog.limit(None), transport.duplex(self.url) as connection:
+                await _check(await transport.upload(self.url, connection, "PUT", target, watched(), _TAR))
+        except EngineDownError as error:
+            # The watchdog takes any OSError for the engine's.
+            raise (failures[0] if failures else error) from None
+
+    async def _target(self, path: str, query: Mapping[str, object]) -> str:
+        version = ".".join(map(str, await self.version()))
+        values = {name: _as_text(value) for name, value in query.items() if value not in (None, "")}
+        return f"/v{version}{quote(path, safe='/:@')}?{urlencode(values)}"
 
     @asynccontextmanager
     async def _request(
@@ -173,11 +220,16 @@ class Engine:
                 yield line
 
 
-async def output(response: transport.Response, has_tty: bool) -> AsyncIterator[Output]:
+async def output(response: transport.Response | transport.Duplex, has_tty: bool) -> AsyncIterator[Output]:
     frames = Frames()
     async for chunk in response.chunks():
         for piece in [Output(False, chunk)] if has_tty else frames.feed(chunk):
             yield piece
+
+
+async def _check(response: transport.Response) -> None:
+    if response.status >= 300 and response.status != 304:
+        raise EngineRefusalError(response.status, _reason(await response.read()))
 
 
 def _as_text(value: object) -> str:

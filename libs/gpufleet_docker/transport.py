@@ -2,8 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager
+import socket
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
 from urllib.parse import urlsplit
 
 import h11
@@ -11,20 +12,60 @@ import h11
 from gpufleet_docker.errors import EngineDownError, EngineHungError
 
 _READ_BYTES = 2**16
+_SWITCHING_PROTOCOLS = 101
+
+
+class Duplex:
+    """A connection whose directions fail apart. Those of asyncio drop unread data when a write fails."""
+
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket, self._loop = connected, asyncio.get_running_loop()
+        self._unread = b""
+
+    async def read(self, size: int) -> bytes:
+        """Returns nothing at the end."""
+        if self._unread:
+            data, self._unread = self._unread, b""
+            return data
+        # A flood would never let other tasks run.
+        await asyncio.sleep(0)
+        try:
+            return await self._loop.sock_recv(self._socket, size)
+        except ConnectionError:
+            return b""
+
+    async def chunks(self) -> AsyncIterator[bytes]:
+        while data := await self.read(_READ_BYTES):
+            yield data
+
+    def unread(self, data: bytes) -> None:
+        self._unread = data
+
+    async def write(self, data: bytes) -> bool:
+        """Waits until the engine has room for it. Returns whether the engine still reads."""
+        try:
+            await self._loop.sock_sendall(self._socket, data)
+        except OSError:
+            return False
+        return True
+
+    def end_input(self) -> None:
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
 
 
 class Response:
     """An HTTP response from the engine, whose body is read whole or in chunks."""
 
-    def __init__(self, url: str, reader: asyncio.StreamReader, protocol: h11.Connection) -> None:
+    def __init__(self, url: str, reader: asyncio.StreamReader | Duplex, protocol: h11.Connection) -> None:
         self._url, self._reader, self._protocol = url, reader, protocol
         self.status = 0
         self.headers: dict[bytes, bytes] = {}
 
     async def read_head(self) -> None:
-        while not isinstance(event := await self._next_event(), h11.Response):
-            pass
-        self.status, self.headers = event.status_code, dict(event.headers)
+        while self.status < 200 and self.status != _SWITCHING_PROTOCOLS:
+            if isinstance(event := await self._next_event(), h11.Response | h11.InformationalResponse):
+                self.status, self.headers = event.status_code, dict(event.headers)
 
     async def chunks(self) -> AsyncIterator[bytes]:
         """Yields together all of the body that has arrived, as the engine sends a chunk for each line."""
@@ -69,6 +110,64 @@ async def request(
     finally:
         if writer:
             writer.close()
+
+
+@asynccontextmanager
+async def duplex(url: str) -> AsyncIterator[Duplex]:
+    """No task may still read or write when the block ends."""
+    with failures_explained(url):
+        _, writer = await _connect(url)
+        try:
+            connected = writer.get_extra_info("socket").dup()
+        finally:
+            writer.close()
+    with connected:
+        connected.setblocking(False)
+        yield Duplex(connected)
+
+
+async def upgrade(url: str, connection: Duplex, target: str, body: bytes) -> Response:
+    """Asks for the raw streams of a process. Unless it is refused, the connection then carries them."""
+    protocol = h11.Connection(h11.CLIENT)
+    fields = {"Host": "docker", "Connection": "Upgrade", "Upgrade": "tcp", "Content-Type": "application/json"}
+    fields["Content-Length"] = str(len(body))
+    head = h11.Request(method="POST", target=target, headers=list(fields.items()))
+    await connection.write(protocol.send(head) + protocol.send(h11.Data(body)))
+    response = Response(url, connection, protocol)
+    await response.read_head()
+    if response.status < 300:
+        connection.unread(protocol.trailing_data[0])
+    return response
+
+
+async def upload(
+    url: str, connection: Duplex, method: str, target: str, chunks: AsyncIterable[bytes], content_type: str
+) -> Response:
+    """Sends a body of any size. The engine may answer before its end, which ends the sending."""
+    protocol = h11.Connection(h11.CLIENT)
+    fields = {"Host": "docker", "Connection": "close", "Transfer-Encoding": "chunked"}
+    fields["Content-Type"] = content_type
+    head = h11.Request(method=method, target=target, headers=list(fields.items()))
+    await connection.write(protocol.send(head))
+    response = Response(url, connection, protocol)
+
+    async def send() -> None:
+        async for chunk in chunks:
+            if chunk and not await connection.write(b"%x\r\n%b\r\n" % (len(chunk), chunk)):
+                return
+        await connection.write(b"0\r\n\r\n")
+
+    sending, answer = tasks = asyncio.create_task(send()), asyncio.create_task(response.read_head())
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if sending.done():
+            sending.result()
+        await answer
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return response
 
 
 async def _connect(url: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
