@@ -34,6 +34,9 @@ class Record:
     owner: str = ""
     user: str = ""
     image: str = ""
+    # Of a plain process: the folder that it starts in, and for a user's their Unix account.
+    directory: str = ""
+    account: str = ""
     cpus: float = 0
     memory_mib: int = 0
     time_limit: float | None = None

@@ -44,6 +44,8 @@ def record_of(request: StartExecutionRequest) -> Record:
         owner=user or request.owner,
         user=user,
         image=image if images.is_valid(image) else "",
+        directory=spec.process.directory,
+        account=(request.requester.user.account or user) if spec.HasField("process") else "",
         cpus=spec.cpus if math.isfinite(spec.cpus) else 0,
         memory_mib=spec.memory_mib,
         time_limit=spec.time_limit.ToNanoseconds() / 1e9 or None,

@@ -12,6 +12,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from gpufleet.common.v1 import allocation_pb2 as _allocation_pb2
 from gpufleet.common.v1 import project_pb2 as _project_pb2
+from gpufleet.common.v1 import upload_pb2 as _upload_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -88,6 +89,7 @@ class JobSpec(_message.Message):
     DSTACK_VARIABLES_FIELD_NUMBER: _builtins.int
     TTY_FIELD_NUMBER: _builtins.int
     STDIN_OPEN_FIELD_NUMBER: _builtins.int
+    UPLOADS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """For people, in up to 128 characters. Anyone who may read the fleet sees it."""
     cpus: _builtins.float
@@ -142,6 +144,10 @@ class JobSpec(_message.Message):
     def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The jobs or arrays that must succeed first. It is cancelled if one of them does not."""
 
+    @_builtins.property
+    def uploads(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobUpload]:
+        """Files of which each attempt gets a copy of its own on each node, in this order. Capability: `uploads`."""
+
     def __init__(
         self,
         *,
@@ -164,16 +170,47 @@ class JobSpec(_message.Message):
         dstack_variables: _builtins.bool = ...,
         tty: _builtins.bool = ...,
         stdin_open: _builtins.bool = ...,
+        uploads: _abc.Iterable[Global___JobUpload] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["container", b"container", "gpu", b"gpu", "grace", b"grace", "process", b"process", "time_limit", b"time_limit", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "array", b"array", "container", b"container", "cpus", b"cpus", "dstack_variables", b"dstack_variables", "fleet", b"fleet", "gpu", b"gpu", "grace", b"grace", "instance", b"instance", "may_exceed", b"may_exceed", "memory_mib", b"memory_mib", "name", b"name", "nodes", b"nodes", "priority", b"priority", "process", b"process", "retries", b"retries", "stdin_open", b"stdin_open", "time_limit", b"time_limit", "tty", b"tty", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "array", b"array", "container", b"container", "cpus", b"cpus", "dstack_variables", b"dstack_variables", "fleet", b"fleet", "gpu", b"gpu", "grace", b"grace", "instance", b"instance", "may_exceed", b"may_exceed", "memory_mib", b"memory_mib", "name", b"name", "nodes", b"nodes", "priority", b"priority", "process", b"process", "retries", b"retries", "stdin_open", b"stdin_open", "time_limit", b"time_limit", "tty", b"tty", "uploads", b"uploads", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_work: _TypeAlias = _typing.Literal["process", "container"]  # noqa: Y015
     _WhichOneofArgType_work: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_work) -> _WhichOneofReturnType_work | None: ...
 
 Global___JobSpec: _TypeAlias = JobSpec  # noqa: Y015
+
+@_typing.final
+class JobUpload(_message.Message):
+    """Files of the submitter's machine, and where a job has them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    UPLOAD_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """In a container it is absolute, or starts from `~` or from the working folder. A plain process gets a
+    folder of its own, and this is a path within that. Empty stands for `.`.
+    """
+    @_builtins.property
+    def upload(self) -> _upload_pb2.Upload:
+        """It must have been sent to the inventory's UploadService by the same user."""
+
+    def __init__(
+        self,
+        *,
+        upload: _upload_pb2.Upload | None = ...,
+        path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["upload", b"upload"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "upload", b"upload"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobUpload: _TypeAlias = JobUpload  # noqa: Y015
 
 @_typing.final
 class Process(_message.Message):
@@ -206,7 +243,9 @@ class Process(_message.Message):
     ENVIRONMENT_FIELD_NUMBER: _builtins.int
     UMASK_FIELD_NUMBER: _builtins.int
     directory: _builtins.str
-    """The absolute path of the folder that it starts in. A host that lacks it is passed over."""
+    """The absolute path of the folder that it starts in. A host that lacks it is passed over. In a job
+    with uploads it may be a path within the job's own folder, and empty is that folder.
+    """
     umask: _builtins.int
     """Its file mode creation mask. Unset is 022."""
     @_builtins.property

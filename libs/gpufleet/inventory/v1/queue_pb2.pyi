@@ -142,6 +142,7 @@ class Needs(_message.Message):
     CAPABILITY_FIELD_NUMBER: _builtins.int
     FITS_A_POD_FIELD_NUMBER: _builtins.int
     PORTS_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     cpus: _builtins.float
     """As in JobSpec."""
     memory_mib: _builtins.int
@@ -166,6 +167,10 @@ class Needs(_message.Message):
     def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The ports of its host that it publishes on, sorted. A host that lacks one is paused only for like jobs."""
 
+    @_builtins.property
+    def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The other capabilities that its shims must have, sorted."""
+
     def __init__(
         self,
         *,
@@ -178,10 +183,11 @@ class Needs(_message.Message):
         capability: _builtins.str = ...,
         fits_a_pod: _builtins.bool = ...,
         ports: _abc.Iterable[_builtins.str] | None = ...,
+        features: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capability", b"capability", "cpus", b"cpus", "fits_a_pod", b"fits_a_pod", "fleet", b"fleet", "gpu", b"gpu", "instance_ids", b"instance_ids", "memory_mib", b"memory_mib", "nodes", b"nodes", "ports", b"ports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capability", b"capability", "cpus", b"cpus", "features", b"features", "fits_a_pod", b"fits_a_pod", "fleet", b"fleet", "gpu", b"gpu", "instance_ids", b"instance_ids", "memory_mib", b"memory_mib", "nodes", b"nodes", "ports", b"ports"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
