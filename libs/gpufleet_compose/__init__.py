@@ -6,9 +6,9 @@ Nothing is contacted, and no value of the environment reaches a message.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gpufleet_compose.loading import Loaded, load
+    from gpufleet_compose.loading import Loaded, Outline, load, outline
 
-__all__ = ["Loaded", "load"]
+__all__ = ["Loaded", "Outline", "load", "outline"]
 
 
 def __getattr__(name: str) -> Any:

@@ -5,8 +5,8 @@ import json
 from gpufleet_compose import units
 from gpufleet_compose.commands import words
 from gpufleet_compose.context import Context
+from gpufleet_compose.links import volumes_from
 from gpufleet_compose.networking import extra_hosts
-from gpufleet_compose.resources import labels
 from gpufleet_compose.values import (
     Json,
     Table,
@@ -66,7 +66,6 @@ CONFIG: Table = {
     "entrypoint": ("Entrypoint", words),
     "healthcheck": ("Healthcheck", _healthcheck),
     "hostname": ("Hostname", spelt),
-    "labels": ("Labels", labels),
     "stdin_open": ("OpenStdin", flag),
     "stop_grace_period": ("StopTimeout", units.seconds),
     "stop_signal": ("StopSignal", spelt),
@@ -103,6 +102,7 @@ HOST_CONFIG: Table = {
     "tmpfs": ("Tmpfs", _tmpfs),
     "userns_mode": ("UsernsMode", spelt),
     "uts": ("UTSMode", spelt),
+    "volumes_from": ("VolumesFrom", volumes_from),
 }
 
 

@@ -13,6 +13,29 @@ MAX_FILE_BYTES = 256 * 1024
 MAX_EXPANDED_BYTES = 4 * 2**20
 
 
+class HomePath(str):
+    """Text that starts with the value of `$HOME`, however many variables it came through."""
+
+
+class WorkingPath(str):
+    """Text that starts with the value of `$PWD`, however many variables it came through."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """Where a file's relative paths start, and which variables it sees."""
+
+    folder: Path
+    variables: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
+class ScopedPlace(Place):
+    """A position that keeps its file's scope through merging."""
+
+    scope: Scope
+
+
 @dataclass
 class Context:
     """The variables, files, warnings and expansion limit of the project that is being loaded."""
@@ -21,23 +44,35 @@ class Context:
     # The files that the user named. Their paths all start at the first one's folder.
     files: list[Path] = field(default_factory=list)
     warnings: dict[str, None] = field(default_factory=dict)
+    # `${NAME:?}` is empty, and no error, if NAME has no value.
+    is_lenient: bool = False
     _spent: int = 0
+
+    @property
+    def folder(self) -> Path:
+        return Path(os.path.normpath(self.files[0].absolute().parent))
+
+    @property
+    def home(self) -> str:
+        return self.variables.get("HOME") or str(Path.home())
 
     def warn(self, place: Place, message: str) -> None:
         self.warnings[f"{place}: {message}"] = None
 
     def spend(self, place: Place, size: int) -> None:
-        """Aliases, variables and `extends` multiply each other, so they share one limit."""
+        """Aliases, variables, `extends` and `include` multiply each other, so they share one limit."""
         self._spent += size
         if self._spent > MAX_EXPANDED_BYTES:
             raise place.error(f"The project expands to more than {MAX_EXPANDED_BYTES:,} bytes.")
 
+    def scope(self, node: Node) -> Scope:
+        return node.place.scope if isinstance(node.place, ScopedPlace) else Scope(self.folder, self.variables)
+
     def path(self, node: Node) -> Path:
         given = text(node)
-        if given == "~" or given.startswith("~/"):
-            given = (self.variables.get("HOME") or str(Path.home())) + given[1:]
-        beside = self.files[0] if node.place.path in self.files else node.place.path
-        return Path(os.path.normpath(beside.absolute().parent / given))
+        if starts_at_home(given):
+            given = self.home + given[1:]
+        return Path(os.path.normpath(self.scope(node).folder / given))
 
     def lacks(self, node: Node) -> bool:
         return not os.access(self.path(node), os.F_OK)
@@ -52,3 +87,7 @@ class Context:
         content = read_text(path, MAX_FILE_BYTES)
         self.spend(Place(path, 1, 1), len(content))
         return content
+
+
+def starts_at_home(path: str) -> bool:
+    return path == "~" or path.startswith("~/")

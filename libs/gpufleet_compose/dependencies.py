@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from gpufleet.common.v1 import project_pb2
 from gpufleet.common.v1.project_pb2 import Dependency, Service
+from gpufleet_compose.links import lending_service, linked_service
 from gpufleet_compose.values import (
     Fields,
     choice,
@@ -12,6 +13,7 @@ from gpufleet_compose.values import (
     entries,
     fields,
     flag,
+    items,
     key_place,
     part,
     shown,
@@ -29,15 +31,7 @@ _CONDITION = choice(
 
 
 def dependencies(service: Fields, known: Collection[str], enabled: Collection[str]) -> list[Dependency]:
-    found: dict[str, tuple[Node, Dependency]] = {}
-    for key in ("network_mode", "ipc", "pid"):
-        if key in service and spelt(service[key]).startswith("service:"):
-            name = spelt(service[key]).removeprefix("service:")
-            shared = Dependency(service=name, condition=project_pb2.CONDITION_STARTED, restart=True)
-            found[name] = part(service[key], name), shared
-    for name, node in entries(service.get("depends_on")).items():
-        found[name] = part(node.key or node, name), _dependency(name, node)
-
+    found = named_dependencies(service)
     for name, (node, dependency) in found.items():
         declared(node, "service", known)
         if name not in enabled and not dependency.optional:
@@ -45,6 +39,26 @@ def dependencies(service: Fields, known: Collection[str], enabled: Collection[st
                 f"{shown(node)} is in a profile that is not chosen. Choose it, or set `required: false`."
             )
     return [dependency for name, (_, dependency) in sorted(found.items()) if name in enabled]
+
+
+def named_dependencies(service: Fields) -> dict[str, tuple[Node, Dependency]]:
+    """Those of `depends_on` and those that other keys imply, each with the value that names it."""
+    implied = [(item, lending_service(item), False) for item in items(service.get("volumes_from"))]
+    implied += [(item, linked_service(item), True) for item in items(service.get("links"))]
+    for key in ("network_mode", "ipc", "pid"):
+        if key in service and spelt(service[key]).startswith("service:"):
+            implied.append((service[key], spelt(service[key]).removeprefix("service:"), True))
+    found = {
+        name: (
+            part(node, name),
+            Dependency(service=name, condition=project_pb2.CONDITION_STARTED, restart=restart),
+        )
+        for node, name, restart in implied
+        if name is not None
+    }
+    for name, node in entries(service.get("depends_on")).items():
+        found[name] = part(node.key or node, name), _dependency(name, node)
+    return found
 
 
 def _dependency(name: str, node: Node) -> Dependency:
@@ -59,7 +73,9 @@ def _dependency(name: str, node: Node) -> Dependency:
 
 def refuse_circles(services: Collection[Service], nodes: Fields) -> None:
     graph = {
-        service.name: [dependency.service for dependency in service.dependencies] for service in services
+        service.name: [dependency.service for dependency in service.dependencies]
+        + [base.service for base in service.build.additional_contexts.values() if base.service]
+        for service in services
     }
     try:
         graphlib.TopologicalSorter(graph).prepare()

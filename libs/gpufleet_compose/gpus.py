@@ -86,7 +86,7 @@ def with_runtime(
         is_set = variable in environment
         # Vendors' images set the variable to `all`.
         picked = (environment.pop(variable, "all") or "").strip()
-        node = entries(service.get("environment")).get(variable) or runtime or service["image"]
+        node = entries(service.get("environment")).get(variable) or runtime or next(iter(service.values()))
         is_asked = any(wish.vendor in ("", vendor) and not wish.is_for_nodes for wish in wishes)
         is_chosen = runtime is not None and spelt(runtime) == name
         if is_chosen:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from gpufleet_compose.context import Context
+from gpufleet_compose.context import Context, Scope, ScopedPlace
 from gpufleet_documents import Node, Place
 from gpufleet_rpc.errors import printable
 
@@ -16,20 +16,26 @@ _REFERENCE = re.compile(rf"\$(?:\$|(?P<bare>{_NAME})|\{{(?:(?P<name>{_NAME})(?P<
 _BRACE = re.compile(r"[{}]")
 
 
-def interpolated(node: Node, context: Context) -> Node:
+def interpolated(node: Node, scope: Scope, context: Context) -> Node:
+    """Also ties each value to `scope`."""
     context.spend(node.place, VALUE_BYTES + len(node.key.written if node.key else ""))
-    if isinstance(node.value, dict):
-        return replace(node, value={name: interpolated(child, context) for name, child in node.value.items()})
-    if isinstance(node.value, list):
-        return replace(node, value=[interpolated(child, context) for child in node.value])
-    if isinstance(node.value, str):
-        return replace(node, value=substitute(node.value, node.place, context.variables, context))
-    return node
+    value = node.value
+    if isinstance(value, dict):
+        value = {name: interpolated(child, scope, context) for name, child in value.items()}
+    elif isinstance(value, list):
+        value = [interpolated(child, scope, context) for child in value]
+    elif isinstance(value, str):
+        value = substitute(value, node.place, scope.variables, context)
+    return replace(
+        node, value=value, place=ScopedPlace(node.place.path, node.place.line, node.place.column, scope)
+    )
 
 
 def substitute(template: str, place: Place, variables: Mapping[str, str], context: Context) -> str:
+    """The result has the type of its first piece, which may be a `HomePath` or a `WorkingPath`."""
     context.spend(place, len(template))
-    return checked("".join(_Substitution(place, variables, context).pieces(template, 0)), place)
+    pieces = list(filter(None, _Substitution(place, variables, context).pieces(template, 0))) or [""]
+    return checked(type(pieces[0])("".join(pieces)), place)
 
 
 def checked(value: str, place: Place) -> str:
@@ -53,8 +59,7 @@ class _Substitution:
             done = found.end()
             if found[0] == "$$":
                 yield "$"
-            elif found["bare"] and found["bare"] not in self.variables:
-                # What looks like a name may be the end of a password.
+            elif found["bare"] and found["bare"] not in self.variables and _may_be_a_password(found):
                 self.context.warn(
                     self.place, "A `$` here starts a variable that is not set. For a plain `$`, write `$$`."
                 )
@@ -77,7 +82,7 @@ class _Substitution:
             yield self._value(name)
         elif operator[-1] == "-":
             yield from self.pieces(argument, depth + 1)
-        else:
+        elif not self.context.is_lenient:
             reason = f" ({printable(argument[:200])})" if argument else ""
             raise self.place.error(
                 f"The variable {name} needs a value{reason}. Set it in the environment or in .env."
@@ -89,6 +94,12 @@ class _Substitution:
         value = self.variables.get(name, "")
         self.context.spend(self.place, VALUE_BYTES + len(value))
         return value
+
+
+def _may_be_a_password(reference: re.Match[str]) -> bool:
+    """A variable's name is in capitals or starts a word, unlike the end of `pa$word`."""
+    before = reference.string[max(reference.start() - 1, 0) : reference.start()]
+    return not reference["bare"].isupper() and before not in " \t\n=:/\"'"
 
 
 def _closing_brace(template: str, start: int) -> int:

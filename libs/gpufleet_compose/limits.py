@@ -27,7 +27,7 @@ _ULIMITS = (
 _OR_UNLIMITED = integer(-1)
 
 
-def _ulimits(node: Node) -> list[Json]:
+def ulimits(node: Node) -> list[Json]:
     return [_ulimit(name, child) for name, child in sorted(fields(node, _ULIMITS.split()).items())]
 
 
@@ -54,7 +54,7 @@ LIMITS: Table = {
     "oom_score_adj": ("OomScoreAdj", integer(-1000, 1000)),
     "pids_limit": ("PidsLimit", _OR_UNLIMITED),
     "shm_size": ("ShmSize", units.size),
-    "ulimits": ("Ulimits", _ulimits),
+    "ulimits": ("Ulimits", ulimits),
 }
 _LIMIT_TWINS = {"cpus": "cpus", "memory": "mem_limit", "pids": "pids_limit"}
 _SWARM = "It is for Docker Swarm. Remove it."

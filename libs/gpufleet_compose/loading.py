@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpufleet.common.v1.project_pb2 import Project, Service
-from gpufleet_compose import discovery, documents, resources
+from gpufleet_compose import discovery, documents, resources, selection
 from gpufleet_compose.context import Context
 from gpufleet_compose.dependencies import refuse_circles
-from gpufleet_compose.services import ServiceReader
-from gpufleet_compose.values import Fields, entries, fields, key_place, named_entries, texts
-from gpufleet_documents import Node, suggestion
+from gpufleet_compose.limits import MAX_REPLICAS
+from gpufleet_compose.links import add_links
+from gpufleet_compose.services import EXTENSIONS, ServiceReader
+from gpufleet_compose.values import Fields, entries, fields, key_place, named_entries
+from gpufleet_documents import Node
 from gpufleet_rpc.errors import FailedPreconditionError
 
 MAX_SERVICES = 200
@@ -20,11 +22,7 @@ MAX_CONTAINERS = 2000
 # A server takes a request of 1 MiB, which also holds the registry logins.
 MAX_PROJECT_BYTES = 1_000_000
 _TOO_LARGE = f"A project may have {MAX_CONTAINERS:,} containers and {MAX_PROJECT_BYTES:,} bytes. Split it."
-_KEYS = ("name", "services", "networks", "volumes", "secrets", "configs", "version")
-_REFUSED = {
-    "include": "Name each file with -f, or use `extends`.",
-    "models": "Run the model's server as a service, with `image`.",
-}
+_KEYS = ("name", "include", "services", "networks", "volumes", "secrets", "configs", "models", "version")
 
 
 @dataclass(frozen=True)
@@ -35,6 +33,14 @@ class Loaded:
     warnings: list[str]
 
 
+@dataclass(frozen=True)
+class Outline:
+    """A project's name, and the names of its services in every profile."""
+
+    name: str
+    services: list[str]
+
+
 def load(
     files: Sequence[Path] = (),
     *,
@@ -42,69 +48,104 @@ def load(
     profiles: Sequence[str] = (),
     env_files: Sequence[Path] = (),
     environment: Mapping[str, str] | None = None,
+    portable: bool = False,
+    services: Sequence[str] = (),
+    scale: Mapping[str, int] | None = None,
 ) -> Loaded:
-    """With no files it reads the working folder's. The project has no registry credentials yet."""
-    context = discovery.open_context(files, env_files, os.environ if environment is None else environment)
+    """With no files it reads the working folder's. The project has no registry credentials or uploads yet.
+
+    With `portable`, the paths of this machine become `local_binds`, which another host can be sent.
+    With `services`, only those and their dependencies are enabled. `scale` replaces numbers of replicas.
+    """
+    context = _open(files, env_files, environment, is_lenient=False)
+    if not context.files:
+        raise FailedPreconditionError("There is no compose.yaml in this folder. Name a file with -f.")
+    name, document = _read(project_name, context)
+    top_level = _top_level(document, context)
+    enabled = selection.enabled(top_level["services"], profiles, services, context)
+    _check_scale(scale or {}, entries(top_level["services"]), enabled)
+    networks = resources.networks(top_level.get("networks"), name)
+    volumes = resources.volumes(top_level.get("volumes"), name, context)
+    reader = ServiceReader(name, context, top_level, enabled, networks, volumes, portable, scale or {})
+    project = Project(
+        name=name,
+        services=_services(selection.with_base_images(top_level["services"], enabled), reader),
+        networks=networks.used.values(),
+        volumes=volumes.used.values(),
+        disabled_services=[key for key in entries(top_level["services"]) if key not in enabled],
+    )
+    if project.ByteSize() > MAX_PROJECT_BYTES:
+        raise document.place.error(_TOO_LARGE)
+    return Loaded(project, list(context.warnings))
+
+
+def outline(
+    files: Sequence[Path] = (),
+    *,
+    project_name: str | None = None,
+    env_files: Sequence[Path] = (),
+    environment: Mapping[str, str] | None = None,
+) -> Outline | None:
+    """Finds the files as `load` does, or gives None. It checks no service and needs no variable."""
+    context = _open(files, env_files, environment, is_lenient=True)
+    if not context.files:
+        return None
+    name, document = _read(project_name, context)
+    return Outline(name, list(entries(entries(document).get("services"))))
+
+
+def _open(
+    files: Sequence[Path], env_files: Sequence[Path], environment: Mapping[str, str] | None, is_lenient: bool
+) -> Context:
+    return discovery.open_context(
+        files, env_files, os.environ if environment is None else environment, is_lenient
+    )
+
+
+def _read(project_name: str | None, context: Context) -> tuple[str, Node]:
     if len(context.files) > documents.MAX_FILES:
         raise FailedPreconditionError(f"A project may have at most {documents.MAX_FILES} files.")
     parsed = [document for path in context.files for document in documents.parse(path)]
     name = discovery.project_name(project_name, parsed, context)
     context.variables = {**context.variables, "COMPOSE_PROJECT_NAME": name}
-    chosen = profiles or discovery.listed(context.variables, "COMPOSE_PROFILES")
-    project = _project(name, documents.combined(parsed, context), chosen, context)
-    return Loaded(project, list(context.warnings))
+    return name, documents.combined(parsed, context)
 
 
-def _project(name: str, document: Node, profiles: Collection[str], context: Context) -> Project:
-    top_level = fields(document, _KEYS, _REFUSED)
+def _top_level(document: Node, context: Context) -> Fields:
+    top_level = fields(document, _KEYS)
     for key, node in entries(document).items():
         # As a map, it is the usual home of an anchor.
-        if key in ("x-gpu", "x-machines") and not isinstance(node.value, dict):
+        if key in EXTENSIONS and not isinstance(node.value, dict):
             context.warn(key_place(node), f"`{key}` does nothing at the top level. It is a key of a service.")
-    nodes = named_entries(top_level.get("services"))
-    if not 0 < len(nodes) <= MAX_SERVICES:
+    if not 0 < len(named_entries(top_level.get("services"))) <= MAX_SERVICES:
         raise document.place.error(f"A project needs from 1 to {MAX_SERVICES} services, under `services`.")
-    enabled = _enabled(nodes, profiles, top_level["services"], context)
-    networks = resources.networks(top_level.get("networks"), name)
-    volumes = resources.volumes(top_level.get("volumes"), name, context)
-    services = _services(enabled, ServiceReader(context, top_level, enabled, networks, volumes))
-    refuse_circles(services, nodes)
-    project = Project(
-        name=name,
-        services=services,
-        networks=networks.used.values(),
-        volumes=volumes.used.values(),
-        disabled_services=[key for key in nodes if key not in enabled],
-    )
-    if project.ByteSize() > MAX_PROJECT_BYTES:
-        raise document.place.error(_TOO_LARGE)
-    return project
+    return top_level
 
 
-def _enabled(nodes: Fields, chosen: Collection[str], section: Node, context: Context) -> Fields:
-    profiles = {name: texts(entries(node).get("profiles")) for name, node in nodes.items()}
-    known = {profile for wanted_by in profiles.values() for profile in wanted_by}
-    for unknown in sorted(set(chosen) - known - {"*"}):
-        context.warn(
-            key_place(section), f"A chosen profile has no service. {suggestion(unknown, known)}".strip()
-        )
-    active = known if "*" in chosen else set(chosen)
-    enabled = {name: node for name, node in nodes.items() if not profiles[name] or active & {*profiles[name]}}
-    if not enabled:
-        raise key_place(section).error("Every service is in a profile that is not chosen. Pass --profile.")
-    return enabled
+def _check_scale(scale: Mapping[str, int], known: Collection[str], enabled: Collection[str]) -> None:
+    selection.refuse_unknown(scale, known)
+    for name, replicas in scale.items():
+        if name not in enabled:
+            raise FailedPreconditionError(
+                f"{name} is not being deployed, so it cannot be scaled. Name it too."
+            )
+        if not 0 <= replicas <= MAX_REPLICAS:
+            raise FailedPreconditionError(f"{name} may have from 0 to {MAX_REPLICAS:,} replicas.")
 
 
 def _services(nodes: Fields, reader: ServiceReader) -> list[Service]:
-    services: list[Service] = []
+    services: dict[str, Service] = {}
     size = containers = 0
     for name, node in nodes.items():
         service = reader.read(name, node)
         size, containers = size + service.ByteSize(), containers + len(service.replicas)
         if size > MAX_PROJECT_BYTES or containers > MAX_CONTAINERS:
             raise key_place(node).error(_TOO_LARGE)
-        for other in services:
+        for other in services.values():
             if service.container_name and service.container_name == other.container_name:
                 raise key_place(node).error(f"{name} and {other.name} have one `container_name`. Change one.")
-        services.append(service)
-    return services
+        services[name] = service
+    refuse_circles(services.values(), nodes)
+    for name in reader.enabled:
+        add_links(services[name], entries(nodes[name]), reader.project, services, reader.context)
+    return list(services.values())

@@ -12,6 +12,7 @@ Trail = tuple[str, ...]
 # Paths within a service.
 _REPLACED_WHOLE = {("command",), ("entrypoint",), ("healthcheck", "test")}
 _EMPTY_IS_A_VALUE = {"environment", "labels", "sysctls", "annotations", "ulimits"}
+_EMPTY_IS_A_VALUE_IN_BUILD = {"args", "labels", "ulimits"}
 
 
 def merged(base: Node, over: Node, trail: Trail = ()) -> Node:
@@ -45,4 +46,5 @@ def _is_replaced(base: Node, over: Node, within: Trail) -> bool:
         drivers = [side.value.get("driver") for side in (base, over) if isinstance(side.value, dict)]
         return len({str(driver.value) for driver in drivers if driver}) > 1
     is_entry = len(within) == 2 and within[0] in _EMPTY_IS_A_VALUE
+    is_entry |= len(within) == 3 and within[0] == "build" and within[1] in _EMPTY_IS_A_VALUE_IN_BUILD
     return is_entry or within in _REPLACED_WHOLE or (len(within) == 1 and within[0].startswith("x-"))

@@ -1,4 +1,4 @@
-"""Translates a service's volumes, binds, secrets and configs to the Engine's mounts."""
+"""Translates a service's volumes and binds to the Engine's mounts."""
 
 import posixpath
 import re
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from gpufleet_compose import units
 from gpufleet_compose.context import Context
+from gpufleet_compose.host_paths import HostPaths
 from gpufleet_compose.resources import Resources, labels
 from gpufleet_compose.spellings import assignments
 from gpufleet_compose.values import (
@@ -48,13 +49,6 @@ _SHORT_OPTIONS = {
     **dict.fromkeys(("z", "Z"), ("bind", "selinux")),
     "nocopy": ("volume", "nocopy"),
 }
-_FILE_FOLDERS = {"secret": "/run/secrets", "config": "/"}
-_NOT_A_FILE = dict.fromkeys(
-    ("environment", "content", "external", "driver", "driver_opts", "template_driver"),
-    "Put it in a file, and name that with `file`.",
-)
-_NO_OWNER = dict.fromkeys(("uid", "gid", "mode"), "The file is bound as it is, so set this on the file.")
-_WORKING_FOLDER = re.compile(r"\$PWD\b|\$\{PWD\b")
 
 
 @dataclass
@@ -63,15 +57,12 @@ class Mounts:
 
     context: Context
     volumes: Resources
-    top_level: Fields
+    paths: HostPaths
     binds: list[str] = field(default_factory=list)
     mounts: list[Json] = field(default_factory=list)
-    relative: list[str] = field(default_factory=list)
 
-    def add(self, service: Fields) -> None:
-        files = [
-            self._file(kind, item) for kind in ("config", "secret") for item in items(service.get(f"{kind}s"))
-        ]
+    def add(self, service: Fields, files: list[Fields]) -> None:
+        """`files` are the mounts of its secrets and configs."""
         volumes = [_long_form(item) for item in items(service.get("volumes"))]
         by_target = {_target(given["target"]): given for given in files + volumes}
         for target, given in sorted(by_target.items()):
@@ -99,44 +90,15 @@ class Mounts:
 
     def _source(self, kind: str, given: Fields) -> str:
         if kind == "bind":
-            return self._host_path(required(given, "source", given["type"]))
+            return self.paths.bind(required(given, "source", given["type"]))
         if "source" not in given or not spelt(given["source"]):
             return ""
         if kind == "tmpfs":
             raise given["source"].place.error("A tmpfs mount has no `source`. Remove it.")
         key = declared(given["source"], "volume", self.volumes.declared)
         if folder := self.volumes.local_folders.get(key):
-            self._host_path(folder)
+            self.paths.in_place(folder)
         return self.volumes.use(key)
-
-    def _host_path(self, node: Node) -> str:
-        path = spelt(node)
-        if not path:
-            raise node.expected("a path")
-        if not path.startswith("/") or _WORKING_FOLDER.match(node.written):
-            self.relative.append(node.written if "$" in node.written else path)
-        return path if path.startswith("/") else str(self.context.path(node))
-
-    def _file(self, kind: str, node: Node) -> Fields:
-        given = (
-            fields(node, ("source", "target"), _NO_OWNER)
-            if isinstance(node.value, dict)
-            else {"source": node}
-        )
-        source = required(given, "source", node)
-        definitions = entries(self.top_level.get(f"{kind}s"))
-        definition = definitions[declared(source, kind, definitions)]
-        file = required(fields(definition, ("file", "name"), _NOT_A_FILE), "file", definition)
-        if not spelt(file).startswith("/") and self.context.lacks(file):
-            self.context.warn(file.place, f"The {kind}'s file does not exist. Create it before you deploy.")
-        target = given.get("target", source)
-        return {
-            "type": part(node, "bind"),
-            "source": file,
-            "target": part(target, posixpath.join(_FILE_FOLDERS[kind], spelt(target))),
-            "read_only": part(node, "true"),
-            "bind": part(node, {"create_host_path": part(node, "false")}),
-        }
 
 
 def _target(node: Node) -> str:
@@ -157,6 +119,9 @@ def _long_form(node: Node) -> Fields:
     if len(pieces) == 1:
         return {"type": part(node, "volume"), "target": node}
     source, target, *options = pieces
+    if isinstance(node.value, str):
+        # It may be marked as starting with `$HOME` or `$PWD`.
+        source = type(node.value)(source)
     named = {"type": "bind" if source[0] in "./~" else "volume", "source": source, "target": target}
     return {key: part(node, value) for key, value in named.items()} | _short_options(node, "".join(options))
 

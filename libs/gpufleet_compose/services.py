@@ -1,31 +1,31 @@
 """Converts one service of the merged document to a `Service`."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
-from gpufleet.common.v1 import project_pb2
 from gpufleet.common.v1.project_pb2 import GpuClaim, Service
 from gpufleet_compose import container, gpus, limits
-from gpufleet_compose.claims import claims
+from gpufleet_compose.builds import image_fields
+from gpufleet_compose.claims import Wish, claims
 from gpufleet_compose.context import Context
 from gpufleet_compose.dependencies import dependencies
 from gpufleet_compose.devices import devices
-from gpufleet_compose.environment import environment
+from gpufleet_compose.environment import all_labels, environment
+from gpufleet_compose.host_paths import HostPaths
 from gpufleet_compose.mounts import Mounts
 from gpufleet_compose.networking import attachments
 from gpufleet_compose.ports import ports
 from gpufleet_compose.resources import ENGINE_NAME, Resources
+from gpufleet_compose.secrets import service_files
 from gpufleet_compose.values import (
     Fields,
     Json,
     Table,
-    choice,
     entries,
     fields,
+    flag,
     items,
     key_place,
-    matching,
-    required,
     struct,
     translate,
 )
@@ -43,42 +43,33 @@ def _machines(node: Node) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-_PULL_POLICIES = {
-    "always": project_pb2.PULL_POLICY_ALWAYS,
-    "never": project_pb2.PULL_POLICY_NEVER,
-    "missing": project_pb2.PULL_POLICY_MISSING,
-    "if_not_present": project_pb2.PULL_POLICY_MISSING,
-}
-_IMAGE = r"[\w\[][\w.:/@\[\]-]{0,500}(?<![:/@])"
 _MESSAGE: Table = {
-    "image": ("image", matching(_IMAGE, "an image such as vllm/vllm-openai:latest")),
     "container_name": ("container_name", ENGINE_NAME),
-    "platform": ("platform", matching(r"[\w./-]*", "a platform such as linux/amd64")),
-    "pull_policy": ("pull_policy", choice(_PULL_POLICIES)),
     "x-machines": ("machines", _machines),
+    "x-gpu-watch": ("watch_only", flag),
 }
+EXTENSIONS = ("x-gpu", "x-gpu-watch", "x-machines")
+# `docker compose up --detach` does not read these either.
+_UNREAD = ("attach", "develop", "pull_refresh_after")
 KEYS = (
     *_MESSAGE,
+    *_UNREAD,
     *container.CONFIG,
     *container.HOST_CONFIG,
     *limits.LIMITS,
+    *("build", "image", "platform", "pull_policy", "external_links", "links", "label_file", "labels"),
     *("configs", "depends_on", "deploy", "devices", "env_file", "environment", "expose", "extends", "gpus"),
     *("network_mode", "networks", "ports", "profiles", "restart", "scale", "secrets", "security_opt"),
     *("volumes", "x-gpu"),
 )
 REFUSED = {
-    "build": "Build the image and push it to a registry, name it with `image`, and remove `build`.",
-    "links": "Services find each other by name. Use `depends_on`, and `aliases` under `networks`.",
-    "external_links": "Join that container's network, declared with `external: true`.",
-    "volumes_from": "Mount the same named volume in both services.",
-    "label_file": "Write them under `labels`.",
     **dict.fromkeys(
         ("post_start", "pre_start", "pre_stop"), "Do it in the entrypoint, or in a service of its own."
     ),
     **dict.fromkeys(("models", "provider"), "Run the model's server as a service, with `image`."),
     **dict.fromkeys(("cpu_count", "cpu_percent"), "It is for Windows. Use `cpus`."),
     **dict.fromkeys(("credential_spec", "isolation"), "It is for Windows. Remove it."),
-    **dict.fromkeys(("attach", "blkio_config", "develop", "mac_address", "use_api_socket"), "Remove it."),
+    **dict.fromkeys(("blkio_config", "mac_address", "use_api_socket"), "Remove it."),
 }
 
 
@@ -86,21 +77,34 @@ REFUSED = {
 class ServiceReader:
     """Reads each service of a project against its top-level networks, volumes and other sections."""
 
+    project: str
     context: Context
     top_level: Fields
     enabled: Collection[str]
     networks: Resources
     volumes: Resources
+    is_portable: bool
+    # Numbers of replicas that replace those of the files.
+    scale: Mapping[str, int]
+    _local_names: dict[str, str] = field(default_factory=dict)
 
     def read(self, name: str, node: Node) -> Service:
         given = fields(node, KEYS, REFUSED)
-        required(given, "image", node)
+        if "image" not in given and "build" not in given:
+            raise key_place(node).error("This needs `image` or `build`. Add one.")
+        image = image_fields(f"{self.project}-{name}", given, self.top_level, self.context)
+        if name not in self.enabled:
+            # Another service's build reads its image.
+            return Service(name=name, **image)
         self._warn_of_extensions(node)
         deploy = limits.deploy(given, self.context)
-        if "container_name" in given and deploy.replicas > 1:
+        replicas = self.scale.get(name, deploy.replicas)
+        if "container_name" in given and replicas > 1:
             raise given["container_name"].place.error("Replicas cannot share a `container_name`. Remove it.")
-        mounts = Mounts(self.context, self.volumes, self.top_level)
-        mounts.add(given)
+        files, inline_files = service_files(given, self.top_level, self.context)
+        paths = HostPaths(self.context, self.is_portable, self._local_names)
+        mounts = Mounts(self.context, self.volumes, paths)
+        mounts.add(given, files)
         variables = environment(given, self.context)
         gpu_claims, other_devices = self._accelerators(given, deploy.devices, variables)
         body = self._body(name, given, variables)
@@ -111,9 +115,12 @@ class ServiceReader:
             name=name,
             engine_config=struct(body),
             gpus=gpu_claims,
-            replicas=range(1, deploy.replicas + 1),
+            replicas=range(1, replicas + 1),
             dependencies=dependencies(given, entries(self.top_level["services"]), self.enabled),
-            relative_binds=dict.fromkeys(mounts.relative),
+            relative_binds=paths.relative,
+            local_binds=paths.local.values(),
+            inline_files=inline_files,
+            **image,
             **translate(given, _MESSAGE),
         )
 
@@ -123,6 +130,8 @@ class ServiceReader:
         found = devices(given.get("devices"), self.context)
         wishes = gpus.requested(given.get("gpus"), reservations) + found.wishes
         wishes = found.completed(gpus.with_runtime(wishes, given, variables, self.context))
+        if not wishes and "x-gpu-watch" in given and flag(given["x-gpu-watch"]):
+            wishes = [Wish(given["x-gpu-watch"])]
         return claims(wishes, given.get("x-gpu")), found.host_config()
 
     def _body(self, name: str, given: Fields, variables: dict[str, str | None]) -> Json:
@@ -137,6 +146,7 @@ class ServiceReader:
         lines = [key if value is None else f"{key}={value}" for key, value in sorted(variables.items())]
         rest = {
             "Env": lines,
+            "Labels": all_labels(given, self.context),
             "ExposedPorts": exposed,
             "HostConfig": host_config | {"NetworkMode": mode, "PortBindings": published},
             "NetworkingConfig": _filled({"EndpointsConfig": endpoints}),
@@ -145,7 +155,7 @@ class ServiceReader:
             {"AttachStdout": True, "AttachStderr": True} | translate(given, container.CONFIG) | _filled(rest)
         )
 
-    def _warn_of_extensions(self, node: Node, own: Collection[str] = ("x-gpu", "x-machines")) -> None:
+    def _warn_of_extensions(self, node: Node, own: Collection[str] = EXTENSIONS) -> None:
         for key, child in entries(node).items():
             if key.startswith("x-") and key not in own:
                 hint = suggestion(key, own)

@@ -7,7 +7,7 @@ from gpufleet_compose.values import Fields, entries, items, spelt
 from gpufleet_documents import Node
 
 
-def _as_list(node: Node) -> Node:
+def as_list(node: Node) -> Node:
     return node if isinstance(node.value, list) else replace(node, value=[replace(node, tag="")])
 
 
@@ -46,18 +46,29 @@ def _hosts(node: Node) -> Node:
     lines = [
         replace(address, value=f"{name}={spelt(address)}")
         for name, addresses in node.value.items()
-        for address in items(_as_list(addresses))
+        for address in items(as_list(addresses))
     ]
     return replace(node, value=lines)
+
+
+def _build(node: Node) -> Node:
+    if not isinstance(node.value, dict):
+        return replace(node, value={"context": replace(node, tag="")})
+    return _shaped(node, _BUILD_SHAPES)
 
 
 _ASSIGNMENTS = _as_map(_assignments)
 _SHAPES: dict[str, Callable[[Node], Node]] = {
     **dict.fromkeys(("annotations", "environment", "labels", "sysctls"), _ASSIGNMENTS),
-    **dict.fromkeys(("dns", "dns_search", "env_file", "tmpfs"), _as_list),
+    **dict.fromkeys(("dns", "dns_search", "env_file", "label_file", "tmpfs"), as_list),
+    "build": _build,
     "depends_on": _dependencies,
     "extra_hosts": _hosts,
     "networks": _as_map(_names),
+}
+_BUILD_SHAPES: dict[str, Callable[[Node], Node]] = {
+    **dict.fromkeys(("additional_contexts", "args", "labels"), _ASSIGNMENTS),
+    "extra_hosts": _hosts,
 }
 
 
@@ -68,14 +79,14 @@ def assignments(node: Node) -> Node:
 def unified(document: Node) -> Node:
     sections = dict(entries(document))
     for section in sections.keys() & {"services", "networks", "volumes"}:
-        members = {name: _member(child) for name, child in entries(sections[section]).items()}
+        members = {name: _shaped(child, _SHAPES) for name, child in entries(sections[section]).items()}
         sections[section] = replace(sections[section], value=members)
     return replace(document, value=sections)
 
 
-def _member(node: Node) -> Node:
+def _shaped(node: Node, shapes: dict[str, Callable[[Node], Node]]) -> Node:
     shaped = {
-        key: _SHAPES[key](child) if key in _SHAPES and child.value is not None else child
+        key: shapes[key](child) if key in shapes and child.value is not None else child
         for key, child in entries(node).items()
     }
     return replace(node, value=shaped)

@@ -60,12 +60,20 @@ def fields(node: Node | None, known: Collection[str], refused: Mapping[str, str]
         if name in known or name.startswith("x-"):
             continue
         if refused and name in refused:
+            if asks_for_nothing(child):
+                continue
             raise key_place(child).error(f"`{name}` is not supported. {refused[name]}")
         hint = f"The keys here are {', '.join(known)}." if len(known) < 15 else "Remove it."
         raise key_place(child).error(
             f"The key {quoted(name)} is not supported. {suggestion(name, known) or hint}"
         )
     return {name: child for name, child in entries(node).items() if name in known and child.value is not None}
+
+
+def asks_for_nothing(node: Node) -> bool:
+    if isinstance(node.value, dict):
+        return all(map(asks_for_nothing, node.value.values()))
+    return node.value is False or node.value in (None, "", [])
 
 
 def key_place(node: Node) -> Place:
