@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.struct_pb2 import Struct
 
-from gpufleet.common.v1.project_pb2 import Project
+from gpufleet.common.v1.project_pb2 import Project, Service
 from gpufleet.common.v1.user_pb2 import User
 from gpufleet_rpc.errors import InvalidArgumentError, PermissionDeniedError, printable, quoted
 
@@ -32,6 +32,7 @@ GRANTS = {
     "devices": "Ask for GPUs with `gpus` or `--gpu`.",
     "driver": "",
     "driver_opts": "To use a folder of the host, mount its path.",
+    "external_links": "Link only to the project's own services.",
     "ipam": "",
     "ipc": "For more shared memory, set `shm_size` or `--shm-size`, such as 16g.",
     "logging": "",
@@ -51,10 +52,11 @@ GRANTS = {
     "userns_mode": "",
     "uts": "",
     "volume": "",
+    "watch_only": "It could compute on other people's GPUs. Without it, the service holds its own.",
 }
 _WITHOUT_VALUES = (
     *("cpu_rt_period", "cpu_rt_runtime", "driver_opts", "ipam", "oom_kill_disable", "oom_score_adj"),
-    *("privileged", "stop_grace_period"),
+    *("privileged", "stop_grace_period", "watch_only"),
 )
 _OWN_NAMESPACE = r"|private|shareable|none|service:.+"
 # All but `nice` and `rtprio`, which can starve the host.
@@ -89,6 +91,26 @@ def check(project: Project, user: User) -> None:
     for place, rule, config in places:
         if refused := [one for one in dict.fromkeys(rule(_plain(config))) if not one.is_granted(user)]:
             raise _refusal(place, refused, user)
+    for service in project.services:
+        if refused := [one for one in _beyond_project(project, service) if not one.is_granted(user)]:
+            raise _refusal(service.name, refused, user)
+
+
+def _beyond_project(project: Project, service: Service) -> list[Setting]:
+    """What leads to other people's GPUs or containers. Call it once the types have been checked."""
+    endpoints = (_plain(service.engine_config).get("NetworkingConfig") or {}).get("EndpointsConfig") or {}
+    links = (link for endpoint in endpoints.values() if endpoint for link in endpoint.get("Links") or ())
+    services = {*project.disabled_services, *(one.name for one in project.services)}
+    own = services.union(one.container_name for one in project.services)
+    own_replicas = re.compile(rf"{re.escape(project.name)}-(.+)-[0-9]+")
+    return [
+        *([Setting("watch_only")] if service.watch_only else []),
+        *(
+            Setting("external_links", name)
+            for name in dict.fromkeys(link.partition(":")[0] for link in links)
+            if name not in own and not ((replica := own_replicas.fullmatch(name)) and replica[1] in services)
+        ),
+    ]
 
 
 def how_to_grant(settings: Iterable[Setting], user: User) -> str:
@@ -223,7 +245,11 @@ def _network_mode(value: Any) -> Iterator[Setting]:
 
 
 def _endpoints(value: Any) -> Iterator[Setting]:
-    endpoint = _fields("Aliases IPAddress IPAMConfig GwPriority", DriverOpts=_unset("driver_opts"))
+    endpoint = _fields(
+        "Aliases IPAddress IPAMConfig GwPriority",
+        DriverOpts=_unset("driver_opts"),
+        Links=_items(_text("links", "[^:]+(:[^:]+)?")),
+    )
     yield from _items(_network_mode)(list(_typed(dict, value)))
     yield from _values(endpoint)(value)
 
@@ -294,7 +320,7 @@ _HOST_CONFIG = _fields(
     Ulimits=_items(_fields("Soft Hard", Name=_text("ulimits", _ULIMITS))),
     UsernsMode=_text("userns_mode"),
     VolumeDriver=_text("driver", "|local"),
-    VolumesFrom=_unset("volumes_from"),
+    VolumesFrom=_items(_text("volumes_from", "service:[^:]+(:r[ow])?")),
 )
 _CONTAINER = _fields(
     "AttachStderr AttachStdin AttachStdout Cmd Domainname Entrypoint Env ExposedPorts Healthcheck Hostname "

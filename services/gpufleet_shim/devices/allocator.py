@@ -11,14 +11,15 @@ from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
 from gpufleet.common.v1.problem_pb2 import SEVERITY_ERROR, Problem
-from gpufleet.common.v1.usage_pb2 import Holder
+from gpufleet.common.v1.usage_pb2 import ACCELERATOR_STATE_BUSY, Holder
 from gpufleet.common.v1.user_pb2 import Requester
 from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet_accelerators.files import Files
 from gpufleet_accelerators.settings import Settings
 from gpufleet_offers import choosing, holders, lifetimes
 from gpufleet_rpc import lifecycle, state_files
 from gpufleet_rpc.errors import FailedPreconditionError, ResourceExhaustedError
-from gpufleet_shim.devices import attributions, checkpoint, faults, keys, strangers, usage
+from gpufleet_shim.devices import attributions, checkpoint, faults, keys, strangers, usage, watchers
 from gpufleet_shim.devices.checkpoint import Checkpoint, Hold
 from gpufleet_shim.facts.monitor import Monitor
 
@@ -35,7 +36,9 @@ class Allocator:
         self.damage: Problem | None = None
         # By project, the execution of a `run` for which it keeps its hold until `give_back`.
         self.pinned: dict[str, str] = {}
-        self._monitor = monitor
+        # The ids of the running containers that only watch accelerators. Their processes hold none.
+        self.watchers: Collection[str] = ()
+        self._monitor, self._root = monitor, settings.root
         self._file = checkpoint.file_in(settings.state_dir)
         self._changing = asyncio.Lock()
         self._foreign: Mapping[str, Sequence[Holder]] = {}
@@ -97,10 +100,12 @@ class Allocator:
     def reserved_for(self, user_name: str) -> set[str]:
         return holders.reserved_for(self.describe().usage, user_name) if user_name else set()
 
-    def _at_hand(self, host: Instance, project: str, user_name: str) -> set[str]:
+    def _at_hand(self, host: Instance, project: str, user_name: str, inherited: Collection[str]) -> set[str]:
         """The ids that a project may have though they are not idle: its own, and its user's reserved ones."""
         reserved = holders.reserved_for(host.usage, user_name) if project else set()
-        return reserved.union(accelerator.id for accelerator in self.held_by(project))
+        busy = (use.accelerator_id for use in host.usage.accelerators if use.state == ACCELERATOR_STATE_BUSY)
+        own = (accelerator.id for accelerator in self.held_by(project))
+        return reserved.union(own, set(inherited).difference(busy))
 
     def held_for(self, owner: str) -> set[str]:
         """The ids in all of an owner's allocations and projects."""
@@ -120,13 +125,17 @@ class Allocator:
         user_name: str = "",
         taken: Collection[str] = (),
         planned: Collection[str] = (),
+        inherited: Collection[str] = (),
     ) -> list[Accelerator]:
-        """Chooses accelerators, and holds none yet. What the project has at hand counts as idle."""
+        """Chooses accelerators, and holds none yet. What the project has at hand counts as idle.
+
+        So do `inherited`, which are used by other people's containers that the project is to replace.
+        """
         self._refuse_if_damaged()
         if not project and (unheld := choosing.open_to_all(self.accelerators, request)):
             raise FailedPreconditionError(f"{unheld[0].id} is for a display, and is not handed out.")
         host = self.describe(blocks)
-        own, unread = self._at_hand(host, project, user_name), self._monitor.use.unread_ids
+        own, unread = self._at_hand(host, project, user_name, inherited), self._monitor.use.unread_ids
         return choosing.choose(host, request, own=own, taken=taken, unread=unread, preferred=planned)
 
     async def hold(
@@ -137,6 +146,7 @@ class Allocator:
         requester: Requester | None,
         *,
         force: bool = False,
+        inherited: Collection[str] = (),
     ) -> None:
         """Replaces all that a project holds.
 
@@ -153,7 +163,7 @@ class Allocator:
             if not force and wanted.keys() - before:
                 await self.refresh_use()
                 host = self.describe()
-                new = wanted.keys() - self._at_hand(host, project, user.name)
+                new = wanted.keys() - self._at_hand(host, project, user.name, inherited)
                 choosing.check_idle(host, new, self._monitor.use.unread_ids)
             hold = replace(earlier or Hold(owner, [], time.time()), keys=sorted(wanted.values()))
             if user.name and not force:
@@ -217,7 +227,10 @@ class Allocator:
     def describe(self, blocks: int = 0) -> Instance:
         """Returns the host's facts, with the holders, cordons and past faults of its accelerators."""
         facts = self._monitor.facts
-        use = usage.describe(self.accelerators, facts.usage, self.checkpoint, self._foreign)
+        detected = facts.usage
+        if self.watchers:
+            detected = watchers.without_processes_of(self.watchers, detected, Files(self._root))
+        use = usage.describe(self.accelerators, detected, self.checkpoint, self._foreign)
         strangers.mark(use, facts.allocation_ids, self.checkpoint.allocations)
         instance = Instance(info=facts.info, health=facts.health, usage=use, blocks=blocks or None)
         faults.describe(self.checkpoint, instance.info, instance.health)

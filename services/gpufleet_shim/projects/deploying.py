@@ -15,16 +15,15 @@ from gpufleet_offers import ownership
 from gpufleet_rpc import errors, lifecycle, logs
 from gpufleet_rpc.progress import ProgressStream
 from gpufleet_shim.devices import expiry
-from gpufleet_shim.projects import plan, rollout
-from gpufleet_shim.projects.plan import Observed, Part, Plan
+from gpufleet_shim.projects import rollout
+from gpufleet_shim.projects.plan import Part, Plan
+from gpufleet_shim.projects.preparing import Preparation
 from gpufleet_shim.projects.rollout import BeforeStart, Rollout
 from gpufleet_shim.projects.tracking import Tracker
-from gpufleet_shim.runtimes.docker import confinement, engine_config, pulling, resources
+from gpufleet_shim.runtimes.docker import resources
 from gpufleet_shim.runtimes.docker.host import Host
-from gpufleet_shim.runtimes.docker.host_paths import Account
-from gpufleet_shim.runtimes.docker.pulling import Image
+from gpufleet_shim.runtimes.docker.project_images import ProjectImages
 from gpufleet_shim.runtimes.docker.runtime import DockerRuntime
-from gpufleet_shim.runtimes.docker.spec import EngineInfo
 
 _EXPIRED = "It was broken off, as the project's longest hold has ended."
 
@@ -36,6 +35,7 @@ class Deployer:
 
     def __init__(self, host: Host, runtime: DockerRuntime, tracker: Tracker) -> None:
         self._host, self._runtime, self._tracker = host, runtime, tracker
+        self.images = ProjectImages(host)
         self._choosing = asyncio.Lock()
         # By project, each with the name of its user.
         self._deploys: dict[str, dict[asyncio.Task[object], str]] = defaultdict(dict)
@@ -66,26 +66,27 @@ class Deployer:
                 del self._deploys[project]
 
     async def preview(self, part: Part, progress: ProgressStream[Progress]) -> None:
-        observed = await self._observe(part)
-        for image in {
-            service.image for service in part.project.services if observed.images.get(service.name, 0) is None
-        }:
-            progress.send(Progress(note=f"The image {image} will be pulled."))
-        self._tell(await self._plan(part, observed), part.project.name, progress)
+        preparation = await self._begin(part)
+        self._tell(await preparation.preview(progress), part.project.name, progress)
 
     async def prepare(self, part: Part, progress: ProgressStream[Progress]) -> None:
-        """Pulls the images, and raises what a deploy would refuse. It changes no container."""
-        await self._plan(part, await self._observe_after_pulls(part, progress))
+        """Gets the files and images, and raises what a deploy would refuse. It changes no container."""
+        preparation = await self._begin(part)
+        await preparation.fetch(progress)
+        await preparation.plan()
 
     async def deploy(
         self, part: Part, progress: ProgressStream[Progress], before_start: BeforeStart | None = None
     ) -> None:
         name, allocator = part.project.name, self._host.allocator
-        observed = await self._observe_after_pulls(part, progress)
+        preparation = await self._begin(part)
+        await preparation.fetch(progress)
+        observed = preparation.observed
         async with self._choosing:
-            planned = await self._plan(part, observed)
+            planned = await preparation.plan()
+            held, inherited = allocator.held_by(name), observed.takeover.accelerator_ids
             await allocator.hold(
-                name, part.owner, [*allocator.held_by(name), *planned.accelerators], part.requester
+                name, part.owner, [*held, *planned.accelerators], part.requester, inherited=inherited
             )
         if (hold := allocator.checkpoint.projects.get(name)) and hold.expire_time and part.user:
             end = datetime.datetime.fromtimestamp(hold.expire_time, datetime.UTC)
@@ -95,6 +96,7 @@ class Deployer:
         if (
             planned.removals
             or observed.missing
+            or observed.takeover.resources
             or any(change.action != pb.ACTION_KEEP for change in planned.changes)
         ):
             await self._roll_out(
@@ -162,57 +164,10 @@ class Deployer:
             if user_name in ("", deploying_user) and not task.cancelling():
                 task.cancel(why)
 
-    async def _plan(self, part: Part, observed: Observed) -> Plan:
-        if any(service.gpus for service in part.project.services):
-            await self._host.allocator.prepare_to_choose()
-        return plan.make(self._host, part, observed)
-
-    async def _observe_after_pulls(self, part: Part, progress: ProgressStream[Progress]) -> Observed:
-        observed = await self._observe(part)
-        if None not in observed.images.values():
-            return observed
-        # What can be refused now is not left until after a long pull.
-        await self._plan(part, observed)
-        images = await self._pull(part, observed, progress)
-        await self._tracker.refresh(part.project.name)
-        return await self._observe(part, images)
-
-    async def _observe(self, part: Part, images: dict[str, Image | None] | None = None) -> Observed:
-        engine, project = self._host.engine, part.project
-        engine_config.check_engine_knows(project, await engine.version())
-        containers = self._tracker.containers(project.name)
-        services = [service for service in project.services if service.replicas]
-        # The engine starts several programs to answer this, so it is asked only where it matters.
-        needs_info = containers or any(service.gpus for service in services)
-        return Observed(
-            info=await self._runtime.info() if needs_info else EngineInfo(),
-            containers=containers,
-            other_names=self._tracker.other_names(project.name),
-            images=images
-            or {service.name: await pulling.local_image(engine, service) for service in services},
-            missing=await resources.missing(self._host, project, part.user),
-            accounts=await self._accounts(part),
-        )
-
-    async def _accounts(self, part: Part) -> dict[str, Account]:
-        """Checks a user's host paths, and returns the account of each service that is to run as theirs."""
-        if not (part.user and (names := confinement.run_as_account(part.project))):
-            return {}
-        paths = dict.fromkeys(path for one in part.project.services for path in confinement.paths_of(one))
-        return dict.fromkeys(names, await self._host.paths.check(part.user, list(paths)))
-
-    async def _pull(
-        self, part: Part, observed: Observed, progress: ProgressStream[Progress]
-    ) -> dict[str, Image | None]:
-        images, pulled = dict(observed.images), dict[tuple[str, str], Image]()
-        for service in part.project.services:
-            source = service.image, service.platform
-            if service.replicas and images[service.name] is None and source not in pulled:
-                pulled[source] = await pulling.pull(self._host.engine, part.project, service, progress)
-        for service in part.project.services:
-            if service.replicas and (image := pulled.get((service.image, service.platform))):
-                images[service.name] = image
-        return images
+    async def _begin(self, part: Part) -> Preparation:
+        preparation = Preparation(self._host, self._runtime, self._tracker, self.images, part)
+        await preparation.observe()
+        return preparation
 
     async def _roll_out(
         self,

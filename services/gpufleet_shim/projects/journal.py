@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 from gpufleet_docker.errors import EngineRefusalError
 from gpufleet_rpc import logs, state_files
+from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_shim.devices import expiry
 from gpufleet_shim.runtimes.containers import ManagedContainer, Settings
-from gpufleet_shim.runtimes.docker import resources
+from gpufleet_shim.runtimes.docker import compose, resources
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.host_paths import Owners
 from gpufleet_shim.runtimes.runtime import Runtime
@@ -38,9 +39,13 @@ class Journal:
     # The volumes that it gave to a user's account, and whose they were.
     owners: Owners = field(default_factory=dict)
     succeeded: bool = False
+    # Docker Compose's services whose containers are among `before`, each with its `Record.depth`.
+    compose_depths: dict[str, int] = field(default_factory=dict)
+    # The kind and name of each of Compose's networks and volumes that becomes the project's.
+    compose_resources: list[list[str]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if any(len(resource) != 2 for resource in self.resources):
+        if any(len(resource) != 2 for resource in (*self.resources, *self.compose_resources)):
             raise ValueError("a resource is a kind and a name")
 
 
@@ -72,7 +77,15 @@ async def commit_or_rollback(
             container.record.execution and container.id not in journal.before and container.state != "created"
             for container in containers
         )
+        if journal.compose_depths:
+            of_compose = await compose.containers(host, project, journal.compose_depths)
+            containers = [*containers, *(one for one in of_compose if one.id in journal.before)]
         if journal.succeeded:
+            for kind, name in journal.compose_resources:
+                try:
+                    await compose.take_over(host, kind, name)
+                except FailedPreconditionError as error:
+                    failures.append(f"The {kind} {name} is still Compose's. {error} Take it over again.")
             await _commit(runtime, journal, containers, failures)
         else:
             await _rollback(host, runtime, project, journal, containers, failures)

@@ -6,13 +6,12 @@ import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterable
 
-from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.container_pb2 import LogChunk
 from gpufleet.common.v1.project_pb2 import Dependency, Progress
 from gpufleet_docker.errors import EngineRefusalError
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_rpc.progress import ProgressStream
-from gpufleet_shim.projects import journal
+from gpufleet_shim.projects import awaiting, journal
 from gpufleet_shim.projects.journal import Journal
 from gpufleet_shim.projects.plan import Change, Observed, Plan
 from gpufleet_shim.runtimes.containers import ManagedContainer
@@ -23,7 +22,6 @@ from gpufleet_shim.runtimes.runtime import Runtime
 # How long a replacement must last before the container that it replaces is given up.
 TRIAL_SECONDS = 2.0
 DEPENDENCY_SECONDS = 1800.0
-_POLL_SECONDS = 0.1
 _LAST_LINES = 20
 
 # Gets a container's id just before it starts.
@@ -49,6 +47,8 @@ class Rollout:
             before=[container.id for container in observed.containers],
             outgoing=[container.id for container in plan.outgoing],
             resources=[[resource.kind, resource.name] for resource in observed.missing],
+            compose_depths={one.record.service: one.record.depth for one in observed.takeover.containers},
+            compose_resources=observed.takeover.resources,
         )
 
     async def carry_out(self, before_start: BeforeStart | None) -> None:
@@ -63,7 +63,7 @@ class Rollout:
                     await self._start(change, before_start)
         await self._try_replacements()
         for change in self._plan.changes:
-            if change.old and change.action == pb.ACTION_UPDATE:
+            if change.old and change.has_new_limits:
                 self.journal.settings[change.id] = change.old.limits
                 await self._save()
                 await self._runtime.update(change.id, change.spec.limits)
@@ -88,7 +88,9 @@ class Rollout:
 
     async def _create(self, change: Change) -> list[str]:
         plan, image = self._plan, self._observed.images[change.service.name]
-        joined_ids = {name: plan.of(name)[0].id for name in change.spec.joined_services}
+        joined_ids = {
+            name: plan.of(name)[0].id for name in (*change.spec.joined_services, *change.spec.volume_sources)
+        }
         is_taken = any(old.name == change.record.name for old in plan.outgoing if old not in plan.leftovers)
         return await creating.create(
             self._host, change, image, joined_ids, self.journal.outgoing, is_name_taken=is_taken
@@ -144,19 +146,15 @@ class Rollout:
         return old is change.old or has_its_gpu or has_its_port or is_unlike
 
     async def _wait_for(self, dependency: Dependency) -> None:
-        if dependency.condition not in (pb.CONDITION_HEALTHY, pb.CONDITION_COMPLETED):
+        if not (goal := awaiting.GOALS.get(dependency.condition)):
             return
-        goal = "be healthy" if dependency.condition == pb.CONDITION_HEALTHY else "finish"
         for change in self._plan.of(dependency.service):
             if (change.id, dependency.condition) in self._met:
                 continue
             self._progress.send(Progress(note=f"Waiting for {change.record.name} to {goal}."))
-            deadline = time.monotonic() + DEPENDENCY_SECONDS
-            while (verdict := _verdict(await self._inspect(change), dependency.condition)) is None:
-                if time.monotonic() > deadline:
-                    verdict = f"did not {goal} within {DEPENDENCY_SECONDS / 60:.0f} minutes"
-                    break
-                await asyncio.sleep(_POLL_SECONDS)
+            verdict = await awaiting.until(
+                self._runtime, change.id, change.record, dependency.condition, DEPENDENCY_SECONDS
+            )
             if not verdict:
                 self._met.add((change.id, dependency.condition))
             elif dependency.optional:
@@ -170,18 +168,12 @@ class Rollout:
         ]
         deadline = time.monotonic() + TRIAL_SECONDS
         while on_trial and time.monotonic() < deadline:
-            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.sleep(awaiting.POLL_SECONDS)
             for change in on_trial:
-                now = await self._inspect(change)
+                now = await awaiting.inspect(self._runtime, change.id, change.record)
                 if now.restarts or now.state == "restarting" or (now.exit_code and not now.is_running):
                     status = f" with status {now.exit_code}" if now.exit_code else ""
                     raise await self._failure(change, f"exited at once{status}")
-
-    async def _inspect(self, change: Change) -> ManagedContainer:
-        container = await self._runtime.inspect(change.id, change.record)
-        if not container:
-            raise FailedPreconditionError(f"Someone removed {change.record.name} during the deploy.")
-        return container
 
     async def _failure(self, change: Change, what: str) -> FailedPreconditionError:
         """The container is about to go, so its last words are passed on."""
@@ -197,16 +189,3 @@ async def stop_in_order(runtime: Runtime, containers: Iterable[ManagedContainer]
     deepest_first = sorted(containers, key=lambda container: -container.record.depth)
     for _, level in itertools.groupby(deepest_first, lambda container: container.record.depth):
         await asyncio.gather(*(runtime.stop(container.id) for container in level))
-
-
-def _verdict(container: ManagedContainer, condition: int) -> str | None:
-    """Empty if the condition is met, why it never will be, or None while that is open."""
-    has_ended = not container.is_running
-    if condition == pb.CONDITION_COMPLETED and not (has_ended and container.exit_code):
-        return "" if has_ended else None
-    if has_ended:
-        return f"exited with status {container.exit_code}"
-    if container.state == "restarting":
-        return None
-    verdicts = {"healthy": "", "unhealthy": "is unhealthy", None: "has no health check"}
-    return verdicts.get(container.health)

@@ -29,9 +29,9 @@ class ProjectService:
     """Serves the methods of `WorkloadService` that deploy and read projects, and runs and removes them."""
 
     def __init__(self, allocator: Allocator, settings: Settings, shim_id: str) -> None:
-        self.host, self._tasks = Host(allocator, settings, shim_id), BackgroundTasks("shim")
+        self.host, self.tasks = Host(allocator, settings, shim_id), BackgroundTasks("shim")
         self.runtime = DockerRuntime(self.host)
-        self.tracker = Tracker(self.host, self.runtime, self._tasks)
+        self.tracker = Tracker(self.host, self.runtime, self.tasks)
         self.deployer = Deployer(self.host, self.runtime, self.tracker)
         if self.host.engine_url:
             allocator.expect_foreign()
@@ -49,7 +49,7 @@ class ProjectService:
             ):
                 await (self.tracker.keep_in_step() if self.host.engine_url else asyncio.Event().wait())
         finally:
-            await self._tasks.cancel_all()
+            await self.tasks.cancel_all()
 
     async def ApplyProject(self, request: api.ApplyProjectRequest) -> AsyncIterator[api.ApplyProjectResponse]:
         engine_config.check(request.project, request.requester.user)
@@ -59,15 +59,23 @@ class ProjectService:
             request.requester,
             request.blocks,
             frozenset(request.planned_accelerator_ids),
+            is_origin=request.is_origin,
+            take_over=request.take_over,
+        )
+        deployer = self.deployer
+        work = (
+            deployer.preview
+            if request.validate_only
+            else deployer.prepare
+            if request.prepare_only
+            else deployer.deploy
         )
 
         async def apply(progress: ProgressStream[Progress]) -> None:
-            async with self.deployer.lock(part, progress, is_preview=request.validate_only):
-                await (self.deployer.preview if request.validate_only else self.deployer.deploy)(
-                    part, progress
-                )
+            async with deployer.lock(part, progress, is_preview=work != deployer.deploy):
+                await work(part, progress)
 
-        async for progress in self._tasks.stream(apply, _BROKEN_OFF):
+        async for progress in self.tasks.stream(apply, _BROKEN_OFF):
             yield api.ApplyProjectResponse(progress=progress)
 
     async def run(
@@ -79,13 +87,13 @@ class ProjectService:
             one = running.Run(self.host, self.runtime, self.tracker, self.deployer, part, progress, keeper)
             await (one.detached() if request.detach else one.attached())
 
-        async for progress in self._tasks.stream(run, _BROKEN_OFF):
+        async for progress in self.tasks.stream(run, _BROKEN_OFF):
             yield api.RunContainerResponse(progress=progress)
 
     async def remove(self, request: api.RemoveProjectRequest) -> AsyncIterator[api.RemoveProjectResponse]:
         engine_config.check_name(request.project)
         remove = functools.partial(self.deployer.remove, request.project, request.volumes, request.requester)
-        async for progress in self._tasks.stream(remove, _BROKEN_OFF):
+        async for progress in self.tasks.stream(remove, _BROKEN_OFF):
             yield api.RemoveProjectResponse(progress=progress)
 
     async def Adopt(self, request: api.AdoptRequest) -> api.AdoptResponse:
@@ -110,6 +118,5 @@ class ProjectService:
             for container in containers
             if not request.services or container.record.service in request.services
         ]
-        tail = request.tail if request.HasField("tail") else None
-        async for chunk in output.of(self.runtime, chosen, request.follow, tail):
+        async for chunk in output.of(self.runtime, chosen, request):
             yield api.StreamLogsResponse(log=chunk)

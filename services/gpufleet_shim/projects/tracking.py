@@ -60,6 +60,11 @@ class Tracker:
         """The runtime did not answer the last survey. There is another when it may be back."""
         return self._outage is not None
 
+    @property
+    def survey(self) -> Survey:
+        """The latest."""
+        return self._survey
+
     def containers(self, project: str | None = None) -> list[ManagedContainer]:
         return [
             container for container in self._survey.containers if project in (None, container.record.project)
@@ -256,6 +261,7 @@ class Tracker:
             containers=[container.message(present) for container in survey.containers],
             volumes=survey.volumes,
             unadopted_projects=survey.unadopted,
+            compose_projects=sorted(survey.compose_projects),
         )
         self.report = Report(
             usage if self._has_surveyed else self._before_first_survey(), list(self._problems())
@@ -264,6 +270,9 @@ class Tracker:
         for container in survey.foreign:
             for accelerator in container.accelerators(present):
                 foreign[accelerator.id].append(Holder(kind=HOLDER_KIND_CONTAINER, name=container.name))
+        self._allocator.watchers = [
+            one.id for one in survey.containers if one.record.watched and one.is_running
+        ]
         self._allocator.set_foreign(foreign)
 
     def _before_first_survey(self) -> Usage:

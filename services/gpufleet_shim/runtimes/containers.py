@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
-from gpufleet.common.v1.container_pb2 import Container
+from gpufleet.common.v1.container_pb2 import Container, PublishedPort
 from gpufleet.common.v1.usage_pb2 import UnadoptedProject, Volume
 from gpufleet_offers.ownership import Maker
 from gpufleet_shim.devices import keys
+from gpufleet_shim.runtimes.ports import Port
 
 # Settings in a runtime's own words. Other code may store them and hand them back, and does not read them.
 Settings = dict[str, Any]
@@ -31,7 +32,7 @@ class Record:
     nodes: list[str] = field(default_factory=list)
     # Of each setting.
     digests: dict[str, str] = field(default_factory=dict)
-    # The ids of the containers whose namespaces it shares.
+    # The ids of the containers whose namespaces or volumes it shares.
     joined: list[str] = field(default_factory=list)
     # Anonymous volumes that it took over, which the engine now takes for named ones.
     inherited: list[str] = field(default_factory=list)
@@ -47,6 +48,12 @@ class Record:
     host_paths: Settings = field(default_factory=dict)
     # The id of the execution that removes it, once that has its exit status and its output.
     execution: str = ""
+    # In the place of `shares`, if it only watches its accelerators.
+    watched: list[list[str]] = field(default_factory=list)
+    # The service, condition, `optional` and `restart` of each `Dependency`.
+    dependencies: list[list[Any]] = field(default_factory=list)
+    # Where on the host each `LocalBind` is, by its name.
+    binds: dict[str, str] = field(default_factory=dict)
 
     @property
     def maker(self) -> Maker:
@@ -56,8 +63,17 @@ class Record:
     def keys(self) -> list[str]:
         return list(dict.fromkeys(key for of_claim in self.shares for key in of_claim))
 
+    @property
+    def watched_keys(self) -> list[str]:
+        return list(dict.fromkeys(key for of_claim in self.watched for key in of_claim))
+
     def accelerators(self, present: list[Accelerator]) -> list[Accelerator]:
+        """Those that it holds while it runs."""
         return [found for key in self.keys if (found := keys.find(key, present))]
+
+    def reached(self, present: list[Accelerator]) -> list[Accelerator]:
+        """Those that it holds or watches."""
+        return [found for key in self.keys or self.watched_keys if (found := keys.find(key, present))]
 
     def message(self, present: list[Accelerator]) -> Container:
         found = {key: keys.find(key, present) for key in self.keys}
@@ -106,9 +122,13 @@ class ManagedContainer:
     has_tty: bool
     # The host's ports that it publishes on.
     ports: set[str]
+    # What it has of them now, with those that the runtime chose.
+    published: tuple[Port, ...]
     networks: list[str]
     # The name of the volume at each path.
     volumes: dict[str, str]
+    # The path of the host that is bound at each path.
+    binds: dict[str, str]
 
     @property
     def is_down(self) -> bool:
@@ -122,7 +142,7 @@ class ManagedContainer:
 
     def strays(self, present: list[Accelerator]) -> list[Accelerator]:
         """The accelerators of others that its device nodes lead to, since they were renumbered."""
-        own, nodes = self.record.accelerators(present), set(self.record.nodes)
+        own, nodes = self.record.reached(present), set(self.record.nodes)
         return [
             accelerator
             for accelerator in present
@@ -137,6 +157,7 @@ class ManagedContainer:
             Container(id=self.id, name=self.name, state=self.state, health=health, exit_code=exit_code)
         )
         message.has_volumes = self.has_volumes
+        message.ports.extend(PublishedPort(**port._asdict()) for port in self.published)
         with contextlib.suppress(ValueError):
             message.create_time.FromJsonString(self.created)
         return message
@@ -164,3 +185,9 @@ class Survey:
     unadopted: list[UnadoptedProject] = field(default_factory=list)
     # The ids of those projects' containers.
     unadopted_ids: set[str] = field(default_factory=set)
+    # What each container publishes, whoever made it, by its name.
+    ports: dict[str, tuple[Port, ...]] = field(default_factory=dict)
+    # The project of each container that Docker Compose made, by its name.
+    compose_containers: dict[str, str] = field(default_factory=dict)
+    # The projects of those, and of Compose's volumes.
+    compose_projects: set[str] = field(default_factory=set)

@@ -1,5 +1,6 @@
 """Keeps a user's container from being root on the host, beyond the settings that it may not have."""
 
+import dataclasses
 from collections.abc import Collection, Iterator
 
 from gpufleet.common.v1.project_pb2 import Project, Service
@@ -7,13 +8,35 @@ from gpufleet.common.v1.user_pb2 import User
 from gpufleet_docker.engine import Json
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, PermissionDeniedError, quoted
 from gpufleet_shim.runtimes.containers import Record, Settings
-from gpufleet_shim.runtimes.docker import engine_config, host_paths, inspecting, labels, reach, resources
+from gpufleet_shim.runtimes.docker import (
+    access,
+    engine_config,
+    host_paths,
+    inspecting,
+    labels,
+    reach,
+    resources,
+)
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.host_paths import Account, HostPath
 
 
 def paths_of(service: Service) -> list[HostPath]:
     return list(_paths(engine_config.config_of(service)["HostConfig"], service.name))
+
+
+def _with_borrowed_paths(project: Project, service: Service) -> list[HostPath]:
+    """What it has through `VolumesFrom` is checked and pinned for it too, as it may start alone."""
+    config, borrowed = engine_config.config_of(service), {}
+    services = {one.name: one for one in project.services}
+    for name, mode in engine_config.volume_sources(config).items():
+        for path in _with_borrowed_paths(project, services[name]):
+            borrowed[path.target] = dataclasses.replace(path, read_only=path.read_only or mode == "ro")
+    covered = access.mount_targets(config["HostConfig"])
+    return [
+        *paths_of(service),
+        *(path for path in borrowed.values() if path.target.rstrip("/") not in covered),
+    ]
 
 
 def run_as_account(project: Project) -> set[str]:
@@ -25,7 +48,8 @@ def run_as_account(project: Project) -> set[str]:
     for service in project.services:
         config = engine_config.config_of(service)
         volumes = (f"volume:{name}" for name in engine_config.named_volumes(config["HostConfig"]))
-        shared[service.name] = {service.name, *engine_config.joined_services(config).values(), *volumes}
+        joined = *engine_config.joined_services(config).values(), *engine_config.volume_sources(config)
+        shared[service.name] = {service.name, *joined, *volumes}
     found = {service.name for service in project.services if paths_of(service)}
     while True:
         reached = {member for name in found for member in shared[name]}
@@ -34,7 +58,7 @@ def run_as_account(project: Project) -> set[str]:
         found |= more
 
 
-def confine(service: Service, body: Json, user: User, account: Account | None) -> Settings:
+def confine(project: Project, service: Service, body: Json, user: User, account: Account | None) -> Settings:
     """Changes the body of the call that creates the container. Returns `Record.host_paths`."""
     host_config = body["HostConfig"]
     _extend(host_config, "SecurityOpt", "no-new-privileges")
@@ -51,7 +75,7 @@ def confine(service: Service, body: Json, user: User, account: Account | None) -
     usual = {"HOME": "/tmp", "LOGNAME": account.name, "USER": account.name}
     given = reach.variables(body)
     _extend(body, "Env", *(f"{name}={value}" for name, value in usual.items() if name not in given))
-    described = host_paths.describe(user, paths := paths_of(service))
+    described = host_paths.describe(user, paths := _with_borrowed_paths(project, service))
     own_binds = [bind for bind in asked["HostConfig"].get("Binds") or () if _is_path(bind)]
     host_config["Binds"] = [bind for bind in host_config.get("Binds") or () if bind not in own_binds]
     host_config["Mounts"] = [

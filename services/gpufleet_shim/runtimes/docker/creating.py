@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from gpufleet_docker.engine import Json
 from gpufleet_docker.errors import EngineRefusalError
-from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, ResourceExhaustedError
 from gpufleet_shim.runtimes.containers import ManagedContainer, Record
-from gpufleet_shim.runtimes.docker import access, confinement, engine_config, labels
+from gpufleet_shim.runtimes.docker import access, confinement, engine_config, inline_files, labels
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.labels import ANONYMOUS_VOLUME, REPLACEMENT_SUFFIX
 from gpufleet_shim.runtimes.docker.pulling import Image
@@ -21,6 +21,7 @@ _NO_TOOLKIT = re.compile(
 )
 # A hook that fails, or a file of the driver that cannot be mounted.
 _NOT_INJECTED = re.compile(r"(?i)hook|\bCDI\b|nvidia|libnv|cuda|/wsl/")
+_NOT_AVAILABLE = re.compile(r"port is already allocated|address already in use|while adding custom device")
 _NO_PROGRAM = "/dev/null/nothing"
 # With other capabilities, the request itself may be at fault.
 _NO_NVIDIA_DRIVER = 'could not select device driver "nvidia" with capabilities: [[gpu]]'
@@ -55,10 +56,11 @@ async def create(
     body, engine = wanted.spec.body, host.engine
     joined = {mode: joined_ids[name] for mode, name in engine_config.joined_services(body).items()}
     body["HostConfig"] |= {mode: f"container:{container}" for mode, container in joined.items()}
+    sources = _borrow_volumes(body, joined_ids)
     inherited = _inherit_volumes(body, image, wanted.old) if wanted.old else []
-    record = dataclasses.replace(wanted.record, joined=list(joined.values()), inherited=inherited)
+    record = dataclasses.replace(wanted.record, joined=[*joined.values(), *sources], inherited=inherited)
     body |= {
-        "Image": record.image,
+        "Image": (image and image.name) or record.image,
         "Labels": (body.get("Labels") or {}) | labels.for_container(record, host.shim_ids.current),
     }
     # Before API 1.44 a container is made with one network, and joins the others afterwards.
@@ -77,6 +79,7 @@ async def create(
     access.check_recorded(body, inspected)
     if user := wanted.spec.user:
         wanted.volume_folders = await confinement.check_volumes(host, record, user, inspected, outgoing_ids)
+    await inline_files.write(engine, wanted.spec.service, inspected, wanted.spec.account)
     return made.get("Warnings") or []
 
 
@@ -100,7 +103,7 @@ async def _trial(host: Host, wanted: WantedContainer) -> None:
     )
     settings = {key: wanted.spec.body["HostConfig"].get(key) for key in ("DeviceRequests", "Runtime")}
     body = {
-        "Image": record.image,
+        "Image": wanted.spec.body["Image"],
         "Entrypoint": [_NO_PROGRAM],
         "Env": [variable for variable in wanted.spec.body["Env"] if variable.startswith("NVIDIA_")],
         "Labels": labels.for_container(record, host.shim_ids.current),
@@ -116,12 +119,16 @@ async def _trial(host: Host, wanted: WantedContainer) -> None:
     await host.engine.remove(made["Id"], volumes=True)
 
 
-def cannot_start(host: Host, wanted: WantedContainer, error: EngineRefusalError) -> FailedPreconditionError:
+def cannot_start(host: Host, wanted: WantedContainer, error: EngineRefusalError) -> GpufleetError:
     host.lacks_nvidia_toolkit |= _NO_NVIDIA_DRIVER in error.reason
     # The newest engines try the spec first, even when they are asked for the hook.
     if _NO_TOOLKIT.search(error.reason) or (wanted.stale_spec and _NOT_INJECTED.search(error.reason)):
         return access.no_toolkit(wanted.record.name, str(error), wanted.stale_spec)
-    return FailedPreconditionError(f"{wanted.record.name} cannot start. {error}")
+    # This code tells the inventory that another host may do.
+    is_hosts = _NOT_AVAILABLE.search(error.reason) and not wanted.record.execution
+    return (ResourceExhaustedError if is_hosts else FailedPreconditionError)(
+        f"{wanted.record.name} cannot start. {error}"
+    )
 
 
 def _endpoints(wanted: WantedContainer) -> dict[str, Json]:
@@ -138,6 +145,17 @@ def _endpoints(wanted: WantedContainer) -> dict[str, Json]:
             aliases = [wanted.record.name, wanted.spec.service.name, *(endpoint.get("Aliases") or ())]
             endpoint["Aliases"] = list(dict.fromkeys(aliases))
     return endpoints
+
+
+def _borrow_volumes(body: Json, container_ids: Mapping[str, str]) -> list[str]:
+    """Puts containers in the place of the services in `VolumesFrom`, and returns their ids."""
+    sources = [container_ids[name] for name in engine_config.volume_sources(body)]
+    if sources:
+        body["HostConfig"]["VolumesFrom"] = [
+            re.sub(r"^service:([^:]+)", lambda found: container_ids[found[1]], entry)
+            for entry in body["HostConfig"]["VolumesFrom"]
+        ]
+    return sources
 
 
 def _inherit_volumes(body: Json, image: Image | None, old: ManagedContainer) -> list[str]:

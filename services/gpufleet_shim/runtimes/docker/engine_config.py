@@ -13,7 +13,7 @@ from gpufleet.common.v1.user_pb2 import User
 from gpufleet_docker import images, user_settings
 from gpufleet_docker.engine import Json, Version
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, quoted
-from gpufleet_shim.runtimes.docker import labels, limits
+from gpufleet_shim.runtimes.docker import inline_files, labels, limits
 
 NAMESPACE_MODES = ("NetworkMode", "IpcMode", "PidMode")
 _PROJECT_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,127}")
@@ -31,7 +31,8 @@ _SHAPE: Json = {
     "HostConfig": {
         **dict.fromkeys(NAMESPACE_MODES, str),
         **{name: str if name.startswith("Cpuset") else int for name in limits.NAMES},
-        **{name: [str] for name in ("Binds", "CapAdd", "GroupAdd", "DeviceCgroupRules")},
+        **{name: [str] for name in ("Binds", "CapAdd", "GroupAdd", "DeviceCgroupRules", "VolumesFrom")},
+        "PortBindings": {},
         "Tmpfs": {},
         "Mounts": [{"Target": str, "Source": str, "VolumeOptions": {}}],
         "Devices": [{"PathOnHost": str, "PathInContainer": str}],
@@ -143,13 +144,22 @@ def joined_services(config: Json) -> dict[str, str]:
     return {key: mode.removeprefix("service:") for key, mode in modes.items() if mode.startswith("service:")}
 
 
+def volume_sources(config: Json) -> dict[str, str]:
+    """The services whose volumes it has, each with its mode, such as `ro`, if it has one."""
+    entries = (
+        entry for entry in config["HostConfig"].get("VolumesFrom") or () if entry.startswith("service:")
+    )
+    return {name: mode for _, name, mode, *_ in (f"{entry}:".split(":") for entry in entries)}
+
+
 def depths(project: Project) -> dict[str, int]:
     """For each service that has containers here, how many must start before it, one after another."""
     services = {service.name: service for service in project.services if service.replicas}
     before: dict[str, set[str]] = {}
     for name, service in services.items():
         needed = {dependency.service for dependency in service.dependencies if not dependency.optional}
-        needed.update(joined_services(config_of(service)).values())
+        config = config_of(service)
+        needed.update(joined_services(config).values(), volume_sources(config))
         if absent := needed - services.keys():
             raise InvalidArgumentError(f"{name} depends on {quoted(min(absent))}, which is not on this host.")
         before[name] = needed | {
@@ -209,6 +219,13 @@ def _check_service(service: Service) -> None:
         raise InvalidArgumentError(f"In {service.name}, {quoted(service.image)} is no image name.")
     config = plain(service.engine_config)
     _check_shape(config, _SHAPE, service.name)
+    host_config = config.get("HostConfig") or {}
+    for bindings in (host_config.get("PortBindings") or {}).values():
+        _check_shape(bindings or [], [{"HostIp": str, "HostPort": str}], f"{service.name}.PortBindings")
+    for entry in host_config.get("VolumesFrom") or ():
+        if not re.fullmatch(r"service:[^:]+(:r[ow])?|(?!service:).+", entry):
+            raise InvalidArgumentError(f"In {service.name}, {quoted(entry)} is not service:NAME[:ro].")
+    inline_files.check(service, host_config)
     # The engine's own message would quote the value.
     if any(variable[:1] in ("", "=") or "\0" in variable for variable in config.get("Env") or ()):
         raise InvalidArgumentError(f"In {service.name}, a variable has no name, or holds a null character.")

@@ -3,7 +3,7 @@
 from gpufleet_accelerators import cdi
 from gpufleet_docker.engine import Json
 from gpufleet_shim.runtimes.containers import ManagedContainer, Record
-from gpufleet_shim.runtimes.docker import engine_config, limits
+from gpufleet_shim.runtimes.docker import engine_config, limits, publishing
 
 
 def listed_name(entry: Json) -> str:
@@ -41,12 +41,18 @@ def managed_container(record: Record, inspected: Json) -> ManagedContainer:
         ),
         has_tty=inspected["Config"]["Tty"],
         ports=engine_config.ports(host_config),
+        published=publishing.of_inspected(inspected),
         networks=list(inspected["NetworkSettings"].get("Networks") or ()),
         has_volumes=any(mount["Type"] in ("volume", "bind") for mount in inspected["Mounts"] or ()),
         volumes={
             mount["Destination"]: mount["Name"]
             for mount in inspected["Mounts"] or ()
             if mount["Type"] == "volume"
+        },
+        binds={
+            mount["Destination"]: mount["Source"]
+            for mount in inspected["Mounts"] or ()
+            if mount["Type"] == "bind"
         },
     )
 

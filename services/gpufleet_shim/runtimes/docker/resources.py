@@ -19,7 +19,7 @@ from gpufleet_rpc.errors import (
     PermissionDeniedError,
     quoted,
 )
-from gpufleet_shim.runtimes.docker import engine_config, labels
+from gpufleet_shim.runtimes.docker import compose, engine_config, labels
 from gpufleet_shim.runtimes.docker.host import Host
 
 NETWORK, VOLUME = "network", "volume"
@@ -38,16 +38,30 @@ class Resource:
             await host.engine.call("POST", f"/{self.kind}s/create", self.body)
 
 
-async def missing(host: Host, project: Project, user: User | None) -> list[Resource]:
-    """Those that are to be made. Raises for one that cannot be used."""
-    wanted = [
-        *((NETWORK, network) for network in project.networks),
-        *((VOLUME, volume) for volume in project.volumes),
-    ]
+async def missing(
+    host: Host, project: Project, user: User | None, taken_over: Collection[list[str]] = ()
+) -> list[Resource]:
+    """Those that are to be made. Raises for one that cannot be used, unless it is to be `taken_over`."""
+    wanted = [(kind, resource) for kind, resource in _of(project) if [kind, resource.name] not in taken_over]
     unlisted = await _check_for_user(host, project, user) if user else []
     own = {labels.USER: user.name} if user else {}
     listed = [await _if_missing(host, project.name, kind, resource, own) for kind, resource in wanted]
     return [*filter(None, listed), *unlisted]
+
+
+async def of_compose(host: Host, project: Project) -> list[list[str]]:
+    """The kind and name of those that Docker Compose made for a project of this name, and still has."""
+    made = {kind: await compose.resources(host, kind) for kind in (NETWORK, VOLUME)}
+    return [
+        [kind, one.name]
+        for kind, one in _of(project)
+        if made[kind].get(one.name) == project.name
+        and not (one.external or one.name in compose.taken_over(host, kind))
+    ]
+
+
+def _of(project: Project) -> list[tuple[str, EngineResource]]:
+    return [*((NETWORK, one) for one in project.networks), *((VOLUME, one) for one in project.volumes)]
 
 
 def check_may_use(kind: str, found: Json, user: User) -> None:
@@ -60,11 +74,16 @@ def check_may_use(kind: str, found: Json, user: User) -> None:
 
 
 async def labelled(host: Host, kind: str, project: str | None = None) -> dict[str, dict[str, str]]:
-    """Returns the labels of each one that some shim made, by its name."""
+    """Returns the labels of each one that some shim made or this one took over, by its name."""
     wanted = [labels.SHIM, labels.PROJECT if project is None else f"{labels.PROJECT}={project}"]
     listed = await host.engine.call("GET", f"/{kind}s", filters={"label": wanted})
     found = listed.get("Volumes") if kind == VOLUME else listed
-    return {resource["Name"]: resource["Labels"] for resource in found or ()}
+    by_name = {resource["Name"]: resource["Labels"] for resource in found or ()}
+    if taken_over := compose.taken_over(host, kind):
+        for name, made_for in (await compose.resources(host, kind)).items():
+            if name in taken_over and project in (None, made_for):
+                by_name[name] = {labels.SHIM: host.shim_ids.current, labels.PROJECT: made_for}
+    return by_name
 
 
 async def remove(host: Host, project: str, kind: str, *, but: Collection[str] = ()) -> list[str]:
@@ -89,6 +108,7 @@ async def undo(host: Host, kind: str, name: str) -> None:
 async def delete(host: Host, kind: str, name: str) -> None:
     with _changing(host, kind):
         await host.engine.call("DELETE", f"/{kind}s/{name}")
+        compose.forget(host, kind, name)
 
 
 @contextlib.contextmanager
@@ -142,6 +162,10 @@ async def _if_missing(
         return Resource(kind, name, body | ({"CheckDuplicate": True} if kind == NETWORK else {}))
     written = found["Labels"] or {}
     if not wanted.external and written.get(labels.SHIM) not in host.shim_ids:
+        if compose.project_of(written) and name in compose.taken_over(host, kind):
+            return None
+        if compose.project_of(written) == project and labels.SHIM not in written:
+            raise AlreadyExistsError(f"This host has a {kind} {name}. {compose.advice(project)}")
         # Shims that share an engine share a project's network, and the last to leave removes it.
         if kind == NETWORK and labels.SHIM in written and written.get(labels.PROJECT) == project:
             return None

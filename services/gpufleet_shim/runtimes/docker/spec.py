@@ -5,16 +5,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
-from gpufleet.common.v1.project_pb2 import Service
+from gpufleet.common.v1.project_pb2 import Project, Service
 from gpufleet.common.v1.user_pb2 import User
 from gpufleet_docker.engine import Json
 from gpufleet_drivers.platforms import NVIDIA
 from gpufleet_shim.runtimes.containers import ManagedContainer, Settings
-from gpufleet_shim.runtimes.docker import confinement, engine_config, isolation, limits, reach
+from gpufleet_shim.runtimes.docker import (
+    confinement,
+    engine_config,
+    inline_files,
+    isolation,
+    limits,
+    publishing,
+    reach,
+)
 from gpufleet_shim.runtimes.docker.access import Access
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.host_paths import Account
 from gpufleet_shim.runtimes.docker.pulling import Image
+from gpufleet_shim.runtimes.ports import Port
 
 _WORDS = {
     "Env": "the environment",
@@ -25,6 +34,7 @@ _WORDS = {
     "Binds": "the volumes",
     "Mounts": "the volumes",
     "NanoCpus": "cpus",
+    "InlineFiles": "a config or a secret",
 }
 
 
@@ -51,9 +61,13 @@ class Spec:
         self.service = service
         # Set once it is confined.
         self.user: User | None = None
+        self.account: Account | None = None
         # Of the call that creates it. Only this folder reads it.
         self.body = engine_config.config_of(service)
         self._host_config: Json = self.body["HostConfig"]
+        # The paths of the devices that it names itself. The engine ignores them in a privileged container.
+        devices = () if self._host_config.get("Privileged") else self._host_config.get("Devices") or ()
+        self.passed_devices: list[str] = [device.get("PathOnHost") or "" for device in devices]
 
     @property
     def variables(self) -> dict[str, str]:
@@ -76,6 +90,17 @@ class Spec:
         return engine_config.ports(self._host_config)
 
     @property
+    def wanted_ports(self) -> list[list[Port]]:
+        """As in `publishing.wanted`. Without a network of its own it publishes none."""
+        mode = self._host_config.get("NetworkMode") or ""
+        return [] if mode in ("host", "none") or ":" in mode else publishing.wanted(self._host_config)
+
+    @property
+    def volume_sources(self) -> list[str]:
+        """The services whose volumes it has."""
+        return list(engine_config.volume_sources(self.body))
+
+    @property
     def device_nodes(self) -> set[str]:
         return {device.get("PathInContainer") for device in self._host_config.get("Devices") or ()}
 
@@ -96,6 +121,7 @@ class Spec:
     def digests(self, host: Host) -> dict[str, str]:
         """Returns a digest of each setting that cannot be changed in place. Call it before `grant`."""
         settings = self.body | self._host_config | {"Env": self.variables, "Platform": self.service.platform}
+        settings["InlineFiles"] = inline_files.described(self.service.inline_files) or None
         return {
             name: host.digest(value)
             for name, value in settings.items()
@@ -113,10 +139,10 @@ class Spec:
         access.grant(self.service.gpus, granted)
         return access
 
-    def confine(self, user: User, account: Account | None) -> Settings:
+    def confine(self, project: Project, user: User, account: Account | None) -> Settings:
         """Makes it a user's, and returns `Record.host_paths`. Call it after `grant`."""
-        self.user = user
-        return confinement.confine(self.service, self.body, user, account)
+        self.user, self.account = user, account
+        return confinement.confine(project, self.service, self.body, user, account)
 
 
 def words(setting: str) -> str:

@@ -13,8 +13,9 @@ from gpufleet_docker.errors import EngineDownError, EngineHungError
 from gpufleet_rpc import lifecycle
 from gpufleet_rpc.errors import GpufleetError
 from gpufleet_shim.runtimes.containers import ForeignContainer, ManagedContainer, Record, Survey
-from gpufleet_shim.runtimes.docker import inspecting, labels, reach, resources
+from gpufleet_shim.runtimes.docker import compose, inspecting, labels, publishing, reach, resources
 from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.ports import Port
 
 FIRST_RETRY_SECONDS = 0.1
 LONGEST_RETRY_SECONDS = 5.0
@@ -34,6 +35,9 @@ class _Listed:
     record: Record | None
     shim_id: str
     is_own: bool
+    ports: tuple[Port, ...]
+    # Set if Docker Compose made it.
+    compose_project: str
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Watcher:
         self._stale: set[str] = set()
         # The labels of each volume that a shim made.
         self._volumes: dict[str, dict[str, str]] = {}
+        self._compose_volumes: dict[str, str] = {}
         self._changed = asyncio.Event()
         self._is_following = self._is_unreachable = self._info_hangs = False
         self._retry: asyncio.TimerHandle | None = None
@@ -139,6 +144,7 @@ class Watcher:
             self._host.volumes_are_stale = False
             try:
                 self._volumes = await resources.labelled(self._host, resources.VOLUME)
+                self._compose_volumes = await compose.resources(self._host, resources.VOLUME)
             except BaseException:
                 self._host.volumes_are_stale = True
                 raise
@@ -165,7 +171,10 @@ class Watcher:
             known.listed.record if known and known.listed.name == name else labels.record_of(name, written)
         )
         shim_id = written.get(labels.SHIM, "") if record else ""
-        return _Listed(name, entry["State"], record, shim_id, shim_id in self._host.shim_ids)
+        is_own, ports = shim_id in self._host.shim_ids, publishing.of_listed(entry)
+        return _Listed(
+            name, entry["State"], record, shim_id, is_own, ports, compose.project_of_container(written)
+        )
 
     async def _see(self, container_id: str, listed: _Listed, is_stale: bool) -> _Seen | None:
         known = self._seen.get(container_id)
@@ -196,6 +205,7 @@ class Watcher:
             self._host.shim_ids,
         )
         own = (seen.own for seen in by_name if seen.own)
+        of_compose = {one.listed.name: name for one in by_name if (name := one.listed.compose_project)}
         return Survey(
             containers=sorted(own, key=lambda it: (it.record.project, it.record.service, it.record.replica)),
             volumes=[
@@ -208,6 +218,12 @@ class Watcher:
             unadopted=list(self._unadopted([seen.listed for seen in by_name])),
             unadopted_ids={
                 key for key, seen in self._seen.items() if shim_ids.can_adopt(seen.listed.shim_id)
+            },
+            ports={seen.listed.name: seen.listed.ports for seen in by_name if seen.listed.ports},
+            compose_containers=of_compose,
+            compose_projects={
+                *of_compose.values(),
+                *(project for name, project in self._compose_volumes.items() if name not in self._volumes),
             },
         )
 

@@ -1,0 +1,79 @@
+"""Takes a deploy up to its plan: looks at the host, gets the files and images, and refuses what it must."""
+
+from gpufleet.common.v1.project_pb2 import Progress
+from gpufleet_rpc.progress import ProgressStream
+from gpufleet_shim.projects import availability, planner, taking_over
+from gpufleet_shim.projects.plan import Observed, Part, Plan
+from gpufleet_shim.projects.tracking import Tracker
+from gpufleet_shim.runtimes.docker import confinement, engine_config, resources
+from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker.host_paths import Account
+from gpufleet_shim.runtimes.docker.project_images import Found, ProjectImages
+from gpufleet_shim.runtimes.docker.runtime import DockerRuntime
+from gpufleet_shim.runtimes.docker.spec import EngineInfo
+
+
+class Preparation:
+    """Prepares one deploy, and changes no container. Call `observe` first, with the project lock."""
+
+    observed: Observed
+
+    def __init__(
+        self, host: Host, runtime: DockerRuntime, tracker: Tracker, images: ProjectImages, part: Part
+    ) -> None:
+        self._host, self._runtime, self._tracker, self._images = host, runtime, tracker, images
+        self._part, self._user_name = part, part.requester.user.name
+
+    async def observe(self, images: Found | None = None) -> None:
+        host, part, project = self._host, self._part, self._part.project
+        engine_config.check_engine_knows(project, await host.engine.version())
+        takeover = await taking_over.observe(host, part, self._tracker.survey)
+        containers = [*self._tracker.containers(project.name), *takeover.containers]
+        replaced = {container.name for container in takeover.containers}
+        other_names = self._tracker.other_names(project.name)
+        # The engine starts several programs to answer this, so it is asked only where it matters.
+        needs_info = containers or any(service.gpus for service in project.services if service.replicas)
+        self.observed = Observed(
+            info=await self._runtime.info() if needs_info else EngineInfo(),
+            containers=containers,
+            other_names={name: record for name, record in other_names.items() if name not in replaced},
+            images=images or await self._images.local(project, self._user_name),
+            missing=await resources.missing(host, project, part.user, takeover.resources),
+            accounts=await self._accounts(),
+            ports=self._tracker.survey.ports,
+            takeover=takeover,
+        )
+
+    async def preview(self, progress: ProgressStream[Progress]) -> Plan:
+        await self._images.preview(self._part.project, self._user_name, self.observed.images, progress)
+        return await self.plan()
+
+    async def fetch(self, progress: ProgressStream[Progress]) -> None:
+        """Gets what the host lacks, and then looks at it again."""
+        if None not in self.observed.images.values():
+            return
+        # What can be refused now is not left until after a long pull.
+        await self.plan()
+        images = await self._images.get(self._part.project, self._user_name, self.observed.images, progress)
+        await self._tracker.refresh(self._part.project.name)
+        await self.observe(images)
+
+    async def plan(self) -> Plan:
+        host, part, observed = self._host, self._part, self.observed
+        if any(service.gpus for service in part.project.services):
+            await host.allocator.prepare_to_choose()
+        plan = planner.make(host, part, observed)
+        availability.check_devices(host, plan)
+        # A job is not refused for a port. It waits for it.
+        if part.run or not part.execution:
+            await availability.check_ports(host, plan, observed)
+        plan.notes += taking_over.notes(part, observed.takeover, self._tracker.survey)
+        return plan
+
+    async def _accounts(self) -> dict[str, Account]:
+        """Checks a user's host paths, and returns the account of each service that is to run as theirs."""
+        project, user = self._part.project, self._part.user
+        if not (user and (names := confinement.run_as_account(project))):
+            return {}
+        paths = dict.fromkeys(path for one in project.services for path in confinement.paths_of(one))
+        return dict.fromkeys(names, await self._host.paths.check(user, list(paths)))
