@@ -1,15 +1,18 @@
 """The client's calls about projects and their containers."""
 
+import copy
 from collections.abc import Generator, Iterable, Iterator
+from datetime import datetime, timedelta
 
-from gpufleet._calls.base import Calls, origin, several
+from gpufleet._calls.base import origin, several
+from gpufleet._calls.uploads import UploadCalls, UploadProgress
 from gpufleet._connection import must_be_iterated
 from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.common.v1.project_pb2 import Progress, Project
 from gpufleet.inventory.v1 import project_service_pb2 as api
 
 
-class ProjectCalls(Calls):
+class ProjectCalls(UploadCalls):
     """The part of `Client` that is about projects and their containers."""
 
     def list_containers(self, project: str = "") -> Iterator[Container]:
@@ -18,21 +21,53 @@ class ProjectCalls(Calls):
             yield from page.containers
 
     def deploy_project(
-        self, project: Project, *, owner: str = "", validate_only: bool = False, plan_id: str = ""
+        self,
+        project: Project,
+        *,
+        owner: str = "",
+        validate_only: bool = False,
+        plan_id: str = "",
+        wait: bool = False,
+        wait_timeout: timedelta | None = None,
+        take_over: bool = False,
+        progress: UploadProgress | None = None,
     ) -> Generator[api.DeployProjectResponse, None, None]:
-        """The plan, and then the progress. Here and below, nothing is sent until it is iterated."""
-        request = api.DeployProjectRequest(
-            project=project, owner=owner, origin=origin(), validate_only=validate_only, plan_id=plan_id
-        )
-        replies = self._connection.stream(request, api.DeployProjectResponse)
+        """The plan, and then the progress. Here and below, nothing is sent until it is iterated.
+
+        The files of local binds and builds are sent if a host wants them. `progress` is as for `upload`.
+        """
+
+        def call(filled: Project) -> Generator[api.DeployProjectResponse, None, None]:
+            request = api.DeployProjectRequest(
+                project=filled,
+                owner=owner,
+                origin=origin(),
+                validate_only=validate_only,
+                plan_id=plan_id,
+                wait=wait,
+                wait_timeout=wait_timeout,
+                take_over=take_over,
+            )
+            return self._connection.stream(request, api.DeployProjectResponse)
+
+        replies = self._with_uploads(copy.deepcopy(project), call, sends=not validate_only, progress=progress)
         return must_be_iterated("deploy_project", replies)
 
     def run_container(
-        self, project: Project, *, owner: str = "", detach: bool = False
+        self,
+        project: Project,
+        *,
+        owner: str = "",
+        detach: bool = False,
+        progress: UploadProgress | None = None,
     ) -> Generator[Progress, None, None]:
         """`project` has one service with one replica."""
-        request = api.RunContainerRequest(project=project, owner=owner, origin=origin(), detach=detach)
-        replies = self._connection.stream(request, api.RunContainerResponse)
+
+        def call(filled: Project) -> Generator[api.RunContainerResponse, None, None]:
+            request = api.RunContainerRequest(project=filled, owner=owner, origin=origin(), detach=detach)
+            return self._connection.stream(request, api.RunContainerResponse)
+
+        replies = self._with_uploads(copy.deepcopy(project), call, sends=True, progress=progress)
         return must_be_iterated("run_container", (reply.progress for reply in replies))
 
     def remove_project(
@@ -52,8 +87,22 @@ class ProjectCalls(Calls):
         return must_be_iterated("remove_project", replies)
 
     def stream_logs(
-        self, name: str, services: Iterable[str] = (), *, follow: bool = False, tail: int | None = None
+        self,
+        name: str,
+        services: Iterable[str] = (),
+        *,
+        follow: bool = False,
+        tail: int | None = None,
+        since: datetime | None = None,
+        timestamps: bool = False,
     ) -> Generator[api.StreamLogsResponse, None, None]:
         """`name` is a project's or a container's."""
-        request = api.StreamLogsRequest(project=name, services=several(services), follow=follow, tail=tail)
+        request = api.StreamLogsRequest(
+            project=name,
+            services=several(services),
+            follow=follow,
+            tail=tail,
+            since=since,
+            timestamps=timestamps,
+        )
         return self._connection.stream(request, api.StreamLogsResponse)

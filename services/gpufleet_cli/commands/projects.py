@@ -8,6 +8,7 @@ from gpufleet.client import Client
 from gpufleet.common.v1.container_pb2 import Container
 from gpufleet_cli import options
 from gpufleet_cli.output import print_json, print_lines
+from gpufleet_cli.project_folder import ProjectFolder, compose_options
 from gpufleet_cli.text import containers, words
 from gpufleet_cli.text.changes import Change
 from gpufleet_rpc.errors import printable
@@ -46,14 +47,28 @@ def _named_after_jobs(client: Client, listed: list[Container]) -> list[Container
 
 
 @click.command()
-@click.argument("project", type=options.Text())
+@click.argument("project", type=options.Text(), required=False)
+@compose_options
 @click.option("-v", "--volumes", is_flag=True, help="Delete its volumes too, with their data.")
 @click.option("--host", type=options.InstanceName(), default="", help="Only what it has on this instance.")
 @options.yes
 @options.output
 @options.client
-def down(client: Client, project: str, volumes: bool, host: str, yes: bool, output: str) -> None:
-    """Stop and remove a project's containers. Their GPUs are given back."""
+def down(
+    client: Client,
+    project: str | None,
+    folder: ProjectFolder,
+    volumes: bool,
+    host: str,
+    yes: bool,
+    output: str,
+) -> None:
+    """Stop and remove a project's containers. Their GPUs are given back.
+
+    In the folder of its compose.yaml, the project needs no name.
+    """
+    # An empty name is a script's unset variable, and must not stand for this folder's project.
+    project = folder.name() if project is None else project
     call = functools.partial(client.remove_project, project, volumes=volumes, instance=host)
     there = f" on {host}" if host else ""
     plan = Change(project, call, f"Remove {project}{there}?", output == "json").execute(yes=yes)

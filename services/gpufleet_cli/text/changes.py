@@ -2,12 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import click
 
 from gpufleet.inventory.v1.project_service_pb2 import DeployProjectResponse, Plan, RemoveProjectResponse
-from gpufleet_cli.output import remark
 from gpufleet_cli.text import containers
 from gpufleet_cli.text.progress import Reporter
 
@@ -24,6 +23,9 @@ class Change:
     question: str
     # With JSON on stdout, the plan goes to stderr.
     as_json: bool
+    # The call has something to do even if the plan is empty, as when it waits for the containers.
+    is_always_made: bool = False
+    reporter: Reporter = field(default_factory=Reporter)
 
     def execute(self, *, yes: bool, dry_run: bool = False) -> Plan:
         if yes and not dry_run:
@@ -33,12 +35,13 @@ class Change:
             from gpufleet_cli.applying.prompts import confirm
 
             confirm(self.question)
+        if (plan.instances or self.is_always_made) and not dry_run:
             self._follow(self.call(plan_id=plan.id), plan)
         return plan
 
     def _follow(self, replies: _Replies, shown: Plan | None = None) -> Plan:
         plan = shown or Plan()
-        with contextlib.closing(Reporter()) as reporter:
+        with contextlib.closing(self.reporter) as reporter:
             try:
                 for reply in replies:
                     if reply.plan.id not in ("", plan.id):
@@ -46,12 +49,15 @@ class Change:
                         if plan.instances:
                             click.echo("\n".join(containers.plan(self.project, plan)), err=self.as_json)
                     elif reply.progress.HasField("step"):
+                        reporter.report(reply.progress)
                         reporter.say(containers.done(reply.progress.step))
                     elif reply.progress.note not in plan.notes:
                         reporter.report(reply.progress)
             except KeyboardInterrupt:
-                if plan.instances:
-                    remark(
+                if reporter.receiver:
+                    reporter.say("The upload is broken off. No container was changed.")
+                elif plan.instances:
+                    reporter.say(
                         f"The change goes on without you. `gpufleet ps {self.project}` shows how far it is."
                     )
                 raise

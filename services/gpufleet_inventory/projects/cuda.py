@@ -30,7 +30,7 @@ class CudaNeeds:
     async def learn_from(self, part: Part, refusal: GpufleetError) -> Refusals:
         """Returns the refusal, unless it was about CUDA: the host may then still take other services."""
         has_others = any(accelerator.vendor != NVIDIA for accelerator in part.host.info.accelerators)
-        if refusal.code == "RESOURCE_EXHAUSTED" and has_others and await self._narrow(part):
+        if refusal.code == "RESOURCE_EXHAUSTED" and has_others and await self._narrow(part, refusal):
             return {}
         return {part.host.name: refusal}
 
@@ -42,18 +42,21 @@ class CudaNeeds:
         except GpufleetError as error:
             raise from_code(error.code, " ".join([*self.notes, str(error)])) from None
 
-    async def _narrow(self, part: Part) -> bool:
+    async def _narrow(self, part: Part, refusal: GpufleetError) -> bool:
         sent, known = {replica.service.name for replica in part.replicas}, len(self.notes)
         for service in self.project.services:
             open_claims = [claim for claim in service.gpus if for_nvidia(claim.request) != claim.request]
-            if service.name in sent and open_claims and await self._needs_cuda(part.host, service):
+            if service.name in sent and open_claims and await self._needs_cuda(part.host, service, refusal):
                 for claim in open_claims:
                     claim.request.CopyFrom(for_nvidia(claim.request))
                 self.notes.append(f"{service.name} needs CUDA, so it runs only on NVIDIA GPUs.")
         return len(self.notes) > known
 
-    async def _needs_cuda(self, host: Instance, service: Service) -> bool:
+    async def _needs_cuda(self, host: Instance, service: Service, refusal: GpufleetError) -> bool:
         if vendors.needs_cuda(service.image, variables_of(service)):
+            return True
+        # An image that a user has built has another name on its host, so it cannot be asked about.
+        if f": {service.name} needs CUDA," in str(refusal):
             return True
         with contextlib.suppress(GpufleetError):
             request = GetImageRequirementsRequest(image=service.image)

@@ -8,12 +8,16 @@ from gpufleet.common.v1.project_pb2 import (
     ACTION_REMOVE,
     CONDITION_COMPLETED,
     CONDITION_HEALTHY,
+    PULL_POLICY_BUILD,
+    PULL_POLICY_NEVER,
+    Progress,
     Project,
     Step,
 )
 from gpufleet.inventory.v1.project_service_pb2 import DeployProjectRequest, HostPlacement, Plan
 from gpufleet_inventory.auth.principals import Principal
-from gpufleet_inventory.projects import context, plans
+from gpufleet_inventory.hosts.capabilities import DEPLOY_OPTIONS
+from gpufleet_inventory.projects import context, plans, readiness
 from gpufleet_inventory.projects.context import Context, Updates
 from gpufleet_inventory.projects.cuda import CudaNeeds
 from gpufleet_inventory.projects.parts import project_for
@@ -40,11 +44,16 @@ class _Checked:
     project: Project
     steps: list[Step] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    wants_uploads: bool = False
     refusal: errors.GpufleetError | None = None
 
     @property
     def changes(self) -> bool:
         return any(step.action != ACTION_KEEP for step in self.steps)
+
+    @property
+    def builds(self) -> bool:
+        return any(service.HasField("build") for service in self.project.services)
 
     def may_go_elsewhere(self, failure: errors.GpufleetError) -> bool:
         """A job or a health check that fails is not the host's fault, and is not tried on the next."""
@@ -66,6 +75,7 @@ class Deploy:
         self._name, self._principal, self._owner = asked.project.name, principal, principal.owner(asked.owner)
         self._cuda = CudaNeeds(shared.calls, asked.project)
         self._has_asked_a_shim = False
+        self._deployed: list[Part] = []
 
     async def dispatch(self) -> None:
         if user_name := self._principal.user_name:
@@ -74,6 +84,11 @@ class Deploy:
         async with self._context.locks.holding(self._name, self._updates):
             with self._cuda.explaining():
                 await self._context.dispatcher.dispatch(self)
+        asked, updates = self._asked, self._updates
+        if asked.wait and not asked.validate_only:
+            updates.end_with_caller()
+            seconds = asked.wait_timeout.ToNanoseconds() / 1e9 if asked.HasField("wait_timeout") else None
+            await readiness.wait(self._context.cache, asked.project, self._deployed, seconds, updates.send)
 
     def request(self, refusals: Refusals) -> ProjectRequest:
         asked = self._asked
@@ -85,6 +100,7 @@ class Deploy:
             refusals,
             is_dry_run=asked.validate_only,
             requester=self._principal.requester,
+            takes_over=asked.take_over,
         )
 
     def is_wanted(self) -> bool:
@@ -100,8 +116,10 @@ class Deploy:
         plans.check_current(plan, self._asked.plan_id)
         self._updates.send(plan)
         if not self._asked.validate_only:
-            await self._prefetch(delivery, [one for one in checked if one.changes][1:])
+            for number, one in enumerate(one for one in checked if one.changes):
+                await self._get_ready(delivery, one, is_first=number == 0)
             await self._apply_all(delivery, checked)
+            self._deployed = delivery.parts
 
     def _about_owners(self, checked: list[_Checked]) -> list[str]:
         makers = makers_of(one.part.before for one in checked if one.changes)
@@ -122,6 +140,7 @@ class Deploy:
             for progress in await delivery.check(part, checked.project):
                 checked.steps += [progress.step] if progress.HasField("step") else []
                 checked.notes += [progress.note] if progress.note else []
+                checked.wants_uploads |= progress.HasField("wanted_upload")
         except errors.GpufleetError as refusal:
             checked.refusal = refusal
         return checked
@@ -133,13 +152,37 @@ class Deploy:
                 refusals |= await self._cuda.learn_from(one.part, one.refusal)
         return RefusedError(refusals)
 
-    async def _prefetch(self, delivery: Delivery, later: list[_Checked]) -> None:
-        """The first host checks its images before it changes anything. The others must do so before that."""
-        for one in later:
-            if await prefetch(self._context.calls, one.part.host, one.project, self._updates.send):
-                again = await self._check(delivery, one.part)
-                if again.refusal:
-                    raise again.refusal if self._asked.plan_id else await self._refused(again)
+    async def _get_ready(self, delivery: Delivery, one: _Checked, *, is_first: bool) -> None:
+        """The first host gets its images before it changes anything. The others must do so before that."""
+        host = one.part.host
+        if DEPLOY_OPTIONS in host.info.capabilities and (one.wants_uploads or (one.builds and not is_first)):
+            await self._prepare(delivery, one)
+        elif not is_first and await prefetch(self._context.calls, host, one.project, self._updates.send):
+            again = await self._check(delivery, one.part)
+            if again.refusal:
+                raise again.refusal if self._asked.plan_id else await self._refused(again)
+
+    async def _prepare(self, delivery: Delivery, one: _Checked) -> None:
+        def pass_on(progress: Progress) -> None:
+            # A caller that has left sends no files, and the project's lock must not wait for them.
+            if progress.HasField("wanted_upload"):
+                self._updates.end_with_caller()
+            else:
+                self._updates.outlive_caller()
+            self._updates.send(progress)
+
+        try:
+            await delivery.prepare(one.part, one.project, pass_on)
+        except errors.GpufleetError as error:
+            if self._asked.plan_id or one.part.before.replicas or delivery.would_fail_anywhere(error):
+                raise
+            raise RefusedError(await self._cuda.learn_from(one.part, error)) from None
+        finally:
+            self._updates.outlive_caller()
+        for service in one.project.services:
+            if service.pull_policy == PULL_POLICY_BUILD:
+                # It has just been built.
+                service.pull_policy = PULL_POLICY_NEVER
 
     async def _apply_all(self, delivery: Delivery, checked: list[_Checked]) -> None:
         may_plan_again = not self._asked.plan_id
@@ -167,7 +210,8 @@ class Deploy:
                 await self._anchor(
                     one, recorded, [replica for replica in part.replicas if replica.key in left]
                 )
-                if left or not (may_plan_again and one.may_go_elsewhere(error)):
+                is_final = left or delivery.would_fail_anywhere(error)
+                if is_final or not (may_plan_again and one.may_go_elsewhere(error)):
                     raise
                 raise RefusedError(await self._cuda.learn_from(part, error)) from None
             may_plan_again = False

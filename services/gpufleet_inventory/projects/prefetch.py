@@ -14,8 +14,11 @@ async def prefetch(calls: ShimCalls, host: Instance, project: Project, on_progre
     """Whether anything was pulled. A failure is left for the deploy itself to meet and explain."""
     if IMAGE_REQUIREMENTS not in host.info.capabilities:
         return False
+    built = {service.image for service in project.services if service.HasField("build")}
     services = (
-        service for service in project.services if service.gpus and service.replicas and not service.platform
+        service
+        for service in project.services
+        if service.gpus and service.replicas and not service.platform and service.image not in built
     )
     has_pulled = False
     for image in dict.fromkeys(

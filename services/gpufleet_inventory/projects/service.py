@@ -29,7 +29,7 @@ class Projects:
 
     def __init__(self, store: StateStore, scheduling: Scheduling, dialer: Dialer) -> None:
         self._store, self._dialer, self._tasks = store, dialer, scheduling.tasks
-        self._context = Context(
+        self.context = Context(
             store.cache,
             scheduling.dispatcher,
             scheduling.assignments,
@@ -51,11 +51,11 @@ class Projects:
     async def DeployProject(
         self, request: api.DeployProjectRequest, principal: Principal
     ) -> AsyncIterator[Reply]:
-        validation.check_project(request.project, request.owner, principal)
+        validation.check_deploy(request, principal)
         name, reply = request.project.name, api.DeployProjectResponse
 
         async def deploy(updates: Updates) -> None:
-            await Deploy(self._context, request, principal, updates).dispatch()
+            await Deploy(self.context, request, principal, updates).dispatch()
 
         async for update in self._tasks.stream(deploy, _broken_off(name)):
             yield reply(plan=update) if isinstance(update, api.Plan) else reply(progress=update)
@@ -68,7 +68,7 @@ class Projects:
             raise InvalidArgumentError("To run a container, send one service with one replica.")
 
         async def run(progress: ProgressStream[Progress]) -> None:
-            await Run(self._context, request, principal, progress).dispatch()
+            await Run(self.context, request, principal, progress).dispatch()
 
         async for progress in self._tasks.stream(run, _broken_off(request.project.name)):
             yield api.RunContainerResponse(progress=progress)
@@ -79,7 +79,7 @@ class Projects:
         validation.check_name(request.project)
         await restores.wait_for_reports(self._store)
         await self._store.catch_up()
-        removal, reply = Removal(self._context, request, principal), api.RemoveProjectResponse
+        removal, reply = Removal(self.context, request, principal), api.RemoveProjectResponse
         plan = removal.plan()
         plans.check_current(plan, request.plan_id)
         if request.validate_only:

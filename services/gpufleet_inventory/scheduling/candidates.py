@@ -26,10 +26,11 @@ class Candidates:
         self, service: Service, hosts: ProposedFleet, refusing: Collection[str], user_name: str
     ) -> None:
         self._hosts, self._refusing = hosts, refusing
+        self._watches = service.watch_only and bool(service.gpus)
         self._machines = list(distinct(self._machine(name) for name in service.machines))
         self._ranking = (
             Ranking(hosts, service.gpus[0].request, CONTAINERS, refusing=refusing, user_name=user_name)
-            if service.gpus
+            if service.gpus and not service.watch_only
             else None
         )
         # A copy of it starts from the first host, and shares what was found so far.
@@ -75,9 +76,8 @@ class Candidates:
         yield from ranking.best_first(is_allowed)
 
     def _spares_accelerators(self, host: Instance) -> tuple[bool, int, int, str]:
-        is_unlikely = _lacks_runtime(host) or CONTAINERS not in host.info.capabilities
         containers = len(host.usage.containers) + self._hosts.planned_containers[host.id]
-        return is_unlikely, bool(host.info.accelerators), containers, host.name
+        return is_unlikely(host), bool(host.info.accelerators) != self._watches, containers, host.name
 
     def _machine(self, name: str) -> Instance:
         if self._hosts.snapshot.hosts.is_taken(name):
@@ -85,6 +85,11 @@ class Candidates:
         close = difflib.get_close_matches(name[:256], [host.name for host in self._hosts], n=1)
         advice = f"Did you mean {close[0]}?" if close else "`gpufleet fleet` lists them."
         raise NotFoundError(f"There is no machine named {quoted(name)}. {advice}")
+
+
+def is_unlikely(host: Instance) -> bool:
+    """Whether it would probably refuse any container."""
+    return _lacks_runtime(host) or CONTAINERS not in host.info.capabilities
 
 
 def _driver(host: Instance) -> Version:

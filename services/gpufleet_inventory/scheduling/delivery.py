@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import copy
+import functools
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from gpufleet.common.v1.allocation_pb2 import Allocation
-from gpufleet.common.v1.project_pb2 import Progress, Project
+from gpufleet.common.v1.project_pb2 import Control, Progress, Project
 from gpufleet.common.v1.user_pb2 import Requester
 from gpufleet.inventory.v1.allocation_service_pb2 import AllocateRequest
 from gpufleet.shim.v1 import workload_service_pb2 as workloads
-from gpufleet_inventory.hosts.capabilities import JOBS, PLANNED_ACCELERATORS, requester_for
+from gpufleet_inventory.hosts.capabilities import JOBS, LOCAL_BINDS, PLANNED_ACCELERATORS, requester_for
 from gpufleet_inventory.hosts.shim_client import ShimClient
 from gpufleet_inventory.scheduling.assignments import Assignments, Outcome
 from gpufleet_inventory.scheduling.requests import Decision, Part
@@ -46,6 +48,8 @@ class Delivery:
         self.is_repeat, self._is_wanted, self._requester = decision.is_repeat, is_wanted, requester
         self._outcomes = dict.fromkeys(self.parts, Outcome.IN_DOUBT if self.is_repeat else Outcome.NOT_SENT)
         self._closing: asyncio.Task[None] | None = None
+        # The kinds of `Progress` that shims have sent, other than in a check.
+        self._news: set[str | None] = set()
 
     @property
     def is_closing(self) -> bool:
@@ -53,6 +57,20 @@ class Delivery:
 
     def outcome(self, part: Part) -> Outcome:
         return self._outcomes[part]
+
+    def was_quick(self, refusal: errors.GpufleetError) -> bool:
+        """Whether a host lacked something for a project, and said so before it fetched anything."""
+        has_fetched = "pull" in self._news or self._has_used_callers_files
+        is_project = any(part.assignment.project for part in self.parts)
+        return is_project and refusal.code == "RESOURCE_EXHAUSTED" and not has_fetched
+
+    def would_fail_anywhere(self, failure: errors.GpufleetError) -> bool:
+        """A failed build or upload is not the host's fault, and costs too much to try on the next."""
+        return self._has_used_callers_files and failure.code != "RESOURCE_EXHAUSTED"
+
+    @property
+    def _has_used_callers_files(self) -> bool:
+        return not self._news.isdisjoint(("build_output", "wanted_upload"))
 
     async def allocate(self, part: Part, asked: AllocateRequest) -> Allocation:
         request = workloads.AllocateRequest(
@@ -83,10 +101,26 @@ class Delivery:
         """What the shim would do with its part of a project. Nothing changes."""
         return await self._calls.check(part.host, self._applying(part, project))
 
+    async def prepare(self, part: Part, project: Project, on_progress: OnProgress) -> None:
+        """Has the shim get its uploads and images. No container changes."""
+        request = self._applying(part, project)
+        request.prepare_only = True
+        with naming(part.host):
+            call = functools.partial(self._apply, part, request, on_progress)
+            await self._calls.call_with_retry(part.host, call, on_progress)
+
     async def apply(self, part: Part, project: Project, on_progress: OnProgress) -> None:
+        call = functools.partial(self._apply, part, self._applying(part, project), on_progress)
+        with naming(part.host):
+            await self._send_and_confirm(part, call, on_progress)
+
+    async def control(self, part: Part, control: Control, on_progress: OnProgress) -> None:
+        request = workloads.ControlProjectRequest(
+            control=control, planned_accelerator_ids=_planned(part), requester=self._requester
+        )
+
         async def call(shim: ShimClient) -> None:
-            replies = shim.stream(shim.workloads.ApplyProject, self._applying(part, project))
-            async for progress in progress_on(part.host, replies):
+            async for progress in progress_on(part.host, shim.stream(shim.workloads.ControlProject, request)):
                 on_progress(progress)
 
         with naming(part.host):
@@ -102,7 +136,8 @@ class Delivery:
     ) -> None:
         """Runs a container. Without `detach` it returns when that has exited."""
         request = workloads.RunContainerRequest(
-            project=project,
+            project=_as_known(part, project),
+            is_origin=_is_origin(part),
             owner=part.assignment.owner,
             blocks=part.host.blocks,
             detach=detach,
@@ -118,6 +153,7 @@ class Delivery:
             replies = progress_on(part.host, shim.stream(shim.workloads.RunContainer, request))
             async with contextlib.aclosing(replies):
                 async for progress in replies:
+                    self._news.add(progress.WhichOneof("news"))
                     if progress.HasField("step") and not detach and not self._closing:
                         # The container is there, and may run for days. Its output need not wait for this.
                         self._closing = lifecycle.spawn(self._confirm_and_close(part))
@@ -133,12 +169,21 @@ class Delivery:
 
     def _applying(self, part: Part, project: Project) -> workloads.ApplyProjectRequest:
         return workloads.ApplyProjectRequest(
-            project=project,
+            project=_as_known(part, project),
+            is_origin=_is_origin(part),
+            take_over=part.takes_over,
             owner=part.assignment.owner,
             blocks=part.host.blocks,
             planned_accelerator_ids=_planned(part),
             requester=requester_for(part.host, self._requester),
         )
+
+    async def _apply(
+        self, part: Part, request: workloads.ApplyProjectRequest, on_progress: OnProgress, shim: ShimClient
+    ) -> None:
+        async for progress in progress_on(part.host, shim.stream(shim.workloads.ApplyProject, request)):
+            self._news.add(progress.WhichOneof("news"))
+            on_progress(progress)
 
     async def _send(
         self, part: Part, call: Callable[[ShimClient], Awaitable[_Result]], on_progress: OnProgress
@@ -192,6 +237,23 @@ class Delivery:
             await self._assignments.end(
                 (part.assignment, outcome) for part, outcome in self._outcomes.items()
             )
+
+
+def _is_origin(part: Part) -> bool:
+    return part.is_origin and LOCAL_BINDS in part.host.info.capabilities
+
+
+def _as_known(part: Part, project: Project) -> Project:
+    """An older shim binds every path in place. The planner has chosen it only where that is right."""
+    if LOCAL_BINDS in part.host.info.capabilities:
+        return project
+    known = copy.deepcopy(project)
+    for service in known.services:
+        if not service.replicas:
+            for field in ("build", "inline_files", "watch_only", "force_recreate", "pull_policy"):
+                service.ClearField(field)
+        service.ClearField("local_binds")
+    return known
 
 
 def _planned(part: Part) -> list[str]:

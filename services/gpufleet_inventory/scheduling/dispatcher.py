@@ -13,6 +13,9 @@ from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_inventory.store.transactions import Change
 from gpufleet_rpc.errors import GpufleetError, InvalidArgumentError
 
+# So many hosts may each lack something, such as a device or a port, that they tell at once.
+MAX_QUICK_REFUSALS = 256
+
 
 class RefusedError(Exception):
     """Shims have said no and changed nothing, so the request may be planned again without them."""
@@ -56,25 +59,31 @@ class Dispatcher:
     async def dispatch(self, work: Work) -> None:
         """Call it in a task of its own, which is cancelled if the work is dropped or stopped."""
         refusals: dict[str, GpufleetError] = {}
+        costly = 0
         while True:
+            delivery = await self._plan(work, dict(refusals))
             try:
-                return await self._attempt(work, dict(refusals))
+                return await self._carry_out(work, delivery)
             except RefusedError as refused:
                 for name, refusal in refused.refusals.items():
-                    is_hopeless = name in refusals or len(refusals) >= work.max_refusals
-                    if is_hopeless or isinstance(refusal, InvalidArgumentError):
+                    costly += not delivery.was_quick(refusal)
+                    is_enough = costly > work.max_refusals or len(refusals) - costly >= MAX_QUICK_REFUSALS
+                    if is_enough or name in refusals or isinstance(refusal, InvalidArgumentError):
                         raise refusal from None
                     refusals[name] = refusal
 
-    async def _attempt(self, work: Work, refusals: Refusals) -> None:
+    async def _plan(self, work: Work, refusals: Refusals) -> Delivery:
         request = work.request(refusals)
-        decision, task = await self._scheduler.assign(request, work.is_wanted), asyncio.current_task()
-        if decision is None or task is None:
+        decision = await self._scheduler.assign(request, work.is_wanted)
+        if decision is None:
             raise asyncio.CancelledError
-        delivery = Delivery(
+        return Delivery(
             decision, request.requester, self._calls, self._assignments, self._cache, work.is_wanted
         )
-        names = [part.assignment.name for part in decision.parts]
+
+    async def _carry_out(self, work: Work, delivery: Delivery) -> None:
+        names, task = [part.assignment.name for part in delivery.parts], asyncio.current_task()
+        assert task
         self._deliveries |= dict.fromkeys(names, (delivery, task))
         try:
             if any(_is_stopped(self._assignments.get(name)) for name in names):

@@ -1,23 +1,26 @@
 """Whether one host can take some replicas of a project, as far as the inventory knows."""
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.project_pb2 import Service
-from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_PROJECT
+from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_CONTAINER, HOLDER_KIND_PROCESS, HOLDER_KIND_PROJECT
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import Origin
 from gpufleet_drivers import vendors
 from gpufleet_inventory.hosts import capabilities
-from gpufleet_inventory.scheduling.footprints import Footprint
+from gpufleet_inventory.scheduling import shipping
+from gpufleet_inventory.scheduling.footprints import Footprint, key_of
 from gpufleet_inventory.scheduling.groups import Replica
 from gpufleet_inventory.scheduling.requests import ProjectRequest
 from gpufleet_inventory.scheduling.snapshot import ProposedFleet, Snapshot
 from gpufleet_offers import holders
 from gpufleet_offers.choosing import choose, spec_of
-from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, quoted
+from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, ResourceExhaustedError, quoted
 
 # Of one project. A shim refuses more.
 MAX_CONTAINERS_A_HOST = 1000
@@ -38,10 +41,23 @@ class Feasibility:
     footprints: Mapping[str, Footprint]
     # Allows only the accelerators that the project has, and those that its user has reserved.
     takes_no_more: bool = False
+    # The host whose containers of Docker Compose are replaced. The project goes to no other.
+    taken_over: Instance | None = None
 
     @property
     def user_name(self) -> str:
         return self.request.requester.user.name
+
+    @functools.cached_property
+    def origins(self) -> list[Instance]:
+        """The hosts that are the caller's machine."""
+        return [host for host in self.hosts if self.is_origin(host)]
+
+    def is_origin(self, host: Instance) -> bool:
+        return is_origin(host, self.request.origin, self.hosts.snapshot)
+
+    def takes_over(self, host: Instance) -> bool:
+        return self.taken_over is not None and self.taken_over.id == host.id
 
     def hosts_with_reserved(self, replicas: Sequence[Replica]) -> list[Instance]:
         """The hosts on which the replicas would get reserved accelerators, and the fewest others first."""
@@ -64,6 +80,8 @@ class Feasibility:
             )
         if not self.footprints.get(host.name, _NOTHING).replicas.issuperset(replica.key for replica in more):
             self._check_open(host)
+        if any(replica.ties.ports for replica in more):
+            self._check_ports(host, planned, more)
         if any(replica.service.gpus for replica in more):
             self.accelerators(host, [*planned, *more])
 
@@ -74,7 +92,10 @@ class Feasibility:
         kept = {id_ for container in left_alone for id_ in container.accelerator_ids}
         held, given_back = _own_ids(host, self.request.project.name, footprint)
         own = held | (holders.reserved_for(host.usage, self.user_name) or given_back)
-        requests = [claim.request for replica in replicas for claim in replica.service.gpus]
+        if self.takes_over(host):
+            own |= _held_from_outside(host)
+        holding = (replica.service for replica in replicas if not replica.service.watch_only)
+        requests = [claim.request for service in holding for claim in service.gpus]
 
         def ids(request: GpuRequest, taken: set[str]) -> set[str]:
             try:
@@ -101,13 +122,31 @@ class Feasibility:
     def _check_allowed(self, host: Instance, service: Service) -> None:
         if service.machines and not {host.name, host.id} & set(service.machines):
             raise FailedPreconditionError(f"{host.name} is not among the x-machines of {service.name}.")
-        if service.relative_binds and not is_origin(host, self.request.origin, self.hosts.snapshot):
+        if self.taken_over and not self.takes_over(host):
+            raise FailedPreconditionError(f"What is taken over stays on {self.taken_over.name}.")
+        if service.relative_binds and not self.is_origin(host):
             origin = self.request.origin.hostname or "the machine that you are on"
             raise FailedPreconditionError(
                 f"{service.name} mounts {quoted(service.relative_binds[0])}, a path on {origin}, "
                 f"so it cannot run on {host.name}. Copy the files to {host.name} and give their "
                 "absolute path there, or use a named volume."
             )
+        footprint = self.footprints.get(host.name, _NOTHING)
+        keys = itertools.chain(map(key_of, footprint.containers), footprint.anchored_replicas)
+        is_there = self.takes_over(host) or any(key.startswith(f"{service.name}/") for key in keys)
+        shipping.check(host, service, is_origin=self.is_origin(host), is_there=is_there)
+        for claim in service.gpus if service.watch_only else ():
+            choose(host, claim.request, own={accelerator.id for accelerator in host.info.accelerators})
+
+    def _check_ports(self, host: Instance, planned: Sequence[Replica], more: Sequence[Replica]) -> None:
+        project = self.request.project
+        taken = self.hosts.taken_ports(host, project.name, project.disabled_services)
+        for replica in planned:
+            taken.add(replica.ties.ports, replica.name)
+        for replica in more:
+            if clash := taken.clash(replica.ties.ports):
+                raise ResourceExhaustedError(clash)
+            taken.add(replica.ties.ports, replica.name)
 
     def _check_open(self, host: Instance) -> None:
         if host.name in self.request.refusals:
@@ -132,6 +171,16 @@ def _own_ids(host: Instance, project: str, footprint: Footprint) -> tuple[set[st
         if use.holders:
             given_back.discard(use.accelerator_id)
     return held, given_back
+
+
+def _held_from_outside(host: Instance) -> set[str]:
+    """Only the shim knows which of these are held by the containers that it takes over."""
+    outside = (HOLDER_KIND_CONTAINER, HOLDER_KIND_PROCESS)
+    return {
+        use.accelerator_id
+        for use in host.usage.accelerators
+        if use.holders and all(holder.kind in outside for holder in use.holders)
+    }
 
 
 def _distinct(requests: Iterable[GpuRequest]) -> Iterable[GpuRequest]:

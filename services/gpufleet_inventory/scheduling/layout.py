@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet_inventory.hosts import capabilities
-from gpufleet_inventory.scheduling.candidates import Candidates
+from gpufleet_inventory.scheduling.candidates import Candidates, is_unlikely
 from gpufleet_inventory.scheduling.feasibility import Feasibility
 from gpufleet_inventory.scheduling.footprints import Footprint, key_of
 from gpufleet_inventory.scheduling.groups import Group, Replica, Unit, flat, groups_of
@@ -30,6 +30,9 @@ def lay_out(feasibility: Feasibility) -> Layout:
     else replica by replica."""
     builder = _LayoutBuilder(feasibility)
     groups = groups_of(feasibility.request.project)
+    if any(builder.is_apart(unit) for group in groups for unit in group):
+        # Each host has its own copy by now, and a project that is deployed keeps the binds that it has.
+        groups = groups_of(feasibility.request.project, by_paths=False)
     units = sorted((unit for group in groups for unit in group), key=builder.claim_to_stay)
     staying = {unit[0] for unit in units if builder.keep(unit)}
     groups = [rest for group in groups if (rest := [unit for unit in group if unit[0] not in staying])]
@@ -57,6 +60,9 @@ class _LayoutBuilder:
     def claim_to_stay(self, unit: Unit) -> tuple[bool, bool]:
         """Lowest first: a service that wants more accelerators must not push out one that is as it was."""
         return not self._anchors(unit), any(self._grows(unit, home) for home in self._homes(unit))
+
+    def is_apart(self, unit: Unit) -> bool:
+        return len(self._anchors(unit)) > 1
 
     def freedom(self, group: Group) -> tuple[int, int]:
         """Lowest first: what has few hosts to choose from, and then what needs the most of one."""
@@ -99,8 +105,13 @@ class _LayoutBuilder:
     def _hosts_for(self, replicas: Sequence[Replica]) -> Iterator[Instance]:
         planned = [self._hosts.find(name) for name in self.layout.replicas]
         present = [footprint.host for footprint in self._footprints if footprint.replicas]
+        if self._feasibility.taken_over:
+            return iter([self._feasibility.taken_over])
         reserved = self._feasibility.hosts_with_reserved(replicas)
-        return distinct(itertools.chain(planned, present, reserved, self._fewest_candidates(replicas)))
+        has_files = any(replica.service.local_binds for replica in replicas)
+        origins = itertools.filterfalse(is_unlikely, self._feasibility.origins if has_files else ())
+        others = self._fewest_candidates(replicas)
+        return distinct(itertools.chain(planned, present, reserved, origins, others))
 
     def _place_on_first(self, replicas: Sequence[Replica], hosts: Iterable[Instance]) -> Instance | None:
         for host in map(self._hosts.proposed, hosts):
@@ -125,7 +136,12 @@ class _LayoutBuilder:
         """The hosts that have the unit's data."""
         keys = {replica.key for replica in unit if replica.ties.has_volumes}
         volumes = {name for replica in unit for name in replica.ties.named_volumes}
-        return [one for one in self._footprints if keys & one.anchored_replicas or volumes & one.volumes]
+        anchors = [one for one in self._footprints if keys & one.anchored_replicas or volumes & one.volumes]
+        if anchors or not any(replica.ties.written_paths for replica in unit):
+            return anchors
+        # A service that is new, or was renamed, goes to the folder that a host keeps for its bind.
+        kept = {b.name for one in unit for b in one.service.local_binds if b.source in one.ties.written_paths}
+        return [one for one in self._footprints if kept & one.volumes][:1]
 
     def _is_reported(self, home: Footprint) -> bool:
         volumes = home.host.usage.volumes
@@ -185,7 +201,8 @@ class _LayoutBuilder:
         refusals = [error for name, error in self._refusals.items() if name in machines or not machines]
         others = {name: error for name, error in self._objections.items() if name not in self._refusals}
         allowed = [error for name, error in others.items() if name in machines]
-        shortage = None if machines else self._fewest_candidates(unit).shortage()
+        is_open = not (machines or self._feasibility.taken_over)
+        shortage = self._fewest_candidates(unit).shortage() if is_open else None
         opening = ""
         if len(unit) > 1:
             opening = f"No host can take all {len(unit)} containers of {_named(unit)}, which go together."
@@ -209,8 +226,8 @@ def _about_spreading(layout: Layout) -> Iterator[str]:
 
 
 def _named(unit: Unit) -> str:
-    if len(unit) == 1 and len(unit[0].service.replicas) > 1:
-        return f"replica {unit[0].number} of {unit[0].service.name}"
+    if len(unit) == 1:
+        return unit[0].name
     return _listed(dict.fromkeys(replica.service.name for replica in unit))
 
 

@@ -131,7 +131,7 @@ def _capabilities(host: Instance) -> Iterator[str]:
     if host.HasField("kubernetes"):
         yield from () if host.kubernetes.taints and not _is_passing(host) else (PODS,)
     elif JOBS in host.info.capabilities:
-        for capability in (CONTAINERS, PROCESSES, USER_PROCESSES):
+        for capability in (CONTAINERS, PROCESSES, USER_PROCESSES, capabilities.EXEC, capabilities.UPLOADS):
             if not capabilities.why_not(host, capability, if_online=True):
                 yield capability
 

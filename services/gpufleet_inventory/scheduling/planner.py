@@ -2,21 +2,30 @@
 
 import contextlib
 from collections.abc import Iterable
+from dataclasses import replace
 
+from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.inventory.v1.assignment_pb2 import DESIRED_STATE_RUNNING, OBSERVED_STATE_IN_FLIGHT, Assignment
 from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import Origin
 from gpufleet_inventory.hosts import capabilities
 from gpufleet_inventory.hosts.capabilities import ALLOCATE, CONTAINERS
-from gpufleet_inventory.scheduling import holdings, layout
+from gpufleet_inventory.scheduling import holdings, layout, takeover
 from gpufleet_inventory.scheduling.feasibility import Feasibility
 from gpufleet_inventory.scheduling.footprints import Footprint, check_name_is_free, how_to_adopt
 from gpufleet_inventory.scheduling.job_planner import JobPlanner, QueuePlan
 from gpufleet_inventory.scheduling.ranking import Ranking, accelerators_for
-from gpufleet_inventory.scheduling.reasons import explained
-from gpufleet_inventory.scheduling.requests import AllocationRequest, Decision, Part, ProjectRequest, Request
-from gpufleet_inventory.scheduling.snapshot import ProposedFleet, Snapshot
-from gpufleet_offers import ownership
+from gpufleet_inventory.scheduling.reasons import explained, passed_over
+from gpufleet_inventory.scheduling.requests import (
+    AllocationRequest,
+    Decision,
+    Part,
+    ProjectRequest,
+    Request,
+    StartRequest,
+)
+from gpufleet_inventory.scheduling.snapshot import ProposedFleet, Snapshot, held_by, holder_of
+from gpufleet_offers import choosing, holders, ownership
 from gpufleet_rpc.errors import AlreadyExistsError, FailedPreconditionError, GpufleetError, quoted
 
 
@@ -33,6 +42,8 @@ def plan(snapshot: Snapshot, requests: Iterable[Request]) -> list[Decision | Exc
         try:
             if isinstance(request, AllocationRequest):
                 decision = _within_limit(hosts, request, _plan_allocation(hosts, request))
+            elif isinstance(request, StartRequest):
+                decision = _within_limit(hosts, request, _plan_start(hosts, request))
             else:
                 decision = _plan_project(hosts, request)
         # Even a fault of the planner fails only the request that met it.
@@ -50,7 +61,7 @@ def plan_jobs(snapshot: Snapshot) -> QueuePlan:
 
 
 def takes_effect(request: Request) -> bool:
-    return isinstance(request, AllocationRequest) or not request.is_dry_run
+    return not (isinstance(request, ProjectRequest) and request.is_dry_run)
 
 
 def _within_limit(hosts: ProposedFleet, request: Request, decision: Decision) -> Decision:
@@ -96,20 +107,34 @@ def _callers_hosts(snapshot: Snapshot, origin: Origin) -> list[Instance]:
     return by_boot or list(by_name)
 
 
+def _plan_start(hosts: ProposedFleet, request: StartRequest) -> Decision:
+    host = hosts.find(request.instance)
+    assignment = assignment_for(request, request.id, host)
+    assignment.project = request.project
+    assignment.accelerator_ids.extend(sorted(request.accelerator_ids))
+    # What the project holds it keeps, even if that is cordoned or unhealthy by now.
+    held = held_by(host.usage, holder_of(assignment))
+    if request.accelerator_ids - held:
+        wanted = GpuRequest(accelerator_ids=sorted(request.accelerator_ids - held))
+        choosing.choose(host, wanted, own=held | holders.reserved_for(host.usage, assignment.user))
+    return Decision([Part(host, assignment)])
+
+
 def _plan_project(hosts: ProposedFleet, request: ProjectRequest) -> Decision:
     footprints = hosts.footprints(request.project.name)
     check_name_is_free(request.project.name, footprints.values(), request.requester.user.name)
     _check_footprints(request, footprints.values())
     if next(iter(hosts), None) is None:
         raise FailedPreconditionError("The fleet has no hosts. Add one with `gpufleet host add`.")
+    feasibility = Feasibility(request, hosts, footprints)
+    if request.takes_over:
+        feasibility = replace(feasibility, taken_over=takeover.host_of(feasibility))
     try:
-        return _within_limit(hosts, request, _lay_out(Feasibility(request, hosts, footprints)))
+        return _within_limit(hosts, request, _lay_out(feasibility))
     except holdings.OverLimitError:
         # What the user has reserved may be enough, if the project is spread over hosts.
         with contextlib.suppress(GpufleetError):
-            return _within_limit(
-                hosts, request, _lay_out(Feasibility(request, hosts, footprints, takes_no_more=True))
-            )
+            return _within_limit(hosts, request, _lay_out(replace(feasibility, takes_no_more=True)))
         raise
 
 
@@ -124,9 +149,10 @@ def _lay_out(feasibility: Feasibility) -> Decision:
         assignment.project = request.project.name
         assignment.replicas.extend(replica.key for replica in replicas)
         assignment.accelerator_ids.extend(sorted(feasibility.accelerators(host, replicas)))
-        parts.append(Part(host, assignment, replicas, footprints.get(name) or Footprint(host)))
-    passed_over = (f"{name} is passed over. {refusal}" for name, refusal in request.refusals.items())
-    return Decision(parts, [*laid_out.notes, *passed_over])
+        assignment.ports.extend(port for replica in replicas for port in replica.ties.ports)
+        before, is_origin = footprints.get(name) or Footprint(host), feasibility.is_origin(host)
+        parts.append(Part(host, assignment, replicas, before, is_origin, feasibility.takes_over(host)))
+    return Decision(parts, [*laid_out.notes, *passed_over(request.refusals), *takeover.notes(feasibility)])
 
 
 def _check_footprints(request: ProjectRequest, footprints: Iterable[Footprint]) -> None:

@@ -1,11 +1,12 @@
 """Puts the reasons why no host took a request into one error."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpufleet_rpc.errors import MAX_MESSAGE_LENGTH, GpufleetError, from_code
 
 _MOST_TOLD = 2
+_MOST_NAMED = 3
 
 
 def explained(
@@ -21,9 +22,29 @@ def explained(
     return from_code(told[0].code, " ".join(filter(None, [opening, *map(str, told)])))
 
 
+def passed_over(refusals: Mapping[str, GpufleetError]) -> Iterator[str]:
+    """One note for the hosts whose shims said the same."""
+    alike: dict[str, list[str]] = {}
+    for name, refusal in refusals.items():
+        alike.setdefault(_without_host(refusal), []).append(name)
+    for names in alike.values():
+        yield f"{some_of(names)} {'are' if names[1:] else 'is'} passed over. {refusals[names[0]]}"
+
+
+def some_of(names: Sequence[str]) -> str:
+    """Such as `a and b`, or `a, b, c and 9 more`."""
+    rest = len(names) - _MOST_NAMED
+    *most, last = [*names[:_MOST_NAMED], f"{rest} more"] if rest > 0 else names
+    return f"{', '.join(most)} and {last}" if most else last
+
+
+def _without_host(reason: GpufleetError) -> str:
+    return re.sub(r"^On \S+: ", "", str(reason))
+
+
 def _distinct(reasons: Iterable[GpufleetError]) -> list[GpufleetError]:
     """What several shims said alike is told once."""
     by_text: dict[str, GpufleetError] = {}
     for reason in reasons:
-        by_text.setdefault(re.sub(r"^On \S+: ", "", str(reason)), reason)
+        by_text.setdefault(_without_host(reason), reason)
     return list(by_text.values())

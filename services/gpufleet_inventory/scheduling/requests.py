@@ -44,9 +44,24 @@ class ProjectRequest:
     # The decision is only shown, so it takes nothing from other requests.
     is_dry_run: bool = False
     requester: Requester = field(default_factory=Requester)
+    # It replaces the containers that Docker Compose made for a project of that name.
+    takes_over: bool = False
 
 
-Request = AllocationRequest | ProjectRequest
+@dataclass(frozen=True)
+class StartRequest:
+    """Asks for the very accelerators that a project's stopped containers were made with."""
+
+    # Unique. Its assignment is named after it.
+    id: str
+    project: str
+    instance: str
+    accelerator_ids: frozenset[str]
+    owner: str
+    requester: Requester
+
+
+Request = AllocationRequest | ProjectRequest | StartRequest
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +74,10 @@ class Part:
     replicas: list[Replica] = field(default_factory=list)
     # What the project has on the host so far.
     before: Footprint = field(default_factory=Footprint)
+    # The host is the machine that the request comes from.
+    is_origin: bool = False
+    # Docker Compose's containers of the project are replaced there.
+    takes_over: bool = False
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,8 @@ async def progress_on(
                 progress.step.container.instance = host.name
             elif progress.HasField("pull"):
                 progress.pull.instance = host.name
+            elif progress.HasField("wanted_upload"):
+                progress.wanted_upload.instance = host.name
             yield progress
 
 

@@ -20,6 +20,7 @@ from gpufleet.inventory.v1.instance_pb2 import Instance
 from gpufleet.inventory.v1.project_service_pb2 import ProjectPlacement
 from gpufleet.inventory.v1.queue_pb2 import Needs, Pause, Reservation, Standing
 from gpufleet_inventory.auth import users
+from gpufleet_inventory.scheduling import ports
 from gpufleet_inventory.scheduling.fitting import Fit
 from gpufleet_inventory.scheduling.footprints import Footprint, footprints_of
 from gpufleet_inventory.scheduling.holdings import OwnerIndex
@@ -103,6 +104,8 @@ class ProposedFleet:
         # Copies of the hosts that have accelerators booked, by name, and their offers.
         self._booked: dict[str, Instance] = {}
         self._booked_offers = Index()
+        # The assignments in flight that publish ports, by instance id.
+        self._publishing: dict[str, list[Assignment]] = {}
         for assignment in snapshot.assignments:
             self.book(assignment)
 
@@ -124,6 +127,22 @@ class ProposedFleet:
         held = self.snapshot.owners.of(user_name) if user_name else ()
         return [self.find(name) for name in sorted({one.instance for one in held if one.allocation_id})]
 
+    def taken_ports(self, host: Instance, project: str = "", kept: Collection[str] = ()) -> ports.TakenPorts:
+        """A project's own ports count as free, but for those of the services that it leaves as they are."""
+        taken = ports.TakenPorts(host.name)
+        for container in host.usage.containers:
+            if container.ports and (container.project != project or container.service in kept):
+                own = (ports.written(one.host_ip, one.published, one.protocol) for one in container.ports)
+                taken.add(own, container.name)
+        for assignment in self._publishing.get(host.id, ()):
+            if not project or assignment.project != project:
+                taken.add(assignment.ports, assignment.job_id or assignment.project)
+        return taken
+
+    def port_in_use(self, host: Instance, wanted: Collection[str]) -> str:
+        """A sentence about the first that is taken. Empty if all are free."""
+        return self.taken_ports(host).clash(wanted) if wanted else ""
+
     def matches(self, fleet: str, demand: Demand) -> Iterator[tuple[Capacity, int, Iterator[Instance]]]:
         """Each capacity that satisfies the demand, how many of it that takes, and the hosts that have it."""
         for capacity, count, entries in search.matches(self._booked_offers.by_kind(fleet), demand):
@@ -136,7 +155,7 @@ class ProposedFleet:
             )
 
     def book(self, assignment: Assignment) -> None:
-        """Counts an assignment's accelerators as taken, unless its host reports them so already."""
+        """Counts an assignment's accelerators and ports as taken, unless its host reports them so already."""
         self.assignments.append(assignment)
         reported = self.snapshot.hosts.by_id(assignment.instance_id)
         if reported is None or assignment.observed_state != OBSERVED_STATE_IN_FLIGHT:
@@ -145,6 +164,8 @@ class ProposedFleet:
         if any(one.id == assignment.name and one.state != EXECUTION_STATE_STARTING for one in executions):
             return
         self.planned_containers[reported.id] += len(assignment.replicas)
+        if assignment.ports:
+            self._publishing.setdefault(reported.id, []).append(assignment)
         holder = holder_of(assignment)
         # An older shim is not told which were planned, and may have taken as many others.
         if len(held_by(reported.usage, holder)) >= len(assignment.accelerator_ids):
@@ -177,8 +198,8 @@ class ProposedFleet:
 
 
 def pause_name(site: str, needs: Needs) -> str:
-    ports = f" {zlib.crc32(' '.join(needs.ports).encode()):x}" if needs.ports else ""
-    return f"{site} {needs.capability}{ports}"
+    digest = f" {zlib.crc32(' '.join(needs.ports).encode()):x}" if needs.ports else ""
+    return f"{site} {needs.capability}{digest}"
 
 
 def holder_of(assignment: Assignment) -> Holder:
