@@ -15,7 +15,9 @@ from gpufleet_docker.errors import EngineDownError
 from gpufleet_rpc import state_files
 from gpufleet_shim.devices.allocator import Allocator
 from gpufleet_shim.runtimes.docker.host_paths import HostPaths
+from gpufleet_shim.runtimes.docker.sent_binds import SentBinds
 from gpufleet_shim.runtimes.shim_ids import ShimIds
+from gpufleet_shim.uploads.store import UploadStore
 
 _USUAL_SOCKET = "unix:///var/run/docker.sock"
 
@@ -30,6 +32,8 @@ class Host:
         self._settings, self._root = settings, settings.root
         self.engine_url = engine_url(settings)
         self.paths = HostPaths(self.engine_url or "", self.folder / "pins")
+        self.uploads = UploadStore(settings.state_dir / "uploads")
+        self.binds = SentBinds(settings.state_dir, self.uploads, self.engine_url or "")
         # Nothing but a start shows this. An engine looks for the toolkit once, so it holds until a restart.
         self.lacks_nvidia_toolkit = False
         # Volumes are listed only when they may have changed.

@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import sys
 from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ _CHILD_SECONDS = 20.0
 # A volume may hold millions of files.
 _VOLUME_SECONDS = 600.0
 _CHILD = Path(__file__).with_name("host_paths_child.py")
+_SENT = re.compile(r"/.*/binds/[^/]+/(admin|user-[^/]+)/files/[^/]+-[0-9a-f]{12}")
 
 log = logs.logger("shim")
 
@@ -80,6 +82,11 @@ def describe(user: User, paths: Sequence[HostPath]) -> Settings:
     }
 
 
+def is_sent(path: str) -> bool:
+    """Whether it is where `SentBinds` keeps a copy."""
+    return bool(_SENT.fullmatch(path))
+
+
 def pins_of(described: Settings) -> list[str]:
     return [path["pin"] for path in described.get("paths", ())]
 
@@ -96,6 +103,11 @@ class HostPaths:
 
     async def check(self, user: User, paths: Sequence[HostPath]) -> Account:
         """Returns the account that the user's containers are to run as. Nothing changes."""
+        granted = {mount.path for mount in user.mounts}
+        # The copy of a sent bind may be yet to be made. It is checked when it is pinned.
+        paths = [
+            one for one in paths if not (is_sent(one.source) and str(Path(one.source).parent) in granted)
+        ]
         return Account(**await self._ask("check", account=user.account or user.name, **describe(user, paths)))
 
     @contextlib.asynccontextmanager

@@ -1,0 +1,1 @@
+"""Files that travel between a person and a host."""

@@ -1,0 +1,1 @@
+"""Takes files from callers, and passes them on to shims."""

@@ -1,0 +1,1 @@
+"""Keeps the files that callers have sent, for builds, binds and jobs."""
