@@ -1,17 +1,29 @@
 """A blocking, typed client of the inventory."""
 
 from gpufleet._calls.allocations import AllocationCalls
+from gpufleet._calls.controls import ControlCalls
 from gpufleet._calls.events import EventCalls
 from gpufleet._calls.fleets import FleetCalls
 from gpufleet._calls.instances import InstanceCalls
 from gpufleet._calls.jobs import JobCalls
+from gpufleet._calls.programs import ProgramCalls
 from gpufleet._calls.projects import ProjectCalls
 from gpufleet._calls.users import UserCalls
 
 __all__ = ["Client"]
 
 
-class Client(InstanceCalls, FleetCalls, AllocationCalls, ProjectCalls, JobCalls, EventCalls, UserCalls):
+class Client(
+    InstanceCalls,
+    FleetCalls,
+    AllocationCalls,
+    ProjectCalls,
+    ControlCalls,
+    JobCalls,
+    ProgramCalls,
+    EventCalls,
+    UserCalls,
+):
     """Talks to one inventory. Failures are raised as the classes of `gpufleet.errors`.
 
     `server`, `token` and `ca_cert` default to $GPUFLEET_SERVER, $GPUFLEET_TOKEN and $GPUFLEET_CA_CERT, and

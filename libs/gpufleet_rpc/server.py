@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack, asynccontextmanager
+from types import ModuleType
 from typing import Any
 from urllib.parse import quote
 
@@ -30,6 +31,15 @@ _OPTIONS = (
     # Frees the streams of a watcher that vanished.
     ("grpc.keepalive_time_ms", 300_000),
 )
+
+
+def by_descriptor(implementations: Mapping[ModuleType, object]) -> dict[ServiceDescriptor, object]:
+    """Takes each implementation by the generated module of its service."""
+    return {
+        service: implementation
+        for proto, implementation in implementations.items()
+        for service in proto.DESCRIPTOR.services_by_name.values()
+    }
 
 
 @asynccontextmanager

@@ -9,21 +9,29 @@ from pathlib import Path
 
 from gpufleet.inventory.v1 import (
     allocation_service_pb2,
+    copy_service_pb2,
     driver_service_pb2,
     event_service_pb2,
+    exec_service_pb2,
     fleet_service_pb2,
+    forward_service_pb2,
     inventory_service_pb2,
     job_service_pb2,
     metrics_service_pb2,
     offer_service_pb2,
     project_service_pb2,
     token_service_pb2,
+    upload_service_pb2,
     user_service_pb2,
 )
 from gpufleet_accelerators.addresses import own_addresses
 from gpufleet_accelerators.children import Children
 from gpufleet_accelerators.machine import Machine
 from gpufleet_accelerators.settings import Settings
+from gpufleet_inventory.access.copy_service import CopyService
+from gpufleet_inventory.access.exec import ExecService
+from gpufleet_inventory.access.forward_service import ForwardService
+from gpufleet_inventory.access.targets import Targets
 from gpufleet_inventory.allocations.service import Allocations
 from gpufleet_inventory.auth.access import Access
 from gpufleet_inventory.auth.authority import DEFAULT_LIFETIME, Authority
@@ -46,6 +54,7 @@ from gpufleet_inventory.jobs.queue import Queue
 from gpufleet_inventory.jobs.service import Jobs
 from gpufleet_inventory.metrics.service import Metrics
 from gpufleet_inventory.offers.service import Offers
+from gpufleet_inventory.projects.control_service import Controls
 from gpufleet_inventory.projects.service import Projects
 from gpufleet_inventory.scheduling.wiring import Scheduling
 from gpufleet_inventory.store import backups as backups
@@ -55,6 +64,7 @@ from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_inventory.store.replica import Replica
 from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_inventory.store.transactions import Transactions
+from gpufleet_inventory.uploads.service import UploadService
 from gpufleet_offers.index import Index
 from gpufleet_rpc import lifecycle, logs, server
 from gpufleet_rpc.addresses import Address, TcpAddress, UnixAddress
@@ -132,6 +142,7 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, StateS
     scheduling, adoption = Scheduling(store, dialer, offer_index), Adoption(store, dialer)
     counts, sealer = RequestCounts(), Sealer(authority)
     queue = Queue(store, scheduling, dialer, sealer)
+    projects, targets = Projects(store, scheduling, dialer), Targets(store)
     endpoint = inventory_service_pb2.GetPublicKeysResponse(tls=has_tls, own_certificate=bool(config.own_tls))
     implementations = {
         inventory_service_pb2: Inventory(
@@ -141,18 +152,18 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, StateS
         offer_service_pb2: Offers(offer_index),
         driver_service_pb2: Drivers(cache, dialer),
         allocation_service_pb2: Allocations(store, scheduling, dialer, adoption),
-        project_service_pb2: Projects(store, scheduling, dialer),
+        project_service_pb2: (projects, Controls(store, projects.context, scheduling.tasks, dialer)),
         job_service_pb2: Jobs(store, scheduling.scheduler, queue, sealer),
         metrics_service_pb2: Metrics(cache, dialer, counts),
         token_service_pb2: Tokens(store, access),
         user_service_pb2: Users(store, access, scheduling.scheduler.holdings_of),
         event_service_pb2: Events(cache, history),
+        upload_service_pb2: UploadService(cache, dialer, queue.uploads),
+        exec_service_pb2: ExecService(store, dialer),
+        forward_service_pb2: ForwardService(targets, dialer),
+        copy_service_pb2: CopyService(targets, dialer),
     }
-    services = {
-        service: implementation
-        for proto, implementation in implementations.items()
-        for service in proto.DESCRIPTOR.services_by_name.values()
-    }
+    services = server.by_descriptor(implementations)
     endpoints = {config.listen.address: (config.own_tls or authority.server_tls) if has_tls else None}
     endpoints |= {config.socket: None} if config.socket else {}
     await restores.begin(store)

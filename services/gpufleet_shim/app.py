@@ -6,6 +6,14 @@ from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanage
 from dataclasses import dataclass
 
 from gpufleet.common.v1.instance_info_pb2 import InstanceInfo
+from gpufleet.shim.v1 import (
+    copy_service_pb2,
+    exec_service_pb2,
+    execution_service_pb2,
+    forward_service_pb2,
+    upload_service_pb2,
+    workload_service_pb2,
+)
 from gpufleet_accelerators.detection import Detector
 from gpufleet_accelerators.settings import Settings
 from gpufleet_rpc import defaults, lifecycle, server, state_files
@@ -14,6 +22,10 @@ from gpufleet_rpc.listening import Listen
 from gpufleet_rpc.request_counts import RequestCounts
 from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_rpc.tls import ServerTls
+from gpufleet_shim.access.copy_service import CopyService
+from gpufleet_shim.access.exec import ExecService
+from gpufleet_shim.access.forward_service import ForwardService
+from gpufleet_shim.access.targets import Targets
 from gpufleet_shim.api import services
 from gpufleet_shim.api.reporter import Reporter
 from gpufleet_shim.devices.allocations import AllocationService
@@ -22,7 +34,9 @@ from gpufleet_shim.facts.monitor import Monitor, Source
 from gpufleet_shim.facts.readings import Meter, Sampler
 from gpufleet_shim.jobs.runs import RunService
 from gpufleet_shim.jobs.service import ExecutionService
+from gpufleet_shim.projects.controlling import ControlService
 from gpufleet_shim.projects.service import ProjectService
+from gpufleet_shim.uploads.service import UploadService
 
 
 @dataclass(frozen=True)
@@ -64,12 +78,23 @@ async def running(
         runs = RunService(executions.registry, projects)
         reporter = Reporter(monitor, allocator, projects.tracker, executions.registry, changed)
         sampler, counts = Sampler(reporter.state, settings, meter), RequestCounts()
-        served = services.by_descriptor(
-            reporter, monitor, allocator, identity, sampler, executions, allocations, projects, runs
+        targets = Targets(executions.registry, projects.tracker)
+        programs = ExecService(targets, executions.registry, projects.host.engine)
+        served = server.by_descriptor(
+            services.of_facts(reporter, monitor, allocator, identity, sampler)
+            | {
+                workload_service_pb2: (allocations, projects, runs, ControlService(projects)),
+                execution_service_pb2: executions,
+                exec_service_pb2: programs,
+                forward_service_pb2: ForwardService(targets, executions.registry, projects),
+                copy_service_pb2: CopyService(targets, executions, projects),
+                upload_service_pb2: UploadService(projects.host.uploads),
+            }
         )
         guard = services.guard_with_tls if any(endpoints.values()) else services.guard
         async with (
             aclosing(sampler),
+            aclosing(programs),
             executions.running(),
             _metrics(config, sampler, monitor, counts),
             server.serving("shim", served, guard, endpoints, counts) as bound,
@@ -78,6 +103,7 @@ async def running(
             lifecycle.in_background(allocations.keep_expiring()),
             lifecycle.in_background(allocations.keep_recording_faults()),
             lifecycle.in_background(projects.keep_in_step()),
+            lifecycle.in_background(projects.host.uploads.keep_expiring()),
             lifecycle.in_background(reporter.keep_current()),
         ):
             yield bound[-1]

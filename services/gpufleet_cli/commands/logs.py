@@ -1,37 +1,71 @@
 """`gpufleet logs`, which prints the output of a project, a container or a job."""
 
 import contextlib
+import time
+from datetime import UTC, datetime
+from typing import Any
 
 import click
 
 from gpufleet.client import Client
 from gpufleet.common.v1.job_pb2 import Job
-from gpufleet.errors import FailedPreconditionError, NotFoundError, UnavailableError, UnimplementedError
+from gpufleet.errors import (
+    FailedPreconditionError,
+    NotFoundError,
+    UnavailableError,
+    UnimplementedError,
+)
 from gpufleet_cli import options
 from gpufleet_cli.job_output import JobPrinter
 from gpufleet_cli.output import print_json, remark
+from gpufleet_cli.project_folder import ProjectFolder
 from gpufleet_cli.text.container_output import Printer
 
 _INTERRUPTED = 130
 
 
+def _moment(_context: click.Context, parameter: click.Parameter, text: str | None) -> datetime | None:
+    """How long ago, or a date with or without a time. Without a zone it is in the local one."""
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError, OverflowError):
+        return datetime.fromisoformat(text).astimezone(UTC)
+    try:
+        ago = options.Duration().convert(text, parameter, None)
+    except click.BadParameter:
+        raise click.BadParameter("Write it like 90s, 2h, 2026-01-31 or 2026-01-31T14:00.") from None
+    return datetime.fromtimestamp(max(time.time() - ago.total_seconds(), 0), UTC)
+
+
 @click.command()
-@click.argument("name", type=options.Text())
+@click.argument("name", type=options.Text(), required=False)
 @click.argument("services", metavar="[SERVICE]...", type=options.Text(), nargs=-1)
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends, or the containers stop.")
 @click.option(
     "-n", "--tail", type=click.IntRange(0, 2**32 - 1), metavar="N", help="Only the last N lines of each."
 )
+@click.option("--since", metavar="TIME", callback=_moment, help="Only since then: 10m, or 2026-01-31T14:00.")
+@click.option("-t", "--timestamps", is_flag=True, help="Start each of a container's lines with its time.")
 @options.output
 @options.client
 def logs(
-    client: Client, name: str, services: tuple[str, ...], follow: bool, tail: int | None, output: str
+    client: Client,
+    name: str | None,
+    services: tuple[str, ...],
+    follow: bool,
+    tail: int | None,
+    since: datetime | None,
+    timestamps: bool,
+    output: str,
 ) -> None:
     """Print what a job, a project or a container printed.
 
-    NAME is a job's id, or a project's or a container's name. If none has that name, it is a job's number or
-    name. The jobs of an array are printed one after the other.
+    NAME is a job's id, or a project's or a container's name. If none has that name, it is a service of this
+    folder's project, or a job's number or name. With no NAME it is this folder's project. The jobs of an
+    array are printed one after the other.
     """
+    wanted: dict[str, Any] = {"follow": follow, "tail": tail, "since": since, "timestamps": timestamps}
+    as_json, name = output == "json", ProjectFolder().name() if name is None else name
     try:
         if name.startswith("job@"):
             if services:
@@ -39,19 +73,32 @@ def logs(
             jobs = list(client.list_jobs(id=name))
         else:
             try:
-                _print_containers(client, name, services, follow, tail, as_json=output == "json")
+                _print_containers(client, name, services, wanted, as_json=as_json)
                 return
             except NotFoundError as error:
+                if project := _project_with(name):
+                    _print_containers(client, project, (name, *services), wanted, as_json=as_json)
+                    return
                 if services:
                     raise
                 jobs = _jobs_instead(client, name, error)
-        _print_jobs(client, jobs, follow, tail, as_json=output == "json")
+        if since or timestamps:
+            raise click.UsageError(
+                "A job's log keeps no times, so it takes neither --since nor -t. Use --tail."
+            )
+        _print_jobs(client, jobs, follow, tail, as_json=as_json)
     except KeyboardInterrupt:
         raise click.exceptions.Exit(_INTERRUPTED) from None
 
 
+def _project_with(service: str) -> str:
+    """This folder's project, if it has that service."""
+    outline = ProjectFolder().outline_if_sound()
+    return outline.name if outline and service in outline.services and service != outline.name else ""
+
+
 def _print_containers(
-    client: Client, name: str, services: tuple[str, ...], follow: bool, tail: int | None, *, as_json: bool
+    client: Client, name: str, services: tuple[str, ...], wanted: dict[str, Any], *, as_json: bool
 ) -> None:
     names = [
         container.name
@@ -59,7 +106,7 @@ def _print_containers(
         if container.service in services or not services
     ]
     with contextlib.closing(Printer(names)) as printer:
-        for reply in client.stream_logs(name, services, follow=follow, tail=tail):
+        for reply in client.stream_logs(name, services, **wanted):
             if reply.note:
                 remark(f"Warning: {reply.note}")
             elif as_json:

@@ -38,10 +38,14 @@ async def stream_logs(
             services=sorted(services),
             follow=request.follow,
             tail=request.tail if request.HasField("tail") else None,
+            since=request.since if request.HasField("since") else None,
+            timestamps=request.timestamps,
             requester=capabilities.requester_for(host, principal.requester),
         )
         try:
             capabilities.require(host, capabilities.CONTAINERS, principal.user_name)
+            if request.HasField("since") or request.timestamps:
+                capabilities.require(host, capabilities.CONTROL)
             with naming(host):
                 async with dialer.connect(Route.to(host)) as shim:
                     async for reply in shim.stream(shim.workloads.StreamLogs, asked):

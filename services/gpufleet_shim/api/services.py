@@ -3,18 +3,15 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-
-from google.protobuf.descriptor import ServiceDescriptor
+from types import ModuleType
 
 from gpufleet import _permissions
 from gpufleet.common.v1.permission_pb2 import PERMISSION_READ
 from gpufleet.shim.v1 import (
     certificate_service_pb2,
-    execution_service_pb2,
     health_service_pb2,
     instance_info_service_pb2,
     readings_service_pb2,
-    workload_service_pb2,
 )
 from gpufleet.shim.v1.certificate_service_pb2 import RenewCertificateRequest, RenewCertificateResponse
 from gpufleet.shim.v1.instance_info_service_pb2 import AcceptChangesRequest, AcceptChangesResponse
@@ -56,23 +53,15 @@ CAPABILITIES = (
 )
 
 
-def by_descriptor(
-    reporter: Reporter,
-    monitor: Monitor,
-    allocator: Allocator,
-    identity: ShimIdentity,
-    sampler: Sampler,
-    executions: object,
-    *workloads: object,
-) -> dict[ServiceDescriptor, object]:
-    instance_info = InstanceInfo(reporter, monitor, allocator)
+def of_facts(
+    reporter: Reporter, monitor: Monitor, allocator: Allocator, identity: ShimIdentity, sampler: Sampler
+) -> dict[ModuleType, object]:
+    """By the module of each service's proto."""
     return {
-        instance_info_service_pb2.DESCRIPTOR.services_by_name["InstanceInfoService"]: instance_info,
-        health_service_pb2.DESCRIPTOR.services_by_name["HealthService"]: Health(reporter),
-        certificate_service_pb2.DESCRIPTOR.services_by_name["CertificateService"]: Certificate(identity),
-        readings_service_pb2.DESCRIPTOR.services_by_name["ReadingsService"]: sampler,
-        execution_service_pb2.DESCRIPTOR.services_by_name["ExecutionService"]: executions,
-        workload_service_pb2.DESCRIPTOR.services_by_name["WorkloadService"]: workloads,
+        instance_info_service_pb2: InstanceInfo(reporter, monitor, allocator),
+        health_service_pb2: Health(reporter),
+        certificate_service_pb2: Certificate(identity),
+        readings_service_pb2: sampler,
     }
 
 

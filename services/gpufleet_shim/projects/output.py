@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 
 from gpufleet.common.v1.container_pb2 import LogChunk
+from gpufleet.shim.v1.workload_service_pb2 import StreamLogsRequest
 from gpufleet_docker.errors import EngineRefusalError
 from gpufleet_rpc import lifecycle
 from gpufleet_shim.runtimes.containers import ManagedContainer
@@ -16,12 +17,12 @@ _LINGER_SECONDS = 0.02
 
 
 async def of(
-    runtime: Runtime, containers: list[ManagedContainer], follow: bool, tail: int | None
+    runtime: Runtime, containers: list[ManagedContainer], request: StreamLogsRequest
 ) -> AsyncIterator[LogChunk]:
     """Yields the logs of one container after another, or of all at once if they are followed."""
-    for group in [containers] if follow else [[container] for container in containers]:
+    for group in [containers] if request.follow else [[container] for container in containers]:
         batch = _Batch()
-        readers = {asyncio.create_task(_read(runtime, container, follow, tail, batch)) for container in group}
+        readers = {asyncio.create_task(_read(runtime, container, request, batch)) for container in group}
         for reader in readers:
             reader.add_done_callback(batch.send_now)
         try:
@@ -74,11 +75,16 @@ class _Batch:
 
 
 async def _read(
-    runtime: Runtime, container: ManagedContainer, follow: bool, tail: int | None, batch: _Batch
+    runtime: Runtime, container: ManagedContainer, request: StreamLogsRequest, batch: _Batch
 ) -> None:
     try:
         async for stderr, data in runtime.logs(
-            container.id, has_tty=container.has_tty, follow=follow, tail=tail
+            container.id,
+            has_tty=container.has_tty,
+            follow=request.follow,
+            tail=request.tail if request.HasField("tail") else None,
+            since=max(request.since.ToNanoseconds() / 1e9, 0),
+            timestamps=request.timestamps,
         ):
             await batch.add(container.name, stderr, data)
     except EngineRefusalError as error:

@@ -38,6 +38,12 @@ class Runtime(Protocol):
     async def stop(self, container_id: str, grace_seconds: int | None = None) -> None:
         """Returns when it has stopped or is gone. By default it gets its own grace period."""
 
+    async def restart(self, container_id: str, grace_seconds: int | None = None) -> None:
+        """Stops a running container and starts it again, even one that is removed when it exits."""
+
+    async def suspend(self, container: ManagedContainer, grace_seconds: int | None = None) -> None:
+        """Stops it, and takes its restart policy away until `start`."""
+
     async def remove(self, container_id: str, *, volumes: bool = False) -> None:
         """Returns when it is gone. With `volumes`, its anonymous volumes go too."""
 
@@ -68,5 +74,6 @@ class Runtime(Protocol):
         follow: bool = False,
         tail: int | None = None,
         since: float = 0,
+        timestamps: bool = False,
     ) -> AsyncIterator[Output]:
         """Yields what it has printed, or only the last `tail` lines, or what came `since` a time."""

@@ -150,7 +150,7 @@ class Usage(_message.Message):
 
     @_builtins.property
     def compose_projects(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The projects that Docker Compose has containers of here, which an admin may take over."""
+        """The projects that Docker Compose has containers or volumes of here, which an admin may take over."""
 
     def __init__(
         self,

@@ -57,6 +57,16 @@ class ProjectServiceStub:
                 request_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RemoveProjectRequest.SerializeToString,
                 response_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RemoveProjectResponse.FromString,
                 _registered_method=True)
+        self.ControlProject = channel.unary_stream(
+                '/gpufleet.inventory.v1.ProjectService/ControlProject',
+                request_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.ControlProjectRequest.SerializeToString,
+                response_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.ControlProjectResponse.FromString,
+                _registered_method=True)
+        self.PullImages = channel.unary_stream(
+                '/gpufleet.inventory.v1.ProjectService/PullImages',
+                request_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.PullImagesRequest.SerializeToString,
+                response_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.PullImagesResponse.FromString,
+                _registered_method=True)
         self.StreamLogs = channel.unary_stream(
                 '/gpufleet.inventory.v1.ProjectService/StreamLogs',
                 request_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.StreamLogsRequest.SerializeToString,
@@ -101,6 +111,22 @@ class ProjectServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ControlProject(self, request, context):
+        """Stops, starts or restarts a project's containers. One that is stopped gives its accelerators back, and
+        starts again only while those are idle. It goes on if the caller hangs up.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PullImages(self, request, context):
+        """Pulls each service's image on the hosts that have its containers, or else where a deploy would put them.
+        No container changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def StreamLogs(self, request, context):
         """Sends what containers printed. That may hold secrets, so only their user and an admin may ask.
         """
@@ -130,6 +156,16 @@ def add_ProjectServiceServicer_to_server(servicer, server):
                     servicer.RemoveProject,
                     request_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RemoveProjectRequest.FromString,
                     response_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RemoveProjectResponse.SerializeToString,
+            ),
+            'ControlProject': grpc.unary_stream_rpc_method_handler(
+                    servicer.ControlProject,
+                    request_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.ControlProjectRequest.FromString,
+                    response_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.ControlProjectResponse.SerializeToString,
+            ),
+            'PullImages': grpc.unary_stream_rpc_method_handler(
+                    servicer.PullImages,
+                    request_deserializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.PullImagesRequest.FromString,
+                    response_serializer=gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.PullImagesResponse.SerializeToString,
             ),
             'StreamLogs': grpc.unary_stream_rpc_method_handler(
                     servicer.StreamLogs,
@@ -248,6 +284,60 @@ class ProjectService:
             '/gpufleet.inventory.v1.ProjectService/RemoveProject',
             gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RemoveProjectRequest.SerializeToString,
             gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.RemoveProjectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ControlProject(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gpufleet.inventory.v1.ProjectService/ControlProject',
+            gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.ControlProjectRequest.SerializeToString,
+            gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.ControlProjectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullImages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gpufleet.inventory.v1.ProjectService/PullImages',
+            gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.PullImagesRequest.SerializeToString,
+            gpufleet_dot_inventory_dot_v1_dot_project__service__pb2.PullImagesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -50,6 +50,14 @@ class ProjectServiceStub:
     """Stops and removes a project's containers and networks, and breaks off its deploy. It goes on if the
     caller hangs up, and is safe to repeat: the plan for an unknown project is empty.
     """
+    ControlProject: _grpc.UnaryStreamMultiCallable[_project_service_pb2.ControlProjectRequest, _project_service_pb2.ControlProjectResponse]
+    """Stops, starts or restarts a project's containers. One that is stopped gives its accelerators back, and
+    starts again only while those are idle. It goes on if the caller hangs up.
+    """
+    PullImages: _grpc.UnaryStreamMultiCallable[_project_service_pb2.PullImagesRequest, _project_service_pb2.PullImagesResponse]
+    """Pulls each service's image on the hosts that have its containers, or else where a deploy would put them.
+    No container changes.
+    """
     StreamLogs: _grpc.UnaryStreamMultiCallable[_project_service_pb2.StreamLogsRequest, _project_service_pb2.StreamLogsResponse]
     """Sends what containers printed. That may hold secrets, so only their user and an admin may ask."""
 
@@ -74,6 +82,14 @@ class ProjectServiceAsyncStub(ProjectServiceStub):
     RemoveProject: _aio.UnaryStreamMultiCallable[_project_service_pb2.RemoveProjectRequest, _project_service_pb2.RemoveProjectResponse]  # type: ignore[assignment]
     """Stops and removes a project's containers and networks, and breaks off its deploy. It goes on if the
     caller hangs up, and is safe to repeat: the plan for an unknown project is empty.
+    """
+    ControlProject: _aio.UnaryStreamMultiCallable[_project_service_pb2.ControlProjectRequest, _project_service_pb2.ControlProjectResponse]  # type: ignore[assignment]
+    """Stops, starts or restarts a project's containers. One that is stopped gives its accelerators back, and
+    starts again only while those are idle. It goes on if the caller hangs up.
+    """
+    PullImages: _aio.UnaryStreamMultiCallable[_project_service_pb2.PullImagesRequest, _project_service_pb2.PullImagesResponse]  # type: ignore[assignment]
+    """Pulls each service's image on the hosts that have its containers, or else where a deploy would put them.
+    No container changes.
     """
     StreamLogs: _aio.UnaryStreamMultiCallable[_project_service_pb2.StreamLogsRequest, _project_service_pb2.StreamLogsResponse]  # type: ignore[assignment]
     """Sends what containers printed. That may hold secrets, so only their user and an admin may ask."""
@@ -120,6 +136,26 @@ class ProjectServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_project_service_pb2.RemoveProjectResponse], _abc.AsyncIterator[_project_service_pb2.RemoveProjectResponse]]:
         """Stops and removes a project's containers and networks, and breaks off its deploy. It goes on if the
         caller hangs up, and is safe to repeat: the plan for an unknown project is empty.
+        """
+
+    @_abc_1.abstractmethod
+    def ControlProject(
+        self,
+        request: _project_service_pb2.ControlProjectRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_project_service_pb2.ControlProjectResponse], _abc.AsyncIterator[_project_service_pb2.ControlProjectResponse]]:
+        """Stops, starts or restarts a project's containers. One that is stopped gives its accelerators back, and
+        starts again only while those are idle. It goes on if the caller hangs up.
+        """
+
+    @_abc_1.abstractmethod
+    def PullImages(
+        self,
+        request: _project_service_pb2.PullImagesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_project_service_pb2.PullImagesResponse], _abc.AsyncIterator[_project_service_pb2.PullImagesResponse]]:
+        """Pulls each service's image on the hosts that have its containers, or else where a deploy would put them.
+        No container changes.
         """
 
     @_abc_1.abstractmethod

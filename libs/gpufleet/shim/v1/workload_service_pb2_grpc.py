@@ -66,6 +66,16 @@ class WorkloadServiceStub:
                 request_serializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.RemoveProjectRequest.SerializeToString,
                 response_deserializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.RemoveProjectResponse.FromString,
                 _registered_method=True)
+        self.ControlProject = channel.unary_stream(
+                '/gpufleet.shim.v1.WorkloadService/ControlProject',
+                request_serializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.ControlProjectRequest.SerializeToString,
+                response_deserializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.ControlProjectResponse.FromString,
+                _registered_method=True)
+        self.PullImages = channel.unary_stream(
+                '/gpufleet.shim.v1.WorkloadService/PullImages',
+                request_serializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.PullImagesRequest.SerializeToString,
+                response_deserializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.PullImagesResponse.FromString,
+                _registered_method=True)
         self.StreamLogs = channel.unary_stream(
                 '/gpufleet.shim.v1.WorkloadService/StreamLogs',
                 request_serializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.StreamLogsRequest.SerializeToString,
@@ -132,6 +142,21 @@ class WorkloadServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ControlProject(self, request, context):
+        """Stops, starts or restarts a project's containers. It goes on if the caller hangs up.
+        Capability: `control`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PullImages(self, request, context):
+        """Pulls images, and changes no container. Capability: `control`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def StreamLogs(self, request, context):
         """Sends what a project's containers printed. Capability: `containers`.
         """
@@ -187,6 +212,16 @@ def add_WorkloadServiceServicer_to_server(servicer, server):
                     servicer.RemoveProject,
                     request_deserializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.RemoveProjectRequest.FromString,
                     response_serializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.RemoveProjectResponse.SerializeToString,
+            ),
+            'ControlProject': grpc.unary_stream_rpc_method_handler(
+                    servicer.ControlProject,
+                    request_deserializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.ControlProjectRequest.FromString,
+                    response_serializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.ControlProjectResponse.SerializeToString,
+            ),
+            'PullImages': grpc.unary_stream_rpc_method_handler(
+                    servicer.PullImages,
+                    request_deserializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.PullImagesRequest.FromString,
+                    response_serializer=gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.PullImagesResponse.SerializeToString,
             ),
             'StreamLogs': grpc.unary_stream_rpc_method_handler(
                     servicer.StreamLogs,
@@ -368,6 +403,60 @@ class WorkloadService:
             '/gpufleet.shim.v1.WorkloadService/RemoveProject',
             gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.RemoveProjectRequest.SerializeToString,
             gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.RemoveProjectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ControlProject(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gpufleet.shim.v1.WorkloadService/ControlProject',
+            gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.ControlProjectRequest.SerializeToString,
+            gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.ControlProjectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PullImages(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/gpufleet.shim.v1.WorkloadService/PullImages',
+            gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.PullImagesRequest.SerializeToString,
+            gpufleet_dot_shim_dot_v1_dot_workload__service__pb2.PullImagesResponse.FromString,
             options,
             channel_credentials,
             insecure,

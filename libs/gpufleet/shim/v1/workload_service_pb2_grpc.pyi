@@ -51,6 +51,12 @@ class WorkloadServiceStub:
     """Runs one container. Capability: `containers`."""
     RemoveProject: _grpc.UnaryStreamMultiCallable[_workload_service_pb2.RemoveProjectRequest, _workload_service_pb2.RemoveProjectResponse]
     """Stops and removes a project's containers and networks. Capability: `containers`."""
+    ControlProject: _grpc.UnaryStreamMultiCallable[_workload_service_pb2.ControlProjectRequest, _workload_service_pb2.ControlProjectResponse]
+    """Stops, starts or restarts a project's containers. It goes on if the caller hangs up.
+    Capability: `control`.
+    """
+    PullImages: _grpc.UnaryStreamMultiCallable[_workload_service_pb2.PullImagesRequest, _workload_service_pb2.PullImagesResponse]
+    """Pulls images, and changes no container. Capability: `control`."""
     StreamLogs: _grpc.UnaryStreamMultiCallable[_workload_service_pb2.StreamLogsRequest, _workload_service_pb2.StreamLogsResponse]
     """Sends what a project's containers printed. Capability: `containers`."""
     GetImageRequirements: _grpc.UnaryUnaryMultiCallable[_workload_service_pb2.GetImageRequirementsRequest, _workload_service_pb2.GetImageRequirementsResponse]
@@ -85,6 +91,12 @@ class WorkloadServiceAsyncStub(WorkloadServiceStub):
     """Runs one container. Capability: `containers`."""
     RemoveProject: _aio.UnaryStreamMultiCallable[_workload_service_pb2.RemoveProjectRequest, _workload_service_pb2.RemoveProjectResponse]  # type: ignore[assignment]
     """Stops and removes a project's containers and networks. Capability: `containers`."""
+    ControlProject: _aio.UnaryStreamMultiCallable[_workload_service_pb2.ControlProjectRequest, _workload_service_pb2.ControlProjectResponse]  # type: ignore[assignment]
+    """Stops, starts or restarts a project's containers. It goes on if the caller hangs up.
+    Capability: `control`.
+    """
+    PullImages: _aio.UnaryStreamMultiCallable[_workload_service_pb2.PullImagesRequest, _workload_service_pb2.PullImagesResponse]  # type: ignore[assignment]
+    """Pulls images, and changes no container. Capability: `control`."""
     StreamLogs: _aio.UnaryStreamMultiCallable[_workload_service_pb2.StreamLogsRequest, _workload_service_pb2.StreamLogsResponse]  # type: ignore[assignment]
     """Sends what a project's containers printed. Capability: `containers`."""
     GetImageRequirements: _aio.UnaryUnaryMultiCallable[_workload_service_pb2.GetImageRequirementsRequest, _workload_service_pb2.GetImageRequirementsResponse]  # type: ignore[assignment]
@@ -152,6 +164,24 @@ class WorkloadServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_workload_service_pb2.RemoveProjectResponse], _abc.AsyncIterator[_workload_service_pb2.RemoveProjectResponse]]:
         """Stops and removes a project's containers and networks. Capability: `containers`."""
+
+    @_abc_1.abstractmethod
+    def ControlProject(
+        self,
+        request: _workload_service_pb2.ControlProjectRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_workload_service_pb2.ControlProjectResponse], _abc.AsyncIterator[_workload_service_pb2.ControlProjectResponse]]:
+        """Stops, starts or restarts a project's containers. It goes on if the caller hangs up.
+        Capability: `control`.
+        """
+
+    @_abc_1.abstractmethod
+    def PullImages(
+        self,
+        request: _workload_service_pb2.PullImagesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_workload_service_pb2.PullImagesResponse], _abc.AsyncIterator[_workload_service_pb2.PullImagesResponse]]:
+        """Pulls images, and changes no container. Capability: `control`."""
 
     @_abc_1.abstractmethod
     def StreamLogs(

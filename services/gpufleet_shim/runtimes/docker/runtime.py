@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -11,6 +12,7 @@ from gpufleet_shim.runtimes.containers import ManagedContainer, Record, Settings
 from gpufleet_shim.runtimes.docker import inspecting
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.spec import EngineInfo
+from gpufleet_shim.runtimes.docker.suspensions import Suspensions
 from gpufleet_shim.runtimes.docker.watching import Watcher
 from gpufleet_shim.runtimes.runtime import Output, Until
 
@@ -21,6 +23,7 @@ class DockerRuntime:
     def __init__(self, host: Host) -> None:
         self._host, self._watcher = host, Watcher(host)
         self._stopping = weakref.WeakValueDictionary[tuple[str, int | None], asyncio.Lock]()
+        self._suspensions = Suspensions(host.folder / "suspended")
 
     async def info(self) -> EngineInfo:
         """Asks what the engine can do, which a `Spec` depends on."""
@@ -31,7 +34,7 @@ class DockerRuntime:
         settled = self._host.paths.settled_pins()
         survey = await self._watcher.survey(project)
         await self._host.paths.unpin_unused(settled, [container.record for container in survey.containers])
-        return survey
+        return dataclasses.replace(survey, containers=list(map(self._suspensions.shown, survey.containers)))
 
     async def watch(self, on_change: Callable[[], None]) -> None:
         await self._watcher.watch(on_change)
@@ -41,9 +44,25 @@ class DockerRuntime:
         return inspecting.managed_container(record, inspected) if inspected else None
 
     async def start(self, container_id: str) -> None:
+        await self._pin(container_id)
+        await self._host.engine.start(container_id)
+        if policy := self._suspensions.policies.get(container_id):
+            await self.update(container_id, policy)
+            await self._suspensions.forget([container_id])
+
+    async def restart(self, container_id: str, grace_seconds: int | None = None) -> None:
+        await self._pin(container_id)
+        await self._host.engine.restart(container_id, grace_seconds)
+
+    async def _pin(self, container_id: str) -> None:
         if record := self._watcher.record_of(container_id):
             await self._host.paths.pin(record)
-        await self._host.engine.start(container_id)
+
+    async def suspend(self, container: ManagedContainer, grace_seconds: int | None = None) -> None:
+        if container.has_restart_policy:
+            await self._suspensions.keep(container)
+            await self.clear_restart_policy(container.id)
+        await self.stop(container.id, grace_seconds)
 
     async def stop(self, container_id: str, grace_seconds: int | None = None) -> None:
         # Each call sends a signal, and many programs take a second one as an order to quit without saving.
@@ -52,6 +71,7 @@ class DockerRuntime:
 
     async def remove(self, container_id: str, *, volumes: bool = False) -> None:
         await self._host.engine.remove(container_id, volumes=volumes)
+        await self._suspensions.forget([container_id])
 
     async def rename(self, container_id: str, name: str) -> None:
         await self._host.engine.call("POST", f"/containers/{container_id}/rename", name=name)
@@ -89,5 +109,8 @@ class DockerRuntime:
         follow: bool = False,
         tail: int | None = None,
         since: float = 0,
+        timestamps: bool = False,
     ) -> AsyncIterator[Output]:
-        return self._host.engine.logs(container_id, has_tty=has_tty, follow=follow, tail=tail, since=since)
+        return self._host.engine.logs(
+            container_id, has_tty=has_tty, follow=follow, tail=tail, since=since, timestamps=timestamps
+        )
