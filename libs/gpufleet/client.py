@@ -8,6 +8,7 @@ from gpufleet._calls.instances import InstanceCalls
 from gpufleet._calls.jobs import JobCalls
 from gpufleet._calls.programs import ProgramCalls
 from gpufleet._calls.projects import ProjectCalls
+from gpufleet._calls.transfers import TransferCalls
 from gpufleet._calls.users import UserCalls
 
 __all__ = ["Client"]
@@ -21,6 +22,7 @@ class Client(
     ControlCalls,
     JobCalls,
     ProgramCalls,
+    TransferCalls,
     EventCalls,
     UserCalls,
 ):

@@ -31,6 +31,8 @@ _MODULE_OF_COMMAND = {
     "ps": "projects",
     "logs": "logs",
     "exec": "exec",
+    "forward": "forward",
+    "cp": "cp",
     "stop": "control",
     "start": "control",
     "restart": "control",

@@ -27,9 +27,11 @@ READ = {
     *("ListDrivers", "CheckCuda", "GetInstanceReadings", "GetMetrics", "ListAllocations", "ListContainers"),
     *("ListEvents", "WatchEvents", "WhoAmI", "ListJobs", "GetJob", "WaitJobs"),
 }
+GRPC_ONLY = {"Exec", "Attach", "WatchPorts", "Forward", "ReadArchive", "WriteArchive", "SendUpload"}
 WORK = {
     *("Allocate", "Release", "DeployProject", "RunContainer", "RemoveProject", "StreamLogs"),
-    *("SubmitJob", "CancelJobs", "StreamJobLogs"),
+    *("SubmitJob", "CancelJobs", "StreamJobLogs", "ControlProject", "PullImages"),
+    *GRPC_ONLY,
 }
 SHIM_READ = {"GetInstanceInfo", "WatchInstanceInfo", "GetHealth", "GetReadings"}
 METHODS = [method for service in routes.inventory_services() for method in service.methods]
@@ -93,7 +95,7 @@ async def test_every_method_of_the_inventory(services, has_tls):
 @pytest.mark.parametrize("has_tls", [False, True])
 async def test_every_route_of_the_gateway(services, inventory, has_tls):
     gateway = await services.gateway(inventory.address, tls=has_tls)
-    assert {route.method for route in ROUTES} == set(METHODS)
+    assert {method.name for method in set(METHODS) - {route.method for route in ROUTES}} == GRPC_ONLY
     walk = [(route.verb, re.sub(r"{\w+}", "x", route.path), route.method.name) for route in ROUTES]
     trust = ssl.create_default_context(cafile=inventory.state_dir / "keys/ca.crt")
     url = f"http{'s' * has_tls}://{gateway.address}"
