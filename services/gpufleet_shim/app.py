@@ -79,7 +79,7 @@ async def running(
         reporter = Reporter(monitor, allocator, projects.tracker, executions.registry, changed)
         sampler, counts = Sampler(reporter.state, settings, meter), RequestCounts()
         targets = Targets(executions.registry, projects.tracker)
-        programs = ExecService(targets, executions.registry, projects.host.engine)
+        programs = ExecService(targets, executions.registry, projects.host)
         served = server.by_descriptor(
             services.of_facts(reporter, monitor, allocator, identity, sampler)
             | {
