@@ -164,6 +164,9 @@ class Engine:
             if error.status != 404:
                 raise
 
+    async def restart(self, container: str, grace_seconds: int | None = None) -> None:
+        await self.call("POST", f"/containers/{container}/restart", t=grace_seconds, seconds=None)
+
     async def remove(self, container: str, *, volumes: bool = False) -> None:
         """Returns when it is gone, also if the engine was removing it already."""
         try:
@@ -204,9 +207,11 @@ class Engine:
         follow: bool = False,
         tail: int | None = None,
         since: float = 0,
+        timestamps: bool = False,
     ) -> AsyncIterator[Output]:
         path = f"/containers/{container}/logs"
         query: Json = {"follow": follow, "tail": tail, "since": f"{since:.9f}" if since else None}
+        query["timestamps"] = timestamps or None
         async with self.open("GET", path, stdout=True, stderr=True, **query) as response:
             async for piece in output(response, has_tty):
                 yield piece

@@ -65,6 +65,10 @@ environment = _together(
     ),
     click.option("-w", "--workdir", type=options.Text(), metavar="DIR", help="The folder that it starts in."),
 )
+interaction = _together(
+    click.option("-i", "--interactive", is_flag=True, help="Send it this command's standard input."),
+    click.option("-t", "--tty", is_flag=True, help="Give it a terminal."),
+)
 container = _together(
     _repeated("-v", "--volume", metavar="SOURCE:TARGET[:ro]", what="A path on the host, or a named volume."),
     _repeated("-p", "--publish", metavar="[[IP:]HOST:]PORT", what="A port to publish on the host."),
@@ -130,7 +134,7 @@ def service_of(name: str, flags: dict[str, Any]) -> Service:
     config = {
         "Cmd": list(flags["command"]),
         "Entrypoint": flags["entrypoint"] is not None and [flags["entrypoint"]],
-        "Env": [line for variable in flags["env"] if (line := _variable(variable))],
+        "Env": _environment(flags),
         "WorkingDir": flags["workdir"],
         "User": flags["user"],
         "ExposedPorts": exposed,
@@ -138,6 +142,15 @@ def service_of(name: str, flags: dict[str, Any]) -> Service:
     }
     service.engine_config.update({key: value for key, value in config.items() if value})
     return service
+
+
+def _environment(flags: dict[str, Any]) -> list[str]:
+    lines = [line for variable in flags["env"] if (line := _variable(variable))]
+    if flags.get("tty") and not flags.get("detach") and "TERM" not in variables(flags):
+        from gpufleet_cli import terminal
+
+        lines += map("=".join, terminal.variables().items())
+    return lines
 
 
 def _variable(given: str) -> str | None:

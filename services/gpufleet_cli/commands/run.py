@@ -3,19 +3,22 @@
 import contextlib
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from gpufleet.client import Client
 from gpufleet.common.v1.container_pb2 import Container
-from gpufleet.common.v1.project_pb2 import GpuClaim, Project
+from gpufleet.common.v1.project_pb2 import GpuClaim, Project, Service
 from gpufleet_cli import options, run_flags
 from gpufleet_cli.output import print_json, print_message, remark
 from gpufleet_cli.text.container_output import Printer
 from gpufleet_cli.text.progress import Reporter
 from gpufleet_compose import credentials
 from gpufleet_rpc.errors import GpufleetError, UnavailableError, printable
+
+if TYPE_CHECKING:
+    from gpufleet_cli.terminal import Session
 
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
@@ -28,6 +31,7 @@ _SHORT_ID = 12
 @run_flags.placement
 @click.option("-d", "--detach", is_flag=True, help="Leave it running, until `gpufleet down NAME`.")
 @click.option("--name", type=options.Text(), help="By default one that is made up.")
+@run_flags.interaction
 @run_flags.environment
 @run_flags.container
 @click.option("--rm", is_flag=True, hidden=True)
@@ -42,6 +46,8 @@ def run(
     Flags after IMAGE belong to COMMAND. Without -d, the container's output and exit status are this
     command's, and it is removed when it exits or on Ctrl-C. It is then kept as a job of the same name, for
     `gpufleet logs NAME` and `gpufleet wait NAME`. To wait for GPUs that are busy, use `gpufleet submit`.
+
+    For a shell, use -it. Ctrl-C then goes to the container, which is stopped when this command ends.
     """
     if rm and detach:
         raise click.UsageError("With -d, a container stays until `gpufleet down`. Leave out --rm.")
@@ -53,13 +59,15 @@ def run(
         is_ours = True
 
     name = name or f"run-{os.urandom(4).hex()}"
-    service = run_flags.service_of(name, flags)
+    service = run_flags.service_of(name, flags | {"detach": detach})
+    session = _session(service, flags, detach=detach, as_json=output == "json")
     service.machines.extend(filter(None, [flags["host"]]))
     if request := run_flags.gpu_request(flags):
         service.gpus.append(GpuClaim(request=request, capabilities=["gpu"]))
     project = Project(name=name, services=[service], credentials=credentials.for_images([service.image]))
     try:
-        status = _follow(client, project, owner, claim, detach=detach, as_json=output == "json")
+        with session or contextlib.nullcontext():
+            status = _follow(client, project, owner, claim, session, detach=detach, as_json=output == "json")
     except (KeyboardInterrupt, BrokenPipeError) as error:
         status = _INTERRUPTED if isinstance(error, KeyboardInterrupt) else _BROKEN_PIPE
         if is_ours:
@@ -69,11 +77,32 @@ def run(
     raise click.exceptions.Exit(status)
 
 
+def _session(service: Service, flags: dict[str, Any], *, detach: bool, as_json: bool) -> "Session | None":
+    """Gives the container the input and the terminal that the flags ask for."""
+    stdin_open, has_tty = flags["interactive"], flags["tty"]
+    if not (stdin_open or has_tty):
+        return None
+    service.engine_config.update({"OpenStdin": stdin_open, "Tty": has_tty})
+    if detach:
+        return None
+    if as_json:
+        raise click.UsageError("With -i or -t, the output is the container's. Leave out -o json.")
+    from gpufleet_cli import terminal
+
+    terminal.check(stdin_open=stdin_open, has_tty=has_tty)
+    service.engine_config["StdinOnce"] = True
+    if has_tty:
+        size = terminal.size()
+        service.engine_config.get_or_create_struct("HostConfig")["ConsoleSize"] = [size.rows, size.columns]
+    return terminal.Session(stdin_open=stdin_open, has_tty=has_tty)
+
+
 def _follow(
     client: Client,
     project: Project,
     owner: str,
     on_progress: Callable[[], None],
+    session: "Session | None",
     *,
     detach: bool,
     as_json: bool,
@@ -85,6 +114,10 @@ def _follow(
         contextlib.closing(Printer()) as printer,
         contextlib.closing(client.run_container(project, owner=owner, detach=detach)) as stream,
     ):
+        if session:
+            from gpufleet_cli import interactive_runs
+
+            stream = interactive_runs.converse(client, session, stream)
         try:
             for progress in stream:
                 on_progress()
@@ -115,7 +148,9 @@ def _print_started(container: Container, as_json: bool) -> None:
 
 
 def _remove(client: Client, name: str) -> None:
-    remark(f"Stopping {name}.")
+    # The terminal may be gone.
+    with contextlib.suppress(OSError):
+        remark(f"Stopping {name}.")
     try:
         list(client.remove_project(name))
     except GpufleetError as error:

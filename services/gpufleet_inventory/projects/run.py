@@ -3,6 +3,7 @@
 from gpufleet.common.v1.project_pb2 import Progress
 from gpufleet.inventory.v1.project_service_pb2 import RunContainerRequest
 from gpufleet_inventory.auth.principals import Principal
+from gpufleet_inventory.hosts import capabilities
 from gpufleet_inventory.projects import context
 from gpufleet_inventory.projects.context import Context
 from gpufleet_inventory.projects.cuda import CudaNeeds
@@ -52,6 +53,8 @@ class Run:
 
     async def carry_out(self, delivery: Delivery) -> None:
         [part] = delivery.parts
+        if self._is_interactive() and (refusal := capabilities.why_not(part.host, capabilities.EXEC)):
+            raise RefusedError({part.host.name: errors.FailedPreconditionError(refusal)})
         try:
             await delivery.run(part, self._asked.project, self._pass_on, detach=self._asked.detach)
         except errors.GpufleetError as error:
@@ -64,6 +67,11 @@ class Run:
             if self._has_started or is_left or delivery.outcome(part) is Outcome.IN_DOUBT:
                 raise
             raise RefusedError(await self._cuda.learn_from(part, error)) from None
+
+    def _is_interactive(self) -> bool:
+        config = dict(self._asked.project.services[0].engine_config.items())
+        is_attachable = config.get("StdinOnce") and (config.get("Tty") or config.get("OpenStdin"))
+        return bool(is_attachable) and not self._asked.detach
 
     async def _pass_on(self, progress: Progress) -> None:
         if progress.HasField("step"):

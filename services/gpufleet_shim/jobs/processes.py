@@ -3,17 +3,21 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from gpufleet.common.v1 import execution_pb2 as pb
+from gpufleet.common.v1.job_pb2 import JobSpec
 from gpufleet.shim.v1.execution_service_pb2 import StartExecutionRequest
 from gpufleet_accelerators.files import Files
+from gpufleet_rpc import lifecycle
 from gpufleet_rpc.errors import quoted
 from gpufleet_shim.devices import variables
 from gpufleet_shim.devices.allocator import Allocator
-from gpufleet_shim.jobs import requests
+from gpufleet_shim.jobs import consoles, container_logs, requests
 from gpufleet_shim.jobs.records import Record
 from gpufleet_shim.jobs.runner import BusyError, Exit
+from gpufleet_shim.runtimes.process import records
 from gpufleet_shim.runtimes.process.runtime import (
     DiskFullError,
     Launch,
@@ -21,6 +25,7 @@ from gpufleet_shim.runtimes.process.runtime import (
     Outcome,
     ProcessRuntime,
 )
+from gpufleet_shim.runtimes.process.stdio import Stdio
 
 _ENDINGS = {
     Outcome.STOPPED: pb.ENDING_STOPPED,
@@ -36,16 +41,36 @@ class ProcessRunner:
     def __init__(self, runtime: ProcessRuntime, allocator: Allocator, root: Path, folder: Path) -> None:
         self._runtime, self._allocator, self._root, self._folder = runtime, allocator, root, folder
         self._start_time: float | None = None
+        self.console: consoles.Console | None = None
+        self._stdio: Stdio | None = None
 
     async def prepare(
         self, record: Record, request: StartExecutionRequest, _tell: Callable[[str], None]
     ) -> None:
-        with _explaining_refusals(request):
+        with _explaining_refusals(record):
             await self._runtime.check(self._launch(record, request))
 
     async def start(self, record: Record, request: StartExecutionRequest) -> None:
-        with _explaining_refusals(request):
-            self._start_time = await self._runtime.start(self._folder, self._launch(record, request))
+        launch = self._launch(record, request)
+        with _explaining_refusals(record):
+            if request.spec.tty or request.spec.stdin_open:
+                await self._start_interactive(launch, request.spec)
+            else:
+                self._start_time = await self._runtime.start(self._folder, launch)
+
+    async def _start_interactive(self, launch: Launch, spec: JobSpec) -> None:
+        async def is_running() -> bool:
+            return records.is_supervised(self._folder)
+
+        try:
+            self._stdio = stdio = Stdio(consoles.size_of(spec), stdin_open=spec.stdin_open)
+        except OSError as error:
+            raise BusyError(f"The host cannot make a terminal or a pipe: {error.strerror}.") from None
+        self.console = consoles.Console(stdio, is_running)
+        # The descriptors must stay open until the supervisor has them.
+        starting = self._runtime.start(self._folder, replace(launch, stdio=stdio.theirs))
+        self._start_time = await lifecycle.uninterrupted(starting)
+        stdio.handed_over()
 
     async def start_time(self, record: Record) -> float | None:
         if self._start_time:
@@ -63,7 +88,14 @@ class ProcessRunner:
             await asyncio.wait([ending])
 
     async def wait(self, _record: Record) -> Exit:
-        result = await self._runtime.wait(self._folder)
+        waiting = asyncio.ensure_future(self._runtime.wait(self._folder))
+        try:
+            if self.console and self._stdio:
+                await container_logs.write(self.console.tee(self._stdio.output(waiting)), self._folder)
+            result = await waiting
+        finally:
+            waiting.cancel()
+            await asyncio.wait([waiting])
         ending = _ENDINGS.get(result.outcome, pb.ENDING_EXITED)
         return Exit(result.exit_code, result.end_time, ending, message=result.message)
 
@@ -74,7 +106,8 @@ class ProcessRunner:
         return contextlib.nullcontext()
 
     async def close(self) -> None:
-        pass
+        if self._stdio:
+            self._stdio.close()
 
     def _launch(self, record: Record, request: StartExecutionRequest) -> Launch:
         process, user, files = request.spec.process, request.requester.user, Files(self._root)
@@ -89,7 +122,7 @@ class ProcessRunner:
         cpus, memory_mib = requests.limits(request)
         return Launch(
             command=list(process.command),
-            directory=process.directory,
+            directory=record.directory,
             environment=variables.for_job(environment, own, present),
             umask=process.umask if process.HasField("umask") else 0o022,
             account=user.account or user.name or None,
@@ -103,11 +136,11 @@ class ProcessRunner:
 
 
 @contextlib.contextmanager
-def _explaining_refusals(request: StartExecutionRequest) -> Iterator[None]:
+def _explaining_refusals(record: Record) -> Iterator[None]:
     try:
         yield
     except DiskFullError as error:
         raise BusyError(str(error)) from None
     except NotStartedError as error:
-        named = f"job's folder {quoted(request.spec.process.directory)}"
+        named = f"job's folder {quoted(record.directory)}"
         raise NotStartedError(str(error).replace("job's folder", named)) from None

@@ -9,12 +9,13 @@ from gpufleet.shim.v1 import workload_service_pb2 as api
 from gpufleet_docker.errors import EngineDownError
 from gpufleet_offers import ownership
 from gpufleet_rpc.errors import AlreadyExistsError, GpufleetError
-from gpufleet_shim.jobs import requests
+from gpufleet_shim.jobs import consoles, requests
 from gpufleet_shim.jobs.containers import ContainerRunner
 from gpufleet_shim.jobs.execution import Execution
 from gpufleet_shim.jobs.records import Record
 from gpufleet_shim.jobs.registry import Registry
 from gpufleet_shim.projects.service import ProjectService
+from gpufleet_shim.runtimes.docker import terminals
 from gpufleet_shim.runtimes.docker.spec import Spec
 
 
@@ -88,12 +89,14 @@ class _Keeper:
             launch_time=now,
             boot_id=allocator.info.boot_id,
             expire_time=hold.expire_time if hold else None,
+            is_interactive=terminals.is_interactive(service),
         )
         runner = ContainerRunner(self._projects, self._registry.store.folder(record.id))
         self._execution = self._registry.add(record, runner)
         allocator.pinned[project] = record.id
         await self._execution.save()
-        await runner.attach(container_id, has_tty=Spec(service).has_tty)
+        console = consoles.of_container(self._projects.host.engine, record, container_id, service)
+        await runner.attach(container_id, has_tty=Spec(service).has_tty, console=console)
 
     def knows(self, execution_id: str) -> bool:
         return bool(execution_id and self._registry.record(execution_id))

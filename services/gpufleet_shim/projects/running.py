@@ -1,6 +1,5 @@
 """Runs one container for `gpufleet run`, and passes on its output and its exit status."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -23,6 +22,7 @@ from gpufleet_rpc.progress import ProgressStream
 from gpufleet_shim.projects.deploying import Deployer
 from gpufleet_shim.projects.plan import Part
 from gpufleet_shim.projects.tracking import Tracker
+from gpufleet_shim.runtimes import programs
 from gpufleet_shim.runtimes.containers import ManagedContainer
 from gpufleet_shim.runtimes.docker import engine_config, resources
 from gpufleet_shim.runtimes.docker.host import Host
@@ -31,11 +31,6 @@ from gpufleet_shim.runtimes.runtime import Output, Runtime
 
 # How long a request is known as a retry after its container has gone.
 _RECEIPT_SECONDS = 3600
-# How long a reader may take nothing, and the runtime may take to say that the container still runs.
-_STALL_SECONDS = 1.0
-# More than the runtime buffers of a container's output.
-_TAIL_BYTES = 8 * 2**20
-_MOST_UNREAD_BYTES = 8 * _TAIL_BYTES
 
 
 def part_of(host: Host, request: RunContainerRequest) -> Part:
@@ -63,6 +58,7 @@ def part_of(host: Host, request: RunContainerRequest) -> Part:
         run=digest,
         request_id=request.request_id,
         execution="" if request.detach else request.execution_id,
+        is_origin=request.is_origin,
     )
 
 
@@ -182,34 +178,13 @@ class Run:
         return exit_code
 
     async def _forward(self, output: AsyncIterator[Output]) -> None:
-        """Sends the output at the reader's pace, for as long as the container runs.
-
-        Docker cannot finish a container whose output is unread, so the last of it waits in memory.
-        """
-        unread = allowed = 0
-        async for stderr, data in output:
+        async for stderr, data in programs.paced(output, self._progress.drain, self._is_running):
             self._progress.send(Progress(log=LogChunk(container=self._name, stderr=stderr, data=data)))
-            unread += len(data)
-            while unread > allowed:
-                if await self._is_drained():
-                    unread = allowed = 0
-                elif allowed < _MOST_UNREAD_BYTES and not await self._is_running():
-                    allowed += _TAIL_BYTES
-
-    async def _is_drained(self) -> bool:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_STALL_SECONDS):
-                await self._progress.drain()
-                return True
-        return False
 
     async def _is_running(self) -> bool:
-        """Docker answers nothing about a container that it is trying to finish."""
-        with contextlib.suppress(TimeoutError, GpufleetError):
-            async with asyncio.timeout(_STALL_SECONDS):
-                for known in self._tracker.containers(self._project):
-                    now = await self._runtime.inspect(known.id, known.record)
-                    return bool(now and now.is_running)
+        for known in self._tracker.containers(self._project):
+            now = await self._runtime.inspect(known.id, known.record)
+            return bool(now and now.is_running)
         return False
 
     def _has_run(self) -> bool:

@@ -34,6 +34,8 @@ class Launch:
     # Real paths of device nodes. A device that is in both stays open to the job.
     forbidden_devices: Sequence[str] = ()
     allowed_devices: Sequence[str] = ()
+    # The descriptors of its standard input, output and error. With them, its supervisor writes no log.
+    stdio: Sequence[int] = ()
 
 
 class Outcome(enum.Enum):

@@ -1,6 +1,6 @@
 """Turns a supervisor's child into the job's program. A supervisor imports it."""
 
-# ruff: noqa: PTH113, PTH118, PTH123
+# ruff: noqa: PTH113, PTH118, PTH123, PTH208
 import _signal  # type: ignore[import-not-found]
 import errno
 import os
@@ -9,6 +9,12 @@ import resource
 
 from gpufleet_shim.runtimes.process import members
 
+# Without the import of `typing`.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+CANNOT_RUN = 126
 _DEFAULT_PATH = b"/usr/local/bin:/usr/bin:/bin"
 # Data loaders need more than the usual 1024, and some programs close every possible descriptor.
 _OPEN_FILES = 65536
@@ -38,9 +44,40 @@ class Request:
     status: int
     alive: int
     control: int
+    door: int
+    # The standard input, output and error of an interactive job, whose log the shim writes.
+    stdio: list[int]
 
     def __init__(self, fields: dict[str, object]) -> None:
         vars(self).update(fields)
+
+
+def fork(run: "Callable[[], int]") -> int:
+    """Starts a child with a session of its own and its signals blocked. It exits with `run`'s result."""
+    # So that none of this process's handlers swallows a signal that is meant for the child.
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals())
+    try:
+        if not (pid := os.fork()):
+            status = CANNOT_RUN
+            try:
+                os.setsid()
+                status = run()
+            finally:
+                os._exit(status)
+    finally:
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+    return pid
+
+
+def take_stdio(files: list[int], keeping: int) -> None:
+    """Closes all other descriptors. A terminal becomes the session's controlling one."""
+    for standard, file in enumerate(files):
+        os.dup2(file, standard)
+    for file in map(int, os.listdir("/proc/self/fd")):
+        if file > 2 and file != keeping:
+            os.closerange(file, file + 1)
+    if os.isatty(0):
+        os.close(os.open("/proc/self/fd/0", os.O_RDWR))
 
 
 def confine(request: Request) -> None:
@@ -61,7 +98,7 @@ def enter(request: Request, pipes: tuple[int, ...] = ()) -> None:
     """Drops root for a user's job, and only then touches what the submitter chose."""
     _reset_limits()
     if request.account is not None:
-        _become(request.account, pipes)
+        become(request.account, pipes)
     os.umask(request.umask)
     try:
         os.chdir(request.directory)
@@ -90,7 +127,10 @@ def execute(request: Request) -> int:
         except OSError as error:
             is_missing = error.errno in (errno.ENOENT, errno.ENOTDIR)
             if name and (os.path.isfile(path) or (b"/" in name and not is_missing)):
-                status, reason = 126, "its interpreter was not found" if is_missing else str(error.strerror)
+                status, reason = (
+                    CANNOT_RUN,
+                    "its interpreter was not found" if is_missing else str(error.strerror),
+                )
     os.write(2, b"gpufleet: cannot run %s: %s\n" % (name[:1000], reason.encode()))
     return status
 
@@ -110,7 +150,7 @@ def _first_bytes(path: bytes) -> bytes:
         return file.read(128)
 
 
-def _become(account: str, pipes: tuple[int, ...]) -> None:
+def become(account: str, pipes: tuple[int, ...] = ()) -> None:
     try:
         entry = pwd.getpwnam(account)
     except (KeyError, ValueError):

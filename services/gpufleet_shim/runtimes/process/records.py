@@ -3,17 +3,21 @@
 import contextlib
 import functools
 import os
+import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpufleet_shim.runtimes.process import status_file
+from gpufleet_shim.runtimes.process import members, status_file
 from gpufleet_shim.runtimes.process.launch import Outcome, Result
 
 # FIFOs that a supervisor holds open while it lives. Unlike a pid, they never lead to another process.
 _ALIVE, _CONTROL = "process.alive", "process.control"
 # A supervisor takes any byte for this, so a later kind of request needs another FIFO.
 _STOP = b"s"
+# A socket for datagrams, through which `exec` reaches a supervisor.
+_DOOR = "process.door"
+_KNOCK_SECONDS = 10.0
 
 
 class Record:
@@ -54,6 +58,12 @@ class Record:
             return None
         return Result(outcome, end_time, self.start_time, exit_code, self._result.get("message", ""))
 
+    def processes(self) -> set[int]:
+        """Those of the job, for as long as its supervisor runs."""
+        if not (self.is_of_this_boot and members.is_running(self.supervisor)):
+            return set()
+        return members.descendants(int(self.supervisor.partition("@")[0])) | members.in_cgroups(self.cgroups)
+
     def conclude(self, refusal: str = "") -> Result:
         """Records a result in place of a supervisor. Call it when no process of the job is left."""
         if refusal:
@@ -92,6 +102,11 @@ def created(
             with contextlib.suppress(FileExistsError):
                 os.mkfifo(folder / name, 0o600)
             files[role] = stack.enter_context(_opened(folder / name, os.O_RDWR))
+        (folder / _DOOR).unlink(missing_ok=True)
+        door, address = stack.enter_context(_door(folder))
+        door.bind(address)
+        (folder / _DOOR).chmod(0o600)
+        files["door"] = door.fileno()
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
         files["status"] = status = stack.enter_context(_opened(folder / status_file.NAME, flags))
         content = status_file.initial_content(plan)
@@ -127,6 +142,21 @@ def ask_to_stop(folder: Path) -> None:
     ignored = contextlib.suppress(FileNotFoundError, NotADirectoryError, BlockingIOError)
     with ignored, _opened(folder / _CONTROL, os.O_RDWR | os.O_NONBLOCK) as pipe:
         os.write(pipe, _STOP)
+
+
+def send_to_supervisor(folder: Path, files: list[int]) -> None:
+    """Raises `ConnectionError` if it is gone."""
+    with _door(folder) as (knocker, address):
+        knocker.settimeout(_KNOCK_SECONDS)
+        knocker.connect(address)
+        socket.send_fds(knocker, [b"x"], files)
+
+
+@contextlib.contextmanager
+def _door(folder: Path) -> Iterator[tuple[socket.socket, str]]:
+    """Gives a new socket, and an address of the door that is short enough for one."""
+    with _opened(folder, os.O_PATH) as opened, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as made:
+        yield made, f"/proc/self/fd/{opened}/{_DOOR}"
 
 
 @contextlib.contextmanager

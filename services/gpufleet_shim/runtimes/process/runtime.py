@@ -145,7 +145,7 @@ def _spawn(host: probing.Host, folder: Path, launch: Launch) -> spawning.Child:
     with records.created(folder, tag, cgroups.paths, list(host.spawner.cgroups)) as files:
         cgroups.create()
         request = spawning.request_for(launch, cgroups) | {"folder": str(folder.absolute())}
-        return host.spawner.spawn("supervise", request, files)
+        return host.spawner.spawn("supervise", request, files, launch.stdio)
 
 
 def _clean_up(folder: Path, child: spawning.Child | None, refusal: str) -> Result | None:

@@ -6,7 +6,7 @@ import marshal
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,7 +30,9 @@ class Spawner:
     wrapper: tuple[str, ...] = ()
     wrapper_environment: Mapping[str, str] = field(default_factory=dict)
 
-    def spawn(self, action: str, request: dict[str, object], files: Mapping[str, int]) -> Child:
+    def spawn(
+        self, action: str, request: dict[str, object], files: Mapping[str, int], stdio: Sequence[int] = ()
+    ) -> Child:
         """Blocks until the child has all but read the request."""
         # Some interpreters find their own library only by this.
         environment = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
@@ -39,14 +41,15 @@ class Spawner:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            pass_fds=tuple(files.values()),
+            pass_fds=(*files.values(), *stdio),
             cwd="/",
             env=environment | dict(self.wrapper_environment),
             start_new_session=True,
         )
         assert child.stdin
         with contextlib.suppress(BrokenPipeError), child.stdin:
-            child.stdin.write(marshal.dumps({**request, **files, "supervisor_cgroups": list(self.cgroups)}))
+            inherited = {**files, "stdio": list(stdio), "supervisor_cgroups": list(self.cgroups)}
+            child.stdin.write(marshal.dumps(request | inherited))
         return child
 
     async def check(self, request: dict[str, object]) -> None:

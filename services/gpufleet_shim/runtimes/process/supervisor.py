@@ -6,7 +6,7 @@ and `ctypes`. It reads a request from standard input, and closes standard output
 or never will. The shim knows that it is gone when the FIFO `alive` has no writer.
 """
 
-# ruff: noqa: PTH103, PTH208
+# ruff: noqa: PTH103
 import _ctypes
 import _signal  # type: ignore[import-not-found]
 import errno
@@ -18,6 +18,7 @@ import time
 
 from gpufleet_shim.runtimes.log_writer import LogWriter
 from gpufleet_shim.runtimes.process import members, program, status_file
+from gpufleet_shim.runtimes.process.guests import Guests
 from gpufleet_shim.runtimes.process.program import RefusalError, Request
 
 # An account's directory or a folder may be on a server that does not answer.
@@ -55,6 +56,7 @@ class _Supervisor:
         self._request = request
         self._log = LogWriter(request.folder)
         self._poll = select.poll()
+        self._guests = Guests(request, self._poll)
         self._pid = 0
         self._exit_code: int | None = None
         # The first reason to end the job, as a value of `Outcome`.
@@ -90,21 +92,20 @@ class _Supervisor:
         self._was_terminated |= self._exit_code is None
 
     def _fork(self) -> None:
-        (stdout, stdout_end), (stderr, stderr_end), (report, report_end) = os.pipe(), os.pipe(), os.pipe()
-        identity = members.Process(os.getpid()).identity
-        # So that none of this process's handlers swallows a signal that is meant for the child.
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals())
-        self._pid = os.fork()
-        if not self._pid:
-            _run_child(self._request, identity, stdout_end, stderr_end, report_end)
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
-        for end in (stdout_end, stderr_end, report_end):
-            os.close(end)
+        request, (report, report_end) = self._request, os.pipe()
         # Whether each is standard error.
-        self._outputs = {stdout: False, stderr: True}
+        self._outputs: dict[int, bool] = {}
+        if not (stdio := request.stdio):
+            (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
+            stdio = [os.open(os.devnull, os.O_RDONLY), stdout_end, stderr_end]
+            self._outputs = {stdout: False, stderr: True}
+        identity = members.Process(os.getpid()).identity
+        self._pid = program.fork(lambda: _run_child(request, identity, stdio, report_end))
+        for end in {*stdio, report_end}:
+            os.close(end)
         # It closes when the child becomes the program. Before that it may give the reason why not.
         self._report = report
-        for pipe in (report, stdout, stderr, self._request.control, self._signals):
+        for pipe in (report, *self._outputs, request.control, self._signals):
             os.set_blocking(pipe, False)
             self._poll.register(pipe, select.POLLIN)
 
@@ -112,9 +113,11 @@ class _Supervisor:
         """Returns whether any descendant is left. Orphans become children of a subreaper."""
         try:
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
+                code = os.waitstatus_to_exitcode(child[1])
+                code = code if code >= 0 else 128 - code
                 if child[0] == self._pid and self._exit_code is None:
-                    code = os.waitstatus_to_exitcode(child[1])
-                    self._exit_code = code if code >= 0 else 128 - code
+                    self._exit_code = code
+                self._guests.note_exit(child[0], code)
         except ChildProcessError:
             return False
         return True
@@ -132,6 +135,7 @@ class _Supervisor:
             self._refuse(NO_ANSWER)
         if now >= self._kill_time:
             self._kill()
+        self._guests.kill_overdue()
 
     def _kill(self) -> None:
         members.kill(self._members(), self._request.cgroups)
@@ -156,12 +160,18 @@ class _Supervisor:
 
     def _read_ready(self) -> None:
         """Reads each pipe at most once, so that no flood delays a stop or the time limit."""
-        seconds = min(self._start_deadline, self._expiry, self._kill_time) - time.monotonic()
-        for pipe, _ in self._poll.poll(1000 * max(0.0, min(seconds, _LONGEST_POLL_SECONDS))):
+        due = min(self._start_deadline, self._expiry, self._kill_time, self._guests.kill_time)
+        ready = self._poll.poll(1000 * max(0.0, min(due - time.monotonic(), _LONGEST_POLL_SECONDS)))
+        # The door first, as a new descriptor could take the number of one that is closed below.
+        for pipe, _ in sorted(ready, key=lambda event: event[0] != self._request.door):
             if pipe == self._report:
                 self._read_report()
             elif pipe in self._outputs:
                 self._copy(pipe)
+            elif pipe == self._request.door:
+                self._guests.admit(is_open=not self._outcome)
+            elif pipe not in (self._request.control, self._signals):
+                self._guests.hang_up(pipe)
             elif os.read(pipe, _READ_BYTES) and pipe == self._request.control:
                 self._reap()
                 if self._exit_code is None:
@@ -226,29 +236,22 @@ class _Supervisor:
                 time.sleep(1)
 
 
-def _run_child(request: Request, supervisor: str, stdout: int, stderr: int, report: int) -> None:
-    status = 126
+def _run_child(request: Request, supervisor: str, stdio: list[int], report: int) -> int:
     try:
-        os.setsid()
         # While this process holds `alive`, the shim waits. So it never misses a program that may yet run.
         start = {"time": time.time(), "process": members.Process(os.getpid()).identity}
         status_file.write(request.status, status_file.START, start | {"supervisor": supervisor})
         program.reset_signals()
         program.confine(request)
-        for standard, file in enumerate((os.open(os.devnull, os.O_RDONLY), stdout, stderr)):
-            os.dup2(file, standard)
-        for file in map(int, os.listdir("/proc/self/fd")):
-            if file > 2 and file != report:
-                os.closerange(file, file + 1)
-        program.enter(request, pipes=(1, 2))
-        status = program.execute(request)
+        program.take_stdio(stdio, keeping=report)
+        program.enter(request, pipes=(0, 1, 2) if request.stdio else (1, 2))
+        return program.execute(request)
     except RefusalError as refusal:
         os.write(report, str(refusal).encode())
     except Exception as error:
         reason = error.strerror if isinstance(error, OSError) else type(error).__name__
         os.write(report, f"The job's process cannot be set up: {reason}.".encode())
-    finally:
-        os._exit(status)
+    return program.CANNOT_RUN
 
 
 def _leave_unit(cgroups: list[str]) -> None:
