@@ -65,13 +65,13 @@ _BUILD: Table = {
     ),
     "entitlements": ("entitlements", texts),
 }
-_WITHOUT_EFFECT = {
+_UNREAD = {
     **dict.fromkeys(("provenance", "sbom"), "The image is not pushed, so it gets no attestation."),
     "isolation": "It is for Windows.",
 }
 KEYS = (
     *_BUILD,
-    *_WITHOUT_EFFECT,
+    *_UNREAD,
     *("context", "args", "secrets", "additional_contexts", "platforms", "privileged", "no_cache_filter"),
 )
 REFUSED = {
@@ -143,9 +143,7 @@ def _build(given: Fields, top_level: Fields, context: Context) -> Build:
     if (stages := given.get("no_cache_filter")) and stages.value:
         context.warn(key_place(stages), "No stage is taken from the cache, whether this names it or not.")
         build.no_cache = True
-    for key, reason in _WITHOUT_EFFECT.items():
-        if key in given and spelt(given[key]).lower() not in ("", "false", "default"):
-            context.warn(key_place(given[key]), f"`{key}` does nothing. {reason}")
+    context.warn_of_unread(given, _UNREAD)
     return build
 
 

@@ -18,19 +18,32 @@ _ESCAPED = {"n": "\n", "t": "\t"}
 
 
 def words(node: Node) -> list[str]:
-    if isinstance(node.value, list):
-        return [spelt(item) for item in items(node)]
+    return [spelt(item) for item in items(node)] if isinstance(node.value, list) else _split(node)[0]
+
+
+def cut_at(node: Node) -> str:
+    """The shell's operator at which the command ends, if it has one."""
+    return "" if isinstance(node.value, list) else _split(node)[1]
+
+
+def _split(node: Node) -> tuple[list[str], str]:
     found: list[list[str]] = [[]]
+    operator = ""
     for piece in _PIECE.finditer(spelt(node)):
-        if piece["stray"]:
-            raise node.place.error(_complaint(piece["stray"]))
+        if operator := piece["stray"] or "":
+            if operator not in ";&|<>":
+                raise node.place.error(_complaint(operator))
+            if operator == ">" and "".join(found[-1])[:1].isdigit():
+                # It is the descriptor in `2>`.
+                found.pop()
+            break
         if piece["space"]:
             found.append([])
         elif piece["single"] is not None:
             found[-1].append(piece["single"])
         else:
             found[-1].append(_ESCAPE.sub(_unescaped, piece["bare"] or piece["double"]))
-    return ["".join(word) for word in found if word]
+    return ["".join(word) for word in found if word], operator
 
 
 def _unescaped(escape: re.Match[str]) -> str:

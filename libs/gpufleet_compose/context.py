@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpufleet_compose.values import shown, text
+from gpufleet_compose.values import Fields, asks_for_nothing, key_place, shown, text
 from gpufleet_documents import Node, Place
 from gpufleet_documents.decoding import read_text
 
@@ -59,6 +59,12 @@ class Context:
     def warn(self, place: Place, message: str) -> None:
         self.warnings[f"{place}: {message}"] = None
 
+    def warn_of_unread(self, given: Fields, reasons: Mapping[str, str]) -> None:
+        """For keys that Docker Compose takes and does nothing with."""
+        for key, reason in reasons.items():
+            if key in given and not asks_for_nothing(given[key]) and given[key].value != "default":
+                self.warn(key_place(given[key]), f"`{key}` does nothing. {reason}")
+
     def spend(self, place: Place, size: int) -> None:
         """Aliases, variables, `extends` and `include` multiply each other, so they share one limit."""
         self._spent += size
@@ -79,7 +85,7 @@ class Context:
 
     def existing_file(self, node: Node) -> Path:
         path = self.path(node)
-        if not os.access(path, os.R_OK) or not path.is_file():
+        if str(path) != os.devnull and not (os.access(path, os.R_OK) and path.is_file()):
             raise node.place.error(f"There is no readable file {shown(node)}. Create it, or fix the path.")
         return path
 

@@ -32,7 +32,7 @@ _ACCELERATORS = {
 # Nodes that come with a claimed accelerator. By themselves, these first ones reach every GPU.
 _GATEWAYS = {"/dev/kfd": "amd", "/dev/dri": "", "/dev/dxg": ""}
 _COMPANIONS = re.compile(
-    r"/dev/(nvidia(ctl|-uvm|-uvm-tools|-modeset|-caps(/.+)?)|(accel/accel|hl)_controlD[0-9]+|dri/card[0-9]+)"
+    r"/dev/(nvidia(ctl|-uvm|-uvm-tools|-modeset|-caps(/.+)?)|(accel/accel|hl)_controlD[0-9]+|dri/(card[0-9]+|by-path))"
 )
 _ALIASES = re.compile(r"/dev/(dri|tenstorrent)/.+")
 _PERMISSIONS = matching(r"[rwm]{1,3}", "written with permissions among r, w and m")
@@ -45,25 +45,46 @@ class Devices:
     wishes: list[Wish] = field(default_factory=list)
     passed: list[Json] = field(default_factory=list)
     gateways: dict[str, Node] = field(default_factory=dict)
-    companions: list[Node] = field(default_factory=list)
+    companions: dict[str, Node] = field(default_factory=dict)
 
     def host_config(self) -> Json:
         paths = [device for device in self.passed if device["PathOnHost"].startswith("/")]
         names = [device["PathOnHost"] for device in self.passed if not device["PathOnHost"].startswith("/")]
         return {"Devices": paths, "DeviceRequests": [{"Driver": "cdi", "DeviceIDs": names}] if names else []}
 
-    def completed(self, wishes: list[Wish]) -> list[Wish]:
+    def completed(self, wishes: list[Wish], context: Context) -> list[Wish]:
         """All of the service's wishes, with what its shared nodes say about them."""
         if kfd := self.gateways.get("/dev/kfd"):
             wishes = [wish if wish.vendor else replace(wish, vendor="amd") for wish in wishes]
             if all(wish.vendor != "amd" for wish in wishes):
                 wishes.append(Wish(kfd, "amd"))
-        if not wishes and self.gateways:
+        if wishes:
+            return list(map(self._beside_nodes, wishes))
+        if self.gateways:
             return [Wish(next(iter(self.gateways.values())))]
-        if not wishes and self.companions:
-            node = self.companions[0]
-            raise node.place.error(f"{shown(node)} names no GPU. Add the GPU's own node, or `gpus`.")
-        return wishes
+        for source, node in self.companions.items():
+            if source.startswith("/dev/dri/"):
+                context.warn(node.place, "This takes every GPU. For one, add its node: /dev/dri/renderD128.")
+                return [Wish(node)]
+        for node in list(self.companions.values())[:1]:
+            context.warn(node.place, f"{shown(node)} names no GPU. Add the GPU's own node, or `gpus`.")
+        return []
+
+    def _beside_nodes(self, wish: Wish) -> Wish:
+        """A count beside as many nodes of one vendor asks for those same GPUs."""
+        if wish.count is None:
+            return wish
+        if not wish.vendor and any(not own.vendor for own in self.wishes):
+            # The Engine gives a request without a driver to NVIDIA, beside the render node's GPU.
+            return replace(wish, vendor="nvidia")
+        implied = "amd" if "/dev/kfd" in self.gateways else ""
+        same = [own for own in self.wishes if wish.vendor in ("", own.vendor or implied)]
+        ids = tuple(device_id for own in same for device_id in own.ids)
+        return (
+            replace(wish, vendor=wish.vendor or same[0].vendor, count=None, ids=ids)
+            if len(ids) >= wish.count
+            else wish
+        )
 
 
 def devices(node: Node | None, context: Context) -> Devices:
@@ -78,7 +99,7 @@ def devices(node: Node | None, context: Context) -> Devices:
         elif source in _GATEWAYS:
             found.gateways[source] = item
         elif _COMPANIONS.fullmatch(source):
-            found.companions.append(item)
+            found.companions[source] = item
         else:
             found.passed.append(mapping)
             continue

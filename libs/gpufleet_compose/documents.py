@@ -1,6 +1,5 @@
 """Combines Compose files into one document, applying interpolation, `include`, `extends` and merging."""
 
-import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -84,7 +83,7 @@ class _Combiner:
             raise item.place.error(f"`include` reads more than {MAX_INCLUDES} files.")
         folder = context.path(given["project_directory"]) if "project_directory" in given else paths[0].parent
         named = items(as_list(given["env_file"])) if "env_file" in given else []
-        env_files = [context.existing_file(node) for node in named if spelt(node) != os.devnull]
+        env_files = [context.existing_file(node) for node in named]
         variables = with_env_files(
             context.scope(item).variables, env_files if named else dot_env(folder), context
         )

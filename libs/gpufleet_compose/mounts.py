@@ -13,6 +13,7 @@ from gpufleet_compose.values import (
     Fields,
     Json,
     Table,
+    choice,
     declared,
     entries,
     fields,
@@ -22,6 +23,7 @@ from gpufleet_compose.values import (
     one_of,
     part,
     required,
+    shown,
     spelt,
     translate,
 )
@@ -30,10 +32,17 @@ from gpufleet_documents import Node
 _PROPAGATIONS = ("private", "rprivate", "shared", "rshared", "slave", "rslave")
 # Docker Desktop's hints, which an engine on Linux takes and does nothing with.
 _CONSISTENCIES = ("cached", "delegated", "consistent")
+_RECURSIONS: dict[str, Json] = {
+    "enabled": {},
+    "disabled": {"NonRecursive": True},
+    "writable": {"ReadOnlyNonRecursive": True},
+    "readonly": {"ReadOnlyForceRecursive": True},
+}
 _OPTIONS: dict[str, Table] = {
     "bind": {
         "propagation": ("Propagation", one_of(*_PROPAGATIONS)),
         "create_host_path": ("CreateMountpoint", flag),
+        "recursive": ("Recursive", choice(_RECURSIONS)),
         "selinux": ("SELinux", one_of("z", "Z")),
     },
     "volume": {
@@ -43,6 +52,7 @@ _OPTIONS: dict[str, Table] = {
     },
     "tmpfs": {"size": ("SizeBytes", units.size), "mode": ("Mode", integer(0, 0o7777))},
 }
+_REFUSED = {"image": "Copy its files in a `build`, with `COPY --from`."}
 # From an option of the short form to its group and key in the long one.
 _SHORT_OPTIONS = {
     **dict.fromkeys(_PROPAGATIONS, ("bind", "propagation")),
@@ -63,7 +73,7 @@ class Mounts:
 
     def add(self, service: Fields, files: list[Fields]) -> None:
         """`files` are the mounts of its secrets and configs."""
-        volumes = [_long_form(item) for item in items(service.get("volumes"))]
+        volumes = [_long_form(item, self.context) for item in items(service.get("volumes"))]
         by_target = {_target(given["target"]): given for given in files + volumes}
         for target, given in sorted(by_target.items()):
             self._add(target, given)
@@ -77,16 +87,19 @@ class Mounts:
         options = translate(fields(given.get(kind), _OPTIONS[kind]), _OPTIONS[kind])
         source = self._source(kind, given)
         is_read_only = "read_only" in given and flag(given["read_only"])
-        creates = options.pop("CreateMountpoint", True)
+        recursion = options.pop("Recursive", {})
+        creates = options.pop("CreateMountpoint", True) and not recursion
         # Only the Engine's older form creates a missing folder and labels it for SELinux.
         if source and (creates if kind == "bind" else not any(options.values())):
             modes = ["ro" if is_read_only else "rw", options.get("SELinux"), options.get("Propagation")]
             self.binds.append(f"{source}:{target}:{','.join(filter(None, modes))}")
             return
-        if "SELinux" in options:
-            raise given[kind].place.error("`selinux` cannot go with `create_host_path: false`. Remove one.")
+        if options.pop("SELinux", None):
+            self.context.warn(
+                given[kind].place, "Beside `recursive` or `create_host_path: false`, `selinux` does nothing."
+            )
         mount = {"Type": kind, "Source": source, "Target": target, "ReadOnly": is_read_only}
-        self.mounts.append(mount | {f"{kind.title()}Options": options})
+        self.mounts.append(mount | {f"{kind.title()}Options": options | recursion})
 
     def _source(self, kind: str, given: Fields) -> str:
         if kind == "bind":
@@ -107,9 +120,9 @@ def _target(node: Node) -> str:
     return posixpath.normpath("/" + spelt(node).lstrip("/"))
 
 
-def _long_form(node: Node) -> Fields:
+def _long_form(node: Node, context: Context) -> Fields:
     if isinstance(node.value, dict):
-        given = fields(node, ("type", "source", "target", "read_only", "consistency", *_OPTIONS))
+        given = fields(node, ("type", "source", "target", "read_only", "consistency", *_OPTIONS), _REFUSED)
         return given | {key: required(given, key, node) for key in ("type", "target")}
     if re.match(r"[A-Za-z]:(\\|/.*:/)", spelt(node)):
         raise node.expected("written with a Linux path", "Under WSL2, Windows drive C: is /mnt/c.")
@@ -123,10 +136,12 @@ def _long_form(node: Node) -> Fields:
         # It may be marked as starting with `$HOME` or `$PWD`.
         source = type(node.value)(source)
     named = {"type": "bind" if source[0] in "./~" else "volume", "source": source, "target": target}
-    return {key: part(node, value) for key, value in named.items()} | _short_options(node, "".join(options))
+    return {key: part(node, value) for key, value in named.items()} | _short_options(
+        node, "".join(options), context
+    )
 
 
-def _short_options(node: Node, options: str) -> Fields:
+def _short_options(node: Node, options: str, context: Context) -> Fields:
     found: Fields = {}
     for option in filter(None, options.split(",")):
         if option in ("ro", "rw"):
@@ -136,5 +151,6 @@ def _short_options(node: Node, options: str) -> Fields:
             value = part(node, "true" if key == option else option)
             found[group] = part(node, entries(found.get(group)) | {key: value})
         elif option not in _CONSISTENCIES:
-            raise node.expected(f"written with options among ro, rw, {', '.join(_SHORT_OPTIONS)}")
+            known = ", ".join(("ro", "rw", *_SHORT_OPTIONS))
+            context.warn(node.place, f"An option of {shown(node)} does nothing. The options are {known}.")
     return found

@@ -1,6 +1,6 @@
 """Reads a service's network attachments and extra hosts."""
 
-from gpufleet_compose.ports import ip_address
+from gpufleet_compose.ports import address_or_none, ip_address
 from gpufleet_compose.resources import Resources
 from gpufleet_compose.values import (
     Fields,
@@ -11,6 +11,7 @@ from gpufleet_compose.values import (
     fields,
     integer,
     items,
+    matching,
     part,
     spelt,
     text_map,
@@ -20,11 +21,18 @@ from gpufleet_compose.values import (
 from gpufleet_documents import Node
 
 _ADDRESSES: Table = {
-    "ipv4_address": ("IPv4Address", ip_address),
-    "ipv6_address": ("IPv6Address", ip_address),
+    "ipv4_address": ("IPv4Address", address_or_none),
+    "ipv6_address": ("IPv6Address", address_or_none),
     "link_local_ips": ("LinkLocalIPs", texts),
 }
-_OPTIONS: Table = {"driver_opts": ("DriverOpts", text_map), "ipv4_address": ("IPAddress", ip_address)}
+MAC_ADDRESS = matching(r"|[0-9a-fA-F]{2}([:-][0-9a-fA-F]{2}){5}", "an address such as 02:42:ac:11:00:02")
+_PRIORITY = integer(-(2**31), 2**31)
+_OPTIONS: Table = {
+    "driver_opts": ("DriverOpts", text_map),
+    "gw_priority": ("GwPriority", _PRIORITY),
+    "ipv4_address": ("IPAddress", address_or_none),
+    "mac_address": ("MacAddress", MAC_ADDRESS),
+}
 
 
 def attachments(name: str, service: Fields, networks: Resources) -> tuple[str, Json]:
@@ -36,21 +44,27 @@ def attachments(name: str, service: Fields, networks: Resources) -> tuple[str, J
         return spelt(mode), {}
     joined = {
         declared(part(node.key or node, key), "network", networks.declared): fields(
-            node, ("aliases", "priority", *{**_ADDRESSES, **_OPTIONS})
+            node, ("aliases", "interface_name", "priority", *{**_ADDRESSES, **_OPTIONS})
         )
         for key, node in chosen.items()
     } or {"default": {}}
     order = sorted(joined, key=lambda key: (-_priority(joined[key]), key))
     endpoints = {networks.use(key): _endpoint(name, joined[key]) for key in order}
-    return next(iter(endpoints)), endpoints
+    first = next(iter(endpoints))
+    if "mac_address" in service:
+        endpoints[first].setdefault("MacAddress", MAC_ADDRESS(service["mac_address"]))
+    return first, endpoints
 
 
 def _priority(given: Fields) -> int:
-    return integer(-(2**31), 2**31)(given["priority"]) if "priority" in given else 0
+    return _PRIORITY(given["priority"]) if "priority" in given else 0
 
 
 def _endpoint(service: str, given: Fields) -> Json:
     endpoint = {"Aliases": [service, *texts(given.get("aliases"))]} | translate(given, _OPTIONS)
+    if "interface_name" in given:
+        options = endpoint.setdefault("DriverOpts", {})
+        options["com.docker.network.endpoint.ifname"] = spelt(given["interface_name"])
     return endpoint | {"IPAMConfig": translate(given, _ADDRESSES)} if given else endpoint
 
 

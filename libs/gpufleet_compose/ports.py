@@ -64,10 +64,8 @@ def _long(node: Node) -> _Binding:
     target = integer(1, 65535)(required(given, "target", node))
     if host := spelt(given["published"]) if "published" in given else "":
         _range(given["published"], host, 0)
-    if "mode" in given:
-        one_of("host", "ingress")(given["mode"])
     protocol = _PROTOCOL(given["protocol"]) if "protocol" in given else "tcp"
-    return f"{target}/{protocol}", ip_address(given["host_ip"]) if "host_ip" in given else "", host
+    return f"{target}/{protocol}", address_or_none(given["host_ip"]) if "host_ip" in given else "", host
 
 
 def _with_protocol(node: Node) -> tuple[str, str]:
@@ -80,6 +78,10 @@ def _range(node: Node, numbers: str, least: int = 1) -> range:
     if not found or not least <= int(found[1]) <= int(found[2] or found[1]) <= 65535:
         raise node.expected(_FORM)
     return range(int(found[1]), int(found[2] or found[1]) + 1)
+
+
+def address_or_none(node: Node) -> str:
+    return spelt(node) and ip_address(node)
 
 
 def ip_address(node: Node) -> str:

@@ -24,16 +24,16 @@ from gpufleet_compose.values import (
 from gpufleet_documents import Node
 
 ENGINE_NAME = matching(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,254}", "a name of letters, digits, `.`, `_` and `-`")
-_RESERVED_LABELS = ("gpufleet.", "com.docker.compose.")
 
 
 def labels(node: Node) -> dict[str, str]:
+    """Compose's own are left out. A file that was made from running containers has them."""
     for name, child in entries(node).items():
-        if name.startswith(_RESERVED_LABELS):
-            raise key_place(child).error(
-                f"Labels that start with {' or '.join(_RESERVED_LABELS)} are reserved. Rename it."
-            )
-    return text_map(node)
+        if name.startswith("gpufleet."):
+            raise key_place(child).error("Labels that start with `gpufleet.` are reserved. Rename it.")
+    return {
+        name: value for name, value in text_map(node).items() if not name.startswith("com.docker.compose.")
+    }
 
 
 def _table_reader(table: Table) -> Callable[[Node], Json]:
@@ -62,6 +62,7 @@ NETWORK: Table = {
     "labels": ("Labels", labels),
     "internal": ("Internal", flag),
     "attachable": ("Attachable", flag),
+    "enable_ipv4": ("EnableIPv4", flag),
     "enable_ipv6": ("EnableIPv6", flag),
     "ipam": ("IPAM", _table_reader(_IPAM)),
 }

@@ -101,11 +101,7 @@ def _mount(target: str, reference: _Reference, context: Context) -> Fields:
     file, node = reference.definition, reference.target
     if not spelt(file).startswith("/") and context.lacks(file):
         context.warn(file.place, "This file does not exist. Create it before you deploy.")
-    for key in _OWNERSHIP:
-        if key in reference.given:
-            context.warn(
-                key_place(reference.given[key]), f"A file is bound as it is, so `{key}` does nothing."
-            )
+    context.warn_of_unread(reference.given, dict.fromkeys(_OWNERSHIP, "A file is bound as it is."))
     return {
         "type": part(node, "bind"),
         "source": file,

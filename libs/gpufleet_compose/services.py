@@ -7,13 +7,14 @@ from gpufleet.common.v1.project_pb2 import GpuClaim, Service
 from gpufleet_compose import container, gpus, limits
 from gpufleet_compose.builds import image_fields
 from gpufleet_compose.claims import Wish, claims
+from gpufleet_compose.commands import cut_at
 from gpufleet_compose.context import Context
 from gpufleet_compose.dependencies import dependencies
 from gpufleet_compose.devices import devices
 from gpufleet_compose.environment import all_labels, environment
 from gpufleet_compose.host_paths import HostPaths
 from gpufleet_compose.mounts import Mounts
-from gpufleet_compose.networking import attachments
+from gpufleet_compose.networking import MAC_ADDRESS, attachments
 from gpufleet_compose.ports import ports
 from gpufleet_compose.resources import ENGINE_NAME, Resources
 from gpufleet_compose.secrets import service_files
@@ -50,9 +51,14 @@ _MESSAGE: Table = {
 }
 EXTENSIONS = ("x-gpu", "x-gpu-watch", "x-machines")
 # `docker compose up --detach` does not read these either.
-_UNREAD = ("attach", "develop", "pull_refresh_after")
+_ASK_FOR_NOTHING = ("attach", "develop", "pull_refresh_after")
+_UNREAD = {
+    **dict.fromkeys(("cpu_count", "cpu_percent"), "It is for Windows. Use `cpus`."),
+    **dict.fromkeys(("credential_spec", "isolation"), "It is for Windows."),
+}
 KEYS = (
     *_MESSAGE,
+    *_ASK_FOR_NOTHING,
     *_UNREAD,
     *container.CONFIG,
     *container.HOST_CONFIG,
@@ -60,16 +66,14 @@ KEYS = (
     *("build", "image", "platform", "pull_policy", "external_links", "links", "label_file", "labels"),
     *("configs", "depends_on", "deploy", "devices", "env_file", "environment", "expose", "extends", "gpus"),
     *("network_mode", "networks", "ports", "profiles", "restart", "scale", "secrets", "security_opt"),
-    *("volumes", "x-gpu"),
+    *("blkio_config", "mac_address", "volumes", "x-gpu"),
 )
 REFUSED = {
     **dict.fromkeys(
         ("post_start", "pre_start", "pre_stop"), "Do it in the entrypoint, or in a service of its own."
     ),
     **dict.fromkeys(("models", "provider"), "Run the model's server as a service, with `image`."),
-    **dict.fromkeys(("cpu_count", "cpu_percent"), "It is for Windows. Use `cpus`."),
-    **dict.fromkeys(("credential_spec", "isolation"), "It is for Windows. Remove it."),
-    **dict.fromkeys(("blkio_config", "mac_address", "use_api_socket"), "Remove it."),
+    "use_api_socket": "Bind the host's /var/run/docker.sock under `volumes`.",
 }
 
 
@@ -97,6 +101,8 @@ class ServiceReader:
             # Another service's build reads its image.
             return Service(name=name, **image)
         self._warn_of_extensions(node)
+        self._warn_of_cut_commands(given)
+        self.context.warn_of_unread(given, _UNREAD)
         deploy = limits.deploy(given, self.context)
         replicas = self.scale.get(name, deploy.replicas)
         if "container_name" in given and replicas > 1:
@@ -129,7 +135,7 @@ class ServiceReader:
     ) -> tuple[list[GpuClaim], Json]:
         found = devices(given.get("devices"), self.context)
         wishes = gpus.requested(given.get("gpus"), reservations) + found.wishes
-        wishes = found.completed(gpus.with_runtime(wishes, given, variables, self.context))
+        wishes = found.completed(gpus.with_runtime(wishes, given, variables, self.context), self.context)
         if not wishes and "x-gpu-watch" in given and flag(given["x-gpu-watch"]):
             wishes = [Wish(given["x-gpu-watch"])]
         return claims(wishes, given.get("x-gpu")), found.host_config()
@@ -144,7 +150,10 @@ class ServiceReader:
         if host_config.get("Runtime") in gpus.RUNTIME_NAMES:
             del host_config["Runtime"]
         lines = [key if value is None else f"{key}={value}" for key, value in sorted(variables.items())]
+        own_mac = MAC_ADDRESS(given["mac_address"]) if "mac_address" in given else ""
         rest = {
+            # An engine before version 25 reads the first network's address only here.
+            "MacAddress": endpoints.get(mode, {}).get("MacAddress", own_mac),
             "Env": lines,
             "Labels": all_labels(given, self.context),
             "ExposedPorts": exposed,
@@ -154,6 +163,15 @@ class ServiceReader:
         return (
             {"AttachStdout": True, "AttachStderr": True} | translate(given, container.CONFIG) | _filled(rest)
         )
+
+    def _warn_of_cut_commands(self, given: Fields) -> None:
+        for node in filter(None, map(given.get, ("entrypoint", "command"))):
+            if operator := cut_at(node):
+                self.context.warn(
+                    node.place,
+                    f"No shell reads this command, so it ends at `{operator}`, as under Docker Compose. "
+                    "To run the rest, write sh -c '...'.",
+                )
 
     def _warn_of_extensions(self, node: Node, own: Collection[str] = EXTENSIONS) -> None:
         for key, child in entries(node).items():
