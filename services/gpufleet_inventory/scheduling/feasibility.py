@@ -89,8 +89,10 @@ class Feasibility:
         """The ids that the replicas could have together. The shim has the last word."""
         footprint, disabled = self.footprints.get(host.name, _NOTHING), self.request.project.disabled_services
         left_alone = [container for container in footprint.containers if container.service in disabled]
-        kept = {id_ for container in left_alone for id_ in container.accelerator_ids}
         held, given_back = _own_ids(host, self.request.project.name, footprint)
+        # One that has stopped has given its accelerators back.
+        running = (container for container in left_alone if container.state != "exited")
+        kept = {id_ for container in running for id_ in container.accelerator_ids}
         own = held | (holders.reserved_for(host.usage, self.user_name) or given_back)
         if self.takes_over(host):
             own |= _held_from_outside(host)

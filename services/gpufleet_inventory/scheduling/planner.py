@@ -26,7 +26,7 @@ from gpufleet_inventory.scheduling.requests import (
 )
 from gpufleet_inventory.scheduling.snapshot import ProposedFleet, Snapshot, held_by, holder_of
 from gpufleet_offers import choosing, holders, ownership
-from gpufleet_rpc.errors import AlreadyExistsError, FailedPreconditionError, GpufleetError, quoted
+from gpufleet_rpc.errors import AlreadyExistsError, FailedPreconditionError, GpufleetError, from_code, quoted
 
 
 def plan(snapshot: Snapshot, requests: Iterable[Request]) -> list[Decision | Exception]:
@@ -136,6 +136,9 @@ def _plan_project(hosts: ProposedFleet, request: ProjectRequest) -> Decision:
         with contextlib.suppress(GpufleetError):
             return _within_limit(hosts, request, _lay_out(replace(feasibility, takes_no_more=True)))
         raise
+    except GpufleetError as error:
+        # Docker Compose's containers may be what is in the way.
+        raise from_code(error.code, " ".join([*takeover.notes(feasibility), str(error)])) from None
 
 
 def _lay_out(feasibility: Feasibility) -> Decision:
