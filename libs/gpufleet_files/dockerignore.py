@@ -28,8 +28,8 @@ class DockerIgnore(Rules):
     """The patterns of a build context."""
 
     patterns: list[_Pattern]
-    # The last pattern that matches this folder or one above it.
-    inherited: int = -1
+    # The patterns that have matched this folder or one above it.
+    inherited: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, context: str, dockerfile: str = "") -> "DockerIgnore":
@@ -42,19 +42,23 @@ class DockerIgnore(Rules):
         return cls([])
 
     def keeps(self, path: bytes, is_folder: bool) -> bool:
-        last = self._last_match(os.fsdecode(path))
-        return last < 0 or self.patterns[last].keeps
+        return self._match(os.fsdecode(path))[0]
 
     def within(self, path: bytes, is_kept: bool) -> "DockerIgnore | None":
-        folder = os.fsdecode(path)
-        last = self._last_match(folder)
-        if is_kept or any(later.keeps and _reaches(later, folder) for later in self.patterns[last + 1 :]):
-            return DockerIgnore(self.patterns, last)
+        _, matching = self._match(folder := os.fsdecode(path))
+        later = self.patterns[max(matching, default=-1) + 1 :]
+        if is_kept or any(pattern.keeps and _reaches(pattern, folder) for pattern in later):
+            return DockerIgnore(self.patterns, matching)
         return None
 
-    def _last_match(self, path: str) -> int:
-        later = range(len(self.patterns) - 1, self.inherited, -1)
-        return next((index for index in later if self.patterns[index].regex.fullmatch(path)), self.inherited)
+    def _match(self, path: str) -> tuple[bool, frozenset[int]]:
+        """BuildKit does not try a pattern that would change nothing, so that one is not inherited either."""
+        is_kept, matching = True, set()
+        for index, pattern in enumerate(self.patterns):
+            if index in self.inherited or (pattern.keeps != is_kept and pattern.regex.fullmatch(path)):
+                is_kept = pattern.keeps
+                matching.add(index)
+        return is_kept, frozenset(matching)
 
 
 def _reaches(pattern: _Pattern, folder: str) -> bool:

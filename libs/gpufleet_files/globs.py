@@ -41,7 +41,7 @@ def read(path: bytes) -> bytes | None:
 def tokens(pattern: str, stars: str, negations: str) -> Iterator[str]:
     """Runs of stars, sets in brackets, escaped characters and single ones."""
     member = r"(?:\[:\w+:\]|\\.|[^\]\\])"
-    token = rf"{stars}|\[[{negations}]?+(?:\]|{member}){member}*+\]|\\.|."
+    token = rf"{stars}|\[[{re.escape(negations)}]?+(?:\]|{member}){member}*+\]|\\.|."
     return (found[0] for found in re.finditer(token, pattern, re.DOTALL))
 
 

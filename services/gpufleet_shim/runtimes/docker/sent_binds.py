@@ -95,11 +95,16 @@ class SentBinds:
         changing = await on_disk(lambda: list(filter(changes, goals)))
         needed = {upload.id: upload for name in changing if (upload := goals[name].upload)}
         paths = {name: str(files / goal.copy.place) for name, goal in goals.items()}
+        # An upload that stays in use stays here, so that a later change sends little.
+        present = {one.upload.id for one in binds.values() if await self._uploads.has(user_name, one.upload)}
+        notes = [_note(bind, paths[name], name in kept, name in changing) for name, bind in binds.items()]
+        if not (user or kept) and any(name == project.name and whose for name, whose, _ in self._kept):
+            notes.append("These are new copies. Those of the user who deployed it earlier stay as they are.")
         return BindPlan(
             _redirected(project, binds, goals, paths),
             _granted(user, files),
-            [_note(bind, paths[name], name in kept, name in changing) for name, bind in binds.items()],
-            [upload for upload in needed.values() if not await self._uploads.has(user_name, upload)],
+            notes,
+            [upload for upload in needed.values() if upload.id not in present],
             goals,
             changing,
         )
