@@ -4,12 +4,15 @@ import contextlib
 import functools
 import signal
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 import click
 
 from gpufleet._following import reconnecting
 from gpufleet.client import Client
-from gpufleet.common.v1.job_pb2 import JOB_STATE_SUCCEEDED, Job, JobSpec
+from gpufleet.common.v1.job_pb2 import JOB_STATE_SUCCEEDED, Job, JobSpec, JobUpload
+from gpufleet.common.v1.upload_pb2 import Upload
 from gpufleet_cli.output import print_json, remark
 from gpufleet_rpc.errors import DeadlineExceededError, GpufleetError, printable
 
@@ -17,7 +20,32 @@ _INTERRUPTED = 130
 _BROKEN_PIPE = 141
 
 
-def queue(client: Client, spec: JobSpec, owner: str) -> list[Job]:
+class LocalFiles(NamedTuple):
+    """A file or a folder of this machine that a job is to have."""
+
+    source: Path
+    # As in `JobUpload`.
+    path: str
+
+
+def check(client: Client, spec: JobSpec, owner: str, files: Sequence[LocalFiles]) -> None:
+    """Raises what the fleet would refuse. It reads no file."""
+    trial = JobSpec(
+        uploads=[JobUpload(upload=Upload(is_file=one.source.is_file()), path=one.path) for one in files]
+    )
+    trial.MergeFrom(spec)
+    client.submit_job(trial, owner=owner, validate_only=True)
+
+
+def queue(client: Client, spec: JobSpec, owner: str, files: Sequence[LocalFiles] = ()) -> list[Job]:
+    """Sends the files first, and adds them to the spec."""
+    if files:
+        from gpufleet_cli.text.progress import Reporter
+
+        check(client, spec, owner, files)
+        with contextlib.closing(Reporter()) as reporter:
+            for source, path in files:
+                spec.uploads.add(upload=client.upload(source, progress=reporter.upload), path=path)
     try:
         return client.submit_job(spec, owner=owner)
     except DeadlineExceededError as error:

@@ -53,11 +53,13 @@ class Queue:
     def client(self):
         return Client(str(self.inventory.address), state_dir=self.inventory.state_dir)
 
-    async def host(self, name, gpus=1, *, cpus=64, processes=True, **cards):
+    async def host(self, name, gpus=1, *, cpus=64, processes=True, docker_host=None, **cards):
         tree = self.trees[name] = Tree(self.services.folder / name)
         tree.add_host(name, cpus=cpus)
         add_nvidia(tree, count=gpus, **cards)
-        self.shims[name] = await self.services.shim(tree, refresh=60, processes=processes)
+        self.shims[name] = await self.services.shim(
+            tree, refresh=60, processes=processes, docker_host=docker_host
+        )
         await self.inventory.add(f"unix:{self.shims[name].state_dir}/shim.sock", name)
         return await self.inventory.when(name, online)
 

@@ -190,7 +190,7 @@ def test_what_a_task_asks_for(read, text, fields, warning):
     ("text", "words"),
     [
         ("name: x", ":1:1: A task needs `commands`"),
-        (f"{PROCESS}python: 3.10\nports: [80]", r":3:1: `python` is not supported.* `ports` on line 4\."),
+        (f"{PROCESS}python: 3.10\nnvcc: true", r":3:1: `python` is not supported.* `nvcc` on line 4\."),
         (f"{PROCESS}startup_order: workers-first", ":3:1: `startup_order` is not supported"),
         (f"{PROCESS}resource: {{}}", ":3:1: Unknown key 'resource'. Did you mean `resources`"),
         (f"{PROCESS}zzz: 1", r"Unknown key 'zzz'. The keys here are .*instances\.$"),

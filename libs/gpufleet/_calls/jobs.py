@@ -1,9 +1,10 @@
 """The client's calls about jobs."""
 
-import re
 from collections.abc import Generator, Iterable, Iterator
 
-from gpufleet._calls.base import SLOW_SECONDS, Calls, origin, several
+from gpufleet import _job_ids
+from gpufleet._calls.base import SLOW_SECONDS, origin, several
+from gpufleet._calls.uploads import UploadCalls
 from gpufleet._connection import Connection
 from gpufleet._following import reconnecting
 from gpufleet.common.v1.job_pb2 import Job, JobSpec
@@ -11,11 +12,10 @@ from gpufleet.errors import NotFoundError, UnavailableError
 from gpufleet.inventory.v1 import job_service_pb2 as api
 from gpufleet_rpc.errors import quoted
 
-_ID = re.compile(r"(?:job@)?([0-9]{1,15}(?:\.[0-9]{1,9})?)")
 _MOST_IDS = 1000
 
 
-class JobCalls(Calls):
+class JobCalls(UploadCalls):
     """The part of `Client` that is about jobs."""
 
     def submit_job(
@@ -70,8 +70,8 @@ class JobCalls(Calls):
 
     def _job_id(self, id_or_name: str) -> str:
         """A name is looked up once, since it may be another job's after a lost connection."""
-        if number := _ID.fullmatch(id_or_name):
-            return f"job@{number[1]}"
+        if job_id := _job_ids.parse(id_or_name):
+            return str(job_id)
         request = api.ListJobsRequest(id=id_or_name, page_size=1)
         found = self._connection.call(request, api.ListJobsResponse, identify=True).jobs if id_or_name else ()
         if not found:

@@ -86,6 +86,10 @@ def _service(spec: JobSpec) -> project_pb2.Service:
         raise _impossible("several nodes")
     if spec.gpu.accelerator_ids:
         raise _impossible("accelerators that are named by id")
+    if spec.uploads:
+        raise _impossible("uploaded files")
+    if spec.tty or spec.stdin_open:
+        raise _impossible("a terminal or an open input")
     if service.platform:
         raise _impossible("a `platform`")
     return service

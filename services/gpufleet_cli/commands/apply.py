@@ -35,10 +35,20 @@ _force = click.option("--force", is_flag=True, help="Remove hosts even if they a
     metavar="DIR",
     help="Send the shim's dependencies from this folder, for hosts without a package index.",
 )
+@click.option(
+    "--wait", is_flag=True, help="Follow a task's output, forward its ports, and exit with its status."
+)
 @options.output
 @options.client
 def apply(
-    client: Client, path: Path, dry_run: bool, yes: bool, force: bool, wheels: Path | None, output: str
+    client: Client,
+    path: Path,
+    dry_run: bool,
+    yes: bool,
+    force: bool,
+    wheels: Path | None,
+    wait: bool,
+    output: str,
 ) -> None:
     """Make a fleet match its file, or submit a dstack task.
 
@@ -48,8 +58,10 @@ def apply(
     from gpufleet_cli.tasks import command, task_file
 
     if document := task_file.load(path):
-        command.apply(client, task_file.read(document), dry_run=dry_run, as_json=output == "json")
+        command.apply(client, task_file.read(document), dry_run=dry_run, wait=wait, as_json=output == "json")
         return
+    if wait:
+        raise click.UsageError("Only a task takes --wait, and this file has no `type: task`.")
     from gpufleet_cli.applying import fleet_file
     from gpufleet_cli.applying.command import ApplyCommand
     from gpufleet_cli.applying.execution import ApplyOptions

@@ -1,10 +1,10 @@
 """`gpufleet jobs`, `job show`, `wait` and `cancel`, which inspect and end queued jobs."""
 
 import itertools
-import re
 
 import click
 
+from gpufleet import _job_ids
 from gpufleet.client import Client
 from gpufleet.common.v1.job_pb2 import JOB_STATE_SUCCEEDED
 from gpufleet_cli import options
@@ -110,7 +110,7 @@ def _ids_of_names(client: Client, given: tuple[str, ...]) -> dict[str, str]:
     return {
         name: job.array_id or job.id
         for name in given
-        if not re.fullmatch(r"(job@)?[0-9.]*", name)
+        if name and not _job_ids.parse(name)
         for job in itertools.islice(client.list_jobs(id=name), 1)
         if job.name == name
     }

@@ -16,6 +16,7 @@ from gpufleet.common.v1.project_pb2 import Project
 from gpufleet_cli import job_variables, options, own_process, run_flags, submitting
 from gpufleet_cli.output import remark
 
+_UPLOADED_TO = "/workspace"
 _MAX_MIB = 2**32 - 1
 _MIB_IN = {"m": 1, "g": 2**10, "t": 2**20}
 
@@ -79,7 +80,14 @@ def _job_ids(_context: click.Context, _parameter: click.Parameter, given: tuple[
 @click.option("--retries", type=click.IntRange(0, 100), metavar="N", help="Try again if it fails.")
 @click.option("--priority", type=click.IntRange(-1000, 1000), metavar="N", help="Higher goes first.")
 @click.option("--name", type=options.Text(), help="A name for people. Commands take it in place of the id.")
+@click.option(
+    "--upload",
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Send this folder as it is now, less what .gitignore names. Each job starts in its own copy.",
+)
 @click.option("--wait", is_flag=True, help="Follow its output, and exit with its status.")
+@run_flags.interaction
 @run_flags.environment
 @click.option("--image", type=options.Text(), metavar="IMAGE", help="Run it in a container of this image.")
 @run_flags.container
@@ -107,9 +115,16 @@ def submit(client: Client, wait: bool, owner: str, output: str, **flags: Any) ->
         spec.process.CopyFrom(_process(flags))
     else:
         spec.container.CopyFrom(_container(flags))
+    files = [_uploaded(spec, flags["upload"], flags["workdir"] or "")] if flags["upload"] else []
     for warning in job_variables.warnings(spec, run_flags.variables(flags)):
         remark(f"Warning: {warning}")
-    jobs = submitting.queue(client, spec, owner)
+    if flags["interactive"] or flags["tty"]:
+        from gpufleet_cli import interactive_jobs
+
+        interactive_jobs.prepare(spec, flags, as_json=output == "json")
+        [job] = submitting.queue(client, spec, owner, files)
+        raise click.exceptions.Exit(interactive_jobs.attend(client, job))
+    jobs = submitting.queue(client, spec, owner, files)
     if wait:
         raise click.exceptions.Exit(submitting.follow_to_end(client, jobs, as_json=output == "json"))
     submitting.print_queued(jobs, as_json=output == "json")
@@ -129,6 +144,17 @@ def _refuse_empty_values() -> None:
                 raise click.BadParameter("It is empty. Give it a value, or leave it out.", context, flag)
 
 
+def _uploaded(spec: JobSpec, folder: Path, workdir: str) -> submitting.LocalFiles:
+    """Has the job start in its copy of the folder."""
+    for service in spec.container.services:
+        service.engine_config["WorkingDir"] = os.path.normpath(Path(_UPLOADED_TO, workdir))
+        return submitting.LocalFiles(folder, _UPLOADED_TO)
+    spec.process.directory = workdir and os.path.normpath(workdir)
+    if Path(spec.process.directory).parts[:1] in (("/",), ("..",)):
+        raise click.BadParameter("With --upload it is a folder within DIR, such as src.", param_hint="-w")
+    return submitting.LocalFiles(folder, "")
+
+
 def _container(flags: dict[str, Any]) -> Project:
     from gpufleet_compose import credentials
 
@@ -144,16 +170,16 @@ def _process(flags: dict[str, Any]) -> Process:
     if not any(flags["command"][:1]):
         raise click.UsageError("Say what to run, as in `gpufleet submit --gpu 1 -- python train.py`.")
     process = own_process.inherited(flags["command"], flags["workdir"], run_flags.variables(flags))
-    _warn_of_mistakes(process)
+    _warn_of_mistakes(process, Path(flags["upload"] or "", flags["workdir"] or ""))
     return process
 
 
-def _warn_of_mistakes(process: Process) -> None:
+def _warn_of_mistakes(process: Process, directory: Path) -> None:
     """These are only warnings, since the job's host may have programs that this one lacks."""
     program = process.command[0]
 
     def is_in(*folders: str) -> bool:
-        return any(os.access(Path(process.directory, folder, program), os.F_OK) for folder in folders)
+        return any(os.access(Path(directory, folder, program), os.F_OK) for folder in folders)
 
     if is_in(*process.environment.get("PATH", "").split(":")):
         return

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from gpufleet.common.v1.job_pb2 import JobSpec
 from gpufleet_cli import job_variables
-from gpufleet_cli.tasks import resources, values, work
+from gpufleet_cli.submitting import LocalFiles
+from gpufleet_cli.tasks import files, ports, resources, values, work
+from gpufleet_cli.tasks.ports import Port
 from gpufleet_cli.tasks.values import Fields
 from gpufleet_documents import Node, load_node, suggestion
 
@@ -16,22 +18,17 @@ _LONGEST_GRACE = timedelta(minutes=10)
 _MAX_NODES = 256
 _EVENTS = ("no-capacity", "interruption", "error")
 _KEYS = (
-    *("type", "name", *work.KEYS, "resources", "nodes"),
+    *("type", "name", *work.KEYS, *files.KEYS, "ports", "resources", "nodes"),
     *("retry", "max_duration", "stop_duration", "priority", "fleets", "instances"),
 )
 _CLOUD_KEYS = (
     *("backends", "backend_options", "regions", "availability_zones", "instance_types", "reservation"),
     *("spot_policy", "max_price", "creation_policy", "idle_duration", "tags"),
 )
-_NO_COPY = "Nothing is copied to the host. Use a folder that it has, or fetch the files in `commands`."
 _UNSUPPORTED = {
     "python": "Leave it out to use your own environment, or name an `image`, such as python:3.12.",
     "nvcc": "Leave it out to use your own environment, or name an `image` that has the compiler.",
     "docker": "Name an `image` that has Docker, with `privileged: true`.",
-    "ports": "A plain process listens on its host. To publish a container's port, use `gpufleet submit -p`.",
-    "files": _NO_COPY,
-    "repos": _NO_COPY,
-    "single_branch": _NO_COPY,
     "groups": "All nodes run the same commands. Use `nodes`, and tell them apart by $DSTACK_NODE_RANK.",
     "startup_order": "All nodes start together.",
     "stop_criteria": "A job ends when all its nodes have, or when one fails.",
@@ -51,6 +48,9 @@ class Task:
 
     spec: JobSpec
     warnings: list[str]
+    # They are added to the spec once they have been sent.
+    files: list[LocalFiles]
+    ports: list[Port]
 
 
 def load(path: Path) -> Node | None:
@@ -82,10 +82,14 @@ def read(document: Node) -> Task:
     needs = top["resources"].fields(resources.KEYS) if "resources" in top else {}
     warnings += resources.read(needs, spec)
     shm_bytes = resources.shm_bytes(needs)
+    local_files, of_files = files.read(top)
+    forwarded = ports.read(top["ports"]) if "ports" in top else []
     if "image" in top:
-        spec.container.CopyFrom(work.container(top, shm_bytes))
+        spec.container.CopyFrom(work.container(top, shm_bytes, [port.remote for port in forwarded]))
     elif "entrypoint" in top or ("commands" in top and top["commands"].items()):
         spec.process.CopyFrom(work.process(top))
+        if local_files:
+            spec.process.directory, local_files = files.within_own_folder(top, local_files)
     else:
         raise document.place.error("A task needs `commands`, an `image` or both.")
     if env := top.get("env"):
@@ -95,7 +99,7 @@ def read(document: Node) -> Task:
     _read_placement(top, spec)
     warnings += _read_times(top, spec)
     warnings += _read_retry(top["retry"], spec) if "retry" in top else []
-    return Task(spec, warnings)
+    return Task(spec, warnings + of_files, local_files, forwarded)
 
 
 def _fields(document: Node) -> Fields:
@@ -119,7 +123,8 @@ def _fields(document: Node) -> Fields:
         more = ", ".join(f"`{key}` on line {(node.key or node).place.line}" for key, node in others)
         also = f" Also not supported: {more}." if more else ""
         raise values.refusal(node, f"`{key}` is not supported. {_UNSUPPORTED[key]}{also}")
-    return top
+    off = {key for key in (*files.KEYS, "ports") if key in top and values.as_switch(top[key]) is False}
+    return {key: node for key, node in top.items() if key not in off}
 
 
 def _read_placement(top: Fields, spec: JobSpec) -> None:

@@ -3,8 +3,9 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
+from typing import Any
 
 from gpufleet.common.v1.job_pb2 import Process
 from gpufleet.common.v1.project_pb2 import Project, RegistryCredential, Service
@@ -33,7 +34,7 @@ def process(top: Fields) -> Process:
     return own_process.inherited([*entrypoint, *arguments], directory, _variables(top))
 
 
-def container(top: Fields, shm_bytes: int) -> Project:
+def container(top: Fields, shm_bytes: int, ports: Iterable[int]) -> Project:
     image, variables = values.name(top["image"]), _variables(top)
     entrypoint, arguments = _command(top, "/bin/sh", "" if "working_dir" in top else _NAME_THE_FOLDER)
     host_config = {
@@ -41,12 +42,13 @@ def container(top: Fields, shm_bytes: int) -> Project:
         "Privileged": "privileged" in top and values.switch(top["privileged"]),
         "ShmSize": shm_bytes,
     }
-    config = {
+    config: dict[str, Any] = {
         "Entrypoint": entrypoint,
         "Cmd": arguments,
         "Env": [f"{name}={value}" for name, value in variables.items()],
         "WorkingDir": "working_dir" in top and _absolute(top["working_dir"], top["working_dir"].text()),
         "User": "user" in top and values.name(top["user"]),
+        "ExposedPorts": {f"{port}/tcp": {} for port in ports},
         "HostConfig": {key: value for key, value in host_config.items() if value},
     }
     service = Service(name="job", image=image, replicas=[1])

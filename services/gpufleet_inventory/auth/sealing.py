@@ -1,4 +1,4 @@
-"""Encrypts what a waiting job must keep secret: its environment and its registry logins."""
+"""Encrypts what a waiting job must keep secret: its environment, its registry logins and its files."""
 
 import hmac
 import os

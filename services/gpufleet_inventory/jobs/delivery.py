@@ -9,6 +9,8 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 from gpufleet.common.v1 import execution_pb2 as pb
 from gpufleet.common.v1.execution_pb2 import Execution
 from gpufleet.inventory.v1.queue_pb2 import JobRecord, Submission
+from gpufleet.shim.v1.execution_service_pb2 import StartExecutionRequest
+from gpufleet_inventory.hosts.shim_client import ShimClient
 from gpufleet_inventory.jobs import attempts
 from gpufleet_inventory.jobs.launching import Launcher
 from gpufleet_inventory.scheduling.shim_calls import is_refusal, is_silence
@@ -28,6 +30,10 @@ _Key = tuple[str, str]
 _Call = Callable[[], Awaitable[None]]
 
 log = logs.logger("inventory")
+
+
+class _UploadLostError(errors.FailedPreconditionError):
+    """The inventory cannot read an upload that a job names."""
 
 
 class JobDelivery:
@@ -118,10 +124,13 @@ class JobDelivery:
         is_first_call = execution_id in self._unsent
         try:
             request = await self._launcher.request(submission, job, rank, prepare_only=prepare_only)
-            await self._sites.start(node, request, functools.partial(self._unsent.discard, execution_id))
+            send_uploads = functools.partial(self._send_uploads, site, request)
+            mark_sent = functools.partial(self._unsent.discard, execution_id)
+            await self._sites.start(node, request, send_uploads, mark_sent)
         except errors.GpufleetError as error:
             is_unsent = execution_id in self._unsent
             is_lasting = not is_silence(error) and (request is None or not is_unsent)
+            is_lasting |= isinstance(error, _UploadLostError)
             if is_unsent or (is_first_call and is_lasting and (node.cluster or is_refusal(error))):
                 ending = pb.ENDING_REFUSED if is_lasting else pb.ENDING_BUSY
                 self.undelivered[execution_id] = Execution(
@@ -134,3 +143,13 @@ class JobDelivery:
                 with contextlib.suppress(errors.GpufleetError):
                     await self._sites.stop(site, execution_id, job.id)
             raise
+
+    async def _send_uploads(self, site: str, request: StartExecutionRequest, shim: ShimClient) -> None:
+        try:
+            await self._launcher.send_uploads(site, shim, request)
+        except errors.GpufleetError as error:
+            # A shim that may have been asked before is asked anyway, and says itself what it lacks.
+            if request.id in self._unsent and isinstance(error, errors.NotFoundError):
+                raise _UploadLostError(str(error)) from None
+            if request.id in self._unsent or is_silence(error):
+                raise

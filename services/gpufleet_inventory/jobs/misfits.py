@@ -89,9 +89,8 @@ def _lacks(fit: Fit, profile: Profile) -> Iterator[tuple[int, str]]:
 
 def _why_not_its_work(host: Instance, needs: Needs, why_no_pod: str) -> str:
     if not host.HasField("kubernetes"):
-        reasons = (
-            capabilities.why_not(host, one, if_online=True) for one in (needs.capability, capabilities.JOBS)
-        )
+        needed = (needs.capability, capabilities.JOBS, *needs.features)
+        reasons = (capabilities.why_not(host, one, if_online=True) for one in needed)
         return next(filter(None, reasons))
     if why_no_pod:
         return f"{host.name} is a Kubernetes node. {why_no_pod}"

@@ -30,6 +30,7 @@ from gpufleet_inventory.store import job_rows
 from gpufleet_inventory.store.job_cache import cluster_site, site_of
 from gpufleet_inventory.store.state_store import StateStore
 from gpufleet_inventory.store.transactions import Change
+from gpufleet_inventory.uploads.keeping import KeptUploads
 from gpufleet_rpc import errors, lifecycle, logs
 
 # The replica whose shard this falls into runs the queue.
@@ -55,7 +56,9 @@ class Queue:
         self._users, self._standings = store.records(User), store.records(Standing)
         self._reservations, self._pauses = store.records(Reservation), store.records(Pause)
         self._settler = Settler(store, self.sites)
-        self._delivery = JobDelivery(store.jobs, self.sites, Launcher(store, sealer), self._take_in_site)
+        self.uploads = KeptUploads(store, sealer)
+        launcher = Launcher(store, sealer, self.uploads)
+        self._delivery = JobDelivery(store.jobs, self.sites, launcher, self._take_in_site)
         # The sites that have news, and those whose jobs a round has changed.
         self._unsettled: set[str] = set()
         self._changed_in_round: set[str] | None = None
@@ -260,6 +263,9 @@ class Queue:
                 has_more = True
                 while self._is_ours and has_more:
                     has_more = await self._sweep()
+            with contextlib.suppress(errors.GpufleetError):
+                if self._is_ours:
+                    await self.uploads.sweep()
 
     async def _sweep(self) -> bool:
         """Forgets what is past keeping, and says whether there may be more."""

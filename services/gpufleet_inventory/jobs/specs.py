@@ -7,11 +7,12 @@ from google.protobuf.json_format import MessageToDict
 
 from gpufleet.common.v1.job_pb2 import Job, JobSpec, Process
 from gpufleet_docker import job_words
+from gpufleet_files import job_paths
 from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.projects import validation
 from gpufleet_inventory.scheduling import job_ids
 from gpufleet_offers import choosing, lifetimes
-from gpufleet_rpc.errors import InvalidArgumentError, PermissionDeniedError, quoted
+from gpufleet_rpc.errors import InvalidArgumentError, PermissionDeniedError, printable, quoted
 from gpufleet_rpc.own_secrets import SECRET_VARIABLES
 
 # Half of what a request to a shim may hold, which has its variables too.
@@ -44,8 +45,14 @@ def accepted(asked: JobSpec, label: str, principal: Principal) -> JobSpec:
         spec.gpu.accelerator_ids[:] = dict.fromkeys(spec.gpu.accelerator_ids)
     if spec.nodes > 1 and (spec.instance or spec.gpu.accelerator_ids):
         raise InvalidArgumentError("A job of several nodes cannot name its host or its GPUs. Name a fleet.")
+    if (spec.tty or spec.stdin_open) and (spec.array or spec.nodes > 1 or spec.retries):
+        raise InvalidArgumentError(
+            "An interactive job runs once, on one host. So it has no array, no other nodes and no retries."
+        )
+    if spec.uploads:
+        _check_uploads(spec)
     if spec.HasField("process"):
-        _settle_process(spec.process)
+        _settle_process(spec.process, has_own_folder=bool(spec.uploads))
     elif spec.HasField("container"):
         try:
             _settle_container(spec, label, principal)
@@ -106,10 +113,18 @@ def _settle_time_limit(spec: JobSpec, principal: Principal) -> None:
         spec.time_limit.FromNanoseconds(round(seconds * 1e9))
 
 
-def _settle_process(process: Process) -> None:
+def _check_uploads(spec: JobSpec) -> None:
+    places = ((one.path, one.upload.is_file) for one in spec.uploads)
+    job_paths.check(places, spec.process.directory if spec.HasField("process") else None)
+    for upload in (one.upload for one in spec.uploads):
+        if upload.refusal:
+            raise InvalidArgumentError(printable(upload.refusal))
+
+
+def _settle_process(process: Process, *, has_own_folder: bool) -> None:
     if not (process.command and process.command[0]):
         raise InvalidArgumentError("A job needs a command to run, or an image.")
-    if not (process.directory.startswith("/") and "\0" not in process.directory):
+    if not (has_own_folder or (process.directory.startswith("/") and "\0" not in process.directory)):
         raise InvalidArgumentError(
             f"A plain process needs the absolute path of its folder, and {quoted(process.directory)} is none."
         )
@@ -132,6 +147,12 @@ def _settle_container(spec: JobSpec, label: str, principal: Principal) -> None:
     service.container_name, service.replicas[:] = "", [1]
     if service.gpus:
         raise InvalidArgumentError("A job asks for its GPUs in `gpu`, and not in its container.")
+    if service.HasField("build") or service.local_binds or service.inline_files or service.watch_only:
+        raise InvalidArgumentError(
+            "A job's container has no `build`, `local_binds`, `inline_files` or `watch_only`. Name an image, "
+            "and give the job `uploads`."
+        )
+    service.force_recreate = False
     validation.check_project(project, label, principal)
     host_config = MessageToDict(service.engine_config).get("HostConfig") or {}
     if not isinstance(host_config, dict):

@@ -27,6 +27,7 @@ from gpufleet_inventory.store.batching import Batcher
 from gpufleet_inventory.store.job_cache import is_active
 from gpufleet_inventory.store.job_rows import Stored
 from gpufleet_inventory.store.state_store import StateStore
+from gpufleet_inventory.uploads import keeping
 from gpufleet_offers import choosing
 from gpufleet_rpc import errors, request_ids
 from gpufleet_rpc.errors import quoted
@@ -120,6 +121,11 @@ class Submitter:
             failed = await self._store.run(lambda session: _await(session, submission, spec.after))
         if asked.request.validate_only:
             return []
+        if spec.uploads:
+            submission.upload_ids.extend(dict.fromkeys(one.upload.id for one in spec.uploads))
+            await self._store.run(
+                lambda session: keeping.claim(session, submission.user, submission.upload_ids)
+            )
         number, private = submission.number, specs.private_part(spec)
         jobs = [
             JobRecord(id=str(JobId(number, index)), number=number, array_index=index, state=JOB_STATE_PENDING)
@@ -180,10 +186,16 @@ def _needs(snapshot: Snapshot, asked: _Asked) -> Needs:
         capability=as_process if spec.HasField("process") else capabilities.CONTAINERS,
         fits_a_pod=bool(queue.pod_fleets) and not why_no_pod,
         ports=sorted(port for one in spec.container.services for port in engine_config.ports_of(one)),
+        features=_features(spec),
     )
     if why := misfits.why_never(queue, needs, principal.user_name, why_no_pod):
         raise errors.FailedPreconditionError(why)
     return needs
+
+
+def _features(spec: JobSpec) -> list[str]:
+    is_needed = {capabilities.EXEC: spec.tty or spec.stdin_open, capabilities.UPLOADS: bool(spec.uploads)}
+    return sorted(filter(is_needed.get, is_needed))
 
 
 def _instance_ids(snapshot: Snapshot, asked: _Asked) -> list[str]:

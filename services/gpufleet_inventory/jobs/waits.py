@@ -165,6 +165,8 @@ def _why_not_now(hosts: ProposedFleet, queue: QueueSnapshot, blocked: Blocked, l
         return pause.message
     if not load.is_open:
         return _why_closed(host)
+    if clash := hosts.port_in_use(load.host, needs.ports):
+        return clash
     try:
         if blocked.fit.has_gpus:
             choosing.choose(_without_reservation(host, blocked.waiting.job.id), needs.gpu)

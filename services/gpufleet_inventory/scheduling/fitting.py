@@ -95,7 +95,7 @@ class Fit:
     def can_run_its_work(self, profile: Profile) -> bool:
         if PODS in profile.capabilities:
             return self.needs.fits_a_pod and profile.fleet in self._pod_fleets
-        return self.needs.capability in profile.capabilities
+        return profile.capabilities.issuperset((self.needs.capability, *self.needs.features))
 
     def gpu_counts(self, profile: Profile) -> Counts:
         """It foretells `choosing.choose` on an idle host."""

@@ -79,7 +79,8 @@ class HostFinder:
         by_id, needs = self._queue.loads.by_id, fit.needs
 
         def has_room(load: Load) -> bool:
-            return only(load.host) and self._timetable.kept_from(load, fit, seconds) is not None
+            has_ports = only(load.host) and not self._hosts.port_in_use(load.host, needs.ports)
+            return has_ports and self._timetable.kept_from(load, fit, seconds) is not None
 
         def is_allowed(host: Instance) -> bool:
             load = by_id[host.id]

@@ -1,28 +1,13 @@
 """Writes and reads the ids of jobs and of their executions."""
 
 import re
-from typing import NamedTuple
 
+from gpufleet._job_ids import JobId, parse
 from gpufleet.inventory.v1.queue_pb2 import JobRecord, Submission
 
-# No project and no container can have an `@` in its name.
-_JOB = re.compile(r"(?:job@)?([0-9]{1,15})(?:\.([0-9]{1,9}))?")
+__all__ = ["JobId", "execution_id", "origin_of", "parse"]
+
 _EXECUTION = re.compile(r"job-[0-9]+-[0-9]+-([0-9a-f]+)-([0-9]{1,9})-[0-9]+")
-
-
-class JobId(NamedTuple):
-    """A job, or without an index all the jobs of a submission."""
-
-    number: int
-    array_index: int | None = None
-
-    def __str__(self) -> str:
-        return f"job@{self.number}" if self.array_index is None else f"job@{self.number}.{self.array_index}"
-
-
-def parse(text: str) -> JobId | None:
-    match = _JOB.fullmatch(text)
-    return JobId(int(match[1]), int(match[2]) if match[2] else None) if match else None
 
 
 def execution_id(submission: Submission, job: JobRecord, rank: int) -> str:

@@ -152,6 +152,7 @@ class JobPlanner:
                 accelerator_ids=ids,
                 cpus=fit.cpus,
                 memory_mib=fit.needs.memory_mib,
+                ports=fit.needs.ports,
                 hold_seconds=self._seconds(waiting, fit),
                 desired_state=DESIRED_STATE_RUNNING,
                 observed_state=OBSERVED_STATE_IN_FLIGHT,

@@ -1,7 +1,7 @@
 """Calls and reads the sites that run executions: shims and Kubernetes clusters alike."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 
 from gpufleet.common.v1.execution_pb2 import Execution
 from gpufleet.inventory.v1.fleet_service_pb2 import Fleet
@@ -10,6 +10,7 @@ from gpufleet.inventory.v1.queue_pb2 import JobNode
 from gpufleet.shim.v1 import execution_service_pb2 as api
 from gpufleet_inventory.hosts import capabilities
 from gpufleet_inventory.hosts.dialing import Dialer, Route
+from gpufleet_inventory.hosts.shim_client import ShimClient
 from gpufleet_inventory.scheduling.clusters import Clusters
 from gpufleet_inventory.scheduling.shim_calls import PING_SECONDS
 from gpufleet_inventory.store.job_cache import cluster_of, cluster_site
@@ -41,7 +42,11 @@ class Sites:
         return {execution.id: execution for execution in host.usage.executions}
 
     async def start(
-        self, node: JobNode, request: api.StartExecutionRequest, before_sending: Callable[[], None]
+        self,
+        node: JobNode,
+        request: api.StartExecutionRequest,
+        send_uploads: Callable[[ShimClient], Awaitable[None]],
+        before_sending: Callable[[], None],
     ) -> None:
         host = self._online(node.instance_id)
         if node.cluster:
@@ -51,6 +56,7 @@ class Sites:
         async with self._dialer.connect(Route.to(host)) as shim:
             # Once a shim is asked there is no going elsewhere, so one that is down is found out before.
             await shim.ping(PING_SECONDS)
+            await send_uploads(shim)
             before_sending()
             await shim.call(shim.executions.StartExecution, request)
 

@@ -51,7 +51,7 @@ class StateStore:
         # What it holds cannot be brought up to date, and it writes nothing more.
         self.is_superseded = asyncio.Event()
         self._transactions = transactions
-        self._running = asyncio.Lock()
+        self._running, self._running_aside = asyncio.Lock(), asyncio.Lock()
         self._records: dict[type[Any], dict[str, Any]] = {}
 
     @property
@@ -118,6 +118,19 @@ class StateStore:
         """A transaction on rows that are not kept in memory. One at a time, which leaves threads free."""
         async with self._running:
             return await uninterrupted(asyncio.to_thread(self._transactions.run, work))
+
+    async def run_aside(self, work: Callable[[Session], _Result]) -> _Result:
+        """Like `run`, for bulk data. A write waits for one of these at most, and on PostgreSQL for none.
+
+        Do not call it while holding the write lock.
+        """
+        async with contextlib.AsyncExitStack() as turn:
+            await turn.enter_async_context(self._running_aside)
+            # SQLite's own lock is polled for, so a steady writer would starve the others.
+            if self._transactions.has_one_writer:
+                await turn.enter_async_context(self.replica.session_lock)
+                await turn.enter_async_context(self._running)
+            return await uninterrupted(asyncio.to_thread(self._transactions.run_aside, work))
 
     async def catch_up(self) -> None:
         """Shows all that other replicas have stored by now."""

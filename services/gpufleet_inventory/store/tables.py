@@ -110,6 +110,40 @@ class JobRow(SQLModel, table=True):
     data: bytes
 
 
+class UploadRow(SQLModel, table=True):
+    """An upload that has arrived whole."""
+
+    __tablename__ = "upload"
+
+    # Empty for an admin.
+    user: str = Field(primary_key=True)
+    id: str = Field(primary_key=True)
+    used_unix_time: int = Field(sa_type=BigInteger)
+    # Encrypted: the digests of the blocks that hold its manifest.
+    sealed_parts: bytes
+
+
+class BlockRow(SQLModel, table=True):
+    """A piece of a file or of a manifest, which one user's uploads share."""
+
+    __tablename__ = "block"
+
+    # A keyed digest of its user and its content.
+    name: bytes = Field(primary_key=True)
+    user: str = Field(index=True)
+    size: int
+    used_unix_time: int = Field(sa_type=BigInteger)
+
+
+class BlockData(SQLModel, table=True):
+    """A block's encrypted content. It has its own table, as SQLite rewrites a whole row to change a time."""
+
+    __tablename__ = "block_data"
+
+    name: bytes = Field(primary_key=True)
+    sealed: bytes
+
+
 class Baseline(SQLModel, table=True):
     """An `Instance` with its last known facts filled in, kept while its host's reports omit some."""
 

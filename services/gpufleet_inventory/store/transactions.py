@@ -68,10 +68,11 @@ class Stored:
 
 
 class Transactions:
-    """The database's reads and writes. Only `run` may be called while another method runs."""
+    """The database's reads and writes. Only `run` and `run_aside` may be called while another method runs."""
 
     def __init__(self, engine: sa.Engine, replica: Replica | None = None) -> None:
         self.replica = replica or Replica(engine)
+        self.has_one_writer = engine.dialect.name == "sqlite"
         self._engine = engine
         # Of the last change that it has read or written.
         self.position = self.run(journal.last)
@@ -156,6 +157,13 @@ class Transactions:
 
     def run(self, work: Callable[[Session], _Result]) -> _Result:
         with _transaction(self._engine) as session:
+            return work(session)
+
+    def run_aside(self, work: Callable[[Session], _Result]) -> _Result:
+        """Like `run`, but it waits for a row that another replica changes, where `run` would fail."""
+        if self.has_one_writer:
+            return self.run(work)
+        with _transaction(self._engine.execution_options(isolation_level="READ COMMITTED")) as session:
             return work(session)
 
 

@@ -23,16 +23,16 @@ from gpufleet_rpc.errors import (
 )
 from gpufleet_rpc.progress import ProgressStream
 from gpufleet_shim.devices import expiry
-from gpufleet_shim.jobs import container_logs, requests
+from gpufleet_shim.jobs import consoles, container_logs, requests
 from gpufleet_shim.jobs.records import Record
+from gpufleet_shim.jobs.results import Results
 from gpufleet_shim.jobs.runner import AttemptFailedError, BusyError, Exit
 from gpufleet_shim.projects.plan import Part
 from gpufleet_shim.projects.service import ProjectService
 from gpufleet_shim.runtimes.containers import ManagedContainer
-from gpufleet_shim.runtimes.docker import engine_config, job_settings, pulling, resources
-from gpufleet_shim.runtimes.docker.host import Host
+from gpufleet_shim.runtimes.docker import engine_config, job_settings, project_images, pulling, resources
 from gpufleet_shim.runtimes.docker.spec import Spec
-from gpufleet_shim.runtimes.runtime import Output, Runtime
+from gpufleet_shim.runtimes.runtime import Output
 
 _RETRY_SECONDS = 1.0
 # For how long a registry that is unavailable is tried. A host may have no route to any, so it must end.
@@ -45,9 +45,12 @@ _Result = TypeVar("_Result")
 class ContainerRunner:
     """Runs one execution's container, or follows that of a `run`. `Runner` says what each method does."""
 
-    def __init__(self, projects: ProjectService, folder: Path) -> None:
+    def __init__(self, projects: ProjectService, folder: Path, results: Results | None = None) -> None:
+        """Without `results` its container is removed when it has ended."""
         self._host, self._runtime, self._tracker = projects.host, projects.runtime, projects.tracker
-        self._deployer, self._folder = projects.deployer, folder
+        self._projects, self._deployer = projects, projects.deployer
+        self._folder, self._results = folder, results
+        self.console: consoles.Console | None = None
         self._streams = contextlib.AsyncExitStack()
         # While this shim has been attached since before the start: its output, and its exit status.
         self._attached: tuple[AsyncIterator[Output], Callable[[], Awaitable[int]]] | None = None
@@ -60,7 +63,7 @@ class ContainerRunner:
     ) -> None:
         with self._refusals_sorted(record):
             part = self._part(record, request)
-            is_local = await pulling.local_image(self._host.engine, part.project.services[0])
+            is_local = await project_images.local_image(self._host, part.project.services[0], record.user)
             if not is_local:
                 tell(f"It is pulling the image {record.image}.")
             if request.prepare_only or not is_local:
@@ -74,7 +77,12 @@ class ContainerRunner:
             service.pull_policy = PULL_POLICY_MISSING
 
         async def attach(container_id: str) -> None:
-            await self.attach(container_id, has_tty=Spec(service).has_tty)
+            if request.spec.uploads:
+                from gpufleet_shim.runtimes.docker import filling
+
+                await filling.fill(self._host, container_id, record.user, request.spec.uploads)
+            console = consoles.of_container(self._host.engine, record, container_id, service)
+            await self.attach(container_id, has_tty=Spec(service).has_tty, console=console)
 
         with self._refusals_sorted(record):
             try:
@@ -92,10 +100,13 @@ class ContainerRunner:
                     raise BusyError(cause) from None
                 raise
 
-    async def attach(self, container_id: str, *, has_tty: bool) -> None:
+    async def attach(
+        self, container_id: str, *, has_tty: bool, console: consoles.Console | None = None
+    ) -> None:
         """Call it before the start, so that nothing is missed of a container that exits at once."""
         enter = self._streams.enter_async_context
         output = await enter(self._runtime.attach(container_id, has_tty=has_tty))
+        self.console, output = console, console.tee(output) if console else output
         self._attached = output, await enter(self._runtime.expect_exit(container_id, "next-exit"))
         self._may_have_started = True
 
@@ -138,7 +149,7 @@ class ContainerRunner:
                 with contextlib.suppress(GpufleetError):
                     if record.launch_time:
                         await locked.enter_async_context(self._tracker.lock(project))
-                        await _remove(self._host, self._runtime, self._tracker.containers(project), record.id)
+                        await _put_away(self._projects, self._results, project, record.id)
                 # A deploy has replaced the container of a `run`, and the hold is now that of its own.
                 is_replaced = any(
                     other.record.execution != record.id for other in self._tracker.containers(project)
@@ -165,6 +176,7 @@ class ContainerRunner:
         engine_config.check(project, request.requester.user)
         if Spec(service).has_restart_policy:
             raise InvalidArgumentError("A job's container has no restart policy.")
+        consoles.configure(service, request.spec)
         job_settings.apply(
             service, requests.variables(record, request), record.grace, *requests.limits(request)
         )
@@ -264,8 +276,10 @@ class ContainerRunner:
         return await exit_code()
 
 
-async def keep_sweeping(projects: ProjectService, is_supervised: Callable[[str], bool]) -> None:
-    """Removes the containers that executions have left, as when the shim or Docker died at their end."""
+async def keep_sweeping(
+    projects: ProjectService, results: Results, is_supervised: Callable[[str], bool]
+) -> None:
+    """Puts away the containers that executions have left, as when the shim or Docker died at their end."""
     tracker = projects.tracker
     while True:
         await tracker.refreshed.wait()
@@ -275,22 +289,21 @@ async def keep_sweeping(projects: ProjectService, is_supervised: Callable[[str],
             if is_left and not tracker.is_locked(project):
                 try:
                     async with tracker.lock(project):
-                        await _remove(
-                            projects.host, projects.runtime, tracker.containers(project), execution_id
-                        )
+                        await _put_away(projects, results, project, execution_id)
                 except GpufleetError:
                     break
 
 
-async def _remove(
-    host: Host, runtime: Runtime, containers: list[ManagedContainer], execution_id: str
+async def _put_away(
+    projects: ProjectService, results: Results | None, project: str, execution_id: str
 ) -> None:
-    """Call it with the project lock."""
-    for container in containers:
+    """Keeps or removes the execution's container. Call it with the project lock."""
+    for container in projects.tracker.containers(project):
         if container.record.execution == execution_id:
-            await runtime.remove(container.id, volumes=True)
+            if not (results and await results.keep_container(container)):
+                await projects.runtime.remove(container.id, volumes=True)
             if set(container.networks).difference(engine_config.BUILT_IN_NETWORKS):
-                await resources.remove(host, container.record.project, resources.NETWORK)
+                await resources.remove(projects.host, project, resources.NETWORK)
 
 
 def _unheard() -> ProgressStream[Progress]:

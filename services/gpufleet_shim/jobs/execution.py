@@ -14,8 +14,9 @@ from gpufleet_rpc import lifecycle, logs
 from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, ResourceExhaustedError
 from gpufleet_shim.devices import expiry, keys
 from gpufleet_shim.devices.allocator import Allocator
-from gpufleet_shim.jobs import ports
+from gpufleet_shim.jobs import consoles, ports
 from gpufleet_shim.jobs.endings import Judge
+from gpufleet_shim.jobs.own_files import OwnFiles
 from gpufleet_shim.jobs.records import Record, RecordStore
 from gpufleet_shim.jobs.runner import AttemptFailedError, BusyError, Runner
 
@@ -39,6 +40,7 @@ class Context:
     allocator: Allocator
     store: RecordStore
     judge: Judge
+    own_files: OwnFiles
     # Called when one of them has something new to report.
     publish: Callable[[], None]
     # Frees some of the disk, if that is nearly full.
@@ -75,6 +77,10 @@ class Execution:
     @property
     def is_saved(self) -> bool:
         return self._saved == self.record
+
+    @property
+    def console(self) -> consoles.Console | None:
+        return self._runner.console
 
     def show(self) -> None:
         if self.shown != (execution := self.record.execution()):
@@ -170,7 +176,7 @@ class Execution:
             self._port = port
             self._set(master_port=port.port)
         # A plain process that starts at once needs no more than the record of its launch.
-        if request.prepare_only or self.record.image:
+        if request.prepare_only or self.record.image or self.record.own_folder:
             await self.save()
             self.show()
             with contextlib.suppress(TimeoutError):
@@ -209,6 +215,7 @@ class Execution:
         if not self.record.stop_time:
             try:
                 async with asyncio.timeout(None) as self._preparing:
+                    await self._context.own_files.prepare(self.record, request)
                     await self._runner.prepare(self.record, request, tell)
             finally:
                 self._preparing = None
@@ -266,7 +273,7 @@ class Execution:
     async def _follow(self) -> None:
         record, judge = self.record, self._context.judge
         earlier_crashes = judge.crashes(record)
-        async with lifecycle.in_background(self._report_and_stop()):
+        async with lifecycle.in_background(self._report_and_stop()), self._tied_to_caller():
             exited = await self._runner.wait(self.record)
         if exited.code and record.keys:
             # The verdict takes a detection.
@@ -274,6 +281,11 @@ class Execution:
         ending, message = await judge.verdict(self.record, exited, earlier_crashes)
         exit_code = None if ending == pb.ENDING_HOST_FAILED else exited.code
         await self._end(ending, message, exit_code, exited.time)
+
+    def _tied_to_caller(self) -> contextlib.AbstractAsyncContextManager[None]:
+        if self.record.is_interactive:
+            return lifecycle.in_background(consoles.end_with_caller(self.console, self.stop))
+        return contextlib.nullcontext()
 
     async def _report_and_stop(self) -> None:
         await asyncio.sleep(_QUICK_RUN_SECONDS)

@@ -37,6 +37,10 @@ class Record:
     # Of a plain process: the folder that it starts in, and for a user's their Unix account.
     directory: str = ""
     account: str = ""
+    # Of a plain process with uploads: the folder that has its copy of them.
+    own_folder: str = ""
+    # It is stopped when its caller has gone.
+    is_interactive: bool = False
     cpus: float = 0
     memory_mib: int = 0
     time_limit: float | None = None

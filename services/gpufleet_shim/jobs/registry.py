@@ -15,6 +15,7 @@ from gpufleet_shim.facts.monitor import Monitor
 from gpufleet_shim.jobs import requests
 from gpufleet_shim.jobs.endings import Judge
 from gpufleet_shim.jobs.execution import Context, Execution
+from gpufleet_shim.jobs.own_files import OwnFiles
 from gpufleet_shim.jobs.records import Record, RecordStore
 from gpufleet_shim.jobs.retention import Retention
 from gpufleet_shim.jobs.runner import Runner
@@ -33,6 +34,7 @@ class Registry:
         allocator: Allocator,
         monitor: Monitor,
         store: RecordStore,
+        own_files: OwnFiles,
         runner_of: Callable[[Record], Runner],
     ) -> None:
         # Oldest first. Each change makes a new one.
@@ -41,7 +43,7 @@ class Registry:
         self._allocator, self._monitor, self._runner_of = allocator, monitor, runner_of
         self._retention = Retention(store, self._ended_ids)
         judge = Judge(allocator, monitor)
-        self._context = Context(allocator, store, judge, self._publish, self._retention.make_room)
+        self._context = Context(allocator, store, judge, own_files, self._publish, self._retention.make_room)
         self._executions: dict[str, Execution] = {}
         self._unsaved: dict[str, Record] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -88,6 +90,7 @@ class Registry:
                 if not execution.shown:
                     del self._executions[execution_id]
                 self._retention.note_ending()
+                self._context.own_files.note_ending(execution.record)
                 await execution.close()
 
         self._tasks[execution_id] = lifecycle.spawn(live())

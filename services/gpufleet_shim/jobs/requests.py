@@ -6,6 +6,7 @@ import time
 
 from gpufleet.shim.v1.execution_service_pb2 import StartExecutionRequest
 from gpufleet_docker import images
+from gpufleet_files import job_paths
 from gpufleet_offers import choosing, lifetimes
 from gpufleet_rpc.errors import InvalidArgumentError, quoted
 from gpufleet_shim.jobs.records import Record
@@ -46,6 +47,7 @@ def record_of(request: StartExecutionRequest) -> Record:
         image=image if images.is_valid(image) else "",
         directory=spec.process.directory,
         account=(request.requester.user.account or user) if spec.HasField("process") else "",
+        is_interactive=spec.tty or spec.stdin_open,
         cpus=spec.cpus if math.isfinite(spec.cpus) else 0,
         memory_mib=spec.memory_mib,
         time_limit=spec.time_limit.ToNanoseconds() / 1e9 or None,
@@ -65,12 +67,17 @@ def check(record: Record, request: StartExecutionRequest) -> None:
         raise InvalidArgumentError("Its port is out of range.")
     if len(request.accelerator_ids) > choosing.MAX_IDS:
         raise InvalidArgumentError(f"It names more than {choosing.MAX_IDS} accelerators.")
+    if uploads := request.spec.uploads:
+        directory = None if record.image else request.spec.process.directory
+        job_paths.check(((one.path, one.upload.is_file) for one in uploads), directory)
 
 
 def variables(record: Record, request: StartExecutionRequest) -> dict[str, str]:
     """Those that replace the work's own, but for the accelerators'."""
     port = str(request.master_port or record.master_port)
-    return {**request.variables, "MASTER_PORT": port, "PET_MASTER_PORT": port}
+    naming_the_folder = ["PWD", *(["DSTACK_WORKING_DIR"] if request.spec.dstack_variables else [])]
+    moved = dict.fromkeys(naming_the_folder if record.own_folder else (), record.directory)
+    return {**request.variables, **moved, "MASTER_PORT": port, "PET_MASTER_PORT": port}
 
 
 def limits(request: StartExecutionRequest) -> tuple[float, int]:

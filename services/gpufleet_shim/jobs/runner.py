@@ -8,6 +8,7 @@ from typing import Protocol
 from gpufleet.common.v1 import execution_pb2 as pb
 from gpufleet.shim.v1.execution_service_pb2 import StartExecutionRequest
 from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_shim.jobs.consoles import Console
 from gpufleet_shim.jobs.records import Record
 
 
@@ -40,6 +41,10 @@ class Runner(Protocol):
     `BusyError` or an `AttemptFailedError` unless the cause lasts. The other methods also work on what an
     earlier shim started.
     """
+
+    @property
+    def console(self) -> Console | None:
+        """Set from its start, if this shim has started it and it is interactive."""
 
     async def prepare(
         self, record: Record, request: StartExecutionRequest, tell: Callable[[str], None], /

@@ -17,8 +17,10 @@ from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, NotFound
 from gpufleet_shim.devices.allocator import Allocator
 from gpufleet_shim.facts.monitor import Monitor
 from gpufleet_shim.jobs import containers, requests
+from gpufleet_shim.jobs.own_files import OwnFiles
 from gpufleet_shim.jobs.records import Record, RecordStore
 from gpufleet_shim.jobs.registry import Registry
+from gpufleet_shim.jobs.results import Results
 from gpufleet_shim.jobs.runner import BusyError, Runner
 from gpufleet_shim.projects.service import ProjectService
 from gpufleet_shim.runtimes import log_files
@@ -36,7 +38,9 @@ class ExecutionService:
         self, allocator: Allocator, monitor: Monitor, projects: ProjectService, settings: Settings
     ) -> None:
         store = RecordStore(settings.state_dir / "executions")
-        self.registry = Registry(allocator, monitor, store, self._runner_of)
+        self.results = Results(settings.state_dir / "results", projects.host)
+        self._own_files = OwnFiles(projects.host.uploads, self.results)
+        self.registry = Registry(allocator, monitor, store, self._own_files, self._runner_of)
         self._allocator, self._projects, self._root = allocator, projects, settings.root
         self._allows_processes = False
 
@@ -51,15 +55,17 @@ class ExecutionService:
     async def running(self) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as stack:
             await stack.enter_async_context(self.registry.running())
+            pruning = self.results.keep_pruning(self.registry.record, self.registry.is_supervised)
+            await stack.enter_async_context(lifecycle.in_background(pruning))
             if self._projects.host.engine_url:
-                sweeping = containers.keep_sweeping(self._projects, self.registry.is_supervised)
+                sweeping = containers.keep_sweeping(self._projects, self.results, self.registry.is_supervised)
                 await stack.enter_async_context(lifecycle.in_background(sweeping))
             yield
 
     async def StartExecution(self, request: api.StartExecutionRequest) -> api.StartExecutionResponse:
         requests.check_names(request.id, request.job_id, request.owner, request.requester.user.name)
         if not (execution := self.registry.recall(request.id)):
-            record = requests.record_of(request)
+            record = self._own_files.placed(requests.record_of(request), request)
             refusal = self._refusal(record, request)
             execution = self.registry.add(record)
             self.registry.supervise(execution, execution.run(request, refusal))
@@ -126,7 +132,7 @@ class ExecutionService:
         folder = self.registry.store.folder(record.id)
         # Without a launch, a container's runner does nothing, and spares this shim the other's imports.
         if record.image or not (self._allows_processes or (record.launch_time and not record.has_ended)):
-            return containers.ContainerRunner(self._projects, folder)
+            return containers.ContainerRunner(self._projects, folder, self.results)
         from gpufleet_shim.jobs.processes import ProcessRunner
 
         return ProcessRunner(self._process_runtime, self._allocator, self._root, folder)

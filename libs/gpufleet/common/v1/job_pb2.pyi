@@ -12,6 +12,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from gpufleet.common.v1 import allocation_pb2 as _allocation_pb2
 from gpufleet.common.v1 import project_pb2 as _project_pb2
+from gpufleet.common.v1 import terminal_pb2 as _terminal_pb2
 from gpufleet.common.v1 import upload_pb2 as _upload_pb2
 import builtins as _builtins
 import sys
@@ -90,6 +91,7 @@ class JobSpec(_message.Message):
     TTY_FIELD_NUMBER: _builtins.int
     STDIN_OPEN_FIELD_NUMBER: _builtins.int
     UPLOADS_FIELD_NUMBER: _builtins.int
+    TERMINAL_SIZE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """For people, in up to 128 characters. Anyone who may read the fleet sees it."""
     cpus: _builtins.float
@@ -115,9 +117,13 @@ class JobSpec(_message.Message):
     dstack_variables: _builtins.bool
     """It also gets the `DSTACK_*` variables of a dstack task."""
     tty: _builtins.bool
-    """Its program has a terminal, to which its user can attach. Capability: `exec`."""
+    """Its program has a terminal, to which its user can attach. It is stopped when they hang up: see
+    ExecService. Capability: `exec`.
+    """
     stdin_open: _builtins.bool
-    """Its standard input is what its user sends once they attach. Capability: `exec`."""
+    """Its standard input is what its user sends once they attach. It is stopped as with `tty`.
+    Capability: `exec`.
+    """
     @_builtins.property
     def process(self) -> Global___Process:
         """A plain process."""
@@ -148,6 +154,10 @@ class JobSpec(_message.Message):
     def uploads(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobUpload]:
         """Files of which each attempt gets a copy of its own on each node, in this order. Capability: `uploads`."""
 
+    @_builtins.property
+    def terminal_size(self) -> _terminal_pb2.TerminalSize:
+        """With `tty`, the size that its terminal starts with."""
+
     def __init__(
         self,
         *,
@@ -171,10 +181,11 @@ class JobSpec(_message.Message):
         tty: _builtins.bool = ...,
         stdin_open: _builtins.bool = ...,
         uploads: _abc.Iterable[Global___JobUpload] | None = ...,
+        terminal_size: _terminal_pb2.TerminalSize | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["container", b"container", "gpu", b"gpu", "grace", b"grace", "process", b"process", "time_limit", b"time_limit", "work", b"work"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["container", b"container", "gpu", b"gpu", "grace", b"grace", "process", b"process", "terminal_size", b"terminal_size", "time_limit", b"time_limit", "work", b"work"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "array", b"array", "container", b"container", "cpus", b"cpus", "dstack_variables", b"dstack_variables", "fleet", b"fleet", "gpu", b"gpu", "grace", b"grace", "instance", b"instance", "may_exceed", b"may_exceed", "memory_mib", b"memory_mib", "name", b"name", "nodes", b"nodes", "priority", b"priority", "process", b"process", "retries", b"retries", "stdin_open", b"stdin_open", "time_limit", b"time_limit", "tty", b"tty", "uploads", b"uploads", "work", b"work"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "array", b"array", "container", b"container", "cpus", b"cpus", "dstack_variables", b"dstack_variables", "fleet", b"fleet", "gpu", b"gpu", "grace", b"grace", "instance", b"instance", "may_exceed", b"may_exceed", "memory_mib", b"memory_mib", "name", b"name", "nodes", b"nodes", "priority", b"priority", "process", b"process", "retries", b"retries", "stdin_open", b"stdin_open", "terminal_size", b"terminal_size", "time_limit", b"time_limit", "tty", b"tty", "uploads", b"uploads", "work", b"work"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_work: _TypeAlias = _typing.Literal["process", "container"]  # noqa: Y015
     _WhichOneofArgType_work: _TypeAlias = _typing.Literal["work", b"work"]  # noqa: Y015

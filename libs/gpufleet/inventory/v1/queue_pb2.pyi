@@ -47,6 +47,7 @@ class Submission(_message.Message):
     REFUSALS_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
     HAS_RUN_FIELD_NUMBER: _builtins.int
+    UPLOAD_IDS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """The number in its jobs' ids."""
     uid: _builtins.str
@@ -97,6 +98,10 @@ class Submission(_message.Message):
     def end_time(self) -> _timestamp_pb2.Timestamp:
         """When the last of its jobs ended."""
 
+    @_builtins.property
+    def upload_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The uploads that the inventory keeps for it, until the last of its jobs has ended."""
+
     def __init__(
         self,
         *,
@@ -118,10 +123,11 @@ class Submission(_message.Message):
         refusals: _abc.Iterable[Global___Refusal] | None = ...,
         end_time: _timestamp_pb2.Timestamp | None = ...,
         has_run: _builtins.bool = ...,
+        upload_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["end_time", b"end_time", "needs", b"needs", "submit_time", b"submit_time", "time_limit", b"time_limit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "awaited", b"awaited", "end_time", b"end_time", "has_run", b"has_run", "image", b"image", "max_running", b"max_running", "name", b"name", "needs", b"needs", "number", b"number", "owner", b"owner", "priority", b"priority", "refusals", b"refusals", "retries", b"retries", "submit_time", b"submit_time", "time_limit", b"time_limit", "token_name", b"token_name", "uid", b"uid", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "awaited", b"awaited", "end_time", b"end_time", "has_run", b"has_run", "image", b"image", "max_running", b"max_running", "name", b"name", "needs", b"needs", "number", b"number", "owner", b"owner", "priority", b"priority", "refusals", b"refusals", "retries", b"retries", "submit_time", b"submit_time", "time_limit", b"time_limit", "token_name", b"token_name", "uid", b"uid", "upload_ids", b"upload_ids", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

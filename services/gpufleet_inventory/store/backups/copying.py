@@ -23,6 +23,8 @@ from gpufleet_rpc import defaults, state_files
 from gpufleet_rpc.errors import FailedPreconditionError
 
 _ROWS_AT_ONCE = 500
+# For a table whose rows take up to a MiB each.
+_FEWER_ROWS_AT_ONCE = {"block_data": 16}
 # They belong to a database, and not to the fleet in it.
 _NOT_COPIED = ("alembic_version", "journal")
 
@@ -182,7 +184,8 @@ def _copy(source: sa.Connection, target: sa.Connection) -> dict[str, int]:
     tables.reflect(target, only=lambda name, _: name not in _NOT_COPIED)
     for table in tables.sorted_tables:
         target.execute(table.delete())
-        for rows in source.execute(table.select().execution_options(yield_per=_ROWS_AT_ONCE)).partitions():
+        at_once = _FEWER_ROWS_AT_ONCE.get(table.name, _ROWS_AT_ONCE)
+        for rows in source.execute(table.select().execution_options(yield_per=at_once)).partitions():
             target.execute(table.insert(), [row._asdict() for row in rows])
         counts[table.name] = _count(target, table.name)
     return counts
