@@ -61,6 +61,10 @@ class ProgressLog(list):
         return " ".join(each.note for each in self if each.note)
 
     @property
+    def build_output(self):
+        return "".join(each.build_output.text for each in self)
+
+    @property
     def exit_code(self):
         return self[-1].exit_code if self[-1].HasField("exit_code") else None
 
@@ -70,6 +74,7 @@ class ProgressLog(list):
 
 class Caller:
     def __init__(self, channel):
+        self.channel = channel
         self.stub, self._facts = WorkloadServiceStub(channel), InstanceInfoServiceStub(channel)
 
     def start_apply(self, wanted, **fields):

@@ -19,25 +19,32 @@ from tests.support import needs
 from tests.support.waiting import until
 
 UNPACKED = needs.TOOLS / "docker"
+# Docker 26 with its own client and an early buildx, and the newest client and buildx.
+NEWER = needs.TOOLS / "docker-26"
+BUILDX = needs.TOOLS / "buildx"
+PODMAN = needs.TOOLS / "podman"
+RUNC = UNPACKED / "usr/sbin/runc"
 BUSYBOX = "busybox:latest"
+KIND = os.environ.get("GPUFLEET_TEST_ENGINE", "docker")
 # With `--pid` and `--kill-child` no container outlives the engine, however that ends.
 _ISOLATED = ("--net", "--mount-proc", "--pid", "--kill-child")
 # The accounts that the engine's host has. They exist only in its mount namespace.
 UIDS = {"root": 0, "toor": 0, "alice": 2001, "bob": 2002, "dockhand": 2003}
 _GROUPS = "root:x:0:\nalice:x:2001:\nbob:x:2002:\nlab:x:2100:alice,bob\ndocker:x:2200:dockhand\n"
-_NO_HOST_NETWORK = ("--bridge=none", "--iptables=false", "--ip6tables=false", "--ip-masq=false")
+_NO_FIREWALL = ("--iptables=false", "--ip6tables=false", "--ip-masq=false")
 
 
 @contextlib.contextmanager
-def private_engine(nvidia_hook=True):
+def private_engine(nvidia_hook=True, kind=KIND):
     """Yields a running `Engine` that has the image `BUSYBOX`. Without the hook it lacks NVIDIA's toolkit."""
-    if not UNPACKED.is_dir():
-        needs.missing("Docker Engine: run `make tools`")
+    engine_class = {"docker": Engine, "docker-26": NewerEngine, "podman": Podman}[kind]
+    if not (UNPACKED.is_dir() and engine_class.unpacked.is_dir()):
+        needs.missing(f"the engine {kind}: run `make tools`")
     if os.geteuid() != 0:
         needs.missing("root, to run Docker Engine")
     # A socket's path holds about 100 bytes, which pytest's folders can exceed.
     with tempfile.TemporaryDirectory(prefix="dk", dir="/tmp") as folder:
-        engine = Engine(Path(folder), nvidia_hook)
+        engine = engine_class(Path(folder), nvidia_hook)
         try:
             engine.start()
             engine.import_image(BUSYBOX)
@@ -53,14 +60,15 @@ class EngineError(Exception):
 
 
 class Engine:
+    unpacked, program = UNPACKED, "dockerd"
+
     def __init__(self, folder, nvidia_hook):
         self.folder = folder
         self.url = f"unix://{folder}/docker.sock"
         # The `docker` program, and an environment that points it or Compose at this engine alone.
         self.client = str(UNPACKED / "usr/bin/docker")
         self.environment = {"DOCKER_HOST": self.url, "DOCKER_CONFIG": str(folder / "client")}
-        self._process = None
-        config = {"deprecated-key-path": str(folder / "key.json")}
+        self._process, self._has_bridge = None, False
         (folder / "passwd").write_text("".join(f"{name}:x:{uid}:{uid}::/:\n" for name, uid in UIDS.items()))
         (folder / "group").write_text(_GROUPS)
         (folder / "bin").mkdir()
@@ -68,8 +76,31 @@ class Engine:
         (folder / "bin/iptables").symlink_to(UNPACKED / "usr/sbin/xtables-legacy-multi")
         if nvidia_hook:
             self.set_hook()
-            config["runtimes"] = {"nvidia": {"path": str(UNPACKED / "usr/sbin/runc")}}
-        (folder / "config.json").write_text(json.dumps(config))
+        self.configure({"runtimes": {"nvidia": {"path": str(RUNC)}}} if nvidia_hook else {})
+
+    def configure(self, settings):
+        """Those of daemon.json, for the next start."""
+        usual = {"deprecated-key-path": str(self.folder / "key.json")} if self.unpacked == UNPACKED else {}
+        (self.folder / "config.json").write_text(json.dumps(usual | settings))
+
+    def allow_builds(self, monkeypatch, client=None):
+        """Puts this engine's `docker` program, or another, on the PATH of the shims that run in this process.
+
+        A step of a build needs the default bridge, so the first call restarts the engine.
+        """
+        if not self._has_bridge:
+            self._has_bridge = True
+            self.stop()
+            self.start()
+        folder = self.folder / "client-bin"
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir()
+        for program in client or [
+            self.unpacked / "usr/bin/docker",
+            *self.unpacked.glob("usr/libexec/docker/*/*"),
+        ]:
+            (folder / program.name).symlink_to(program)
+        monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
 
     def set_hook(self, refusal=None):
         """NVIDIA's hook does nothing, or fails with these words."""
@@ -79,13 +110,9 @@ class Engine:
 
     def start(self):
         folder = self.folder
-        programs = [folder / "bin", UNPACKED / "usr/bin", UNPACKED / "usr/sbin", "/usr/bin", "/usr/sbin"]
+        own = [root / name for root in (self.unpacked, UNPACKED) for name in ("usr/bin", "usr/sbin")]
+        programs = [folder / "bin", *own, "/usr/bin", "/usr/sbin"]
         libraries = [*UNPACKED.glob("lib/*-linux-gnu"), *UNPACKED.glob("usr/lib/*-linux-gnu")]
-        daemon = [
-            *("dockerd", "--config-file", folder / "config.json", "--host", self.url),
-            *("--data-root", folder / "data", "--exec-root", folder / "exec", "--pidfile", folder / "pid"),
-            *_NO_HOST_NETWORK,
-        ]
         # Empty folders hide the machine's own containerd, and take what this one would leave behind.
         hidden = [path for path in ("/run", "/opt") if not UNPACKED.is_relative_to(path)]
         script = "".join(f"mount -t tmpfs tmpfs {path}; " for path in hidden)
@@ -93,7 +120,7 @@ class Engine:
         script += 'exec tini -- "$@"'
         with (folder / "log").open("a") as log:
             self._process = subprocess.Popen(
-                [needs.program("unshare"), *_ISOLATED, "sh", "-c", script, "sh", *daemon],
+                [needs.program("unshare"), *_ISOLATED, "sh", "-c", script, "sh", *self._command()],
                 env={
                     "PATH": ":".join(map(str, programs)),
                     "LD_LIBRARY_PATH": ":".join(map(str, libraries)),
@@ -103,6 +130,15 @@ class Engine:
                 stderr=log,
             )
         until(self._answers)
+
+    def _command(self):
+        folder = self.folder
+        return [
+            *("dockerd", "--config-file", folder / "config.json", "--host", self.url),
+            *("--data-root", folder / "data", "--exec-root", folder / "exec", "--pidfile", folder / "pid"),
+            *_NO_FIREWALL,
+            *([] if self._has_bridge else ["--bridge=none"]),
+        ]
 
     def stop(self):
         """Ends the engine and its containers at once, as a power cut does. `start` brings it back."""
@@ -135,9 +171,12 @@ class Engine:
         entering = [needs.program("nsenter"), "--mount", "--target", str(self._daemon().pid)]
         return subprocess.run([*entering, *command], capture_output=True, text=True, check=True).stdout
 
+    def network_namespace(self):
+        return str(Path(f"/proc/{self._daemon().pid}/ns/net").readlink())
+
     def _daemon(self):
         descendants = psutil.Process(self._process.pid).children(recursive=True)
-        return next(each for each in descendants if each.name() == "dockerd")
+        return next(each for each in descendants if each.name() == self.program)
 
     def api(self, method, path, body=None, **query):
         """One raw call. The answer is parsed if it is JSON."""
@@ -165,7 +204,9 @@ class Engine:
 
     def networks(self):
         """The names of all but the built-in ones."""
-        return sorted({each["Name"] for each in self.api("GET", "/networks")} - {"host", "none"})
+        return sorted(
+            {each["Name"] for each in self.api("GET", "/networks")} - {"bridge", "host", "none", "podman"}
+        )
 
     def volumes(self):
         return sorted(each["Name"] for each in self.api("GET", "/volumes")["Volumes"] or ())
@@ -183,13 +224,24 @@ class Engine:
                 self.api("DELETE", f"/containers/{container['Id']}", force=1, v=1)
         until(lambda: not self.names())
         self.api("POST", "/networks/prune")
-        self.api("POST", "/volumes/prune")
+        for volume in self.volumes():
+            self.api("DELETE", f"/volumes/{volume}", force=1)
 
     def _answers(self):
         assert self._process.poll() is None, (self.folder / "log").read_text()
         with contextlib.suppress(OSError):
             return self.api("GET", "/_ping")
         return False
+
+
+class NewerEngine(Engine):
+    unpacked = NEWER
+
+
+class Podman(Engine):
+    """Podman, through its imitation of Docker's API."""
+
+    unpacked, program = PODMAN, "podman"
 
 
 def _busybox_archive():
