@@ -36,6 +36,7 @@ GRANTS = {
     "ipam": "",
     "ipc": "For more shared memory, set `shm_size` or `--shm-size`, such as 16g.",
     "logging": "",
+    "mac_address": "",
     "network": "",
     "network_mode": "Publish what it serves with `ports` or `-p`.",
     "oom_kill_disable": "",
@@ -244,10 +245,16 @@ def _network_mode(value: Any) -> Iterator[Setting]:
         yield Setting("network_mode", value)
 
 
+def _endpoint_options(value: Any) -> Iterable[Setting]:
+    """Compose's `interface_name` is one of them."""
+    return _unset("driver_opts")(_typed(dict, value).keys() - {"com.docker.network.endpoint.ifname"})
+
+
 def _endpoints(value: Any) -> Iterator[Setting]:
     endpoint = _fields(
         "Aliases IPAddress IPAMConfig GwPriority",
-        DriverOpts=_unset("driver_opts"),
+        DriverOpts=_endpoint_options,
+        MacAddress=_text("mac_address"),
         Links=_items(_text("links", "[^:]+(:[^:]+)?")),
     )
     yield from _items(_network_mode)(list(_typed(dict, value)))
@@ -282,14 +289,20 @@ def _device_request(value: Any) -> Iterable[Setting]:
 _MOUNT = _fields(
     "Source Target ReadOnly Consistency",
     Type=_text("mount type", "bind|volume|tmpfs"),
-    BindOptions=_fields("CreateMountpoint", Propagation=_text("mount option", "|r?private")),
+    BindOptions=_fields(
+        "CreateMountpoint ReadOnlyForceRecursive",
+        NonRecursive=_unset("bind.recursive"),
+        ReadOnlyNonRecursive=_unset("bind.recursive"),
+        Propagation=_text("mount option", "|r?private"),
+    ),
     VolumeOptions=_fields("NoCopy Subpath", Labels=_labels, DriverConfig=_unset("driver_opts")),
     TmpfsOptions=_fields("SizeBytes Mode"),
 )
 _HOST_CONFIG = _fields(
     "AutoRemove CapDrop CpuPeriod CpuQuota CpuShares CpusetCpus CpusetMems Dns DnsOptions DnsSearch "
     "ExtraHosts GroupAdd Init Memory MemoryReservation MemorySwap MemorySwappiness NanoCpus PidsLimit "
-    "PublishAllPorts ReadonlyRootfs RestartPolicy ShmSize",
+    "PublishAllPorts ReadonlyRootfs RestartPolicy ShmSize ConsoleSize BlkioWeight BlkioWeightDevice "
+    "BlkioDeviceReadBps BlkioDeviceReadIOps BlkioDeviceWriteBps BlkioDeviceWriteIOps",
     Annotations=_keys("annotations"),
     Binds=_items(_bind),
     CapAdd=_items(lambda name: [Setting("cap_add", _capability(_typed(str, name)))]),
@@ -327,11 +340,12 @@ _CONTAINER = _fields(
     "NetworkDisabled OpenStdin StdinOnce StopSignal Tty User Volumes WorkingDir",
     HostConfig=_HOST_CONFIG,
     Labels=_labels,
+    MacAddress=_text("mac_address"),
     NetworkingConfig=_fields("", EndpointsConfig=_endpoints),
     StopTimeout=_number("stop_grace_period", 0, MAX_STOP_SECONDS),
 )
 _NETWORK = _fields(
-    "Attachable EnableIPv6 Internal",
+    "Attachable EnableIPv4 EnableIPv6 Internal",
     Driver=_text("driver", "|bridge"),
     IPAM=_unset("ipam"),
     Labels=_labels,

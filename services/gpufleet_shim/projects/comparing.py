@@ -41,9 +41,12 @@ class Comparison:
             return
         change.id = old.id
         change.restarts = old.is_running and bool(renewed)
-        if limits.names:
-            change.has_new_limits = True
-            change.action, change.reason = pb.ACTION_UPDATE, f"{', '.join(limits.names)} changed"
+        change.has_new_limits = bool(limits.names)
+        sent = sorted(
+            self._observed.sent.changed.intersection(one.name for one in change.service.local_binds)
+        )
+        if changed := [*limits.names, *(f"the files of {name}" for name in sent)]:
+            change.action, change.reason = pb.ACTION_UPDATE, f"{', '.join(changed)} changed"
         elif change.restarts or not old.is_running:
             change.action = pb.ACTION_START
             change.reason = f"it restarts with {renewed[0]}" if change.restarts else "it had stopped"

@@ -97,6 +97,7 @@ class Deployer:
             planned.removals
             or observed.missing
             or observed.takeover.resources
+            or observed.sent.changes
             or any(change.action != pb.ACTION_KEEP for change in planned.changes)
         ):
             await self._roll_out(
@@ -136,6 +137,8 @@ class Deployer:
                     progress.send(
                         Progress(note=f"The {kind} {name} stays, because another container uses it.")
                     )
+            for note in await host.binds.remove(project, requester.user.name) if with_volumes else ():
+                progress.send(Progress(note=note))
         log.info("project removed", project=project, containers=len(containers))
 
     async def expire(self, project: str) -> None:

@@ -86,6 +86,7 @@ async def commit_or_rollback(
                     await compose.take_over(host, kind, name)
                 except FailedPreconditionError as error:
                     failures.append(f"The {kind} {name} is still Compose's. {error} Take it over again.")
+            failures += await host.binds.commit(project)
             await _commit(runtime, journal, containers, failures)
         else:
             await _rollback(host, runtime, project, journal, containers, failures)
@@ -93,6 +94,8 @@ async def commit_or_rollback(
             log.info("deploy settled", project=project, undone=not journal.succeeded, failures=failures)
         with contextlib.suppress(OSError):
             file.path.unlink()
+    else:
+        await host.binds.commit(project)
     return failures
 
 
@@ -128,6 +131,7 @@ async def _rollback(
         # The engine goes on with a stop whose caller was killed, and would end what is started below.
         elif container.id in journal.stopped or container.id in journal.started:
             await runtime.stop(container.id)
+    failures += await host.binds.undo(project)
     with _noting(failures, "The volumes did not get their old owners back."):
         await host.paths.give(journal.owners)
     for container in in_order:

@@ -11,6 +11,7 @@ from gpufleet_shim.runtimes.docker.creating import WantedContainer
 from gpufleet_shim.runtimes.docker.host_paths import Account
 from gpufleet_shim.runtimes.docker.pulling import Image
 from gpufleet_shim.runtimes.docker.resources import Resource
+from gpufleet_shim.runtimes.docker.sent_binds import BindPlan
 from gpufleet_shim.runtimes.docker.spec import EngineInfo
 from gpufleet_shim.runtimes.ports import Port
 
@@ -72,6 +73,9 @@ class Observed:
     # What each container on the host publishes, by its name.
     ports: dict[str, tuple[Port, ...]]
     takeover: Takeover
+    # `Record.binds`, by service.
+    bind_places: dict[str, dict[str, str]]
+    sent: BindPlan
 
 
 @dataclass

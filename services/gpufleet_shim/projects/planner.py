@@ -165,6 +165,7 @@ class _Planner:
             dependencies=[
                 [one.service, one.condition, one.optional, one.restart] for one in service.dependencies
             ],
+            binds=None if service.relative_binds else self._observed.bind_places.get(service.name, {}),
             run=self._part.run,
             execution=self._part.execution,
         )

@@ -77,6 +77,8 @@ class Rollout:
         """All that can fail without a container being stopped."""
         for resource in self._observed.missing:
             await resource.create(self._host)
+        account = next(iter(self._observed.accounts.values()), None)
+        await self._host.binds.apply(self._observed.sent, account, self._progress)
         for leftover in self._plan.leftovers:
             await self._runtime.remove(leftover.id)
         new = [change for change in self._plan.changes if change.is_new]

@@ -52,8 +52,9 @@ class Record:
     watched: list[list[str]] = field(default_factory=list)
     # The service, condition, `optional` and `restart` of each `Dependency`.
     dependencies: list[list[Any]] = field(default_factory=list)
-    # Where on the host each `LocalBind` is, by its name.
-    binds: dict[str, str] = field(default_factory=dict)
+    # The path that each `LocalBind` is bound at, by its name. Empty for one that is sent. None if its
+    # request did not name them.
+    binds: dict[str, str] | None = None
 
     @property
     def maker(self) -> Maker:

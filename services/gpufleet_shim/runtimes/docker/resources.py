@@ -19,7 +19,7 @@ from gpufleet_rpc.errors import (
     PermissionDeniedError,
     quoted,
 )
-from gpufleet_shim.runtimes.docker import compose, engine_config, labels
+from gpufleet_shim.runtimes.docker import compose, ended_containers, engine_config, labels
 from gpufleet_shim.runtimes.docker.host import Host
 
 NETWORK, VOLUME = "network", "volume"
@@ -92,6 +92,8 @@ async def remove(host: Host, project: str, kind: str, *, but: Collection[str] = 
     for name, written in sorted((await labelled(host, kind, project)).items()):
         if name not in but and (kind == NETWORK or written[labels.SHIM] in host.shim_ids):
             try:
+                if kind == VOLUME:
+                    await ended_containers.release(host, name)
                 await delete(host, kind, name)
             except EngineRefusalError:
                 in_use.append(name)

@@ -208,11 +208,7 @@ class Watcher:
         of_compose = {one.listed.name: name for one in by_name if (name := one.listed.compose_project)}
         return Survey(
             containers=sorted(own, key=lambda it: (it.record.project, it.record.service, it.record.replica)),
-            volumes=[
-                Volume(name=name, project=written[labels.PROJECT], user=written.get(labels.USER, ""))
-                for name, written in sorted(self._volumes.items())
-                if written[labels.SHIM] in shim_ids
-            ],
+            volumes=sorted(self._own_volumes(), key=lambda volume: (volume.name, volume.project)),
             foreign=[seen.foreign for seen in by_name if seen.foreign],
             names={seen.listed.name for seen in by_name},
             unadopted=list(self._unadopted([seen.listed for seen in by_name])),
@@ -226,6 +222,14 @@ class Watcher:
                 *(project for name, project in self._compose_volumes.items() if name not in self._volumes),
             },
         )
+
+    def _own_volumes(self) -> Iterator[Volume]:
+        """The copy of a bind that was sent ties its project to this host as a volume does."""
+        for name, written in self._volumes.items():
+            if written[labels.SHIM] in self._host.shim_ids:
+                yield Volume(name=name, project=written[labels.PROJECT], user=written.get(labels.USER, ""))
+        for project, user, name in self._host.binds.kept():
+            yield Volume(name=name, project=project, user=user)
 
     def _unadopted(self, containers: list[_Listed]) -> Iterator[UnadoptedProject]:
         projects: dict[tuple[str, str], UnadoptedProject] = {}
