@@ -8,12 +8,12 @@ from gpufleet.client import Client
 from gpufleet.common.v1.container_pb2 import Container
 from gpufleet.common.v1.project_pb2 import Progress
 from gpufleet_cli.terminal import Session
-from gpufleet_rpc.errors import GpufleetError, NotFoundError
+from gpufleet_rpc.errors import NotFoundError
 
 
 def converse(client: Client, session: Session, run: Iterator[Progress]) -> Generator[Progress, None, None]:
     """Shows the output, and yields the other progress. Notes wait while the program has the terminal."""
-    failures: list[GpufleetError] = []
+    failures: list[Exception] = []
     held: list[Progress] | None = None
 
     def feed(container: Container) -> None:
@@ -23,11 +23,13 @@ def converse(client: Client, session: Session, run: Iterator[Progress]) -> Gener
         except NotFoundError:
             # It has exited already.
             pass
-        except GpufleetError as error:
-            failures.append(error)
-            # This ends the run, which the other thread waits for.
-            with contextlib.suppress(GpufleetError):
-                list(client.remove_project(container.project, instance=container.instance))
+        except Exception as error:
+            # After the run's end, the client may be closed at any moment.
+            if not session.is_over:
+                failures.append(error)
+                # This ends the run, which the other thread waits for.
+                with contextlib.suppress(Exception):
+                    list(client.remove_project(container.project, instance=container.instance))
 
     has_exited = False
     try:

@@ -5,6 +5,7 @@ import os
 import select
 import signal
 import socket
+import sys
 import termios
 import threading
 import tty
@@ -27,6 +28,8 @@ _RESET = b"\x1b[0m\x1b[?25h\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?200
 
 
 def check(*, stdin_open: bool, has_tty: bool) -> None:
+    if stdin_open and sys.stdin is None:
+        raise click.ClickException("Standard input is closed. Leave out -i.")
     if has_tty and stdin_open and not os.isatty(0):
         raise click.ClickException("The input device is not a TTY. Leave out -t to send a pipe or a file.")
     if has_tty and not any(map(os.isatty, range(3))):
@@ -57,12 +60,13 @@ class Session:
         self._stdin_open, self._has_tty = stdin_open, has_tty
         self._printer, self._undo = Printer(), contextlib.ExitStack()
         self._modes: list[Any] | None = None
-        self._has_shown = self._is_over = False
+        self._has_shown = self.is_over = False
         # Until the program is there, input is left for whatever comes after a refusal.
         self._may_read = threading.Event()
         # A byte says that the size has changed, or that the session is over.
         self._alarm, self._bell = socket.socketpair()
         self._bell.setblocking(False)
+        self._undo.enter_context(self._bell)
 
     def __enter__(self) -> Self:
         for number in (signal.SIGHUP, signal.SIGQUIT):
@@ -79,7 +83,7 @@ class Session:
 
     def begin(self) -> None:
         """From now on keys go to the program, Ctrl-C too. What has been typed so far is kept."""
-        if self._has_tty and self._stdin_open and self._modes is None and not self._is_over:
+        if self._has_tty and self._stdin_open and self._modes is None and not self.is_over:
             with contextlib.suppress(termios.error):
                 self._modes = termios.tcgetattr(0)
                 tty.setraw(0, termios.TCSANOW)
@@ -89,7 +93,7 @@ class Session:
         if self._modes is not None:
             with contextlib.suppress(termios.error):
                 termios.tcsetattr(0, termios.TCSANOW, self._modes)
-        self._modes, self._is_over = None, True
+        self._modes, self.is_over = None, True
         self._may_read.set()
         self._ring()
         if is_cut and self._has_shown and self._has_tty and os.isatty(1):
@@ -106,7 +110,7 @@ class Session:
         sources: list[Any] = [self._alarm, *([0] if self._stdin_open else [])]
         self._ring()
         with self._alarm:
-            while not self._is_over:
+            while not self.is_over:
                 ready, _, _ = select.select(sources, [], [])
                 if self._alarm in ready:
                     self._alarm.recv(_READ_BYTES)

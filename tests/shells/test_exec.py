@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from gpufleet.common.v1.terminal_pb2 import Command, ProgramInput
+from gpufleet.common.v1.terminal_pb2 import Command, ProgramInput, TerminalSize
 from gpufleet.errors import FailedPreconditionError, InvalidArgumentError
 from gpufleet_docker.engine import Engine
 from gpufleet_shim.runtimes import programs
@@ -54,6 +54,13 @@ def test_a_shell_in_a_terminal(lab, kind):
     terminal.type("echo interrupted-$?; exit 7\r")
     terminal.expect("interrupted-130")
     assert terminal.status() == 7
+
+
+@both_kinds
+def test_a_terminal_has_its_size_from_the_start(lab, kind):
+    command = Command(arguments=["stty", "size"], terminal=TerminalSize(rows=17, columns=63))
+    outputs = lab.client.exec_command(lab.start_job(kind), command)
+    assert b"".join(output.stdout for output in outputs) == b"17 63\r\n"
 
 
 @both_kinds
@@ -157,6 +164,15 @@ def test_a_signal_gives_the_terminal_back(lab, number):
     until(lambda: not find())
 
 
+def test_a_closed_window_ends_a_shell_in_a_container_and_what_it_waits_for(lab):
+    sleep, find = sleeper()
+    terminal = lab.terminal("exec", "-it", lab.start_job("container"), "sh")
+    terminal.type(f"{sleep}\n")
+    until(find)
+    terminal.close_window()
+    until(lambda: not find())
+
+
 def test_a_lost_shim_gives_the_terminal_back(lab):
     sleep, find = sleeper()
     terminal = lab.terminal("exec", "-it", lab.start_job("process"), "sh", "-c", f"echo here; {sleep}")
@@ -209,14 +225,18 @@ async def test_a_reader_that_stalls_gets_all_that_was_printed_before_the_exit(la
     """Docker drops what is unread soon after an exit. Some of these sizes leave its buffers just full."""
     await asyncio.to_thread(lab.start_job, "container")
     [running] = lab.engine.api("GET", "/containers/json")
-    engine, sizes, resumed = Engine(lab.engine.url), range(MIB, 2 * MIB, MIB // 16), asyncio.Event()
+    engine, sizes, resumed = (
+        Engine(lab.engine.url),
+        range(5 * MIB // 4, 7 * MIB // 4, MIB // 32),
+        asyncio.Event(),
+    )
 
     async def count(size):
         async with terminals.guest(engine, running["Id"], sh(f"head -c {size} /dev/zero")) as guest:
             output = programs.paced(guest.output(), resumed.wait, guest.is_running)
             return sum([len(data) async for _, data in output]), await guest.exit_code()
 
-    asyncio.get_running_loop().call_later(6, resumed.set)
+    asyncio.get_running_loop().call_later(5, resumed.set)
     assert await asyncio.gather(*map(count, sizes)) == [(size, 0) for size in sizes]
 
 

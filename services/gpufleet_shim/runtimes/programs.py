@@ -9,8 +9,9 @@ from gpufleet.common.v1.terminal_pb2 import TerminalSize
 from gpufleet_rpc.errors import GpufleetError
 from gpufleet_shim.runtimes.runtime import Output
 
-# How long a reader may take nothing, and the runtime may take to say that the program still runs.
-_STALL_SECONDS = 1.0
+# How long a reader may take nothing, and the runtime may then take to say that the program still runs.
+# Together they are well under the 2 seconds after which Docker drops what is unread.
+_STALL_SECONDS, _ANSWER_SECONDS = 0.3, 1.0
 # More than the runtime buffers of a program's output.
 _TAIL_BYTES = 8 * 2**20
 _MOST_UNREAD_BYTES = 8 * _TAIL_BYTES
@@ -93,6 +94,6 @@ async def _is_drained(drain: Callable[[], Awaitable[None]]) -> bool:
 async def _says_so(is_running: Callable[[], Awaitable[bool]]) -> bool:
     """Docker answers nothing about a program that it is trying to finish."""
     with contextlib.suppress(TimeoutError, GpufleetError):
-        async with asyncio.timeout(_STALL_SECONDS):
+        async with asyncio.timeout(_ANSWER_SECONDS):
             return await is_running()
     return False

@@ -34,6 +34,7 @@ done
 echo; exec >/dev/null 2>&1
 [ "${group:-0}" -gt 1 ] && sleep 2 && kill -KILL -$group
 """
+_CONSOLE_SIZE_API = (1, 42)
 _HANG_UP_SECONDS = 10.0
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 0.5
 
@@ -71,10 +72,7 @@ class _Input:
             connection.end_input()
 
     async def resize(self, size: TerminalSize) -> None:
-        if self._has_tty:
-            rows, columns = programs.sides(size)
-            with contextlib.suppress(GpufleetError):
-                await self._engine.call("POST", f"{self._path}/resize", h=rows, w=columns)
+        await self._resize(*programs.sides(size))
 
     async def hang_up(self) -> None:
         if self._has_tty:
@@ -83,6 +81,11 @@ class _Input:
 
     async def aclose(self) -> None:
         await self._connected.aclose()
+
+    async def _resize(self, rows: int, columns: int) -> None:
+        if self._has_tty:
+            with contextlib.suppress(GpufleetError):
+                await self._engine.call("POST", f"{self._path}/resize", h=rows, w=columns)
 
     async def _connect(self) -> Duplex | None:
         """None if the container has gone."""
@@ -105,8 +108,8 @@ class ContainerInput(_Input):
 
     async def set_first_size(self) -> None:
         """Before version 23, Docker takes a size only once the container runs."""
-        if self._first_size and await self._engine.version() < (1, 42):
-            await self.resize(TerminalSize(rows=self._first_size[0], columns=self._first_size[1]))
+        if size := self._first_size:
+            await self._resize(size[0], size[-1])
 
     async def is_running(self) -> bool:
         found = await self._engine.find(f"{self._path}/json")
@@ -119,7 +122,7 @@ async def guest(engine: Engine, container_id: str, command: Command) -> AsyncIte
     has_tty, tag = command.HasField("terminal"), f"{_TAG_VARIABLE}={os.urandom(8).hex()}"
     terminal: Json = {"Tty": has_tty} | ({"ConsoleSize": programs.sides(command.terminal)} if has_tty else {})
     settings = {
-        "Cmd": list(command.arguments),
+        "Cmd": [*await _sizing(engine, container_id, command), *command.arguments],
         "Env": [*(f"{name}={value}" for name, value in command.environment.items()), tag],
         "WorkingDir": await _absolute(engine, container_id, command.directory),
         "AttachStdin": command.stdin_open,
@@ -149,7 +152,7 @@ class _Guest:
         is_first = True
         async for stderr, data in output(self._connection, self._has_tty):
             if is_first and data.startswith(_START_FAILURE) and not (await self.state()).get("Pid"):
-                # Before version 25, Docker gives 126 also for a program that is missing.
+                # Docker 20.10 gives 126 also for a program that is missing.
                 self._failure_code = job_settings.exit_code_of(data.decode(errors="replace"))
                 yield not self._has_tty, data
             else:
@@ -171,6 +174,16 @@ class _Guest:
         if state := await self._engine.find(f"{self._path}/json"):
             return state
         raise FailedPreconditionError("The container has gone, so the command's exit status is unknown.")
+
+
+async def _sizing(engine: Engine, container_id: str, command: Command) -> list[str]:
+    """What comes before the command, on an engine that would size its terminal only after its start."""
+    if command.HasField("terminal") and await engine.version() < _CONSOLE_SIZE_API:
+        with contextlib.suppress(EngineRefusalError):
+            async with engine.get_archive(container_id, "/bin/sh", method="HEAD"):
+                rows, columns = programs.sides(command.terminal)
+                return ["/bin/sh", "-c", f'stty rows {rows} cols {columns} 2>/dev/null; exec "$@"', "sh"]
+    return []
 
 
 async def _absolute(engine: Engine, container_id: str, directory: str) -> str:

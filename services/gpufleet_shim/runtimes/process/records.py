@@ -102,7 +102,7 @@ def created(
             with contextlib.suppress(FileExistsError):
                 os.mkfifo(folder / name, 0o600)
             files[role] = stack.enter_context(_opened(folder / name, os.O_RDWR))
-        (folder / _DOOR).unlink(missing_ok=True)
+        remove_door(folder)
         door, address = stack.enter_context(_door(folder))
         door.bind(address)
         (folder / _DOOR).chmod(0o600)
@@ -145,11 +145,18 @@ def ask_to_stop(folder: Path) -> None:
 
 
 def send_to_supervisor(folder: Path, files: list[int]) -> None:
-    """Raises `ConnectionError` if it is gone."""
+    """Raises `ConnectionError` if it is gone, and `FileNotFoundError` if it is too old to have a door."""
+    if not is_supervised(folder):
+        raise ConnectionRefusedError
     with _door(folder) as (knocker, address):
         knocker.settimeout(_KNOCK_SECONDS)
         knocker.connect(address)
         socket.send_fds(knocker, [b"x"], files)
+
+
+def remove_door(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        (folder / _DOOR).unlink()
 
 
 @contextlib.contextmanager

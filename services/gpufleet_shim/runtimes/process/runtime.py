@@ -160,6 +160,7 @@ def _clean_up(folder: Path, child: spawning.Child | None, refusal: str) -> Resul
             members.kill(leftovers, record.cgroups)
             return None
         members.remove_cgroups([*record.cgroups, *record.supervisor_cgroups])
+    records.remove_door(folder)
     return record.result or record.conclude(refusal)
 
 
