@@ -115,3 +115,10 @@ async def test_a_device_is_looked_for_where_the_engine_runs(shim, host, engine):
 async def test_bindings_of_the_wrong_type(shim, bindings):
     async with refused("INVALID_ARGUMENT", "PortBindings"):
         await shim.apply(project(service(host={"PortBindings": bindings})))
+
+
+async def test_prepare_only_refuses_what_a_deploy_would_and_changes_nothing(shim, engine):
+    await shim.apply(project(service(gpus=1)), prepare_only=True)
+    assert (engine.names(), await shim.holders()) == ([], {})
+    async with refused("FAILED_PRECONDITION", "Cannot pull"):
+        await shim.apply(project(service(image="localhost:1/absent")), prepare_only=True)

@@ -137,7 +137,8 @@ async def test_a_user_borrows_only_from_their_own_services_and_as_their_account(
     inside(engine, APP, "touch /home/mine")
     assert (home / "mine").stat().st_uid == UIDS["alice"]
     assert (
-        b"uid=2001" in (said := inside(engine, "demo-last-1", "id; rm -f /home/mine")) and b"Read-only" in said
+        b"uid=2001" in (said := inside(engine, "demo-last-1", "id; rm -f /home/mine"))
+        and b"Read-only" in said
     )
     sources = {mount["Source"] for name in engine.names() for mount in engine.inspect(name)["Mounts"]}
     assert len(sources) == 3, "each has a pin of its own"

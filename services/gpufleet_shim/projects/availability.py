@@ -13,10 +13,10 @@ from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.ports import Port
 
 
-def check_devices(host: Host, plan: Plan) -> None:
+async def check_devices(host: Host, plan: Plan) -> None:
     for change in (change for change in plan.changes if change.starts):
         for path in change.spec.passed_devices:
-            if engine_machine.lacks(host, path):
+            if await asyncio.to_thread(engine_machine.lacks, host, path):
                 raise ResourceExhaustedError(
                     f"{change.service.name} needs the device {quoted(path)}, which this host lacks."
                 )

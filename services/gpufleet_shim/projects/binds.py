@@ -1,5 +1,6 @@
 """Decides which of the caller's paths a project binds in place, and which are sent to this host."""
 
+import asyncio
 import dataclasses
 import posixpath
 import re
@@ -39,7 +40,7 @@ async def decide(
     places, chosen = Places(Project()), dict[str, str]()
     for name, bind in {bind.name: bind for service in services for bind in service.local_binds}.items():
         place = known.get(name)
-        if place and part.is_origin and engine_machine.lacks(host, place):
+        if place and part.is_origin and await asyncio.to_thread(engine_machine.lacks, host, place):
             # The project's folder has been moved.
             place = None
         if place is None:

@@ -85,7 +85,7 @@ class Preparation:
         if any(service.gpus for service in part.project.services):
             await host.allocator.prepare_to_choose()
         plan = planner.make(host, part, observed)
-        availability.check_devices(host, plan)
+        await availability.check_devices(host, plan)
         # A job is not refused for a port. It waits for it.
         if part.run or not part.execution:
             await availability.check_ports(host, plan, observed)

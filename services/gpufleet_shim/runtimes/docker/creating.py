@@ -125,7 +125,7 @@ def cannot_start(host: Host, wanted: WantedContainer, error: EngineRefusalError)
     if _NO_TOOLKIT.search(error.reason) or (wanted.stale_spec and _NOT_INJECTED.search(error.reason)):
         return access.no_toolkit(wanted.record.name, str(error), wanted.stale_spec)
     # This code tells the inventory that another host may do.
-    is_hosts = _NOT_AVAILABLE.search(error.reason) and not wanted.record.execution
+    is_hosts = _NOT_AVAILABLE.search(error.reason) and (wanted.record.run or not wanted.record.execution)
     return (ResourceExhaustedError if is_hosts else FailedPreconditionError)(
         f"{wanted.record.name} cannot start. {error}"
     )

@@ -3,11 +3,11 @@
 import contextlib
 import ipaddress
 import os
-import socket
 import struct
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpufleet_shim.runtimes.docker import engine_view
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.ports import Port
 
@@ -48,13 +48,8 @@ def _is_missing(path: str) -> bool:
 def _process(host: Host) -> Path | None:
     """The folder in /proc of whoever made the engine's socket: the engine, or systemd on its behalf."""
     url = host.engine_url or ""
-    if url.startswith("unix://"):
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as engine:
-            engine.setblocking(False)
-            engine.connect(url.removeprefix("unix://"))
-            pid, _, _ = struct.unpack("iII", engine.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-            return Path(f"/proc/{pid}") if pid else None
-    return None
+    pid = engine_view.pid_behind(url.removeprefix("unix://")) if url.startswith("unix://") else None
+    return Path(f"/proc/{pid}") if pid else None
 
 
 def _listening(process: Path, protocol: str) -> Iterator[Port]:

@@ -33,7 +33,7 @@ def check(service: Service, host_config: Json) -> None:
             )
 
 
-def described(files: Sequence[InlineFile]) -> list[object]:
+def described(files: Sequence[InlineFile]) -> list[list[object]]:
     """All that a digest must cover."""
     return sorted([file.target, file.content.hex(), file.uid, file.gid, file.mode] for file in files)
 

@@ -11,9 +11,11 @@ _HIGHEST = 65535
 
 
 def of_listed(entry: Json) -> tuple[Port, ...]:
+    # Podman lists the ports of a container that has stopped, too.
+    listed = entry.get("Ports") if entry["State"] in ("running", "paused") else None
     return _distinct(
         Port(port.get("IP") or "", port["PublicPort"], port.get("Type") or "tcp", port["PrivatePort"])
-        for port in entry.get("Ports") or ()
+        for port in listed or ()
         if port.get("PublicPort")
     )
 
