@@ -11,7 +11,20 @@ from pathlib import Path
 import click
 import pytest
 
-from benchmarks import applying, burst, choosing, jobs, listing, long_queue, offers, running, scale, shim, use
+from benchmarks import (
+    applying,
+    burst,
+    choosing,
+    jobs,
+    listing,
+    long_queue,
+    offers,
+    running,
+    scale,
+    shim,
+    transfer,
+    use,
+)
 from benchmarks.harness import Bench, Result
 from benchmarks.large_fleet import LargeFleet
 
@@ -27,6 +40,7 @@ BENCHMARKS = {
     "burst": burst.allocations,
     "run": running.local_image,
     "logs": running.long_log,
+    "transfer": transfer.speed,
     "apply": applying.again,
     "array": jobs.tiny_jobs,
     "submit": jobs.first_start,

@@ -1,0 +1,132 @@
+"""Reads and writes a container's files through the engine, which does both as root."""
+
+import base64
+import contextlib
+import json
+import posixpath
+import tarfile
+from collections.abc import AsyncIterable, AsyncIterator
+from typing import NamedTuple
+
+from gpufleet_docker.errors import EngineRefusalError
+from gpufleet_files.copying import packing
+from gpufleet_rpc.errors import FailedPreconditionError, NotFoundError, quoted
+from gpufleet_shim.runtimes.docker.insides import Inside
+
+# As in Go's `os.FileMode`.
+_FOLDER, _LINK, _ANY_TYPE = 1 << 31, 1 << 27, 0x8F280000
+_MOST_LINKS = 40
+_MAX_ACCOUNTS_BYTES = 2**20
+
+
+class Status(NamedTuple):
+    """What is at a path."""
+
+    is_folder: bool
+    is_file: bool
+    # For a symbolic link, the absolute path that it leads to.
+    link: str
+
+
+class Archives:
+    """The files of one container. The engine holds the container's lock while it reads or writes any."""
+
+    def __init__(self, inside: Inside) -> None:
+        self._engine, self._id = inside.host.engine, inside.id
+        self._config = inside.inspected["Config"]
+        self.directory: str = self._config.get("WorkingDir") or "/"
+        self.groups: list[str] = inside.inspected["HostConfig"].get("GroupAdd") or []
+        # The engine's own path of what is mounted at each path.
+        self.mounts: dict[str, str] = {
+            _cleaned(mount["Destination"]): mount.get("Source") or ""
+            for mount in inside.inspected["Mounts"] or ()
+        }
+
+    def absolute(self, path: str) -> str:
+        return _cleaned(posixpath.join(self.directory, path))
+
+    async def status(self, path: str) -> Status | None:
+        try:
+            async with self._engine.get_archive(self._id, path, method="HEAD") as response:
+                found = json.loads(base64.b64decode(response.headers[b"x-docker-container-path-stat"]))
+        except EngineRefusalError as error:
+            if error.status == 404:
+                return None
+            raise FailedPreconditionError(f"Docker cannot look at {quoted(path)} in the container.") from None
+        mode = found["mode"]
+        link = posixpath.join(posixpath.dirname(path), found["linkTarget"]) if mode & _LINK else ""
+        return Status(bool(mode & _FOLDER), not mode & _ANY_TYPE, link and _cleaned(link))
+
+    async def real_path(self, path: str, *, follow_link: bool = True, into_mounts: bool = True) -> str:
+        """Resolves the links of an absolute path, as far as it exists."""
+        real, names, links = "/", _names(path), 0
+        while names and (into_mounts or real not in self.mounts):
+            real = posixpath.join(real, names.pop(0))
+            if not (names or follow_link) or not (status := await self.status(real)):
+                break
+            if status.link:
+                if (links := links + 1) > _MOST_LINKS:
+                    raise FailedPreconditionError(f"{quoted(path)} leads through too many links.")
+                real, names = "/", _names(status.link) + names
+        return posixpath.join(real, *names)
+
+    @contextlib.asynccontextmanager
+    async def reading(self, path: str) -> AsyncIterator[AsyncIterator[bytes]]:
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                # For `/`, the names would start with a slash.
+                asked = self._engine.get_archive(self._id, "/." if path == "/" else path)
+                response = await stack.enter_async_context(asked)
+            except EngineRefusalError as error:
+                if error.status != 404:
+                    raise
+                raise NotFoundError(f"Cannot read {quoted(path)}: No such file or directory.") from None
+            yield response.chunks()
+
+    async def write(self, folder: str, chunks: AsyncIterable[bytes]) -> None:
+        await self._engine.put_archive(self._id, folder, chunks, noOverwriteDirNonDir=True)
+
+    async def discard(self, folder: str, name: str) -> None:
+        """The engine has no call for this. It removes what an entry replaces, even if that then fails."""
+        empty, dangling = tarfile.TarInfo(name), tarfile.TarInfo(name)
+        dangling.type, dangling.linkname = tarfile.LNKTYPE, f"{name}-gone"
+
+        async def archive() -> AsyncIterator[bytes]:
+            yield packing.header(empty) + packing.header(dangling) + packing.END
+
+        with contextlib.suppress(FailedPreconditionError):
+            await self._engine.put_archive(self._id, folder, archive())
+
+    async def owner(self) -> tuple[int, int]:
+        """The uid and the gid of the container's user."""
+        user, _, group = (self._config.get("User") or "0:0").partition(":")
+        uid, gid = user, group
+        if not (user.isdecimal() and group):
+            uid, main_group = (await self._row("/etc/passwd", user))[2:4]
+            gid = group or main_group
+        if not gid.isdecimal():
+            gid = (await self._row("/etc/group", gid))[2]
+        if not (uid.isdecimal() and gid.isdecimal()):
+            raise FailedPreconditionError(f"The container has no user {quoted(self._config['User'])}.")
+        return int(uid), int(gid)
+
+    async def _row(self, path: str, name: str) -> list[str]:
+        """The row of a file of accounts. A number needs none, and then has the group 0."""
+        archive = b""
+        with contextlib.suppress(NotFoundError):
+            async with self.reading(await self.real_path(path)) as chunks:
+                while len(archive) < _MAX_ACCOUNTS_BYTES and (chunk := await anext(chunks, None)):
+                    archive += chunk
+        text = archive.rstrip(b"\0").rpartition(b"\0")[2].decode(errors="replace")
+        for row in (f"{line}:::".split(":") for line in text.splitlines()):
+            if name == row[2 if name.isdecimal() else 0]:
+                return row
+        return [name, "", name, "0"]
+
+
+def _names(path: str) -> list[str]:
+    return [name for name in path.split("/") if name]
+
+
+def _cleaned(path: str) -> str:
+    return posixpath.normpath("/" + path.lstrip("/"))

@@ -1,0 +1,94 @@
+"""Finds what leads into a container from its host: its first process, its network and its addresses."""
+
+import contextlib
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpufleet_docker.engine import Json
+from gpufleet_rpc.errors import NotFoundError
+from gpufleet_shim.runtimes.docker.host import Host
+
+_MOST_JOINS = 10
+
+
+class Inside:
+    """One container, as it was when it was inspected."""
+
+    def __init__(self, host: Host, inspected: Json) -> None:
+        self.host, self.inspected = host, inspected
+        self.id: str = inspected["Id"]
+        self.is_running: bool = inspected["State"]["Running"]
+
+    @classmethod
+    async def of(cls, host: Host, container_id: str, name: str) -> "Inside":
+        if not (inspected := await host.engine.inspect(container_id)):
+            raise NotFoundError(f"The container of {name} has been removed.")
+        return cls(host, inspected)
+
+    @contextlib.contextmanager
+    def process(self) -> Iterator[int | None]:
+        """Opens its first process's folder in /proc, which no later process can take over.
+
+        None if it has none, or if the shim does not see it, as when the engine is on another machine.
+        """
+        with contextlib.ExitStack() as stack:
+            # An engine may have a pid namespace of its own.
+            for root in (lambda: "", self.engine_root) if self.is_running else ():
+                try:
+                    folder = os.open(f"{root()}/proc/{self.inspected['State']['Pid']}", os.O_RDONLY)
+                except OSError:
+                    continue
+                stack.callback(os.close, folder)
+                if _is_of(self.id, Path(f"/proc/self/fd/{folder}")):
+                    yield folder
+                    return
+            yield None
+
+    async def own_addresses(self) -> list[str] | None:
+        """Its addresses that the shim has a route to. None if its network namespace is the host's."""
+        inspected: Json | None = self.inspected
+        for _ in range(_MOST_JOINS):
+            if inspected is None:
+                break
+            kind, _, other = (inspected["HostConfig"].get("NetworkMode") or "").partition(":")
+            networks = inspected["NetworkSettings"].get("Networks") or {}
+            if kind in ("host", "ns") or "host" in networks:
+                break
+            if kind != "container":
+                return [one["IPAddress"] for one in networks.values() if _is_on_own_bridge(one)]
+            inspected = await self.host.engine.inspect(other)
+        return None
+
+    def engine_root(self) -> str:
+        """The folder beneath which the shim finds the paths that the engine names."""
+        with socket.socket(socket.AF_UNIX) as engine:
+            engine.setblocking(False)
+            engine.connect(self.host.engine.url.removeprefix("unix://"))
+            pid, _, _ = struct.unpack("iII", engine.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        return f"/proc/{pid}/root"
+
+
+def pids_of(container_id: str) -> set[int]:
+    """All of a container's processes. It blocks."""
+    listed = (path for path in Path("/proc").iterdir() if path.name.isdecimal())
+    return {int(path.name) for path in listed if _is_of(container_id, path)}
+
+
+def _is_of(container_id: str, process: Path) -> bool:
+    try:
+        return container_id.encode() in (process / "cgroup").read_bytes()
+    except OSError:
+        return False
+
+
+def _is_on_own_bridge(network: Json) -> bool:
+    """From anywhere else, the container's address is someone else's."""
+    with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as route:
+        if network.get("IPAddress"):
+            # This only looks the route up, and sends nothing.
+            route.connect((network["IPAddress"], 9))
+            return bool(route.getsockname()[0] == network.get("Gateway"))
+    return False
