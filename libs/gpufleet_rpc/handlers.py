@@ -17,7 +17,7 @@ from google.protobuf import descriptor_pb2, message_factory, unknown_fields
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 
-from gpufleet_rpc import errors, limits, logs, request_ids
+from gpufleet_rpc import bulk, errors, limits, logs, request_ids
 from gpufleet_rpc.request_counts import RequestCounts
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -129,6 +129,7 @@ class Handlers:
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         parse = _parser(method)
         can_resume = "resume_token" in method.input_type.fields_by_name
+        takes_data = getattr(function, "takes_data", False)
 
         # Not a generator: gRPC would leave one to the garbage collector, still counted as open.
         async def handle(data: Any, context: Context) -> None:
@@ -138,7 +139,9 @@ class Handlers:
                     with self._counts.counting(method.name):
                         call = _call(context, method.name, method)
                         self._admit(call)
-                        request = _requests(context, parse) if method.client_streaming else parse(data)
+                        request = (
+                            _requests(context, parse, takes_data) if method.client_streaming else parse(data)
+                        )
                         held.enter_context(self._open_stream(call))
                         replies = function(*call.arguments(request))
                         closing = aclosing(replies) if isinstance(replies, AsyncGenerator) else nullcontext()
@@ -245,10 +248,14 @@ def _parser(method: MethodDescriptor) -> Callable[[bytes], Message]:
     return parse
 
 
-async def _requests(context: Context, parse: Callable[[bytes], Message]) -> AsyncIterator[Message]:
+async def _requests(
+    context: Context, parse: Callable[[bytes], Message], takes_data: bool
+) -> AsyncIterator[Any]:
+    is_data_due = False
     try:
         while isinstance(data := await context.read(), bytes):
-            yield parse(data)
+            yield (is_data_due and bulk.Data.parse(data)) or parse(data)
+            is_data_due = takes_data
     except grpc.aio.BaseError:
         raise asyncio.CancelledError from None
 
