@@ -100,8 +100,8 @@ class ProjectFiles:
 def _may_exist(path: str) -> bool:
     try:
         Path(path).stat()
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError)
+    except (OSError, ValueError) as error:
+        return not isinstance(error, FileNotFoundError | ValueError)
     return True
 
 

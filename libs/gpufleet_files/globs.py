@@ -35,7 +35,7 @@ def read(path: bytes) -> bytes | None:
         raise unreadable(path, error) from None
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         data = data.decode("utf-16", errors="replace").encode()
-    return data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    return data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n" if b"\n" in data else b"\r", b"\n")
 
 
 def tokens(pattern: str, stars: str, negations: str) -> Iterator[str]:

@@ -1,10 +1,15 @@
 """A host's copies of local binds. The tests write into them as a container would."""
 
+import asyncio
 import contextlib
 import errno
 import os
 import random
 import shutil
+import socket
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -239,3 +244,48 @@ async def test_a_large_bind_is_read_only_when_a_host_needs_it(rig):
     ) as refusal:
         await rig.binds.plan(rig.files.project, None)
     assert not rig.files.read_the_rest(refusal.value, has_begun=False)
+
+
+@contextlib.contextmanager
+def as_nobody():
+    os.seteuid(65534)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+
+
+async def test_a_shim_that_is_not_root_lets_anyone_write_and_names_what_it_cannot_remove():
+    needs.root_user()
+    with tempfile.TemporaryDirectory() as folder:
+        rig = Rig(Path(folder))
+        # Python's own modules may be where only root can read them.
+        await asyncio.to_thread(int)
+        for path in (folder, rig.state):
+            os.chown(path, 65534, 0)
+        (make(rig.laptop, {"data/file": "1", "conf": "1"}) / "conf").chmod(0o444)
+        with as_nobody():
+            place = await rig.deploy("./data", "./conf")
+        assert [path.stat().st_mode & 0o777 for path in (place, place / "file")] == [0o777, 0o666]
+        make(place, {"roots/file": "theirs"})
+        make(rig.laptop, {"data/roots/new": "2", "data/file": "2", "conf": "2"})
+        with as_nobody():
+            await rig.deploy("./data", "./conf")
+            assert (read(place), rig.mounts["/1"].read_text()) == ({"file": "2", "roots/file": "theirs"}, "2")
+            assert "./data/roots/new" in rig.notes
+            assert "cannot remove" in (await rig.binds.remove("demo", ""))[0]
+
+
+def test_a_shim_in_a_container_finds_its_folder_as_the_engine_sees_it(tmp_path):
+    needs.root_user()
+    make(tmp_path, {"volume one": None, "state": None, "private": None})
+    ask = "import sys, pathlib, gpufleet_shim.runtimes.docker.engine_view as view\n"
+    ask += "for name in 'state', 'private': print(view.path_of(pathlib.Path(name), 'unix://engine'))"
+    script = 'mount --bind "volume one" state; mount -t tmpfs tmpfs private; exec "$@"'
+    command = [needs.program("unshare"), "--mount", "sh", "-ec", script, "sh", sys.executable, "-c", ask]
+    with contextlib.chdir(tmp_path), socket.socket(socket.AF_UNIX) as engine:
+        engine.bind("engine")
+        engine.listen()
+        done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout == f"{tmp_path}/volume one\n"
+    assert "Docker cannot see the shim's state folder" in done.stderr

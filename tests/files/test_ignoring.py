@@ -91,10 +91,10 @@ def test_a_second_working_tree_has_its_repositorys_excludes(tmp_path):
     assert kept(tmp_path / "w", GitIgnore.of(tmp_path / "w")) == ["code"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r")])
 @pytest.mark.parametrize(("name", "rules"), [(".gitignore", GitIgnore), (".dockerignore", DockerIgnore)])
-def test_a_file_saved_on_windows_means_the_same(tmp_path, encoding, name, rules):
-    make(tmp_path, {name: "é\r\ndata/\r\n".encode(encoding), "é": "", "data/x": "", "code": ""})
+def test_a_file_saved_elsewhere_means_the_same(tmp_path, encoding, end, name, rules):
+    make(tmp_path, {name: f"é{end}data/{end}".encode(encoding), "é": "", "data/x": "", "code": ""})
     assert kept(tmp_path, rules.of(str(tmp_path))) == [name, "code"]
 
 

@@ -19,7 +19,7 @@ from gpufleet_files.manifest import BLOCK_BYTES, Entry, digest
 Entries = Mapping[bytes, Entry]
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-# Beyond this many files, one sync of everything is quicker than one for each.
+# Beyond this many files, one sync of the file system is quicker than one for each.
 _MOST_SYNCED = 100
 # What a container has done to a path, or does to it at this moment.
 _IN_THE_WAY = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENOTEMPTY, errno.EEXIST)
@@ -189,10 +189,13 @@ def _stage(stage: Path, entries: Entries, contents: writing.Contents) -> None:
             if entry.is_file and len(entries) <= _MOST_SYNCED:
                 with contextlib.suppress(PermissionError), open(os.open(name, 0, dir_fd=folder)) as file:
                     os.fsync(file)
+        if len(entries) > _MOST_SYNCED:
+            import ctypes
+
+            # `os.sync` would wait for every file server too.
+            ctypes.CDLL(None).syncfs(folder)
     finally:
         os.close(folder)
-    if len(entries) > _MOST_SYNCED:
-        os.sync()
 
 
 def _staged_name(path: bytes) -> str:

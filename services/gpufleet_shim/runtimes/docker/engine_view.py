@@ -19,7 +19,7 @@ def path_of(folder: Path, engine_url: str) -> Path:
     if not engine_url.startswith("unix://"):
         if urlsplit(engine_url).hostname in (None, "localhost", "127.0.0.1", "::1"):
             return folder
-    elif pid := _pid_behind(engine_url.removeprefix("unix://")):
+    elif pid := pid_behind(engine_url.removeprefix("unix://")):
         try:
             seen = next((path for path in _candidates(folder, pid) if _is_same(folder, path, pid)), None)
         except PermissionError:
@@ -36,7 +36,7 @@ def path_of(folder: Path, engine_url: str) -> Path:
     )
 
 
-def _pid_behind(socket_path: str) -> int | None:
+def pid_behind(socket_path: str) -> int | None:
     """0 if it is in another PID namespace, and None if it does not answer."""
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as engine:
         engine.settimeout(1)
