@@ -28,6 +28,13 @@ SOURCES = {
     "Accelerators that a request names": "offers.choosing:MAX_IDS",
     "A user's name; their mounts; their grants": "inventory.auth.users:MAX_NAME_LENGTH MAX_MOUNTS MAX_GRANTS",
     "Host paths of a user's project": "shim.runtimes.docker.host_paths:MAX_PATHS",
+    "Binds of the caller's paths in a project; one such path": (
+        "inventory.projects.validation:MAX_LOCAL_BINDS MAX_PATH_LENGTH"
+    ),
+    "The wait for a stream's first message": "rpc.streams:OPENING_SECONDS",
+    "Hosts that may refuse a run or a deploy for lack of a device, a port or GPUs": (
+        "inventory.scheduling.dispatcher:MAX_QUICK_REFUSALS"
+    ),
     "What `whoami` and `user rm` list": "inventory.scheduling.holdings:MAX_ITEMS",
     "Who asked for a change, by a shim": "shim.devices.attributions:MAX_ATTRIBUTIONS",
     "An owner; a cordon's reason": "shim.devices.allocations:MAX_OWNER_LENGTH MAX_REASON_LENGTH",
