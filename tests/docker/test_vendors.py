@@ -118,4 +118,4 @@ async def test_what_would_reach_other_gpus_is_refused_by_name(start_shim, tree, 
         async with refused("FAILED_PRECONDITION", words):
             await plan(host, ["0"])
         assert await plan(host, "all") == {"demo-app-1": "create"}
-    assert await plan(device("/dev/fuse") | {"DeviceCgroupRules": ["c 189:* rw"]}, None)
+    assert await plan(device("/dev/zero") | {"DeviceCgroupRules": ["c 189:* rw"]}, None)

@@ -15,7 +15,7 @@ from gpufleet_shim.runtimes.ports import Port
 
 async def check_devices(host: Host, plan: Plan) -> None:
     for change in (change for change in plan.changes if change.starts):
-        for path in change.spec.passed_devices:
+        for path in change.spec.other_devices(host):
             if await asyncio.to_thread(engine_machine.lacks, host, path):
                 raise ResourceExhaustedError(
                     f"{change.service.name} needs the device {quoted(path)}, which this host lacks."

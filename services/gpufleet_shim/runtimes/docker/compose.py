@@ -26,12 +26,13 @@ _PROJECT_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,127}")
 def project_of_container(written: Mapping[str, str]) -> str:
     """Empty unless `docker compose up` made it. An image that Compose built hands on some of the labels."""
     is_replica = re.fullmatch(r"[0-9]{1,9}", written.get(_NUMBER, "")) and written.get(_ONE_OFF) != "True"
-    return project_of(written) if is_replica and _SERVICE in written and labels.RECORD not in written else ""
+    return project_of(written) if is_replica and _SERVICE in written else ""
 
 
 def project_of(written: Mapping[str, str]) -> str:
+    """Empty for what a shim made, whatever other labels it has."""
     name = written.get(_PROJECT, "")
-    return name if _PROJECT_NAME.fullmatch(name) else ""
+    return name if _PROJECT_NAME.fullmatch(name) and labels.SHIM not in written else ""
 
 
 def advice(project: str) -> str:
@@ -66,17 +67,6 @@ def _reached(host: Host, inspected: Json) -> list[Accelerator]:
         return present
     reached = reach.of_container(reach.settings_of(inspected), present, host.files())
     return [accelerator for accelerator in present if accelerator.id in reached]
-
-
-async def resources(host: Host, kind: str) -> dict[str, str]:
-    """Returns the project of each network or volume that Compose made, by its name."""
-    marked = taken_over(host, kind)
-    listed = await host.engine.call("GET", f"/{kind}s", filters={"label": [_PROJECT]})
-    found = listed.get("Volumes") if isinstance(listed, dict) else listed
-    projects = {one["Name"]: name for one in found or () if (name := project_of(one["Labels"] or {}))}
-    for name in marked - projects.keys():
-        forget(host, kind, name)
-    return projects
 
 
 def taken_over(host: Host, kind: str) -> set[str]:

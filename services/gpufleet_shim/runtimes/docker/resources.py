@@ -45,18 +45,17 @@ async def missing(
     wanted = [(kind, resource) for kind, resource in _of(project) if [kind, resource.name] not in taken_over]
     unlisted = await _check_for_user(host, project, user) if user else []
     own = {labels.USER: user.name} if user else {}
-    listed = [await _if_missing(host, project.name, kind, resource, own) for kind, resource in wanted]
-    return [*filter(None, listed), *unlisted]
+    lacking = [await _if_missing(host, project.name, kind, resource, own) for kind, resource in wanted]
+    return [*filter(None, lacking), *unlisted]
 
 
 async def of_compose(host: Host, project: Project) -> list[list[str]]:
     """The kind and name of those that Docker Compose made for a project of this name, and still has."""
-    made = {kind: await compose.resources(host, kind) for kind in (NETWORK, VOLUME)}
+    made = {kind: await listed(host, kind) for kind in (NETWORK, VOLUME)}
     return [
         [kind, one.name]
         for kind, one in _of(project)
-        if made[kind].get(one.name) == project.name
-        and not (one.external or one.name in compose.taken_over(host, kind))
+        if not one.external and compose.project_of(made[kind].get(one.name, {})) == project.name
     ]
 
 
@@ -73,17 +72,27 @@ def check_may_use(kind: str, found: Json, user: User) -> None:
         )
 
 
-async def labelled(host: Host, kind: str, project: str | None = None) -> dict[str, dict[str, str]]:
-    """Returns the labels of each one that some shim made or this one took over, by its name."""
-    wanted = [labels.SHIM, labels.PROJECT if project is None else f"{labels.PROJECT}={project}"]
-    listed = await host.engine.call("GET", f"/{kind}s", filters={"label": wanted})
-    found = listed.get("Volumes") if kind == VOLUME else listed
-    by_name = {resource["Name"]: resource["Labels"] for resource in found or ()}
-    if taken_over := compose.taken_over(host, kind):
-        for name, made_for in (await compose.resources(host, kind)).items():
-            if name in taken_over and project in (None, made_for):
-                by_name[name] = {labels.SHIM: host.shim_ids.current, labels.PROJECT: made_for}
+async def listed(host: Host, kind: str) -> dict[str, dict[str, str]]:
+    """Returns the labels of each one, by its name. One that was taken over has those of this shim's own."""
+    taken_over = compose.taken_over(host, kind)
+    answer = await host.engine.call("GET", f"/{kind}s")
+    found = answer.get("Volumes") if kind == VOLUME else answer
+    by_name = {resource["Name"]: resource["Labels"] or {} for resource in found or ()}
+    for name in taken_over:
+        if project := compose.project_of(by_name.get(name, {})):
+            by_name[name] = {labels.SHIM: host.shim_ids.current, labels.PROJECT: project}
+        else:
+            compose.forget(host, kind, name)
     return by_name
+
+
+async def labelled(host: Host, kind: str, project: str) -> dict[str, dict[str, str]]:
+    """Those of them that some shim has for the project."""
+    return {
+        name: written
+        for name, written in (await listed(host, kind)).items()
+        if labels.SHIM in written and written.get(labels.PROJECT) == project
+    }
 
 
 async def remove(host: Host, project: str, kind: str, *, but: Collection[str] = ()) -> list[str]:
@@ -124,10 +133,10 @@ def _changing(host: Host, kind: str) -> Iterator[None]:
 
 async def _check_for_user(host: Host, project: Project, user: User) -> list[Resource]:
     """Refuses what is not theirs. Returns the volumes that Docker would make unasked, with no user."""
-    listed = {(NETWORK, one.name) for one in project.networks} | {
+    declared = {(NETWORK, one.name) for one in project.networks} | {
         (VOLUME, one.name) for one in project.volumes
     }
-    used = set(listed)
+    used = set(declared)
     for config in map(engine_config.config_of, project.services):
         used |= {(NETWORK, name) for name in engine_config.networks(config)}
         used |= {(VOLUME, name) for name in engine_config.named_volumes(config["HostConfig"])}
@@ -139,9 +148,9 @@ async def _check_for_user(host: Host, project: Project, user: User) -> list[Reso
         found = await host.engine.find(f"/{kind}s/{name}")
         if found and found["Name"] == name:
             check_may_use(kind, found, user)
-        elif kind == NETWORK and (kind, name) not in listed:
+        elif kind == NETWORK and (kind, name) not in declared:
             raise NotFoundError(f"This host has no network named {name}.")
-        elif (kind, name) not in listed:
+        elif (kind, name) not in declared:
             # As a project's, it is reported, and `down --volumes` deletes it.
             own = {labels.SHIM: host.shim_ids.current, labels.PROJECT: project.name, labels.USER: user.name}
             unlisted.append(Resource(kind, name, {"Name": name, "Labels": own}))
@@ -166,7 +175,7 @@ async def _if_missing(
     if not wanted.external and written.get(labels.SHIM) not in host.shim_ids:
         if compose.project_of(written) and name in compose.taken_over(host, kind):
             return None
-        if compose.project_of(written) == project and labels.SHIM not in written:
+        if compose.project_of(written) == project:
             raise AlreadyExistsError(f"This host has a {kind} {name}. {compose.advice(project)}")
         # Shims that share an engine share a project's network, and the last to leave removes it.
         if kind == NETWORK and labels.SHIM in written and written.get(labels.PROJECT) == project:

@@ -65,9 +65,6 @@ class Spec:
         # Of the call that creates it. Only this folder reads it.
         self.body = engine_config.config_of(service)
         self._host_config: Json = self.body["HostConfig"]
-        # The paths of the devices that it names itself. The engine ignores them in a privileged container.
-        devices = () if self._host_config.get("Privileged") else self._host_config.get("Devices") or ()
-        self.passed_devices: list[str] = [device.get("PathOnHost") or "" for device in devices]
 
     @property
     def variables(self) -> dict[str, str]:
@@ -127,6 +124,14 @@ class Spec:
             for name, value in settings.items()
             if name not in ("HostConfig", *limits.NAMES) and value not in (None, "", {})
         }
+
+    def other_devices(self, host: Host) -> list[str]:
+        """The paths of the devices that are no accelerators. The engine ignores them if it is privileged."""
+        asked, present = engine_config.config_of(self.service)["HostConfig"], host.allocator.accelerators
+        devices = () if asked.get("Privileged") else asked.get("Devices") or ()
+        return [
+            one.get("PathOnHost") or "" for one in devices if not reach.of_device(one, present, host.files())
+        ]
 
     def check_isolation(self, host: Host, gpus: list[Accelerator]) -> None:
         isolation.check(self.service.name, self._host_config, gpus, host.allocator.accelerators, host.files())

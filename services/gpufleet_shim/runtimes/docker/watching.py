@@ -56,7 +56,8 @@ class Watcher:
         self._stale: set[str] = set()
         # The labels of each volume that a shim made.
         self._volumes: dict[str, dict[str, str]] = {}
-        self._compose_volumes: dict[str, str] = {}
+        # The projects that Docker Compose has volumes of.
+        self._compose_volumes: set[str] = set()
         self._changed = asyncio.Event()
         self._is_following = self._is_unreachable = self._info_hangs = False
         self._retry: asyncio.TimerHandle | None = None
@@ -143,11 +144,16 @@ class Watcher:
         if self._host.volumes_are_stale:
             self._host.volumes_are_stale = False
             try:
-                self._volumes = await resources.labelled(self._host, resources.VOLUME)
-                self._compose_volumes = await compose.resources(self._host, resources.VOLUME)
+                listed = await resources.listed(self._host, resources.VOLUME)
             except BaseException:
                 self._host.volumes_are_stale = True
                 raise
+            self._volumes = {
+                name: one for name, one in listed.items() if one.keys() >= {labels.SHIM, labels.PROJECT}
+            }
+            # A user may put any label on an anonymous one.
+            named = (one for name, one in listed.items() if not labels.ANONYMOUS_VOLUME.fullmatch(name))
+            self._compose_volumes = set(filter(None, map(compose.project_of, named)))
 
     async def _list_containers(self, project: str | None) -> None:
         stale, self._stale = self._stale, set()
@@ -217,10 +223,7 @@ class Watcher:
             },
             ports={seen.listed.name: seen.listed.ports for seen in by_name if seen.listed.ports},
             compose_containers=of_compose,
-            compose_projects={
-                *of_compose.values(),
-                *(project for name, project in self._compose_volumes.items() if name not in self._volumes),
-            },
+            compose_projects=self._compose_volumes.union(of_compose.values()),
         )
 
     def _own_volumes(self) -> Iterator[Volume]:
