@@ -37,6 +37,7 @@ def engine(build_engines, tools, monkeypatch):
     running.allow_builds(monkeypatch, list(docker.BUILDX.glob("bin/docker*")) if has_newest_client else None)
     yield running
     running.clear()
+    running.api("POST", "/build/prune", all=1)
     for image in running.api("GET", "/images/json"):
         if docker.BUSYBOX not in (image["RepoTags"] or ()):
             with contextlib.suppress(docker.EngineError):

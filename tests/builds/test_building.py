@@ -1,14 +1,16 @@
 """Real builds on a shim: Compose's rules, BuildKit's syntax, and what a failure leaves."""
 
 import asyncio
-import os
+import json
+import shutil
+from pathlib import Path
 
 import psutil
 import pytest
 
 from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.build_pb2 import BuildContext
-from tests.support.builds import unconnected
+from tests.support.builds import server_beside, unconnected
 from tests.support.services import refused
 from tests.support.waiting import eventually
 
@@ -62,7 +64,7 @@ async def test_every_setting_reaches_the_image_and_a_rebuild_recreates_nothing(b
         )
 
     plan = await builds.deploy(app(), validate_only=True)
-    assert "built-app will be built from 24 B of files" in plan.notes
+    assert "built-app will be built from 3 B of files" in plan.notes
     assert sum(one.HasField("wanted_upload") for one in plan) == 1 and not builds.tags()
 
     first = await builds.deploy(app())
@@ -189,7 +191,7 @@ async def test_a_build_shows_no_value_to_the_host_and_ends_with_its_caller(build
 
     call.cancel()
     await eventually(lambda: not programs() and not steps_running())
-    await eventually(lambda: not os.listdir(builds.shim.state_dir / "containers/builds"))
+    await eventually(lambda: not any((builds.shim.state_dir / "containers/builds").iterdir()))
     assert not builds.tags() and not engine.names()
 
 
@@ -243,3 +245,25 @@ async def test_services_that_build_on_each_other_in_a_ring_are_refused(builds):
     ring = builds.service("FROM built-b", "a"), builds.service("FROM built-a", "b")
     async with refused("INVALID_ARGUMENT", "in a ring"):
         await builds.deploy(*ring, validate_only=True)
+
+
+@on_every_docker
+async def test_the_engine_fetches_a_url_and_signs_in_with_the_requests_login_alone(
+    builds, engine, tools, tmp_path, monkeypatch
+):
+    files = builds.context({"word": "far", "other.Dockerfile": "FROM busybox\nCOPY word /named"})
+    archive = Path(shutil.make_archive(tmp_path / "context", "gztar", files.path))
+    with server_beside(engine, archive) as (address, logins):
+        url = BuildContext(url=f"http://{address}/context.tar")
+        named = builds.service("", "named", context=url, dockerfile_inline="", dockerfile="other.Dockerfile")
+        settings = {"files": {"word": "far"}} if tools == "docker" else {"context": url}
+        await builds.deploy(named, builds.service("FROM built-named\nCOPY word /inline", **settings))
+        assert await builds.output("built-app", "cat /named /inline") == "farfar"
+
+        (tmp_path / "config.json").write_text(json.dumps({"auths": {address: {"auth": "dGhlOnNoaW0="}}}))
+        monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+        login = pb.RegistryCredential(registry=address, username="ana", password="pw")
+        for credentials in ([login], []):
+            async with refused("FAILED_PRECONDITION", f"{address}/private"):
+                await builds.deploy(builds.service(f"FROM {address}/private"), credentials=credentials)
+        assert set(logins.read_text().splitlines()[1:]) == {"None", "Basic YW5hOnB3"}

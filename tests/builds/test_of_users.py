@@ -1,9 +1,13 @@
 """What keeps a user's images and caches their own, and their builds off the host."""
 
+import asyncio
+import re
+
 import pytest
 
 from gpufleet.common.v1 import project_pb2 as pb
 from tests.support.builds import ADMIN, ALICE, BOB, unconnected
+from tests.support.docker import RUNC
 from tests.support.services import refused
 
 pytestmark = pytest.mark.xdist_group("building-users")
@@ -107,3 +111,25 @@ async def test_a_cache_of_the_host_or_of_a_stranger_is_ignored(builds, tmp_path)
     done = await builds.deploy(builds.service("ENV A=b", **caches), by=ALICE)
     assert "ignores cache_from and cache_to" in done.notes and not (tmp_path / "cache").exists()
     assert "example.com" not in done.build_output
+
+
+@pytest.mark.parametrize("tools", ["docker", "docker-26"])
+async def test_a_default_runtime_that_hands_out_gpus_does_not_run_a_builds_steps(builds, engine, tmp_path):
+    (runtime := tmp_path / "runtime").write_text(f'#!/bin/sh\necho "$@" >>{tmp_path}/calls\nexec {RUNC} "$@"')
+    runtime.chmod(0o755)
+
+    def restart(settings):
+        engine.stop()
+        engine.configure(settings)
+        engine.start()
+
+    await asyncio.to_thread(
+        restart, {"default-runtime": "nvidia", "runtimes": {"nvidia": {"path": str(runtime)}}}
+    )
+    try:
+        await builds.deploy(builds.service("ENV NVIDIA_VISIBLE_DEVICES=all\nRUN true"), by=ALICE)
+        [started] = re.findall(r" (?:create|run) .*", (tmp_path / "calls").read_text())
+        assert engine.inspect("alice-app-1")["Id"] in started
+        engine.clear()
+    finally:
+        await asyncio.to_thread(restart, {})

@@ -1,6 +1,9 @@
 """Services that are built, and a caller of a shim that sends their contexts."""
 
+import contextlib
 import itertools
+import subprocess
+import sys
 import textwrap
 
 from gpufleet._project_files import ProjectFiles
@@ -12,6 +15,8 @@ from gpufleet.shim.v1.upload_service_pb2 import SendUploadRequest
 from gpufleet.shim.v1.upload_service_pb2_grpc import UploadServiceStub
 from gpufleet_files import sending
 from tests.support.containers import ProgressLog, project, service
+from tests.support.docker import UNPACKED
+from tests.support.waiting import until
 
 ADMIN = Requester()
 ALICE, BOB = (Requester(user=User(name=name)) for name in ("alice", "bob"))
@@ -40,9 +45,9 @@ class Builds:
         build = Build(**usual | {"context": self.context(files)} | settings)
         return unconnected(name, image=image or f"built-{name}", pull_policy=policy, build=build)
 
-    async def follow(self, *services, by=ADMIN, name="", **fields):
+    async def follow(self, *services, by=ADMIN, name="", credentials=(), **fields):
         """Yields a deploy's call with each of its messages, and sends the files that the host wants."""
-        files = ProjectFiles(project(*services, name=name or by.user.name or "demo"))
+        files = ProjectFiles(project(*services, name=name or by.user.name or "demo", credentials=credentials))
         call = self.shim.start_apply(files.project, requester=by, **fields)
         async for reply in call:
             yield call, reply.progress
@@ -70,3 +75,46 @@ class Builds:
             for data in sending.pieces([manifest.data] if answer.wants_manifest else snapshot.read(wanted)):
                 await call.write(SendUploadRequest(piece=UploadPiece(data=data)))
         await call.done_writing()
+
+
+# Serves an archive, and is otherwise a registry that wants a login and has no image.
+_SERVER = """
+import http.server, sys
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    # The engine tries TLS first, and then only a status line tells it that this is HTTP.
+    default_request_version = "HTTP/1.0"
+
+    def do_GET(self):
+        body = open(sys.argv[1], "rb").read() if self.path == "/context.tar" else b""
+        login = self.headers["Authorization"]
+        print(login, flush=True)
+        self.send_response(200 if body else 404 if login else 401)
+        self.send_header("WWW-Authenticate", 'Basic realm="test"')
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+print(server.server_port, flush=True)
+server.serve_forever()
+"""
+
+
+@contextlib.contextmanager
+def server_beside(engine, archive):
+    """Yields its address in the engine's own network, and a file of the logins that it was sent."""
+    subprocess.run(
+        [*engine.in_network(), next(UNPACKED.glob("**/bin/busybox")), "ifconfig", "lo", "up"], check=True
+    )
+    log = archive.with_suffix(".log")
+    with log.open("w") as output:
+        command = [*engine.in_network(), sys.executable, "-c", _SERVER, archive]
+        process = subprocess.Popen(command, stdout=output, stderr=subprocess.DEVNULL)
+    try:
+        yield f"127.0.0.1:{until(log.read_text).strip()}", log
+    finally:
+        process.kill()
+        process.wait()

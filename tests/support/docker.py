@@ -61,6 +61,8 @@ class EngineError(Exception):
 
 class Engine:
     unpacked, program = UNPACKED, "dockerd"
+    # Empty folders hide the machine's own containerd, and take what this one would leave behind.
+    hidden = ("/run", "/opt")
 
     def __init__(self, folder, nvidia_hook):
         self.folder = folder
@@ -113,8 +115,7 @@ class Engine:
         own = [root / name for root in (self.unpacked, UNPACKED) for name in ("usr/bin", "usr/sbin")]
         programs = [folder / "bin", *own, "/usr/bin", "/usr/sbin"]
         libraries = [*UNPACKED.glob("lib/*-linux-gnu"), *UNPACKED.glob("usr/lib/*-linux-gnu")]
-        # Empty folders hide the machine's own containerd, and take what this one would leave behind.
-        hidden = [path for path in ("/run", "/opt") if not UNPACKED.is_relative_to(path)]
+        hidden = [path for path in self.hidden if not UNPACKED.is_relative_to(path)]
         script = "".join(f"mount -t tmpfs tmpfs {path}; " for path in hidden)
         script += "".join(f"mount --bind {folder}/{name} /etc/{name}; " for name in ("passwd", "group"))
         script += 'exec tini -- "$@"'
@@ -171,6 +172,10 @@ class Engine:
         entering = [needs.program("nsenter"), "--mount", "--target", str(self._daemon().pid)]
         return subprocess.run([*entering, *command], capture_output=True, text=True, check=True).stdout
 
+    def in_network(self):
+        """The start of a command that runs in the engine's network namespace."""
+        return [needs.program("nsenter"), "--net", "--target", str(self._daemon().pid)]
+
     def network_namespace(self):
         return str(Path(f"/proc/{self._daemon().pid}/ns/net").readlink())
 
@@ -219,13 +224,17 @@ class Engine:
 
     def clear(self):
         """Removes every container, network and volume. Images stay."""
-        for container in self.api("GET", "/containers/json", all=1):
-            with contextlib.suppress(EngineError):
-                self.api("DELETE", f"/containers/{container['Id']}", force=1, v=1)
-        until(lambda: not self.names())
+        until(self._remove_containers)
         self.api("POST", "/networks/prune")
         for volume in self.volumes():
             self.api("DELETE", f"/volumes/{volume}", force=1)
+
+    def _remove_containers(self):
+        """Returns whether none is left. Podman keeps one whose namespace another shares."""
+        for container in self.api("GET", "/containers/json", all=1):
+            with contextlib.suppress(EngineError):
+                self.api("DELETE", f"/containers/{container['Id']}", force=1, v=1)
+        return not self.names()
 
     def _answers(self):
         assert self._process.poll() is None, (self.folder / "log").read_text()
@@ -242,6 +251,60 @@ class Podman(Engine):
     """Podman, through its imitation of Docker's API."""
 
     unpacked, program = PODMAN, "podman"
+    hidden = (*Engine.hidden, "/dev/shm", "/var/lib")
+
+    def configure(self, _settings):
+        runc = PODMAN / "bin/runc"
+        (self.folder / "cdi").mkdir(exist_ok=True)
+        (self.folder / "registries.conf").write_text("")
+        (self.folder / "containers.conf").write_text(f"""
+            [containers]
+            log_driver = "k8s-file"
+            default_ulimits = []
+            init_path = "{UNPACKED}/usr/bin/tini-static"
+            [network]
+            network_backend = "netavark"
+            network_config_dir = "{self.folder}/networks"
+            firewall_driver = "none"
+            [engine]
+            cgroup_manager = "cgroupfs"
+            events_logger = "file"
+            runtime = "runc"
+            runtimes = {{runc = ["{runc}"], nvidia = ["{runc}"]}}
+            conmon_path = ["{PODMAN}/bin/conmon"]
+            helper_binaries_dir = ["{PODMAN}/lib/podman", "{needs.TOOLS}/aardvark/usr/lib/podman"]
+            cdi_spec_dirs = ["{self.folder}/cdi"]
+            """)
+        settings = self.folder / ".config/containers"
+        settings.mkdir(parents=True, exist_ok=True)
+        (settings / "policy.json").write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
+
+    def inspect(self, container):
+        """Podman shows no request for devices, so this tells what CDI has given the container."""
+        inspected = super().inspect(container)
+        given = [one.partition("=")[2] for one in inspected["Config"]["Env"] if one.startswith("GPU_")]
+        inspected["HostConfig"]["DeviceRequests"] = [{"Driver": "cdi", "DeviceIDs": given}] if given else None
+        return inspected
+
+    def describe_gpus(self, tree, ids):
+        """Writes a CDI spec for the engine and the simulated host. A container sees GPU_0 or the like."""
+        devices = [
+            {"name": one, "containerEdits": {"env": [f"GPU_{number}={one}", f"NVIDIA_VISIBLE_DEVICES={one}"]}}
+            for number, one in enumerate(ids)
+        ]
+        spec = json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices})
+        for folder in (self.folder / "cdi", tree.root / "etc/cdi"):
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "nvidia.json").write_text(spec)
+
+    def _command(self):
+        folder = self.folder
+        return [
+            *("env", f"HOME={folder}", f"TMPDIR={folder}", f"CONTAINERS_CONF={folder}/containers.conf"),
+            *(f"CONTAINERS_REGISTRIES_CONF={folder}/registries.conf", PODMAN / "bin/podman"),
+            *("--root", folder / "data", "--runroot", "/run/storage", "--storage-driver", "overlay"),
+            *("system", "service", "--time", "0", self.url),
+        ]
 
 
 def _busybox_archive():

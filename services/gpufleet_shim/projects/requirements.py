@@ -13,7 +13,7 @@ from gpufleet_drivers.platforms import NVIDIA, platform_of
 from gpufleet_offers.choosing import spec_of
 from gpufleet_rpc.errors import InvalidArgumentError, NotFoundError, ResourceExhaustedError, quoted
 from gpufleet_rpc.progress import ProgressStream
-from gpufleet_shim.runtimes.docker import pulling
+from gpufleet_shim.runtimes.docker import project_images, pulling
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.pulling import Image
 from gpufleet_shim.runtimes.docker.spec import Spec
@@ -55,7 +55,7 @@ async def of_image(host: Host, request: GetImageRequirementsRequest) -> GetImage
     if not images.is_valid(request.image):
         raise InvalidArgumentError(f"{quoted(request.image)} is no image name. Write one like ubuntu:24.04.")
     service = Service(image=request.image)
-    image = await pulling.local_image(host.engine, service)
+    image = await project_images.local_image(host, service, "")
     if image is None and not request.pull:
         raise NotFoundError(f"This host lacks the image {request.image}.")
     if image is None:

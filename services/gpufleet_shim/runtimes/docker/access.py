@@ -11,10 +11,11 @@ from gpufleet_docker.engine import Json
 from gpufleet_drivers.platforms import platform_of
 from gpufleet_offers import choosing
 from gpufleet_rpc.errors import FailedPreconditionError, quoted
-from gpufleet_shim.runtimes.docker import reach
+from gpufleet_shim.runtimes.docker import engine_kind, reach
 from gpufleet_shim.runtimes.docker.host import Host
 
 _NVIDIA_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
+_PODMAN_TAKES_CDI = (5, 4)
 _HUGE_PAGES = "/dev/hugepages-1G"
 _WSL_LIBRARIES = "/usr/lib/wsl/lib"
 _AMD_WSL_LIBRARIES = (f"{_WSL_LIBRARIES}/libdxcore.so", "/opt/rocm/lib/librocdxg.so")
@@ -27,6 +28,7 @@ class Access:
         self._host, self._files, self._info = host, host.files(), engine_info
         self._body, self._host_config = body, body["HostConfig"]
         self._given = reach.variables(image_config) | reach.variables(body)
+        self._podman = engine_kind.podman_version(engine_info)
         self._is_wsl = self._files.exists(reach.WSL_NODE)
         # The engine knows of every device that the container has, so an update cannot take one away.
         self.survives_update = True
@@ -69,6 +71,10 @@ class Access:
         self.uses_cdi = not options and self._has_cdi_for(ids)
         if self.uses_cdi:
             self._append("DeviceRequests", {"Driver": "cdi", "DeviceIDs": _cdi_names(ids)})
+        elif self._podman:
+            self.refusal = (
+                f"This host runs Podman, which gives NVIDIA's GPUs only by CDI. {self._cdi_advice(options)}"
+            )
         elif any(platform_of(gpu, self._host.allocator.info).is_jetson for gpu in gpus):
             self._nvidia_runtime(ids, capabilities)
         else:
@@ -84,7 +90,8 @@ class Access:
     def _has_cdi_for(self, ids: list[str]) -> bool:
         """Engines from 25 name their folders of specs. From 28.2 they list the devices too, stale or not."""
         machine = self._host.machine()
-        specs = cdi.specs_by_device(machine, self._info.get("CDISpecDirs") or ())
+        of_podman = cdi.SPEC_FOLDERS if self._podman >= _PODMAN_TAKES_CDI else ()
+        specs = cdi.specs_by_device(machine, self._info.get("CDISpecDirs") or of_podman)
         own = {device_id: specs.get(device_id, []) for device_id in ids}
         if problem := next(cdi.stale(machine, own, self._host.allocator.info.drivers), None):
             self.stale_spec = f"{problem.message} {problem.fix}"
@@ -92,6 +99,13 @@ class Access:
         if listed := self._info.get("DiscoveredDevices"):
             return set(_cdi_names(ids)) <= {entry.get("ID") for entry in listed}
         return all(len(named) == 1 for named in own.values())
+
+    def _cdi_advice(self, options: dict[str, str]) -> str:
+        if self._podman < _PODMAN_TAKES_CDI:
+            return "Before version 5.4 its Docker API ignores that. Upgrade Podman there."
+        if options:
+            return "That takes no `options`, so leave them out."
+        return self.stale_spec or "Run `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml` there."
 
     def _nvidia_runtime(self, ids: list[str], capabilities: list[str]) -> None:
         """On a Jetson the hook refuses to be called by the engine, and a GPU may have no UUID."""
@@ -195,6 +209,15 @@ def mount_targets(host_config: Json) -> list[str]:
 
 def check_recorded(body: Json, inspected: Json) -> None:
     """An engine ignores what it does not know, and would start the container without its GPUs."""
+    if engine_kind.is_podmans(inspected):
+        # It shows no request, and names a node by the first that has the same numbers.
+        requests = body["HostConfig"].get("DeviceRequests") or ()
+        if any(request.get("Driver") != "cdi" for request in requests):
+            raise FailedPreconditionError(
+                "This host runs Podman, which ignores a request for devices unless its driver is `cdi`, so "
+                "nothing was started. Name the devices by CDI or by their paths."
+            )
+        return
 
     def devices(host_config: Json) -> list[object]:
         requests = host_config.get("DeviceRequests") or ()

@@ -49,7 +49,7 @@ class Builder:
         """Raises what can be told without building, and returns the program that would build it."""
         building_rules.check(service, user_name)
         engine = self._host.engine
-        if await engine_kind.is_podman(engine):
+        if engine_kind.podman_version(await engine.info()):
             raise ResourceExhaustedError(
                 f"This host cannot build {service.name}, as it runs Podman, which lacks BuildKit's API. "
                 "Build the image there with `podman build`, or push it to a registry."

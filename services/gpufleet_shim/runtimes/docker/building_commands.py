@@ -40,6 +40,8 @@ def lacks(program: Program, build: Build) -> Iterator[str]:
     others = build.additional_contexts.values()
     if not program.has_buildx and not all(one.service or one.url.startswith(IMAGE_URL) for one in others):
         yield "an additional context that is no image needs Docker 23 with buildx"
+    if not program.has_buildx and build.context.url and build.dockerfile_inline:
+        yield "`dockerfile_inline` with a URL needs Docker 23 with buildx"
     if set(build.entitlements) - _implied(build) and not program.takes_entitlements:
         yield "`entitlements` needs Docker 23 with buildx 0.17"
     if build.extra_hosts and not program.takes_extra_hosts:
@@ -64,9 +66,6 @@ async def arguments(program: Program, workspace: Workspace, order: Order) -> Asy
     if program.has_buildx:
         yield _bake(program, workspace, order, dockerfile, secrets)
         return
-    if build.context.url and build.dockerfile_inline:
-        # The program takes a local Dockerfile for a remote context only from its input.
-        workspace.input, dockerfile = build.dockerfile_inline.encode(), "-"
     async with _adding_to_call(workspace, _query(order)):
         workspace.environment["DOCKER_BUILDKIT"] = "1"
         flags = [f"--secret=id={name},src={path}" for name, path in secrets.items()]

@@ -54,7 +54,6 @@ class Workspace:
             # The engine signs in to registries, as it has the host's proxy and certificates.
             "BUILDKIT_NO_CLIENT_TOKEN": "1",
         }
-        self.input = b""
         self._config = _config(program, credentials)
 
     def __enter__(self) -> "Workspace":
@@ -78,18 +77,17 @@ class Workspace:
     async def run(self, *arguments: str) -> AsyncIterator[asyncio.subprocess.Process]:
         """The engine ends a build when the program is gone."""
         self.in_memory("config.json", json.dumps(self._config).encode())
-        with Path(self.in_memory("input", self.input)).open("rb") as given:
-            process = await asyncio.create_subprocess_exec(
-                self._program,
-                *arguments,
-                cwd=self.folder,
-                env=self.environment,
-                pass_fds=self._descriptors,
-                stdin=given,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+        process = await asyncio.create_subprocess_exec(
+            self._program,
+            *arguments,
+            cwd=self.folder,
+            env=self.environment,
+            pass_fds=self._descriptors,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
         try:
             yield process
         finally:

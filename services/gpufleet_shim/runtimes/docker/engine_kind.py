@@ -1,8 +1,17 @@
 """Tells Podman from Docker, whose API it imitates."""
 
-from gpufleet_docker.engine import Engine
+import re
+
+from gpufleet_docker.engine import Json, Version
 
 
-async def is_podman(engine: Engine) -> bool:
-    components = (await engine.call("GET", "/version")).get("Components") or ()
-    return any("Podman" in component.get("Name", "") for component in components)
+def podman_version(info: Json) -> Version:
+    """From what the engine says of itself. It is empty for Docker."""
+    if "BuildahVersion" not in info:
+        return ()
+    return tuple(map(int, re.findall(r"[0-9]+", info.get("ServerVersion") or "")[:2])) or (0,)
+
+
+def is_podmans(inspected: Json) -> bool:
+    """Podman has this one word for the runtime of every container."""
+    return bool(inspected["HostConfig"].get("Runtime") == "oci")

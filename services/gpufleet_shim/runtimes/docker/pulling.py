@@ -4,12 +4,11 @@ import re
 import time
 from dataclasses import dataclass
 
-from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.project_pb2 import Progress, Project, Pull, Service
 from gpufleet_docker import images
 from gpufleet_docker.engine import Engine, Json
 from gpufleet_docker.errors import EngineRefusalError
-from gpufleet_rpc.errors import FailedPreconditionError, NotFoundError
+from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_rpc.progress import ProgressStream
 from gpufleet_shim.runtimes.docker import reach
 
@@ -43,21 +42,6 @@ class Image:
 async def find(engine: Engine, name: str, platform: str = "") -> Image | None:
     inspected = await engine.find(f"/images/{name}/json")
     return _image(inspected, name) if inspected and _is_for(inspected, platform) else None
-
-
-async def local_image(engine: Engine, service: Service) -> Image | None:
-    """None if it is to be pulled."""
-    if service.pull_policy == pb.PULL_POLICY_ALWAYS:
-        return None
-    image = await engine.find(f"/images/{service.image}/json")
-    if image and _is_for(image, service.platform):
-        return _image(image, service.image)
-    if service.pull_policy == pb.PULL_POLICY_NEVER:
-        raise NotFoundError(
-            f"This host lacks the image {service.image}, and the pull policy is `never`. "
-            "Load it there, or allow the pull."
-        )
-    return None
 
 
 async def pull(
