@@ -3,6 +3,7 @@
 It works from the parser's events, so that limits apply before memory is spent.
 """
 
+import functools
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
-from ruamel.yaml.reader import ReaderError
+from ruamel.yaml.reader import Reader, ReaderError
 
 from gpufleet_documents.decoding import place_after
 from gpufleet_documents.nodes import MAX_DEPTH, Dialect, Node, Place
@@ -33,7 +34,7 @@ _CORE_SCHEMA: dict[re.Pattern[str], Callable[[str], Any]] = {
 def parse(path: Path, text: str, dialect: Dialect) -> list[Node]:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return list(_Builder(path, YAML(typ="safe", pure=True).parse(text), dialect).documents())
+            return list(_Builder(path, _events(text), dialect).documents())
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         if (index := text.find("\xa0", 0, mark.index + 1)) >= 0:
@@ -48,6 +49,28 @@ def parse(path: Path, text: str, dialect: Dialect) -> list[Node]:
     except (AssertionError, ValueError, OverflowError):
         # How the parser refuses an unknown %YAML version, and an escape beyond Unicode.
         raise FailedPreconditionError(f"{path} is not valid YAML 1.2.") from None
+
+
+def _events(text: str) -> Any:
+    yaml = YAML(typ="safe", pure=True)
+    if "\t" in text:
+        yaml.Reader = _TabReader
+    return yaml.parse(text)
+
+
+class _TabReader(Reader):
+    """YAML takes a tab for a space anywhere but in a line's indentation, which the scanner does not know.
+
+    It looks ahead with `peek` and takes text with `prefix`, so a tab within a value stays one.
+    """
+
+    def peek(self, index: int = 0) -> str:
+        character: str = super().peek(index)
+        return " " if character == "\t" and self._spaced[self.pointer + index] == " " else character
+
+    @functools.cached_property
+    def _spaced(self) -> str:
+        return re.sub(r"[^ \t\n].*", lambda rest: rest[0].replace("\t", " "), self.buffer)
 
 
 @dataclass(frozen=True)
