@@ -22,11 +22,11 @@ _NAME_RULE = f"up to {MAX_NAME_LENGTH} lower-case letters, digits, `-` and `_`, 
 
 
 def open_context(
-    files: Sequence[Path], named_env_files: Sequence[Path], environment: Mapping[str, str], is_lenient: bool
+    files: Sequence[Path], named_env_files: Sequence[Path], environment: Mapping[str, str]
 ) -> Context:
     """It has no files if none is named, and the working folder has none."""
     marked = {name: kind(environment[name]) for name, kind in _LOCAL_FOLDERS.items() if name in environment}
-    context = Context({**environment, **marked}, list(files), is_lenient=is_lenient)
+    context = Context({**environment, **marked}, list(files))
     named_env_files = named_env_files or [*map(Path, listed(environment, "COMPOSE_ENV_FILES"))]
     context.variables = with_env_files(
         context.variables, named_env_files or dot_env(files[0].parent if files else Path()), context

@@ -17,6 +17,17 @@ MAX_FILES = 32
 MAX_EXTENDS_DEPTH = 20
 MAX_INCLUDES = 200
 MAX_INCLUDE_DEPTH = 20
+TOP_LEVEL_KEYS = (
+    "name",
+    "include",
+    "services",
+    "networks",
+    "volumes",
+    "secrets",
+    "configs",
+    "models",
+    "version",
+)
 _IMPORTED = ("services", "networks", "volumes", "secrets", "configs", "models")
 _REMOTE = re.compile(r"[a-z]+://|git@")
 
@@ -57,7 +68,7 @@ class _Combiner:
         """What a file defines again is merged over what it includes, and an earlier include over a later."""
         sections = dict(entries(document))
         for item in items(sections.pop("include", None)):
-            included = entries(self._included(item, including))
+            included = fields(self._included(item, including), TOP_LEVEL_KEYS)
             for key in (key for key in _IMPORTED if key in included):
                 own = entries(sections.get(key))
                 members = dict(entries(included[key]))
@@ -75,7 +86,7 @@ class _Combiner:
         self._includes += len(paths)
         if not paths:
             raise given["path"].expected("a file, or a list of files")
-        if paths[0].resolve() in including:
+        if any(path.resolve() in including for path in paths):
             raise item.place.error("This file includes itself, directly or not. Break the circle.")
         if len(including) > MAX_INCLUDE_DEPTH:
             raise item.place.error(f"`include` is nested more than {MAX_INCLUDE_DEPTH} deep.")

@@ -22,7 +22,6 @@ MAX_CONTAINERS = 2000
 # A server takes a request of 1 MiB, which also holds the registry logins.
 MAX_PROJECT_BYTES = 1_000_000
 _TOO_LARGE = f"A project may have {MAX_CONTAINERS:,} containers and {MAX_PROJECT_BYTES:,} bytes. Split it."
-_KEYS = ("name", "include", "services", "networks", "volumes", "secrets", "configs", "models", "version")
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ def load(
     With `portable`, the paths of this machine become `local_binds`, which another host can be sent.
     With `services`, only those and their dependencies are enabled. `scale` replaces numbers of replicas.
     """
-    context = _open(files, env_files, environment, is_lenient=False)
+    context = _open(files, env_files, environment)
     if not context.files:
         raise FailedPreconditionError("There is no compose.yaml in this folder. Name a file with -f.")
     name, document = _read(project_name, context)
@@ -86,33 +85,31 @@ def outline(
     env_files: Sequence[Path] = (),
     environment: Mapping[str, str] | None = None,
 ) -> Outline | None:
-    """Finds the files as `load` does, or gives None. It checks no service and needs no variable."""
-    context = _open(files, env_files, environment, is_lenient=True)
+    """Finds the files as `load` does, or gives None. It checks no service, nor their variables."""
+    context = _open(files, env_files, environment)
     if not context.files:
         return None
-    name, document = _read(project_name, context)
+    name, document = _read(project_name, context, is_lenient=True)
     return Outline(name, list(entries(entries(document).get("services"))))
 
 
-def _open(
-    files: Sequence[Path], env_files: Sequence[Path], environment: Mapping[str, str] | None, is_lenient: bool
-) -> Context:
-    return discovery.open_context(
-        files, env_files, os.environ if environment is None else environment, is_lenient
-    )
+def _open(files: Sequence[Path], env_files: Sequence[Path], environment: Mapping[str, str] | None) -> Context:
+    return discovery.open_context(files, env_files, os.environ if environment is None else environment)
 
 
-def _read(project_name: str | None, context: Context) -> tuple[str, Node]:
+def _read(project_name: str | None, context: Context, *, is_lenient: bool = False) -> tuple[str, Node]:
     if len(context.files) > documents.MAX_FILES:
         raise FailedPreconditionError(f"A project may have at most {documents.MAX_FILES} files.")
     parsed = [document for path in context.files for document in documents.parse(path)]
     name = discovery.project_name(project_name, parsed, context)
     context.variables = {**context.variables, "COMPOSE_PROJECT_NAME": name}
+    # Not before now, since a name that lacks a variable might be another project's.
+    context.is_lenient = is_lenient
     return name, documents.combined(parsed, context)
 
 
 def _top_level(document: Node, context: Context) -> Fields:
-    top_level = fields(document, _KEYS)
+    top_level = fields(document, documents.TOP_LEVEL_KEYS)
     for key, node in entries(document).items():
         # As a map, it is the usual home of an anchor.
         if key in EXTENSIONS and not isinstance(node.value, dict):

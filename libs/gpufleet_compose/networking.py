@@ -61,7 +61,7 @@ def _priority(given: Fields) -> int:
 
 
 def _endpoint(service: str, given: Fields) -> Json:
-    endpoint = {"Aliases": [service, *texts(given.get("aliases"))]} | translate(given, _OPTIONS)
+    endpoint: Json = {"Aliases": [service, *texts(given.get("aliases"))]} | translate(given, _OPTIONS)
     if "interface_name" in given:
         options = endpoint.setdefault("DriverOpts", {})
         options["com.docker.network.endpoint.ifname"] = spelt(given["interface_name"])

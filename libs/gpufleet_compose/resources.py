@@ -113,11 +113,20 @@ def volumes(section: Node | None, project: str, context: Context) -> Resources:
 def _resource(node: Node, own_name: str, key: str, table: Table) -> EngineResource:
     given = _without_old_external(fields(node, ("name", "external", *table)))
     is_external = "external" in given and flag(given["external"])
+    if is_external and table is NETWORK:
+        # Compose lets a network say how it was made elsewhere.
+        given = {key: child for key, child in given.items() if key not in table}
     if is_external and (extra := next((name for name in given if name in table), None)):
         raise key_place(given[extra]).error(
             f"What is external is not created, so it takes no `{extra}`. Remove one."
         )
-    name = ENGINE_NAME(given["name"]) if "name" in given else key if is_external else own_name
+    name = (
+        ENGINE_NAME(given["name"])
+        if "name" in given and spelt(given["name"])
+        else key
+        if is_external
+        else own_name
+    )
     return EngineResource(name=name, external=is_external, engine_config=struct(translate(given, table)))
 
 

@@ -30,7 +30,7 @@ _SOURCES = {"config": ("file", "environment", "content"), "secret": ("file", "en
 _SWARM = "It is for Docker Swarm. Use `file` or `environment`."
 _REFUSED = dict.fromkeys(("driver", "driver_opts", "template_driver"), _SWARM)
 _OWNERSHIP = ("uid", "gid", "mode")
-_ID = integer(0, 2**32 - 2)
+_ID = integer(0, 2**31 - 1)
 
 
 @dataclass(frozen=True)
@@ -133,9 +133,9 @@ def _inline_file(target: str, content: bytes, given: Fields) -> InlineFile:
 
 
 def _mode(node: Node) -> int:
-    if type(node.value) is int and 0 <= node.value <= 0o7777:
+    if type(node.value) is int and 0 <= node.value <= 0o777:
         return node.value
-    if not isinstance(node.value, str) or not re.fullmatch(r"(0o?)?[0-7]{1,4}", node.value):
+    if not isinstance(node.value, str) or not re.fullmatch(r"(0o?)?[0-7]{1,3}", node.value):
         raise node.expected("permission bits such as 0440")
     return int(node.value, 8)
 

@@ -155,14 +155,15 @@ class ServiceReader:
             # An engine before version 25 reads the first network's address only here.
             "MacAddress": endpoints.get(mode, {}).get("MacAddress", own_mac),
             "Env": lines,
-            "Labels": all_labels(given, self.context),
             "ExposedPorts": exposed,
             "HostConfig": host_config | {"NetworkMode": mode, "PortBindings": published},
             "NetworkingConfig": _filled({"EndpointsConfig": endpoints}),
         }
-        return (
+        body = (
             {"AttachStdout": True, "AttachStderr": True} | translate(given, container.CONFIG) | _filled(rest)
         )
+        labels = all_labels(given, self.context)
+        return body | {"Labels": labels} if labels or "labels" in given else body
 
     def _warn_of_cut_commands(self, given: Fields) -> None:
         for node in filter(None, map(given.get, ("entrypoint", "command"))):

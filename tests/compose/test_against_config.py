@@ -1,6 +1,7 @@
 """Interpolation, merging and short forms, against `docker-compose config`."""
 
 import random
+import re
 import shutil
 
 import pytest
@@ -12,25 +13,43 @@ from tests.support.compose_files import STACK_NAMES, STACKS, body, real_compose,
 ENVIRONMENT = {"SET": "value", "EMPTY": "", "DOLLAR": "a$b ${SET}", "HOME": "/home/someone"}
 
 
-def assert_reads_as_resolved(folder):
+def assert_reads_as_resolved(folder, form="yaml"):
     """Compose prints one file with no variable, merge or short form left. It must mean the same."""
     environment = ENVIRONMENT | {"COMPOSE_PROFILES": "*"}
-    resolved = folder.write("resolved.yaml", real_compose(folder.path, "config", environment=environment))
+    output = real_compose(folder.path, "config", "--format", form, environment=environment)
+    resolved = folder.write(f"resolved.{form}", output)
     projects = [folder.load(files=files, environment=environment).project for files in ([], [resolved])]
     for project in projects:
         for members in (project.services, project.networks, project.volumes):
             members.sort(key=lambda each: each.name)
         for service in project.services:
             service.ClearField("relative_binds")
+        for network in project.networks:
+            # Compose's JSON gives each an empty one.
+            network.engine_config.get_or_create_struct("IPAM")
     for ours, real in zip(projects[0].services, projects[1].services, strict=True):
+        if form == "json" and has_extensions(folder):
+            take_out_extensions(ours)
+            take_out_extensions(real)
         assert MessageToDict(ours) == MessageToDict(real), ours.name
     assert MessageToDict(projects[0]) == MessageToDict(projects[1])
 
 
+def has_extensions(folder):
+    return any(re.search("x-(gpu|machines)", path.read_text()) for path in folder.path.rglob("*.y*ml"))
+
+
+def take_out_extensions(service):
+    """Compose's JSON has no `x-` keys of a service."""
+    for field in ("gpus", "machines", "watch_only"):
+        service.ClearField(field)
+
+
+@pytest.mark.parametrize("form", ["yaml", "json"])
 @pytest.mark.parametrize("name", STACK_NAMES)
-def test_a_stack_means_what_compose_resolves_it_to(folder, name):
+def test_a_stack_means_what_compose_resolves_it_to(folder, name, form):
     shutil.copytree(STACKS / name, folder.path, dirs_exist_ok=True)
-    assert_reads_as_resolved(folder)
+    assert_reads_as_resolved(folder, form)
 
 
 # Each key's spellings. Every one is laid over every one.
@@ -49,6 +68,9 @@ SPELLINGS = {
     "ulimits": ["{nofile: 1, core: 2}", "{nofile: {soft: 3, hard: 4}}"],
     "depends_on": ["[base]", "{base: {condition: service_healthy, restart: true, required: false}}"],
     "networks": ["[front]", "{front: {aliases: [a]}, default: null}", "{front: {aliases: [b]}}"],
+    "build": ["./a", "{args: [A=1, SET], target: t}", "{context: b, args: {A: null, B: 2}}", "!reset null"],
+    "links": ["[base]", "['base:other']"],
+    "volumes_from": ["[base]", "['container:old:ro']"],
     "deploy": ["{replicas: 2}", "{resources: {limits: {cpus: '2'}}}", "{resources: {limits: {memory: 1g}}}"],
 }
 
@@ -63,6 +85,48 @@ def test_files_merge_as_under_compose(folder):
     folder.write("compose.yaml", first)
     folder.write("compose.override.yaml", second)
     assert_reads_as_resolved(folder)
+
+
+def test_includes_are_resolved_as_under_compose(folder):
+    folder.write(
+        "compose.yaml",
+        """
+        include:
+          - one/compose.yaml
+          - {path: [two/main.yaml, more/over.yaml], env_file: [two.env]}
+          - {path: three/compose.yaml, project_directory: elsewhere}
+        services:
+          one: {environment: [WHO=parent], ports: !reset [], build: {target: last}}
+          heir: {extends: one, depends_on: [deep]}
+        """,
+    )
+    shown = "environment: [WHO=$WHO, SET, OWN=$OWN], volumes: [./data:/data]"
+    for name, content in {
+        "one/compose.yaml": "name: other\ninclude: [../shared/deep.yaml]\n"
+        f"services: {{one: {{build: {{}}, ports: [80], env_file: vars.env, {shown}}}}}",
+        "one/.env": "WHO=one\nOWN=one\nSET=lost",
+        "one/vars.env": "FROM_FILE=$OWN",
+        "shared/deep.yaml": f"services: {{deep: {{image: a, secrets: [s], {shown}}}}}\n"
+        "secrets: {s: {file: s.txt}}",
+        "two/main.yaml": f"services: {{two: {{extends: {{file: ../base/b.yaml, service: b}}, {shown}}}}}",
+        "two/.env": "OWN=unread",
+        "two.env": "WHO=two",
+        "more/over.yaml": "services: {two: {volumes: [./over:/over]}, one: {environment: [OWN=2, NEW=2]}}",
+        "base/b.yaml": "services: {b: {build: ., user: $WHO, label_file: b.labels}}",
+        "base/b.labels": "a=1\nb=${a}2",
+        "three/compose.yaml": f"include: [../shared/deep.yaml]\nservices: {{three: {{build: ., {shown}}}}}",
+        "elsewhere/.env": "WHO=three",
+    }.items():
+        folder.write(name, content)
+    assert_reads_as_resolved(folder)
+
+
+@pytest.mark.parametrize("profiles", [None, "", "full", "other", "other,"])
+def test_the_empty_profile_is_chosen_as_under_compose(folder, profiles):
+    environment = {} if profiles is None else {"COMPOSE_PROFILES": profiles}
+    content = "services: {a: {image: a}, b: {image: a, profiles: ['', full]}}"
+    ours = folder.load(content, environment=environment).project.services
+    assert {service.name for service in ours} == set(real_services(folder.path, environment))
 
 
 def template(dice, depth=0):
@@ -144,6 +208,9 @@ def test_commands_are_split_as_under_compose(folder):
         "#",
         "'a;b'",
         '"(|)"',
+        "&&",
+        " 2>",
+        ";",
     ]
     commands = {}
     while len(commands) < 150:

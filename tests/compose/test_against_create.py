@@ -26,7 +26,7 @@ pytestmark = pytest.mark.xdist_group("compose")
 
 VENDORS = {"rocm": add_amd, "llama-rocm": add_amd, "tenstorrent": add_tenstorrent, "gaudi": add_gaudi}
 WITH_OWN_SUBNET = {"localai"}
-# How many accelerators each container gets, of the host's four.
+# How many accelerators each container holds, of the host's four.
 ACCELERATORS = {
     "batch": [1],
     "comfyui": [4],
@@ -38,8 +38,10 @@ ACCELERATORS = {
     "immich": [0, 1],
     "jellyfin": [2],
     "jupyter": [4],
+    "kohya": [0, 1],
     "llama-rocm": [1],
     "localai": [4],
+    "monitoring": [0, 0, 0],
     "nim": [2],
     "ollama": [0, 1],
     "profiler": [4, 4],
@@ -150,6 +152,10 @@ def take_out_empty_bind_options(container):
             del mount["BindOptions"]
 
 
+def take_out_the_older_mac_address(container):
+    container["Config"].pop("MacAddress", None)
+
+
 def comparable(made, stack):
     for each in (*made["networks"].values(), *made["volumes"].values()):
         take_out_each_tools_labels(each)
@@ -161,6 +167,7 @@ def comparable(made, stack):
         take_out_how_accelerators_are_given(container)
         take_out_order_and_repeats(container)
         take_out_empty_bind_options(container)
+        take_out_the_older_mac_address(container)
         if stack == "gaudi":
             take_out_what_gaudi_needs(container)
     return dict(leaves(made))

@@ -41,6 +41,12 @@ ONE_NVIDIA = reserving("{driver: nvidia, count: 1, capabilities: [gpu]}")
         (f"devices: [/dev/dri/renderD128]\n{ONE_NVIDIA}", ["nvidia:1", "/dev/dri/renderD128"]),
         ("devices: [/dev/dri]", ["all"]),
         ("devices: [//dev/../dev/nvidia2, /dev/nvidiactl]", ["nvidia /dev/nvidia2"]),
+        ("devices: [/dev/dri/card0]", ["all"]),
+        ("devices: [/dev/nvidiactl]", []),
+        (f"devices: [/dev/nvidia0, /dev/nvidiactl]\n{ONE_NVIDIA}", ["nvidia /dev/nvidia0"]),
+        ("devices: [/dev/nvidia0]\ngpus: [{count: 1}]", ["nvidia /dev/nvidia0"]),
+        ("devices: [/dev/dri/renderD128]\ngpus: [{count: 1}]", ["nvidia:1", "/dev/dri/renderD128"]),
+        ("devices: [/dev/kfd, /dev/dri/renderD128]\ngpus: [{count: 1}]", ["amd /dev/dri/renderD128"]),
         ("devices: [/dev/tenstorrent]", ["tenstorrent all"]),
         ("devices: [/dev/tenstorrent/1]", ["tenstorrent 1"]),
         ("devices: [/dev/accel/accel3, /dev/accel/accel_controlD3]", ["intel 3"]),
@@ -70,6 +76,21 @@ def test_every_form_becomes_claims_and_leaves_the_body(folder, keys, expected):
     assert all(spec_of(claim.request) for claim in service.gpus)
     assert body(service)["HostConfig"] == {"NetworkMode": "stack_default", "PortBindings": {}}
     assert not variables(service)
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ("x-gpu-watch: true", (True, ["all"])),
+        ("x-gpu-watch: true\nruntime: nvidia", (True, ["nvidia all"])),
+        ("x-gpu-watch: true\nx-gpu: H100", (True, ["H100 all"])),
+        ("x-gpu-watch: false", (False, [])),
+    ],
+)
+def test_a_service_that_only_watches(folder, keys, expected):
+    loaded = folder.load_service(keys)
+    [service] = loaded.project.services
+    assert ((service.watch_only, claims(service)), loaded.warnings) == (expected, [])
 
 
 def test_capabilities_and_options_travel_with_the_claim(folder):
@@ -112,9 +133,10 @@ def test_machines(folder, written):
         ("gpus: [{driver: nvidai}]", "Did you mean `nvidia`?"),
         ("gpus: [{capabilities: [gpus]}]", "Did you mean `gpu`?"),
         ("gpus: [{count: 1}, {device_ids: ['0']}]", "by count and by id"),
+        ("devices: [/dev/nvidia0]\ngpus: [{count: 2}]", "by count and by id"),
+        ("x-gpu-watch: H100", "true or false"),
         ("devices: ['nvidia.com/gpu=0:1']", "by its UUID"),
         ("devices: [card0]", "CDI name"),
-        ("devices: [/dev/nvidiactl]", "names no GPU"),
         ("devices: [/dev/dri/by-path/pci-render]", "own node"),
         ("x-gpu: 2xH100", "Write H100:2"),
         ("x-gpu: all", "gpus: all"),

@@ -71,7 +71,7 @@ def test_profiles_choose_services_and_their_resources(folder):
         services:
           a: {image: a, network_mode: host}
           b: {image: b, profiles: [tools], volumes: [old:/a, kept:/b]}
-          c: {build: ., profiles: [dev]}
+          c: {use_api_socket: true, profiles: [dev]}
         volumes: {old: {external: {name: legacy}}, kept: {external: true}}
         """
     project = folder.load(content).project
@@ -80,7 +80,7 @@ def test_profiles_choose_services_and_their_resources(folder):
     assert project.disabled_services == ["c"]
     assert [(each.name, each.external) for each in project.volumes] == [("legacy", True), ("kept", True)]
     assert "Did you mean `tools`?" in folder.load(profiles=["tool"]).warnings[0]
-    with pytest.raises(FailedPreconditionError, match="`build`"):
+    with pytest.raises(FailedPreconditionError, match="`use_api_socket`"):
         folder.load(profiles=["*"])
 
 
@@ -98,6 +98,17 @@ def test_dependencies(folder):
     [
         ("user: ${WHO}", "WHO is not set"),
         ("environment: [PASSWORD=pa$word]", ": A `$` here starts a variable that is not set."),
+        ("user: $who", "who is not set"),
+        ("environment: [TAG=v$VERSION]", "VERSION is not set"),
+        ("command: a && b", "it ends at `&`"),
+        ("deploy: {mode: global}", "`mode` does nothing"),
+        ("deploy: {placement: {constraints: [a]}}", "x-machines"),
+        ("deploy: {restart_policy: {condition: any, max_attempts: 3}}", "needs `condition: on-failure`"),
+        ("cpu_count: 2", "for Windows"),
+        ("devices: [/dev/nvidiactl]", "names no GPU"),
+        ("devices: [/dev/dri/card0]", "every GPU"),
+        ("volumes: ['./a:/a:readonly']", "The options are ro, rw"),
+        ("build: {sbom: true}", "`sbom` does nothing"),
         ("environment: {CUDA: 12.10}", "Put it in quotes"),
         ("environment: [NVIDIA_VISIBLE_DEVICES=all]", "NVIDIA_VISIBLE_DEVICES is left out"),
         ("environment: [NVIDIA_VISIBLE_DEVICES=1]\ngpus: all", "NVIDIA_VISIBLE_DEVICES is left out"),
@@ -113,6 +124,56 @@ def test_what_does_less_than_it_says_is_warned_of(folder, keys, words):
     [warning] = folder.load_service(keys).warnings
     assert warning.startswith("compose.yaml:4:")
     assert words in warning
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "develop: {watch: [{action: rebuild, path: .}]}",
+        "attach: false",
+        "deploy: {placement: {}, update_config: {}, labels: [], resources: {limits: {}, reservations: {}}}",
+        "post_start: []\nmodels: {}\nuse_api_socket: false\nblkio_config: {}\ncredential_spec: {}",
+        "links: []\nlabel_file: []\nconfigs: []\nenv_file: /dev/null\nisolation: default",
+    ],
+)
+def test_what_asks_for_nothing_changes_nothing(folder, keys):
+    assert folder.load_service(keys, "include: []\nmodels: {}") == folder.load_service("")
+
+
+def test_composes_own_labels_are_left_out(folder):
+    assert body(folder.service("labels: [com.docker.compose.project=other, a=b]"))["Labels"] == {"a": "b"}
+
+
+def test_a_tab_is_a_space_except_in_indentation(folder):
+    service = folder.service("tty:\ttrue\t# yes\nenvironment:\t\n  - A=1\t2\t\n  - 'B=\t'\t")
+    assert (body(service)["Tty"], variables(service)) == (True, {"A": "1\t2", "B": "\t"})
+    with pytest.raises(FailedPreconditionError, match=r"compose.yaml:2:1: .*not tabs"):
+        folder.load("services:\n\ta: {image: a}")
+
+
+def test_secrets_and_configs_with_content_travel_in_the_request(folder):
+    keys = """
+secrets: [token, {source: token, target: again, uid: "7", gid: "8", mode: 0400}, empty]
+configs: [settings, {source: settings, target: /etc/a.ini, mode: "0640"}]"""
+    rest = "secrets: {token: {environment: TOKEN}, empty: {environment: EMPTY}}\n"
+    rest += "configs: {settings: {content: 'é $$A ${TOKEN}'}}"
+    service = folder.service(keys, rest, environment={"TOKEN": "t", "EMPTY": ""})
+    assert [(f.target, f.content.decode(), f.uid, f.gid, f.mode) for f in service.inline_files] == [
+        ("/etc/a.ini", "é $A t", 0, 0, 0o640),
+        ("/run/secrets/again", "t", 7, 8, 0o400),
+        ("/run/secrets/token", "t", 0, 0, 0o444),
+        ("/settings", "é $A t", 0, 0, 0o444),
+    ]
+    assert "Mounts" not in body(service)["HostConfig"]
+
+
+def test_links_and_borrowed_volumes_are_dependencies(folder):
+    keys = "links: ['b:db']\nexternal_links: [cache]\nvolumes_from: ['c:ro', 'container:old']"
+    service = folder.service(keys, "  b: {image: a}\n  c: {image: a}", scale={"b": 2})
+    assert [(each.service, each.restart) for each in service.dependencies] == [("b", True), ("c", False)]
+    assert body(service)["HostConfig"]["VolumesFrom"] == ["service:c:ro", "old"]
+    links = body(service)["NetworkingConfig"]["EndpointsConfig"]["stack_default"]["Links"]
+    assert {"stack-b-1:db", "stack-b-2:db", "cache:cache"} <= set(links)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gpufleet_compose import services
+from gpufleet_compose import builds, services
 from gpufleet_documents import load
 from gpufleet_rpc.errors import FailedPreconditionError
 from tests.support.compose_files import STACKS
@@ -24,10 +24,21 @@ def refusal(attempt, *arguments, **options):
 @pytest.mark.parametrize(
     ("keys", "words"),
     [
-        ("build: .", "`build` is not supported. Build the image and push it"),
+        ("build: {ssh: [default]}", "`ssh` is not supported. The image is built on a host"),
+        ("build: {dockerfile: a, dockerfile_inline: b}", "Keep one"),
+        ("build: {contxt: .}", "Did you mean `context`?"),
+        ("build: {additional_contexts: [a=service:b]}", "a service that the project does not have"),
+        ("build: {additional_contexts: {a: 'oci-layout://b'}}", "docker-image://"),
+        ("build: {platforms: [linux/arm64]}\nplatform: linux/amd64", "lacks the service's `platform`"),
+        ("build: {secrets: [key]}", "top-level `secrets`"),
+        ("links: [db]", "a service that the project does not have"),
+        ("links: ['a:b:c']", "NAME or NAME:ALIAS"),
+        ("volumes_from: ['app:z']", ":ro or :rw"),
+        ("label_file: absent", "no readable file 'absent'"),
+        ("post_start: [{command: a}]", "`post_start` is not supported. Do it in the entrypoint"),
+        ("mac_address: 1", "an address such as"),
         ("enviroment: []", "Did you mean `environment`?"),
-        ("deploy: {placement: {}}", "x-machines"),
-        ("deploy: {mode: global}", "one of replicated"),
+        ("deploy: {mode: globl}", "Did you mean `global`?"),
         ("deploy: {replicas: 1001}", "from 0 to 1,000"),
         ("scale: 2\ndeploy: {replicas: 3}", "`scale` differs from its twin"),
         ("cpus: 2\ndeploy: {resources: {limits: {cpus: 3}}}", "`cpus` differs from its twin"),
@@ -39,23 +50,22 @@ def refusal(attempt, *arguments, **options):
         ("volumes: [data:/data]", "top-level `volumes`"),
         ("volumes: ['./a:b']", "absolute path"),
         ("volumes: ['./a::ro']", "no part empty"),
-        ("volumes: ['./a:/a:readonly']", "options among"),
         ("volumes: ['C:\\models:/models']", "Windows"),
-        ("volumes: [{type: bind, target: /a, bind: {recursive: b}}]", "'recursive' is not supported"),
+        ("volumes: [{type: image, target: /a, image: {subpath: b}}]", "`image` is not supported"),
         ("volumes: [{type: bind, target: /a}]", "needs `source`"),
         ("secrets: [key]", "top-level `secrets`"),
         ("ports: ['70000']", "from 1 to 65535"),
         ("ports: ['1-3:1-2']", "same length"),
         ("ports: ['localhost:1:1']", "IP address"),
         ("ports: ['1-65535']", "more than 10,000 ports"),
-        ("command: a && b", "sh -c"),
+        ("command: a (b)", "sh -c"),
         ("command: a 'b", "inside quotes"),
         ("shm_size: lots", "a size such as"),
         ("stop_grace_period: 30", "a duration such as"),
         ("restart: sometimes", "unless-stopped"),
         ("healthcheck: {test: [curl, a]}", "CMD"),
         ("labels: [gpufleet.project=a]", "reserved"),
-        ("pull_policy: build", "always, never"),
+        ("pull_policy: hourly", "always, never"),
         ("env_file: absent.env", "no readable file 'absent.env'"),
         ("env_file: /dev/zero", "no readable file"),
         ("env_file: " + "a" * 5000, "no readable file"),
@@ -79,6 +89,11 @@ def service(name, **keys):
     return {name: {"image": "a", **keys}}
 
 
+def with_config(reference=None, **keys):
+    configs = [{"source": "c"} | (reference or {})]
+    return {"services": service("a", configs=configs, **keys), "configs": {"c": {"content": "text"}}}
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
@@ -87,13 +102,19 @@ def service(name, **keys):
         ("services: [a]", "must be a map"),
         ("services: {a: {}}", "needs `image`"),
         ("services: {'a b': {image: a}}", "is no name"),
-        ("include: [a.yaml]", "`include` is not supported"),
+        ("include: [a.yaml]", "no readable file 'a.yaml'"),
         ({"name": "!", "services": service("a")}, "needs a `name`"),
         ({"services": service("a", depends_on=["b"]) | service("b", pid="service:a")}, "a -> b -> a"),
         ({"services": service("a", depends_on=["b"]) | service("b", profiles=["p"])}, "not chosen"),
         ({"services": service("a", profiles=["p"])}, "--profile"),
         ({"services": service("a", container_name="c") | service("b", container_name="c")}, "Change one"),
-        ({"services": service("a", secrets=["s"]), "secrets": {"s": {"environment": "A"}}}, "in a file"),
+        ({"services": service("a", secrets=["s"]), "secrets": {"s": {"environment": "A"}}}, "'A' is not set"),
+        ({"services": service("a", secrets=["s"]), "secrets": {"s": {"external": True}}}, "Docker Swarm"),
+        ({"services": service("a", secrets=["s"]), "secrets": {"s": {}}}, "exactly one of file, environment"),
+        (with_config(read_only=True), "`read_only` service"),
+        (with_config({"mode": "rw"}), "permission bits"),
+        (with_config({"uid": "root"}), "whole number"),
+        (with_config({"target": "/"}), "the path of a file"),
         ({"services": service("a"), "volumes": {"v": {"external": True, "driver": "b"}}}, "no `driver`"),
         ({"services": {f"s{n}": {"image": "a"} for n in range(201)}}, "200 services"),
         ({"services": {f"s{n}": {"image": "a", "scale": 1000} for n in range(3)}}, "2,000 containers"),
@@ -130,9 +151,30 @@ def replaced(document, path, value):
     return changed[0]
 
 
-SELF_CONTAINED = ["comfyui", "dcgm", "embeddings", "frigate", "localai", "rag", "sglang", "tgi", "triton"]
+SELF_CONTAINED = [
+    "comfyui",
+    "dcgm",
+    "embeddings",
+    "frigate",
+    "localai",
+    "rag",
+    "sglang",
+    "tgi",
+    "triton",
+    "kohya",
+]
 # Maps whose keys are the user's own.
-OPEN = {"environment", "labels", "options", "driver_opts", "services", "depends_on"}
+OPEN = {
+    "environment",
+    "labels",
+    "options",
+    "driver_opts",
+    "services",
+    "depends_on",
+    "args",
+    "additional_contexts",
+}
+UNREAD = {"develop", "placement"}
 
 
 @pytest.mark.parametrize("name", SELF_CONTAINED)
@@ -140,7 +182,12 @@ def test_an_unknown_key_is_refused_by_name_at_every_depth(folder, name):
     document = load(next((STACKS / name).glob("*compose.y*ml")))
     for path, value in paths_in(document):
         is_section = len(path) == 1
-        if isinstance(value, dict) and not is_section and not OPEN & set(path[-1:]):
+        if (
+            isinstance(value, dict)
+            and not is_section
+            and not OPEN & set(path[-1:])
+            and not UNREAD & set(path)
+        ):
             changed = replaced(document, path, value | {"surprise": {"a": 1}})
             assert "'surprise'" in refusal(folder.load, changed), path
 
@@ -196,7 +243,11 @@ def test_any_text_is_read_or_refused_with_a_place(folder, key, text, as_list):
 
 def test_the_manual_names_every_key():
     manual = (PROJECT / "docs/compose.md").read_text()
-    assert [key for key in (*services.KEYS, *services.REFUSED) if f"`{key}`" not in manual] == []
+    assert [
+        key
+        for key in (*services.KEYS, *services.REFUSED, *builds.KEYS, *builds.REFUSED)
+        if f"`{key}`" not in manual
+    ] == []
 
 
 def test_a_project_that_a_server_would_not_take(folder):
