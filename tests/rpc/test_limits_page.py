@@ -64,11 +64,13 @@ SOURCES = {
     "A file that detection reads": "accelerators.files:MAX_FILE_BYTES",
     "A Compose file or an env file": "compose.context:MAX_FILE_BYTES",
     "A project's files, and files that `extends` reads": "compose.documents:MAX_FILES",
-    "Nesting of YAML; of variables; of `extends`": (
-        "documents.nodes:MAX_DEPTH compose.interpolation:MAX_DEPTH compose.documents:MAX_EXTENDS_DEPTH"
+    "Files that `include` reads, counted each time": "compose.documents:MAX_INCLUDES",
+    "Nesting of YAML; of variables; of `extends`; of `include`": (
+        "documents.nodes:MAX_DEPTH compose.interpolation:MAX_DEPTH compose.documents:MAX_EXTENDS_DEPTH "
+        "MAX_INCLUDE_DEPTH"
     ),
     "What one file's aliases expand to": "documents.yaml_text:_MAX_ALIASED_VALUES",
-    "What aliases, variables, env files and `extends` expand to together": (
+    "What aliases, variables, env files, `extends`, `include` and `links` expand to together": (
         "compose.context:MAX_EXPANDED_BYTES"
     ),
     "Services; replicas of one; containers": (
@@ -77,7 +79,7 @@ SOURCES = {
     "A project's containers on one host": "shim.runtimes.docker.engine_config:_MAX_CONTAINERS",
     "Ports of a service": "compose.ports:MAX_PORTS",
     "GPUs of a service": "compose.gpus:MAX_GPUS",
-    "A project as it is sent": "compose.loading:MAX_PROJECT_BYTES",
+    "A project as it is sent, with its inline files and its builds' secrets": "compose.loading:MAX_PROJECT_BYTES",
     "A fleet file or a task file": "documents.loading:DEFAULT_MAX_BYTES",
     "A file of Kubernetes nodes": "kubernetes.node_files:MAX_BYTES MAX_NODES",
     "A request id, by the inventory": "inventory.store.receipts:RECEIPT_SECONDS",
