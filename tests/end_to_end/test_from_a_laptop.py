@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 
 import pytest
 
@@ -107,7 +108,7 @@ def include(fleet, caller, run):
 
 def missing_device(fleet, caller, run):
     told = run("deploy", "--dry-run", status=1)
-    assert told.count("`devices`" if caller.name else "/dev/apex_0") == 1
+    assert told.count("may not have `devices" if caller.name else "/dev/apex_0") == 1
 
 
 def monitor_holds_all(fleet, caller, run):
@@ -162,14 +163,14 @@ def test_a_build_is_made_again_when_asked_and_a_failed_one_changes_nothing(fleet
     text = """
         services:
           a: {image: example/app:1, x-machines: [amd], environment: [V=%s]}
-          b: {build: {context: ., network: none}, x-machines: [nvidia]}
-    """
+          b: {build: {context: ., network: none}, image: IMAGE, pull_policy: never, x-machines: [nvidia]}
+    """.replace("IMAGE", f"made-by-{caller.name or 'admin'}")
     good = "FROM example/app:1\nCOPY version /\n"
     run = caller.at(write(folder, compose=text % 1, Dockerfile=good, version="1"))
     assert "lacks the image" in run("deploy", "-y", "--no-build", status=1)
     run("deploy", "-y")
     write(folder, version="2")
-    assert "Sent the build" in run("deploy", "-y", "--build")
+    assert f"Sent {folder} to nvidia" in run("deploy", "-y", "--build")
     assert fleet.inside("app-b-1", "cat /version") == "2"
     before = ids(fleet)
     assert "up to date" in run("deploy", "-y", "--no-build")
@@ -177,6 +178,18 @@ def test_a_build_is_made_again_when_asked_and_a_failed_one_changes_nothing(fleet
     told = run("deploy", "-y", "--build", status=1)
     assert ("no luck" in told, "\x1b" in told) == (True, False)
     assert (ids(fleet), running(fleet)) == (before, sorted(before))
+
+
+def test_ctrl_c_ends_a_build_and_frees_the_project(fleet, folder):
+    text = "services: {web: {build: {context: ., network: none}}}"
+    write(folder, compose=text, Dockerfile="FROM example/app:1\nRUN echo step$((1+1)); sleep 600\n")
+    deploy = ("deploy", "-y", "-p", "slow", "-f", folder / "compose.yaml")
+    process = fleet.shell.start(*deploy)
+    process.wait_for("step2")
+    assert process.stop(signal.SIGINT) == 1
+    write(folder, Dockerfile="FROM example/app:1\n")
+    fleet.admin.run(*deploy)
+    assert running(fleet) == ["slow-web-1"]
 
 
 def test_an_upload_that_is_cut_leaves_the_project_as_it_was(fleet, caller, folder):

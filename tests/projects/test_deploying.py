@@ -202,7 +202,7 @@ async def test_a_host_whose_docker_hangs_is_not_asked(fleet, monkeypatch):
     await fleet.host("b")
     with fleet.engines["a"].hung():
         await fleet.inventory.when("a", lambda each: each.info.problems)
-        for keys in ("gpus: all", "cpus: 1"):
+        for keys in ("gpus: [{count: 2}]", "cpus: 1"):
             replies = await fleet.deploy(compose(x=keys), validate_only=True)
             assert (actions(replies), replies[0].plan.notes) == (["create app-x-1 on b"], [])
     await fleet.inventory.when("a", lambda each: not each.info.problems)

@@ -45,9 +45,10 @@ class ProjectCalls(UploadCalls):
                 validate_only=validate_only,
                 plan_id=plan_id,
                 wait=wait,
-                wait_timeout=wait_timeout,
                 take_over=take_over,
             )
+            if wait_timeout is not None:
+                request.wait_timeout.FromTimedelta(wait_timeout)
             return self._connection.stream(request, api.DeployProjectResponse)
 
         replies = self._with_uploads(copy.deepcopy(project), call, sends=not validate_only, progress=progress)
@@ -102,7 +103,8 @@ class ProjectCalls(UploadCalls):
             services=several(services),
             follow=follow,
             tail=tail,
-            since=since,
             timestamps=timestamps,
         )
+        if since is not None:
+            request.since.FromDatetime(since)
         return self._connection.stream(request, api.StreamLogsResponse)

@@ -49,13 +49,15 @@ class Change:
                         if plan.instances:
                             click.echo("\n".join(containers.plan(self.project, plan)), err=self.as_json)
                     elif reply.progress.HasField("step"):
-                        reporter.report(reply.progress)
                         reporter.say(containers.done(reply.progress.step))
                     elif reply.progress.note not in plan.notes:
                         reporter.report(reply.progress)
             except KeyboardInterrupt:
-                if reporter.receiver:
-                    reporter.say("The upload is broken off. No container was changed.")
+                if reporter.has_sent_or_built:
+                    reporter.say(
+                        "An upload or a build ends here, and then no container changes. If those were over, "
+                        f"the change goes on without you. `gpufleet ps {self.project}` shows what runs."
+                    )
                 elif plan.instances:
                     reporter.say(
                         f"The change goes on without you. `gpufleet ps {self.project}` shows how far it is."

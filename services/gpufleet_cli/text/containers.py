@@ -1,6 +1,8 @@
 """Formats containers and deploy plans as tables and lines."""
 
 import itertools
+import sys
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -46,7 +48,9 @@ def plan(name: str, shown: Plan) -> Iterator[str]:
     ]
     if rows:
         yield from layout.table(["ACTION", "CONTAINER", "HOST", "GPUS", "WHY"], rows)
-    yield from map(printable, shown.notes)
+    width = layout.terminal_width() or sys.maxsize
+    for note in map(printable, shown.notes):
+        yield from textwrap.wrap(note, width, break_long_words=False, break_on_hyphens=False)
 
 
 def done(step: Step) -> str:

@@ -27,21 +27,24 @@ class Reporter:
     def __init__(self) -> None:
         self._quarter_shown: dict[str, int] = {}
         self._is_line_open = False
-        # The host that waits for files, until there is other news.
-        self.receiver = ""
+        # The host that has last asked for files.
+        self._receiver = ""
+        self.has_sent_or_built = False
 
     def report(self, progress: Progress) -> None:
-        self.receiver = progress.wanted_upload.instance
         if progress.HasField("pull"):
             self._pull(progress.pull)
+        elif progress.HasField("wanted_upload"):
+            self._receiver, self.has_sent_or_built = progress.wanted_upload.instance, True
         elif progress.HasField("build_output"):
+            self.has_sent_or_built = True
             self._build(progress.build_output)
         elif progress.note:
             self.say(progress.note)
 
     def upload(self, name: str, sent_bytes: int, total_bytes: int) -> None:
         """For the client's `progress`."""
-        what = f"{name} to {self.receiver}" if self.receiver else name
+        what = f"{name} to {self._receiver}" if self._receiver else name
         if sent_bytes >= total_bytes:
             self.say(f"Sent {what} ({size(total_bytes)}).")
         elif total_bytes >= _LEAST_SHOWN_BYTES:

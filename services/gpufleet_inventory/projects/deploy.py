@@ -153,9 +153,9 @@ class Deploy:
         return RefusedError(refusals)
 
     async def _get_ready(self, delivery: Delivery, one: _Checked, *, is_first: bool) -> None:
-        """The first host gets its images before it changes anything. The others must do so before that."""
+        """No host changes anything before each has its files and images. The first pulls as it applies."""
         host = one.part.host
-        if DEPLOY_OPTIONS in host.info.capabilities and (one.wants_uploads or (one.builds and not is_first)):
+        if DEPLOY_OPTIONS in host.info.capabilities and (one.wants_uploads or one.builds):
             await self._prepare(delivery, one)
         elif not is_first and await prefetch(self._context.calls, host, one.project, self._updates.send):
             again = await self._check(delivery, one.part)
@@ -164,11 +164,9 @@ class Deploy:
 
     async def _prepare(self, delivery: Delivery, one: _Checked) -> None:
         def pass_on(progress: Progress) -> None:
-            # A caller that has left sends no files, and the project's lock must not wait for them.
-            if progress.HasField("wanted_upload"):
+            # A caller that has left sends no files, and Ctrl-C is how a person ends a build.
+            if progress.WhichOneof("news") in ("wanted_upload", "build_output"):
                 self._updates.end_with_caller()
-            else:
-                self._updates.outlive_caller()
             self._updates.send(progress)
 
         try:
