@@ -4,7 +4,31 @@ from gpufleet_rpc import channels
 from gpufleet_rpc.addresses import UnixAddress
 from gpufleet_sim.nvidia import add_nvidia
 from tests.support.containers import Caller
-from tests.support.docker import private_engine
+from tests.support.docker import KIND, Podman, private_engine
+
+# Why a test cannot pass with GPUFLEET_TEST_ENGINE=podman, and a part of each such test's name.
+NOT_ON_PODMAN = {
+    "Podman has no hook and no runtime of NVIDIA's, only CDI": (
+        *("a_missing_toolkit", "a_toolkit_that_refuses", "a_jetson", "wsl_gives", "in_their_group[nvidia]"),
+        *("other_peoples_containers", "a_run_sees_its_gpus"),
+    ),
+    "Podman gets a new container for a new limit": ("an_update_and_a_recreate", "a_mig_slice"),
+    "Podman runs health checks through systemd": ("dependencies_start_in_order",),
+    "Podman restarts nothing after a reboot": ("what_docker_fails_to_restart", "a_restart_that_fails"),
+    "Podman drops lines of a log that is followed": ("logs_send_many_lines",),
+    "Podman lets no container end before its output is read": ("does_not_keep_the_gpu[exit]",),
+    "it depends on the form or the words of Docker's answers": (
+        *("swap_gpus", "one_letter_is_enough", "cut_short_under_an_earlier_id"),
+        *("Minimum memory", "needs Docker 25", "job-app-1 cannot start"),
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _skip_what_podman_lacks(request):
+    for reason, names in NOT_ON_PODMAN.items() if KIND == "podman" else ():
+        if any(name in request.node.name for name in names):
+            pytest.skip(reason)
 
 
 @pytest.fixture(scope="session")
@@ -34,6 +58,7 @@ def start_shim(services, monkeypatch):
     monkeypatch.setattr("gpufleet_shim.projects.restarting.FIRST_PAUSE_SECONDS", 0.1)
 
     async def start(tree, docker_host, refresh=60):
+        Podman.describe_gpus(docker_host, tree)
         running = await services.shim(tree, refresh=refresh, docker_host=docker_host)
         socket = channels.connect(UnixAddress(running.state_dir / "shim.sock"))
         caller = Caller(await running.stack.enter_async_context(socket))

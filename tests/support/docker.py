@@ -16,6 +16,7 @@ from urllib.parse import urlencode
 import psutil
 
 from tests.support import needs
+from tests.support.hosts import detect
 from tests.support.waiting import until
 
 UNPACKED = needs.TOOLS / "docker"
@@ -286,14 +287,19 @@ class Podman(Engine):
         inspected["HostConfig"]["DeviceRequests"] = [{"Driver": "cdi", "DeviceIDs": given}] if given else None
         return inspected
 
-    def describe_gpus(self, tree, ids):
-        """Writes a CDI spec for the engine and the simulated host. A container sees GPU_0 or the like."""
+    @staticmethod
+    def describe_gpus(url, tree):
+        """If a Podman is at the URL, writes a CDI spec for it and the host. A container sees GPU_0 or so."""
+        of_engine = Path(str(url).removeprefix("unix://")).parent / "cdi"
+        if not (of_engine.is_absolute() and of_engine.is_dir()):
+            return
+        ids = [one.id for one in detect(tree).info.accelerators if one.vendor == "nvidia"]
         devices = [
             {"name": one, "containerEdits": {"env": [f"GPU_{number}={one}", f"NVIDIA_VISIBLE_DEVICES={one}"]}}
             for number, one in enumerate(ids)
         ]
         spec = json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices})
-        for folder in (self.folder / "cdi", tree.root / "etc/cdi"):
+        for folder in (of_engine, tree.root / "etc/cdi") if ids else ():
             folder.mkdir(parents=True, exist_ok=True)
             (folder / "nvidia.json").write_text(spec)
 
