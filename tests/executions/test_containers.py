@@ -45,7 +45,8 @@ async def test_a_job_gets_its_gpus_limits_and_variables(host, engine, data, tmp_
 
     (tmp_path / "end").touch()
     assert outcome(await host.until("job-1", ENDED)) == ("exited", 3)
-    assert (engine.names(), await host.holders()) == ([], {})
+    assert (engine.names(), await host.holders()) == (["job-1.ended"], {})
+    assert not (await host.facts()).usage.containers
     assert await host.log("job-1") == f"{host.gpus[2]} set kept {running.master_port}\n".encode()
     assert await host.log("job-1", stderr=True) == b"\xff"
 

@@ -58,6 +58,8 @@ async def test_each_of_an_array_writes_to_its_own_copy_as_the_containers_user(fl
     for index, name in enumerate(engine.names(), 1):
         assert await fleet.log(f"job@1.{index}") == "as it was\n/workspace\n1234:56\n"
         assert await read(engine, name, "/workspace/data/file") == f"as it was\n{index}\n".encode()
+    await run("cp", "job@1.2:data/file", source / "result")
+    assert (source / "result").read_text() == "as it was\n2\n"
     await eventually(fleet.is_idle)
     assert (len(engine.names()), (await fleet.inventory.get("a")).usage.containers) == (2, [])
 

@@ -13,15 +13,17 @@ import httpx
 import pytest
 
 from gpufleet import errors
-from gpufleet.common.v1.job_pb2 import JobUpload
+from gpufleet.common.v1.job_pb2 import JobSpec, JobUpload
 from gpufleet.common.v1.upload_pb2 import Upload
 from gpufleet_files import manifest
 from gpufleet_inventory.jobs import queue as queue_module
+from gpufleet_inventory.scheduling.clusters import why_no_pod
 from gpufleet_inventory.store import backups, upload_rows
 from gpufleet_inventory.uploads import keeping
 from gpufleet_shim.jobs import results
 from tests.support.jobs import state, until
 from tests.support.joining import Host
+from tests.support.plain_processes import fill, small_disk
 from tests.support.ports import free_port
 from tests.support.services import online
 from tests.support.waiting import eventually
@@ -93,6 +95,9 @@ async def test_an_array_runs_on_a_joined_host_after_its_folder_and_the_inventory
         assert (variable, filecmp.cmp(f"{folder}/large", copy, shallow=False)) == (folder, True)
         folders.add(folder)
     assert len(folders) == 4
+    shell.environment["GPUFLEET_SERVER"] = str(queue.inventory.address)
+    await asyncio.to_thread(shell.run, "cp", "job@1.3:sub/data", "result")
+    assert (shell.folder / "result").read_text() == "as it was\n3\n"
 
 
 async def test_each_node_and_each_attempt_starts_from_a_fresh_copy(queue, source):
@@ -162,6 +167,12 @@ async def test_only_its_own_whole_upload_at_a_path_within_its_folder_is_taken(qu
         with pytest.raises(errors.GpufleetError, match=words):
             await submit(queue, "true", *uploads, by=by, directory=directory)
     assert await queue.admin.list_jobs(all=True) == []
+
+
+def test_a_cluster_takes_no_job_with_files_or_a_terminal():
+    assert why_no_pod(JobSpec(container={"services": [{"image": "busybox"}]}), None) == ""
+    for fields, words in (({"uploads": [{}]}, "uploaded files"), ({"tty": True}, "a terminal")):
+        assert words in why_no_pod(JobSpec(container={"services": [{"image": "busybox"}]}, **fields), None)
 
 
 async def test_a_host_whose_shim_takes_no_uploads_is_passed_over(queue, source, monkeypatch):
@@ -243,6 +254,18 @@ async def test_uploads_leave_the_database_room_on_its_disk(queue, source, db, mo
     with pytest.raises(errors.ResourceExhaustedError, match="disk of the inventory's database is too full"):
         await queue.admin.upload(source)
     assert (await rows(db, "block"), state(await queue.run("true"))) == (0, "succeeded")
+
+
+async def test_a_host_without_room_holds_back_only_the_job_that_needs_it(queue, source, tmp_path):
+    with small_disk(tmp_path / "disk") as disk:
+        await queue.host("a")
+        (queue.shims["a"].state_dir / "uploads").symlink_to(disk)
+        fill(disk)
+        job_id = await submit(queue, "cat sub/data", await queue.admin.upload(source))
+        assert "disk is too full" in (await queue.when(job_id, "unavailable")).reason
+        assert state(await queue.run("true", "")) == "succeeded"
+        (queue.shims["a"].state_dir / "uploads").unlink()
+        assert ((await queue.ended(job_id)).attempt_count, await queue.log(job_id)) == (1, "as it was\n")
 
 
 async def test_many_send_the_same_files_at_once_while_other_jobs_run(queue, source, db):

@@ -91,6 +91,6 @@ def _mapping(node: Node, fields: Fields, usual_path: str | None) -> LocalFiles:
     if path.startswith("~") and path.partition("/")[0] != "~":
         raise node.place.error("Another user's home is not supported. Write `~/` for the container's user.")
     source = node.place.path.parent / os.path.expanduser(local)  # noqa: PTH111
-    if not os.access(source, os.F_OK):
+    if not os.path.exists(source):  # noqa: PTH110
         raise node.place.error(f"There is no {quoted(str(source))} to send.")
     return LocalFiles(source, path)

@@ -13,6 +13,7 @@ from gpufleet.inventory.v1.queue_pb2 import JobRecord, Submission
 from gpufleet_inventory.hosts import capabilities
 from gpufleet_inventory.jobs import attempts, misfits
 from gpufleet_inventory.scheduling import lanes
+from gpufleet_inventory.scheduling.job_hosts import is_open
 from gpufleet_inventory.scheduling.job_planner import Blocked, JobPlanner, QueuePlan, reservation_name
 from gpufleet_inventory.scheduling.lanes import Lane
 from gpufleet_inventory.scheduling.loads import Load
@@ -149,7 +150,7 @@ def _explained(hosts: ProposedFleet, queue: QueueSnapshot, plan: QueuePlan, bloc
             "user_limit", f"{told}, which an earlier job of theirs needs." if is_behind else f"{told}."
         )
     reserved = plan.reservations.get(job_id)
-    is_any_open = reserved or any(load.is_open and not queue.pause_of(load.site, needs) for load, _ in fit)
+    is_any_open = reserved or any(is_open(hosts, queue, load, needs) for load, _ in fit)
     nearest = [load for load, _ in reserved.places] if reserved else (load for load, _ in fit)
     reasons = (_why_not_now(hosts, queue, blocked, load) for load in itertools.islice(nearest, _MOST_TOLD))
     lacked = misfits.in_words(needs) if is_any_open else "a host that can take it"
@@ -165,8 +166,9 @@ def _why_not_now(hosts: ProposedFleet, queue: QueueSnapshot, blocked: Blocked, l
         return pause.message
     if not load.is_open:
         return _why_closed(host)
-    if clash := hosts.port_in_use(load.host, needs.ports):
-        return clash
+    for port in needs.ports:
+        if hosts.port_in_use(load.host, [port]):
+            return f"On {host.name}: The port {port} is in use."
     try:
         if blocked.fit.has_gpus:
             choosing.choose(_without_reservation(host, blocked.waiting.job.id), needs.gpu)

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 
 from gpufleet.inventory.v1.instance_pb2 import Instance
+from gpufleet.inventory.v1.queue_pb2 import Needs
 from gpufleet_inventory.hosts.capabilities import PODS
 from gpufleet_inventory.scheduling import clusters
 from gpufleet_inventory.scheduling.fitting import Counts, Fit, Kinds
@@ -79,8 +80,7 @@ class HostFinder:
         by_id, needs = self._queue.loads.by_id, fit.needs
 
         def has_room(load: Load) -> bool:
-            has_ports = only(load.host) and not self._hosts.port_in_use(load.host, needs.ports)
-            return has_ports and self._timetable.kept_from(load, fit, seconds) is not None
+            return only(load.host) and self._timetable.kept_from(load, fit, seconds) is not None
 
         def is_allowed(host: Instance) -> bool:
             load = by_id[host.id]
@@ -99,4 +99,11 @@ class HostFinder:
         return bool(load.profile.kinds), self._timetable.work_count(load), load.host.name
 
     def _is_open(self, load: Load, fit: Fit) -> bool:
-        return load.is_open and not (self._queue.pauses and self._queue.pause_of(load.site, fit.needs))
+        return is_open(self._hosts, self._queue, load, fit.needs)
+
+
+def is_open(hosts: ProposedFleet, queue: QueueSnapshot, load: Load, needs: Needs) -> bool:
+    """Whether the host takes such a job now, if it has room. Nothing is reserved on one that does not."""
+    if not load.is_open or (queue.pauses and queue.pause_of(load.site, needs)):
+        return False
+    return not (needs.ports and hosts.port_in_use(load.host, needs.ports))

@@ -32,7 +32,7 @@ ROOM_BYTES = 2**30
 PAUSE_SECONDS = 5.0
 _CHECK_SECONDS = 600.0
 # A container whose size takes longer than this to learn has written something.
-_SIZE_SECONDS = 1.0
+_SIZE_SECONDS = 10.0
 _TOOL_SECONDS = 3600.0
 # What an entry may hold. The last is written once its job has ended, and its time is the entry's.
 _WORK, _OUTSIDE, _CONTAINER, _BYTES = "work", "outside", "container", "bytes"
