@@ -22,3 +22,6 @@ def test_a_relative_bind_stays_in_place_through_an_upgrade(fleet, shell, old):
     until(lambda: "local_binds" in fleet.json("host", "show", "a")["info"]["capabilities"])
     assert "up to date" in fleet.run("deploy", "-y").stdout
     assert fleet.engines["a"].inspect("app-web-1")["Id"] == made["Id"]
+    fleet.run("down", "-y", "--volumes")
+    fleet.run("deploy", "-y")
+    assert fleet.engines["a"].inspect("app-web-1")["Mounts"] == made["Mounts"]

@@ -154,7 +154,7 @@ def test_only_what_has_changed_is_sent_and_what_a_container_wrote_stays(fleet, c
     write(folder, **{"site/a": "one", "site/b": "two"})
     assert "Sent " not in run("deploy", "-y")
     assert fleet.inside("app-web-1", "cd /site; cat a b c") == "onetheirs\nnew\n"
-    assert "./site" in run("down", "-v", "-y")
+    assert "the copies of './site' are deleted" in run("down", "-v", "-y")
     run("deploy", "-y")
     assert fleet.inside("app-web-1", "cd /site; cat a b; ls") == "onetwoa\nb\nbig\n"
 

@@ -197,6 +197,12 @@ def test_replicas_and_requests_that_arrive_together_get_a_port_each():
     assert "Port 80 of a is taken by p." in str(third)
 
 
+def test_tied_replicas_that_publish_one_port_are_told_so_and_not_to_delete_their_data():
+    hosts = [with_data(host("a", running=[("db", [])]))]
+    told = seats(hosts, binding("db", "./data"), publishing("web", 80, replicas=2, after=["db"]))
+    assert ("replica 2 of web cannot have its port" in told, "--volumes" in told) == (True, False)
+
+
 def test_hosts_that_refuse_alike_share_one_note():
     refusals = {f"h{n}": ResourceExhaustedError(f"On h{n}: No such device.") for n in range(9)}
     decision = decide([host(f"h{n}") for n in range(10)], service("x"), refusals=refusals)

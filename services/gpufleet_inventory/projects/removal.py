@@ -85,13 +85,22 @@ class Removal:
         ]
 
     def _notes(self, footprint: Footprint) -> Iterator[str]:
-        name, volumes = footprint.host.name, ", ".join(sorted(footprint.volumes))
+        name = footprint.host.name
+        # A host's copy of a local bind is named by its path, and no volume's name starts so.
+        copies = {volume for volume in footprint.volumes if not volume[:1].isalnum()}
+        volumes = ", ".join(sorted(footprint.volumes - copies))
         recorded = self._context.anchors.get(self._name, footprint.host).anchored_replicas
         if footprint.is_unadopted:
             yield how_to_adopt(self._name, footprint.host)
-        elif self._request.volumes and volumes:
-            yield f"On {name}, these volumes are deleted with their data: {volumes}."
-        elif (volumes or recorded) and not self._request.volumes:
+        elif self._request.volumes:
+            if volumes:
+                yield f"On {name}, these volumes are deleted with their data: {volumes}."
+            if copies:
+                yield (
+                    f"On {name}, the copies of {', '.join(map(errors.quoted, sorted(copies)))} are deleted, "
+                    "with what containers wrote there. Your own files stay."
+                )
+        elif footprint.volumes or recorded:
             yield f"Its volumes stay on {name}, and a deploy goes back there. `--volumes` ends that."
 
     def _about_namesakes(self, steps: list[Step]) -> list[str]:

@@ -11,6 +11,7 @@ from gpufleet_inventory.scheduling.candidates import Candidates, is_unlikely
 from gpufleet_inventory.scheduling.feasibility import Feasibility
 from gpufleet_inventory.scheduling.footprints import Footprint, key_of
 from gpufleet_inventory.scheduling.groups import Group, Replica, Unit, flat, groups_of
+from gpufleet_inventory.scheduling.ports import TakenPorts
 from gpufleet_inventory.scheduling.ranking import distinct
 from gpufleet_inventory.scheduling.reasons import explained
 from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError
@@ -34,6 +35,8 @@ def lay_out(feasibility: Feasibility) -> Layout:
         # Each host has its own copy by now, and a project that is deployed keeps the binds that it has.
         groups = groups_of(feasibility.request.project, by_paths=False)
     units = sorted((unit for group in groups for unit in group), key=builder.claim_to_stay)
+    for unit in units:
+        _check_own_ports(unit)
     staying = {unit[0] for unit in units if builder.keep(unit)}
     groups = [rest for group in groups if (rest := [unit for unit in group if unit[0] not in staying])]
     if groups and not builder.place([replica for group in groups for replica in flat(group)]):
@@ -210,6 +213,18 @@ class _LayoutBuilder:
             opening = f"No host can take {_named(unit)}."
         objections = allowed or ([shortage] if shortage else [] if machines and refusals else others.values())
         return explained(refusals or ([] if objections else self._refusals.values()), objections, opening)
+
+
+def _check_own_ports(unit: Unit) -> None:
+    """No host could take such a unit, so the advice for a full one would mislead."""
+    taken = TakenPorts("that host")
+    for replica in unit:
+        if clash := taken.clash(replica.ties.ports):
+            raise FailedPreconditionError(
+                f"The {len(unit)} containers of {_named(unit)} go together on one host, and {replica.name} "
+                f"cannot have its port. {clash} Publish another, or a range such as 8000-8009:80."
+            )
+        taken.add(replica.ties.ports, replica.name)
 
 
 def _about_spreading(layout: Layout) -> Iterator[str]:
