@@ -6,11 +6,14 @@ PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup --quiet
 SLOW := $(addprefix tests/,clients dashboard deployment end_to_end replicas systemd cli/test_jobs.py \
 	kubernetes/test_cluster.py kubernetes/test_jobs.py kubernetes/test_queue.py executions \
 	compatibility/test_mixed_releases.py compatibility/test_upgrading.py \
+	builds shells transfer compose/test_against_up.py docker/test_podman.py docker/test_take_over.py \
+	files/test_containers.py files/test_ignoring.py projects/test_day_two.py projects/test_deploy_flags.py \
+	compatibility/test_containers_stay.py compatibility/test_local_binds.py users/test_bind_places.py \
 	users/test_confinement.py users/test_longest_hold.py users/test_projects.py)
 # Without cached bytecode, every command and every process of the tests would compile the project anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install tools run demo test test-slow test-faults test-gpu test-torchrun test-postgresql faults soak lint format protos proto-image bench constraints
+.PHONY: install tools run demo test test-slow test-podman test-faults test-gpu test-torchrun test-postgresql faults soak lint format protos proto-image bench constraints
 
 install: $(INSTALLED)
 
@@ -34,6 +37,10 @@ tools:
 	test -d .tools/faketime || { mkdir -p .tools/deb && cd .tools/deb && apt-get download -qq libfaketime && \
 		dpkg-deb -x *.deb . && mv usr/lib/*/faketime .. && cd .. && rm -r deb; }
 	scripts/fetch_docker.sh
+	scripts/fetch_newer_docker.sh
+	scripts/fetch_podman.sh
+	test -x .tools/buildx/bin/docker-buildx || micromamba create --yes --quiet --prefix $(CURDIR)/.tools/buildx \
+		--channel conda-forge docker-cli docker-buildx=0.34
 	scripts/fetch_systemd.sh
 	cmp -s examples/typescript/package-lock.json .tools/typescript/installed || { mkdir -p .tools/typescript && \
 		cp examples/typescript/package*.json .tools/typescript && cd .tools/typescript && \
@@ -50,6 +57,10 @@ test: install
 
 test-slow: install
 	$(PYTEST) $(SLOW)
+
+# The shim's container tests on Podman. Those that cannot pass there skip, and say why.
+test-podman: install
+	GPUFLEET_TEST_ENGINE=podman $(PYTEST) tests/docker
 
 test-faults: install
 	$(PYTEST) tests/faults
