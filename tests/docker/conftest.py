@@ -10,11 +10,10 @@ from tests.support.docker import KIND, Podman, private_engine
 NOT_ON_PODMAN = {
     "Podman has no hook and no runtime of NVIDIA's, only CDI": (
         *("a_missing_toolkit", "a_toolkit_that_refuses", "a_jetson", "wsl_gives", "in_their_group[nvidia]"),
-        *("other_peoples_containers", "a_run_sees_its_gpus"),
+        *("other_peoples_containers", "a_run_sees_its_gpus", "fails_to_restart", "a_restart_that_fails"),
     ),
     "Podman gets a new container for a new limit": ("an_update_and_a_recreate", "a_mig_slice"),
     "Podman runs health checks through systemd": ("dependencies_start_in_order",),
-    "Podman restarts nothing after a reboot": ("what_docker_fails_to_restart", "a_restart_that_fails"),
     "Podman drops lines of a log that is followed": ("logs_send_many_lines",),
     "Podman lets no container end before its output is read": ("does_not_keep_the_gpu[exit]",),
     "it depends on the form or the words of Docker's answers": (
@@ -45,9 +44,12 @@ def engine(shared_engine):
 
 
 @pytest.fixture
-def host(tree):
+def host(tree, request):
     tree.add_host("gpu-1")
     add_nvidia(tree, count=4)
+    # For a shim in a process of its own.
+    if KIND == "podman" and "engine" in request.fixturenames:
+        Podman.describe_gpus(request.getfixturevalue("engine").url, tree)
     return tree
 
 

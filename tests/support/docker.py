@@ -184,7 +184,7 @@ class Engine:
         descendants = psutil.Process(self._process.pid).children(recursive=True)
         return next(each for each in descendants if each.name() == self.program)
 
-    def api(self, method, path, body=None, **query):
+    def api(self, method, path, /, body=None, **query):
         """One raw call. The answer is parsed if it is JSON."""
         connection = http.client.HTTPConnection("docker", timeout=60)
         connection.sock = socket.socket(socket.AF_UNIX)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from gpufleet_docker.engine import Json
+from gpufleet_docker.engine import Engine, Json
 from gpufleet_docker.errors import EngineRefusalError
 from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, ResourceExhaustedError
 from gpufleet_shim.runtimes.containers import ManagedContainer, Record
@@ -68,19 +68,33 @@ async def create(
     body["NetworkingConfig"] = {"EndpointsConfig": dict(endpoints[:1])}
     name = record.name + (REPLACEMENT_SUFFIX if is_name_taken else "")
     async with host.paths.pinned(record):
-        made = await engine.call(
-            "POST", "/containers/create", body, name=name, platform=wanted.spec.service.platform
-        )
+        made = await _create(engine, body, name, wanted.spec.service.platform)
     wanted.id = made["Id"]
     for network, endpoint in endpoints[1:]:
         joining = {"Container": wanted.id, "EndpointConfig": endpoint}
-        await engine.call("POST", f"/networks/{network}/connect", joining)
+        # Podman's answer is no JSON.
+        async with engine.open("POST", f"/networks/{network}/connect", joining):
+            pass
     inspected = await engine.call("GET", f"/containers/{wanted.id}/json")
     access.check_recorded(body, inspected)
     if user := wanted.spec.user:
         wanted.volume_folders = await confinement.check_volumes(host, record, user, inspected, outgoing_ids)
     await inline_files.write(engine, wanted.spec.service, inspected, wanted.spec.account)
     return made.get("Warnings") or []
+
+
+async def _create(engine: Engine, body: Json, name: str, platform: str) -> Json:
+    try:
+        made: Json = await engine.call("POST", "/containers/create", body, name=name, platform=platform)
+    except EngineRefusalError as error:
+        log = body["HostConfig"].get("LogConfig") or {}
+        if "invalid log driver" not in error.reason or log.get("Type") != "local":
+            raise
+        # Podman lacks this driver, which every job has. Its own keeps one file.
+        size = {key: value for key, value in (log.get("Config") or {}).items() if key == "max-size"}
+        body["HostConfig"]["LogConfig"] = {"Type": "json-file", "Config": size}
+        return await _create(engine, body, name, platform)
+    return made
 
 
 async def try_toolkit(host: Host, containers: Iterable[WantedContainer]) -> None:
