@@ -29,6 +29,8 @@ class Comparison:
         reasons = list(self._reasons_to_recreate(change, old))
         if limits.lifts_one:
             reasons.append("Docker cannot lift a limit in place")
+        elif limits.names and self._observed.info.is_podman:
+            reasons.append("Podman cannot change every limit in place")
         elif limits.names and not access.survives_update:
             reasons.append("an update would cut it off from its MIG slice")
         renewed = self._renewed_dependencies(change)

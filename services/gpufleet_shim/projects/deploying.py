@@ -20,6 +20,7 @@ from gpufleet_shim.projects.plan import Part, Plan
 from gpufleet_shim.projects.preparing import Preparation
 from gpufleet_shim.projects.rollout import BeforeStart, Rollout
 from gpufleet_shim.projects.tracking import Tracker
+from gpufleet_shim.runtimes.containers import deepest_first
 from gpufleet_shim.runtimes.docker import resources
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.project_images import ProjectImages
@@ -124,7 +125,7 @@ class Deployer:
             ownership.check(project, self._tracker.makers(project), requester.user.name)
             containers = self._tracker.containers(project)
             await rollout.stop_in_order(self._runtime, containers)
-            for container in containers:
+            for container in deepest_first(containers):
                 is_one_off = bool(container.record.run or container.record.execution)
                 await self._runtime.remove(container.id, volumes=with_volumes or is_one_off)
                 for volume in container.record.inherited if with_volumes else ():

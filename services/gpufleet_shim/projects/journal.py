@@ -9,7 +9,7 @@ from gpufleet_docker.errors import EngineRefusalError
 from gpufleet_rpc import logs, state_files
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_shim.devices import expiry
-from gpufleet_shim.runtimes.containers import ManagedContainer, Settings
+from gpufleet_shim.runtimes.containers import ManagedContainer, Settings, deepest_first
 from gpufleet_shim.runtimes.docker import compose, resources
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.host_paths import Owners
@@ -43,6 +43,8 @@ class Journal:
     compose_depths: dict[str, int] = field(default_factory=dict)
     # The kind and name of each of Compose's networks and volumes that becomes the project's.
     compose_resources: list[list[str]] = field(default_factory=list)
+    # Those among `started` that held nothing, though they have a restart policy.
+    suspended: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if any(len(resource) != 2 for resource in (*self.resources, *self.compose_resources)):
@@ -102,7 +104,7 @@ async def commit_or_rollback(
 async def _commit(
     runtime: Runtime, journal: Journal, containers: list[ManagedContainer], failures: list[str]
 ) -> None:
-    for container in containers:
+    for container in deepest_first(containers):
         if container.id in journal.outgoing:
             with _noting(failures, f"{container.name} could not be removed."):
                 await runtime.remove(container.id)
@@ -128,6 +130,8 @@ async def _rollback(
     for container in reversed(in_order):
         if container.id not in journal.before:
             await runtime.remove(container.id, volumes=True)
+        elif container.id in journal.suspended:
+            await runtime.suspend(container)
         # The engine goes on with a stop whose caller was killed, and would end what is started below.
         elif container.id in journal.stopped or container.id in journal.started:
             await runtime.stop(container.id)

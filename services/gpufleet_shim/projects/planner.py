@@ -160,6 +160,12 @@ class _Planner:
             owner=self._part.owner,
             shares=[] if service.watch_only else of_claims,
             watched=of_claims if service.watch_only else [],
+            unshared=[
+                key
+                for claim, held in zip(service.gpus, of_claims, strict=True)
+                if not (service.watch_only or claim.request.all or claim.request.accelerator_ids)
+                for key in held
+            ],
             digests=self._digests(spec),
             depth=self._depth(service),
             dependencies=[
@@ -219,6 +225,11 @@ class _Planner:
             raise no_toolkit(name, evidence, access.stale_spec)
         if image:
             requirements.check(image, change.spec, gpus, self._host.allocator.info)
+        if change.is_new and change.spec.has_links and self._observed.info.is_podman:
+            self._plan.notes.append(
+                f"Podman ignores the links of {change.service.name}, which finds others only by their own "
+                "names and their networks' `aliases`."
+            )
         if change.is_new and access.stale_spec:
             self._plan.notes.append(f"{change.service.name} gets its GPUs without CDI. {access.stale_spec}")
 

@@ -13,7 +13,7 @@ from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.host_paths import Account
 from gpufleet_shim.runtimes.docker.project_images import Found, ProjectImages
 from gpufleet_shim.runtimes.docker.runtime import DockerRuntime
-from gpufleet_shim.runtimes.docker.spec import EngineInfo
+from gpufleet_shim.runtimes.docker.spec import EngineInfo, Spec
 from gpufleet_shim.uploads import store
 
 
@@ -37,7 +37,7 @@ class Preparation:
         takeover = await taking_over.observe(host, asked, self._tracker.survey)
         own = self._tracker.containers(asked.project.name)
         places = await binds.decide(host, asked, own, takeover.containers)
-        sent = await host.binds.plan(places.project, asked.user)
+        sent = await host.binds.plan(places.project, asked.user, own)
         project, containers, requester = sent.project, [*own, *takeover.containers], Requester()
         requester.CopyFrom(asked.requester)
         if sent.user:
@@ -47,7 +47,9 @@ class Preparation:
         replaced = {container.name for container in takeover.containers}
         other_names = self._tracker.other_names(project.name)
         # The engine starts several programs to answer this, so it is asked only where it matters.
-        needs_info = containers or any(service.gpus for service in project.services if service.replicas)
+        needs_info = containers or any(
+            one.gpus or Spec(one).has_links for one in project.services if one.replicas
+        )
         self.observed = Observed(
             info=await self._runtime.info() if needs_info else EngineInfo(),
             containers=containers,

@@ -14,7 +14,7 @@ from gpufleet_rpc.progress import ProgressStream
 from gpufleet_shim.projects import awaiting, journal
 from gpufleet_shim.projects.journal import Journal
 from gpufleet_shim.projects.plan import Change, Observed, Plan
-from gpufleet_shim.runtimes.containers import ManagedContainer
+from gpufleet_shim.runtimes.containers import ManagedContainer, deepest_first
 from gpufleet_shim.runtimes.docker import creating
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.runtime import Runtime
@@ -120,6 +120,8 @@ class Rollout:
         await self._stop([*in_the_way, *([change.old] if change.old and change.restarts else [])])
         if not change.is_new:
             self.journal.started.append(change.id)
+            if change.old and change.old.has_restart_policy and not change.old.holds_gpus:
+                self.journal.suspended.append(change.id)
             await self._save()
         if change.volume_folders:
             await self._hand_over(change)
@@ -188,6 +190,5 @@ class Rollout:
 
 async def stop_in_order(runtime: Runtime, containers: Iterable[ManagedContainer]) -> None:
     """A service stops before those that it depends on."""
-    deepest_first = sorted(containers, key=lambda container: -container.record.depth)
-    for _, level in itertools.groupby(deepest_first, lambda container: container.record.depth):
+    for _, level in itertools.groupby(deepest_first(containers), lambda container: container.record.depth):
         await asyncio.gather(*(runtime.stop(container.id) for container in level))

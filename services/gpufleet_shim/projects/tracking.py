@@ -17,7 +17,7 @@ from gpufleet_rpc.progress import BackgroundTasks
 from gpufleet_shim.projects import journal, problems
 from gpufleet_shim.projects.data_marker import DataMarker
 from gpufleet_shim.projects.stops import Stops
-from gpufleet_shim.runtimes.containers import ManagedContainer, Record, Survey
+from gpufleet_shim.runtimes.containers import ManagedContainer, Record, Survey, deepest_first
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.runtime import Runtime
 
@@ -137,7 +137,7 @@ class Tracker:
         if never_started := [
             container for container in self.containers(project) if container.state == "created"
         ]:
-            for container in never_started:
+            for container in deepest_first(never_started):
                 await self._runtime.remove(container.id, volumes=True)
             await self.refresh(project)
         return failures

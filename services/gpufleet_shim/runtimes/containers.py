@@ -1,7 +1,7 @@
 """Describes containers in the shim's own terms, whichever runtime has them."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -55,6 +55,8 @@ class Record:
     # The path that each `LocalBind` is bound at, by its name. Empty for one that is sent. None if its
     # request did not name them.
     binds: dict[str, str] | None = None
+    # The keys of the accelerators that it shares with no other container of its project.
+    unshared: list[str] = field(default_factory=list)
 
     @property
     def maker(self) -> Maker:
@@ -162,6 +164,11 @@ class ManagedContainer:
         with contextlib.suppress(ValueError):
             message.create_time.FromJsonString(self.created)
         return message
+
+
+def deepest_first(containers: Iterable[ManagedContainer]) -> list[ManagedContainer]:
+    """The order of stopping and of removal. Podman removes none whose namespace another still shares."""
+    return sorted(containers, key=lambda container: -container.record.depth)
 
 
 @dataclass(frozen=True)

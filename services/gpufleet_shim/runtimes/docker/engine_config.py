@@ -43,8 +43,11 @@ _SHAPE: Json = {
 _NEWER_SETTINGS = {
     "HostConfig.Annotations": ((1, 43), "24"),
     "Healthcheck.StartInterval": ((1, 44), "25"),
+    "BindOptions.ReadOnlyNonRecursive": ((1, 44), "25"),
+    "BindOptions.ReadOnlyForceRecursive": ((1, 44), "25"),
     "VolumeOptions.Subpath": ((1, 45), "26"),
     ".GwPriority": ((1, 48), "28"),
+    "com.docker.network.endpoint.ifname": ((1, 49), "28.1"),
 }
 
 
@@ -86,7 +89,7 @@ def check_engine_knows(project: Project, version: Version) -> None:
                 if version < needed and path.endswith(ending):
                     raise FailedPreconditionError(
                         f"In {service.name}, {ending.lstrip('.')} needs Docker {docker} or newer, and this "
-                        "host's would ignore it. Upgrade Docker there, or leave it out."
+                        "host's engine would ignore it. Leave it out, or use a host that has that."
                     )
 
 

@@ -94,4 +94,5 @@ async def _is_link(engine: Engine, container_id: str, path: str) -> bool:
         if error.status != 404:
             raise
         return False
-    return bool(status.get("linkTarget"))
+    # Podman gives the path itself for what is no link.
+    return status.get("linkTarget") not in (None, "", path)

@@ -1,6 +1,7 @@
 """Reads and compares limits on CPU and memory, which the engine can change in place and never clear."""
 
 from gpufleet_docker.engine import Json
+from gpufleet_shim.runtimes.docker import engine_kind
 
 NAMES = (
     *("NanoCpus", "CpuShares", "CpuPeriod", "CpuQuota", "CpuRealtimePeriod", "CpuRealtimeRuntime"),
@@ -17,5 +18,8 @@ def of(host_config: Json) -> Json:
 
 
 def differences(actual: Json, wanted: Json, engine_info: Json) -> list[str]:
-    ignored = () if engine_info.get("SwapLimit", True) else ("MemorySwap",)
+    ignored = set() if engine_info.get("SwapLimit", True) else {"MemorySwap"}
+    # Podman reports a limit on CPU time in both of its forms.
+    if engine_kind.podman_version(engine_info) and wanted.keys() & {"NanoCpus", "CpuQuota"}:
+        ignored |= {"NanoCpus", "CpuPeriod", "CpuQuota"} - wanted.keys()
     return [name for name in NAMES if actual.get(name) != wanted.get(name) and name not in ignored]

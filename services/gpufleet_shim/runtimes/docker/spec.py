@@ -13,6 +13,7 @@ from gpufleet_shim.runtimes.containers import ManagedContainer, Settings
 from gpufleet_shim.runtimes.docker import (
     confinement,
     engine_config,
+    engine_kind,
     inline_files,
     isolation,
     limits,
@@ -43,6 +44,10 @@ class EngineInfo:
     """What the engine can do. It is empty if the engine was not asked."""
 
     reported: Json = field(default_factory=dict)
+
+    @property
+    def is_podman(self) -> bool:
+        return bool(engine_kind.podman_version(self.reported))
 
 
 @dataclass(frozen=True)
@@ -91,6 +96,13 @@ class Spec:
         """As in `publishing.wanted`. Without a network of its own it publishes none."""
         mode = self._host_config.get("NetworkMode") or ""
         return [] if mode in ("host", "none") or ":" in mode else publishing.wanted(self._host_config)
+
+    @property
+    def has_links(self) -> bool:
+        endpoints = (self.body.get("NetworkingConfig") or {}).get("EndpointsConfig") or {}
+        return any(
+            isinstance(one, dict) and one.get("Links") for one in (*endpoints.values(), self._host_config)
+        )
 
     @property
     def volume_sources(self) -> list[str]:

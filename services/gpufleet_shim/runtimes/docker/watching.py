@@ -21,7 +21,18 @@ FIRST_RETRY_SECONDS = 0.1
 LONGEST_RETRY_SECONDS = 5.0
 _EVENTS = {
     "type": ["container", "volume"],
-    "event": ["create", "start", "die", "destroy", "rename", "update", "pause", "unpause", "health_status"],
+    "event": [
+        "create",
+        "start",
+        "die",
+        "destroy",
+        "rename",
+        "update",
+        "pause",
+        "unpause",
+        "health_status",
+        "remove",
+    ],
 }
 
 
