@@ -47,9 +47,10 @@ class Parser:
 
     def __init__(self, message_type: Any) -> None:
         self._message_type = message_type
+        self._has_data = message_type.DESCRIPTOR.fields_by_number[1].name == "data"
 
     def FromString(self, wire: bytes) -> Any:
-        return Data.parse(wire) or self._message_type.FromString(wire)
+        return (self._has_data and Data.parse(wire)) or self._message_type.FromString(wire)
 
 
 def takes_data(method: _Method) -> _Method:

@@ -10,7 +10,7 @@ from gpufleet import errors
 from gpufleet.common.v1.job_pb2 import JobSpec
 from gpufleet.common.v1.user_pb2 import Mount, User
 from tests.support import transfers
-from tests.support.docker import UIDS
+from tests.support.docker import KIND, UIDS
 from tests.support.projects import engines as engines
 from tests.support.projects import fleet as fleet
 from tests.support.transfers import described, forwarded, make_folder, names, page
@@ -98,13 +98,16 @@ async def test_files_go_in_as_the_containers_user_and_come_out_the_same(fleet, a
     assert (tmp_path / "weights").read_bytes() == (source / "same").read_bytes()
     await admin.copy_from("app", "/work/link", tmp_path / "followed", follow_link=True)
     assert names(tmp_path / "followed") == names(source)
+    # Podman always follows it.
+    if KIND != "podman" or route == "entered":
+        with pytest.raises(errors.FailedPreconditionError, match="--follow-link copies what it leads to"):
+            await admin.copy_from("app", "link", tmp_path)
     for call, words in (
-        (lambda: admin.copy_from("app", "link", tmp_path), "--follow-link copies what it leads to"),
         (lambda: admin.copy_from("app", "nothing", tmp_path), "nothing': No such file"),
         (lambda: admin.copy_from("app", "note/", tmp_path), "Not a directory"),
         (lambda: admin.copy_to(source, "app", "note"), "is not a folder"),
         (lambda: admin.copy_to(source, "app", "/no/such"), "No such file"),
-        (lambda: admin.copy_to(tmp_path / "note", "app", "/etc/hosts"), "is a mount point|resource busy"),
+        (lambda: admin.copy_to(tmp_path / "note", "app", "/etc/hosts"), "is a mount point"),
     ):
         with pytest.raises(errors.GpufleetError, match=words):
             await call()
@@ -112,9 +115,11 @@ async def test_files_go_in_as_the_containers_user_and_come_out_the_same(fleet, a
 
 
 async def test_a_user_by_name_is_looked_up_in_the_container(fleet, admin, route, tmp_path):
-    accounts = "mkdir -p /etc; echo app:x:77:88::/:/bin/sh >/etc/passwd"
-    await docker(fleet, "run", "--name", "base", "busybox", "sh", "-c", accounts)
-    await docker(fleet, "commit", "--change", "USER app", "base", "named")
+    (accounts := tmp_path / "etc").mkdir()
+    (accounts / "passwd").write_text("root:x:0:0::/:/bin/sh\napp:x:77:88::/:/bin/sh\n")
+    base = await docker(fleet, "create", "busybox")
+    await docker(fleet, "cp", accounts, f"{base.strip()}:/")
+    await docker(fleet, "commit", "--change", "USER app", base.strip(), "named")
     await fleet.deploy(services(x=(IDLE, "")).replace("busybox", "named"))
     (tmp_path / "file").touch()
     await admin.copy_to(tmp_path / "file", "app", "/")
@@ -184,6 +189,11 @@ async def test_after_its_end_a_confined_job_still_gives_only_what_its_account_ha
     alice, mounts = await add_user(fleet.inventory, "alice"), f"'{home}:/mnt/h'"
     script = "echo layer >/tmp/x; echo bound >/mnt/h/y; ln -s /mnt/h /tmp/link"
     job = await ended_job(fleet, alice, script, f"volumes: [{mounts}]")
+    if KIND == "podman":
+        await alice.copy_from(job, "/tmp/link/y", tmp_path)
+        with pytest.raises(errors.FailedPreconditionError, match="Podman follows links as root"):
+            await alice.copy_from(job, "/tmp/link", tmp_path)
+        return
     await asyncio.gather(*(alice.copy_from(job, path, tmp_path) for path in ("/tmp/x", "/tmp/link/y") * 2))
     assert [(tmp_path / name).read_text() for name in "xy"] == ["layer\n", "bound\n"]
     nested = await ended_job(fleet, alice, "true", f"volumes: [{mounts}, /mnt]")
@@ -227,6 +237,8 @@ async def test_forward_reaches_a_containers_loopback_and_ends_with_it(fleet, adm
 
 
 async def test_on_the_hosts_network_only_a_containers_own_ports_are_reached(fleet, admin):
+    # The engine's own network namespace is the host's here, and Podman leaves its loopback down.
+    await docker(fleet, "run", "--network=host", "--cap-add=NET_ADMIN", "busybox", "ifconfig", "lo", "up")
     await fleet.deploy(
         services(
             x=(serving("127.0.0.1:8001"), "network_mode: host"),

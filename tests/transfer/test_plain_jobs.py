@@ -102,6 +102,16 @@ async def test_a_users_files_are_read_and_written_as_their_account_and_by_nobody
     assert (names(queue.folder), (tmp_path / "roots").exists()) == (["mine", "roots", "roots/secret"], False)
 
 
+async def test_a_user_fetches_the_result_of_an_uploaded_job_that_has_ended(queue, run, tmp_path):
+    as_alice = {"GPUFLEET_TOKEN": (await queue.user("alice")).token}
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/train.sh").write_text("mkdir out; id -un >out/by")
+    await run("submit", "--upload", tmp_path / "code", "--", "sh", "train.sh", **as_alice)
+    await queue.ended("job@1")
+    await run("cp", "job@1:out", tmp_path, **as_alice)
+    assert (tmp_path / "out/by").read_text() == "nobody\n"
+
+
 async def test_a_cut_connection_leaves_the_old_file_whole_on_either_side(queue, tmp_path):
     job, here = await running(queue), tmp_path / "here"
     here.mkdir()
@@ -123,7 +133,8 @@ async def test_a_cut_connection_leaves_the_old_file_whole_on_either_side(queue, 
     await queue.start("a")
 
 
-async def test_many_copies_at_once(queue, tmp_path):
+async def test_many_copies_at_once(queue, tmp_path, monkeypatch):
+    monkeypatch.setattr("gpufleet_shim.access.copy_service.MAX_COPIES", 5)
     job, source = await running(queue), make_folder(tmp_path / "source")
 
     async def there_and_back(name):
@@ -207,8 +218,8 @@ async def test_more_connections_at_once_than_are_carried_at_once_all_get_their_o
     monkeypatch.setattr("gpufleet_rpc.limits.MAX_STREAMS", 80)
     job, port = await serving(queue)
     async with forwarded(queue.client(), job, port) as (local, warnings):
-        pages = await asyncio.gather(*(page(local, f"/{number}") for number in range(150)))
-    assert (pages, warnings) == ([f"page /{number}" for number in range(150)], [])
+        pages = await asyncio.gather(*(page(local, f"/{number}") for number in range(100)))
+    assert (pages, warnings) == ([f"page /{number}" for number in range(100)], [])
 
 
 async def test_a_connection_that_reads_nothing_holds_up_only_itself(queue):

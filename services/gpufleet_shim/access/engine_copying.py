@@ -21,6 +21,7 @@ from gpufleet_shim.runtimes.docker.archives import Archives
 
 # Docker neither starts, stops nor inspects a container meanwhile, so a caller may not stall for long.
 STALLED_SECONDS = 60
+_ENGINES_MOUNTS = ("/etc/hosts", "/etc/hostname", "/etc/resolv.conf")
 _STALLED = f"The copy was dropped, as nothing moved for {STALLED_SECONDS} s."
 
 
@@ -74,6 +75,7 @@ async def write(
     if not status and not await archives.status(folder):
         raise NotFoundError(f"Cannot write {quoted(path)}: No such file or directory.")
     staging = paths.staging_name()
+    mounts = [*_ENGINES_MOUNTS, *[await archives.real_path(mount) for mount in archives.mounts]]
     with paths.explained("write", "a temporary file of the shim"):
         links = tempfile.TemporaryFile()  # noqa: SIM115
     started = transfer_children.started(
@@ -88,7 +90,7 @@ async def write(
         own_name=own_name,
         onto_folder=status.is_folder if status else None,
         # No hard link reaches into another mount.
-        mounts=[posixpath.relpath(await archives.real_path(mount), folder) for mount in archives.mounts],
+        mounts=[posixpath.relpath(mount, folder) for mount in mounts],
         owner=await archives.owner(),
     )
     with links:

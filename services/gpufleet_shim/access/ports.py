@@ -68,7 +68,7 @@ class Network:
             connection = stack.enter_context(await self._socket(address))
             await _connect(connection, address, port, self._name)
             # Another service of the host may have taken the port between the look and the connection.
-            if self._holders and await _in_thread(lambda: self._is_taken_over(address, port)):
+            if self._holders is not None and await _in_thread(lambda: self._is_taken_over(address, port)):
                 raise _closed(self._name, port)
             stack.pop_all()
             return connection

@@ -77,7 +77,7 @@ def _enter_container(
     os.chroot(".")
     os.close(root)
     # A rootless engine's namespace may forbid this.
-    with contextlib.suppress(*[] if is_confined else [PermissionError]):
+    with contextlib.suppress(*[] if is_confined else [OSError]):
         os.setgroups(groups)
     _call(_libc.prctl(_PR_SET_KEEPCAPS, 1, 0, 0, 0))
     os.setresgid(gid, gid, gid)
@@ -134,7 +134,7 @@ def _staged(
         final = os.path.join(top, *parts)
         if final in mounts:
             raise FailedPreconditionError(
-                f"{quoted(final)} is a mount in the container. Copy into it by itself."
+                f"{quoted(final)} is a mount point. If it is a folder, make it the destination."
             )
         (info.uid, info.gid), info.uname, info.gname = owner, "", ""
         if info.isreg():

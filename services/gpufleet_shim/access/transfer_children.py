@@ -98,7 +98,7 @@ async def started(
             try:
                 process = await asyncio.create_subprocess_exec(
                     *(sys.executable, "-I", "-S", "-X", "utf8", "-c", _BOOTSTRAP, arguments, *_PACKAGES),
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     stdout=asyncio.subprocess.DEVNULL,
                     stderr=asyncio.subprocess.PIPE,
                     pass_fds=tuple(files),

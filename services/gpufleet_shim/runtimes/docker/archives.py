@@ -48,7 +48,9 @@ class Archives:
     async def status(self, path: str) -> Status | None:
         try:
             async with self._engine.get_archive(self._id, path, method="HEAD") as response:
-                found = json.loads(base64.b64decode(response.headers[b"x-docker-container-path-stat"]))
+                found = json.loads(
+                    base64.urlsafe_b64decode(response.headers[b"x-docker-container-path-stat"])
+                )
         except EngineRefusalError as error:
             if error.status == 404:
                 return None
@@ -87,9 +89,9 @@ class Archives:
         await self._engine.put_archive(self._id, folder, chunks, noOverwriteDirNonDir=True)
 
     async def discard(self, folder: str, name: str) -> None:
-        """The engine has no call for this. It removes what an entry replaces, even if that then fails."""
+        """The engine has no call for this. But it removes a file before it fails to link it to itself."""
         empty, dangling = tarfile.TarInfo(name), tarfile.TarInfo(name)
-        dangling.type, dangling.linkname = tarfile.LNKTYPE, f"{name}-gone"
+        dangling.type, dangling.linkname = tarfile.LNKTYPE, name
 
         async def archive() -> AsyncIterator[bytes]:
             yield packing.header(empty) + packing.header(dangling) + packing.END

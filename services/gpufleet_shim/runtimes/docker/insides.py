@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import re
 import socket
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 from gpufleet_docker.engine import Json
 from gpufleet_rpc.errors import NotFoundError
+from gpufleet_shim.runtimes.docker import engine_view
 from gpufleet_shim.runtimes.docker.host import Host
 
 _MOST_JOINS = 10
@@ -35,10 +36,9 @@ class Inside:
         None if it has none, or if the shim does not see it, as when the engine is on another machine.
         """
         with contextlib.ExitStack() as stack:
-            # An engine may have a pid namespace of its own.
-            for root in (lambda: "", self.engine_root) if self.is_running else ():
+            for pid in self._first_pids() if self.is_running else ():
                 try:
-                    folder = os.open(f"{root()}/proc/{self.inspected['State']['Pid']}", os.O_RDONLY)
+                    folder = os.open(f"/proc/{pid}", os.O_RDONLY)
                 except OSError:
                     continue
                 stack.callback(os.close, folder)
@@ -64,11 +64,17 @@ class Inside:
 
     def engine_root(self) -> str:
         """The folder beneath which the shim finds the paths that the engine names."""
-        with socket.socket(socket.AF_UNIX) as engine:
-            engine.setblocking(False)
-            engine.connect(self.host.engine.url.removeprefix("unix://"))
-            pid, _, _ = struct.unpack("iII", engine.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        return f"/proc/{pid}/root"
+        return f"/proc/{engine_view.pid_behind(self.host.engine.url.removeprefix('unix://')) or 0}/root"
+
+    def _first_pids(self) -> Iterator[int]:
+        """What its first process may be called here, as the engine may have a pid namespace of its own."""
+        yield (pid := self.inspected["State"]["Pid"])
+        for member in sorted(pids_of(self.id)):
+            with contextlib.suppress(OSError):
+                if re.search(
+                    rf"\nNSpid:\t{member}\t{pid}\s", Path(f"/proc/{member}/status").read_text("latin-1")
+                ):
+                    yield member
 
 
 def pids_of(container_id: str) -> set[int]:
