@@ -3,19 +3,28 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+
+from google.protobuf.json_format import MessageToDict
 
 from gpufleet.common.v1.build_pb2 import Build, BuildContext
 from gpufleet.common.v1.project_pb2 import LocalBind, Project
 from gpufleet.common.v1.upload_pb2 import Upload
-from gpufleet_files import globs, scanning
+from gpufleet_files import globs, mounts, scanning
 from gpufleet_files.dockerignore import DockerIgnore
 from gpufleet_files.gitignore import GitIgnore
 from gpufleet_files.manifest import Entry, Manifest
 from gpufleet_files.scanning import Snapshot, TooLargeError
-from gpufleet_rpc.errors import GpufleetError, InvalidArgumentError, printable, quoted
+from gpufleet_rpc.errors import (
+    FailedPreconditionError,
+    GpufleetError,
+    InvalidArgumentError,
+    ResourceExhaustedError,
+    printable,
+    quoted,
+)
 
 # In files and bytes. A larger bind is read only once a host needs it, as it may be bound in place.
 _READ_AT_ONCE = 2000, 2**24
@@ -23,7 +32,7 @@ _NOT_READ = "Its files are yet to be read."
 _LARGEST_DOCKERFILE = 2**18
 _FOR_BINDS = (
     "Keep large data such as model weights on the host: copy it there once with rsync and bind its absolute "
-    "path, or have the container download it into a named volume."
+    "path, or have the container download it into a named volume. A folder that a volume hides is not sent."
 )
 _FOR_BUILDS = "Name what the build does not need, such as model weights and data, in `.dockerignore`."
 _FOR_JOBS = "Name large data such as model weights in `.gitignore`, and have the job fetch or mount it."
@@ -47,9 +56,8 @@ class Source:
 def for_jobs(path: str, *, gitignore: bool) -> Source:
     with _refusing(path, _FOR_JOBS):
         rules = GitIgnore.of(path) if gitignore and os.path.isdir(path) else None
-        entries = scanning.listing(path, rules)
-        _check_links(entries, "Put a copy in its place, or name it in `.gitignore`.")
-        return Source(path, Snapshot(path, entries))
+        advice = "Put a copy in its place, or name it in `.gitignore`."
+        return Source(path, _self_contained(path, scanning.listing(path, rules), advice))
 
 
 class ProjectFiles:
@@ -60,6 +68,8 @@ class ProjectFiles:
         self.project.CopyFrom(project)
         self._sources: dict[str, Source] = {}
         self._binds = [bind for service in self.project.services for bind in service.local_binds]
+        running = (service for service in project.services if service.replicas)
+        self._hidden = mounts.hidden(MessageToDict(service.engine_config) for service in running)
         self._fill_binds(self._binds, is_hasty=True)
         read_context = functools.cache(lambda *where: self._described(lambda: _context(*where)))
         for service in self.project.services:
@@ -74,7 +84,9 @@ class ProjectFiles:
     def read_the_rest(self, refusal: GpufleetError, *, has_begun: bool) -> bool:
         """Reads the large binds, if the refusal may be for lack of them. Returns whether to try again."""
         unread = [bind for bind in self._binds if bind.upload.refusal == _NOT_READ]
-        if not unread or (has_begun and _NOT_READ not in str(refusal)):
+        # A refusal tells only some of the hosts' reasons.
+        is_unplaced = isinstance(refusal, FailedPreconditionError | ResourceExhaustedError) and not has_begun
+        if not (unread and (is_unplaced or _NOT_READ in str(refusal))):
             return False
         self._fill_binds(unread, is_hasty=False)
         return True
@@ -85,7 +97,8 @@ class ProjectFiles:
             bind.ClearField("upload")
             if _may_exist(bind.source):
                 if bind.source not in uploads:
-                    uploads[bind.source] = self._described(functools.partial(_bind, bind, is_hasty))
+                    hidden = self._hidden.get(bind.source, ())
+                    uploads[bind.source] = self._described(functools.partial(_bind, bind, hidden, is_hasty))
                 bind.upload.CopyFrom(uploads[bind.source])
 
     def _described(self, read: Callable[[], Source]) -> Upload:
@@ -105,16 +118,16 @@ def _may_exist(path: str) -> bool:
     return True
 
 
-def _bind(bind: LocalBind, is_hasty: bool) -> Source:
-    entries = None
+def _bind(bind: LocalBind, hidden: Collection[str], is_hasty: bool) -> Source:
+    entries, rules = None, scanning.Hidden(bind.source, hidden)
     with _refusing(bind.name, _FOR_BINDS):
         with contextlib.suppress(*[TooLargeError] * is_hasty):
             entries = scanning.listing(
-                bind.source, with_owners=True, most=_READ_AT_ONCE if is_hasty else None
+                bind.source, rules, with_owners=True, most=_READ_AT_ONCE if is_hasty else None
             )
         if entries:
-            _check_links(entries, "Put a copy in its place, or bind a folder that holds both.")
-            return Source(bind.name, Snapshot(bind.source, entries))
+            advice = "Put a copy in its place, bind a folder that holds both, or hide it with a volume."
+            return Source(bind.name, _self_contained(bind.source, entries, advice))
     raise InvalidArgumentError(_NOT_READ)
 
 
@@ -156,11 +169,13 @@ def _dockerfile(path: Path) -> str:
     return text
 
 
-def _check_links(entries: list[Entry], advice: str) -> None:
+def _self_contained(top: str, listed: list[Entry], advice: str) -> Snapshot:
+    entries = list(scanning.with_relative_links(top, listed))
     try:
         Manifest(entries).check_links()
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"{error} {advice}") from None
+    return Snapshot(top, entries)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import BinaryIO
 
 from gpufleet_files import manifest
@@ -25,6 +25,19 @@ class Rules:
     def within(self, path: bytes, is_kept: bool) -> "Rules | None":
         """The rules for a folder in this one. None if nothing in it is kept."""
         return self
+
+
+class Hidden(Rules):
+    """Leaves out what other mounts hide. Only a file or an empty folder stays, for them to be mounted on."""
+
+    def __init__(self, top: str, ways: Collection[str]) -> None:
+        self._top, self._ways = os.fsencode(top), set(map(os.fsencode, ways))
+
+    def keeps(self, path: bytes, is_folder: bool) -> bool:
+        return path not in self._ways or not os.path.islink(_joined(self._top, path))
+
+    def within(self, path: bytes, is_kept: bool) -> "Hidden | None":
+        return None if path in self._ways else self
 
 
 class Snapshot:
@@ -109,6 +122,18 @@ def listing(
         if max(files, folders) > most_files:
             raise TooLargeError(f"It has more files or folders than the limit of {most_files:,}.")
     return entries
+
+
+def with_relative_links(top: str, entries: Iterable[Entry]) -> Iterator[Entry]:
+    """An absolute link to something in the folder then leads there wherever the folder is."""
+    starts = {os.fsencode(path).rstrip(b"/") + b"/" for path in (os.path.abspath(top), os.path.realpath(top))}
+    for entry in entries:
+        start = entry.is_link and next(filter((entry.content + b"/").startswith, starts), None)
+        if start:
+            target = b"../" * entry.path.count(b"/") + entry.content[len(start) :].lstrip(b"/") or b"."
+            yield entry._replace(size=len(target), content=target)
+        else:
+            yield entry
 
 
 def unreadable(path: bytes, error: OSError) -> InvalidArgumentError:

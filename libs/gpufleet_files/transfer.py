@@ -6,7 +6,7 @@ and then says that it is done. It skips what it does not need. Each side knows h
 
 import asyncio
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
@@ -21,6 +21,8 @@ from gpufleet_rpc.errors import (
 )
 
 SILENCE_SECONDS = 60.0
+# A list of files is in memory while its upload lasts, so a user's long ones take turns.
+LONG_MANIFEST_BYTES = 2**20
 
 
 class Storage(Protocol):
@@ -58,6 +60,7 @@ class Receiver:
         self._storage = storage
         # What is yet to come of the uploads that are under way, by user.
         self._promised = Counter[str]()
+        self._turns = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(2))
 
     async def receive(
         self, user: str, upload_id: str, manifest_bytes: int, data: AsyncIterator[bytes]
@@ -65,28 +68,28 @@ class Receiver:
         manifest.check_id(upload_id)
         if manifest_bytes > manifest.MAX_MANIFEST_BYTES:
             raise InvalidArgumentError("The upload's list of files is larger than the limit.")
-        if await self._storage.manifest(user, upload_id) is None:
-            yield Answer(wants_manifest=True)
-            incoming = _Incoming(data)
-            listed = await incoming.read(manifest_bytes)
-            if manifest.digest(listed).hex() != upload_id:
-                raise InvalidArgumentError("The upload's list of files does not match its id.")
-            sent = await asyncio.to_thread(Manifest.parse, listed)
-            lacking = await self._storage.lacking(user, list(sent.blocks))
-            wanted = [name for name in sent.blocks if name in lacking]
-            async with self._room(user, cost(len(listed)) + sum(cost(sent.blocks[name]) for name in wanted)):
-                if wanted:
-                    yield Answer(wanted_blocks=bytes(name in lacking for name in sent.blocks))
-                for batch in batches(sent, wanted):
-                    blocks = {name: await incoming.read(sent.blocks[name]) for name in batch}
-                    await asyncio.to_thread(_verify, blocks)
-                    await self._storage.put(user, blocks)
-                if await self._storage.lacking(user, list(sent.blocks)):
-                    raise FailedPreconditionError(
-                        "Part of the upload expired before it was whole. Try again."
-                    )
-                await self._storage.keep(user, upload_id, listed)
+        async with self._turns[user] if manifest_bytes > LONG_MANIFEST_BYTES else contextlib.nullcontext():
+            if await self._storage.manifest(user, upload_id) is None:
+                yield Answer(wants_manifest=True)
+                incoming = _Incoming(data)
+                sent = await asyncio.to_thread(_parsed, await incoming.read(manifest_bytes), upload_id)
+                lacking = await self._storage.lacking(user, list(sent.blocks))
+                wanted = [name for name in sent.blocks if name in lacking]
+                needed = cost(manifest_bytes) + sum(cost(sent.blocks[name]) for name in wanted)
+                async with self._room(user, needed):
+                    if wanted:
+                        yield Answer(wanted_blocks=bytes(name in lacking for name in sent.blocks))
+                    await self._store(user, sent, wanted, incoming)
         yield Answer(done=True)
+
+    async def _store(self, user: str, sent: Manifest, wanted: list[bytes], incoming: "_Incoming") -> None:
+        for batch in batches(sent, wanted):
+            blocks = {name: await incoming.read(sent.blocks[name]) for name in batch}
+            await asyncio.to_thread(_verify, blocks)
+            await self._storage.put(user, blocks)
+        if await self._storage.lacking(user, list(sent.blocks)):
+            raise FailedPreconditionError("Part of the upload expired before it was whole. Try again.")
+        await self._storage.keep(user, sent.id, sent.data)
 
     @contextlib.asynccontextmanager
     async def _room(self, user: str, needed: int) -> AsyncIterator[None]:
@@ -120,6 +123,12 @@ class _Incoming:
         taken = bytes(memoryview(self._pending)[:length])
         del self._pending[:length]
         return taken
+
+
+def _parsed(listed: bytes, upload_id: str) -> Manifest:
+    if (sent := Manifest.parse(listed)).id != upload_id:
+        raise InvalidArgumentError("The upload's list of files does not match its id.")
+    return sent
 
 
 def _verify(blocks: Mapping[bytes, bytes]) -> None:

@@ -61,6 +61,19 @@ async def test_running_containers_see_changes_and_share_what_lies_within(fleet, 
     assert await inside(fleet, "parts", "ls /data") == "result\n"
 
 
+async def test_a_folder_that_a_volume_hides_is_not_sent(fleet, laptop):
+    os.truncate(make(laptop, {"code": "1", ".venv/torch.so": "", "data/x": "2"}) / ".venv/torch.so", 2**32)
+    await deploy(fleet, laptop, web="volumes: ['./laptop:/app:ro', /app/.venv, ./laptop/data:/app/data]")
+    assert await inside(fleet, "web", "cd /app; ls .venv; cat code data/x") == "12"
+
+
+async def test_one_service_takes_no_folder_away_from_another(fleet, laptop):
+    await deploy(fleet, make(laptop, {"data/x": "1"}), whole="volumes: [./laptop:/app]")
+    with pytest.raises(FailedPreconditionError, match=r"which app-whole-1 mounts\. Deploy whole too"):
+        await deploy(fleet, laptop, whole="profiles: [off]", part="volumes: [./laptop/data:/data]")
+    assert await inside(fleet, "whole", "cat /app/data/x") == "1"
+
+
 async def test_a_failed_deploy_puts_the_files_back(fleet, laptop):
     await deploy(fleet, make(laptop, {"code": "good"}), web="volumes: [./laptop:/app]")
     make(laptop, {"code": "bad", "more": ""})
@@ -88,6 +101,11 @@ async def test_a_bind_too_large_to_read_at_once_is_still_sent(fleet, laptop):
     await deploy(fleet, laptop, web="volumes: [./laptop:/app]")
     assert await inside(fleet, "web", "stat -c %s /app/model") == f"{2**25}\n"
     assert list(fleet.shims["gpu-1"].state_dir.glob("binds/app/admin/files/*/model"))
+    await deploy(fleet, make(laptop, {"code": "1"}), web="volumes: [./laptop:/app]")
+    os.truncate(laptop / "model", 2**31)
+    with pytest.raises(FailedPreconditionError, match=r"limit of 1 GiB.*move \./laptop aside"):
+        await deploy(fleet, laptop, web="volumes: [./laptop:/app]")
+    assert await inside(fleet, "web", "cat /app/code") == "1"
 
 
 async def test_the_callers_own_machine_binds_what_could_not_be_sent(fleet):

@@ -17,8 +17,8 @@ import pytest
 from gpufleet._project_files import ProjectFiles
 from gpufleet.common.v1.user_pb2 import User
 from gpufleet_files import sending, writing
-from gpufleet_rpc.errors import FailedPreconditionError
-from gpufleet_shim.runtimes.docker import engine_config
+from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, UnavailableError
+from gpufleet_shim.runtimes.docker import engine_config, sent_binds
 from gpufleet_shim.runtimes.docker.host_paths import Account
 from gpufleet_shim.runtimes.docker.sent_binds import SentBinds
 from gpufleet_shim.uploads.changes import Change
@@ -37,18 +37,18 @@ class Rig:
         self.store = UploadStore(self.state / "uploads")
         self.binds = SentBinds(self.state, self.store, "")
 
-    async def plan(self, *names, user=None):
+    async def plan(self, *names, user=None, volumes=()):
         sources = {name: str(self.laptop / name) for name in names}
         mounts = [f"{source}:/{index}:rw" for index, source in enumerate(sources.values())]
         local = [{"name": name, "source": source} for name, source in sources.items()]
-        self.files = ProjectFiles(project(service(host={"Binds": mounts}, local_binds=local)))
+        self.files = ProjectFiles(project(service(host={"Binds": [*mounts, *volumes]}, local_binds=local)))
         planned = await self.binds.plan(self.files.project, user)
         binds = engine_config.config_of(planned.project.services[0])["HostConfig"]["Binds"]
         self.mounts = {bind.split(":")[1]: Path(bind.split(":")[0]) for bind in binds}
         return planned
 
-    async def apply(self, *names, user=None, account=None):
-        planned, self.notes = await self.plan(*names, user=user), ""
+    async def apply(self, *names, user=None, account=None, volumes=()):
+        planned, self.notes = await self.plan(*names, user=user, volumes=volumes), ""
         for upload in planned.wanted:
             await self._upload(user.name if user else "", self.files.source_of(upload).snapshot)
         await self.binds.apply(planned, account, self)
@@ -120,6 +120,9 @@ async def test_a_result_that_was_fetched_and_sent_back_stays_the_containers(rig)
 async def test_a_bind_that_has_gone_from_the_laptop_keeps_its_files(rig):
     make(rig.laptop, {"data/a": "1"})
     place = await rig.deploy("./data")
+    make(rig.laptop, {"data/out": Link("/etc")})
+    with pytest.raises(FailedPreconditionError, match=r"copy as it is, move \./data aside"):
+        await rig.plan("./data")
     shutil.rmtree(rig.laptop / "data")
     assert (await rig.deploy("./data"), read(place)) == (place, {"a": "1"})
 
@@ -165,6 +168,75 @@ async def test_a_bind_within_another_is_one_folder_through_both(rig):
     make(rig.laptop, {"a/data/seed": "2"})
     await rig.deploy(".")
     assert (rig.mounts["/0/a/data"], read(inner)) == (inner, {"seed": "2", "result": "theirs"})
+
+
+async def test_what_a_container_wrote_follows_a_bind_that_is_narrowed(rig):
+    make(rig.laptop, {"code": "1", "data/seed": "1"})
+    make(await rig.deploy("."), {"data/result": "theirs"})
+    make(rig.laptop, {"data/seed": "2"})
+    assert read(inner := await rig.deploy("./data")) == {"seed": "2", "result": "theirs"}
+    assert (read(await rig.deploy(".")), rig.mounts["/0/data"]) == ({"code": "1", "data": None}, inner)
+
+
+async def test_what_another_mount_hides_is_neither_sent_nor_removed(rig):
+    make(rig.laptop, {"code": "1", "cache/old": "1", "a/kept/old": "1"})
+    await rig.deploy(".", "./a/kept")
+    inner = rig.mounts["/1"]
+    make(rig.laptop, {"code": "2", "cache/new": "", ".venv/torch.so": "", "data": Link("/mnt/data")})
+    os.truncate(rig.laptop / ".venv/torch.so", 2**32)
+    volumes = [f"volume:/0/{way}" for way in (".venv", "cache/", "data", "a")]
+    place = await rig.deploy(".", volumes=volumes)
+    assert read(place) == {"code": "2", "cache/old": "1", ".venv": None, "a/kept": None}
+    assert read(inner) == {"old": "1"}
+    shutil.rmtree(rig.laptop / "cache")
+    assert read(await rig.deploy(".", volumes=volumes))["cache/old"] == "1"
+
+
+async def test_folders_as_people_have_them(rig):
+    model = ".cache/hub/models--a--b"
+    folder = {
+        ".git/objects/ab/cdef": "1",
+        ".venv/pyvenv.cfg": "",
+        ".venv/bin/python": Link("/usr/bin/python3"),
+        ".venv/lib64": Link("lib"),
+        "node_modules/.bin/tsc": Link("../typescript/bin/tsc"),
+        f"{model}/blobs/9f": "weights",
+        f"{model}/snapshots/1/model.bin": Link("../../blobs/9f"),
+        "my runs/17/empty": "",
+    }
+    # The second space is the one that a Japanese keyboard types.
+    top = make(rig.laptop / (name := "./a b\u3000c"), folder)
+    (top / ".git/objects/ab/cdef").chmod(0o444)
+    make(top, {"my runs/latest": Link(f"{top}/my runs/17"), "top": Link(str(top))})
+    relative = {"my runs/latest": Link("../my runs/17"), "top": Link(".")}
+    assert read(await rig.deploy(name)) == folder | relative
+
+
+async def test_a_bound_file_that_a_container_wrote_is_given_up_by_emptying_it(rig):
+    make(rig.laptop, {"app.conf": "1"})
+    (place := await rig.deploy("./app.conf")).write_text("theirs")
+    make(rig.laptop, {"app.conf": "2"})
+    await rig.deploy("./app.conf")
+    assert (place.read_text(), "empty it on the host" in rig.notes) == ("theirs", True)
+    place.write_text("")
+    assert ((await rig.deploy("./app.conf")).read_text(), rig.notes) == ("2", "")
+
+
+async def test_a_containers_edit_that_was_fetched_can_be_edited_further(rig):
+    make(rig.laptop, {"notebook": "1"})
+    place = make(await rig.deploy("."), {"notebook": "theirs"})
+    for text in ("theirs", "theirs and mine"):
+        make(rig.laptop, {"notebook": text})
+        await rig.deploy(".")
+    assert (read(place), rig.notes) == ({"notebook": "theirs and mine"}, "")
+
+
+async def test_one_upload_counts_for_each_bind_that_it_fills(rig, monkeypatch):
+    monkeypatch.setattr(sent_binds, "MAX_ENTRIES", 5)
+    make(rig.laptop, {"a/x": "", "b/x": "", "c/x": ""})
+    with pytest.raises(InvalidArgumentError, match="more than 5 files and folders"):
+        await rig.apply("./a", "./b", "./c")
+    assert rig.binds.kept() == []
 
 
 async def test_a_full_disk_changes_nothing(rig, monkeypatch):
@@ -238,7 +310,8 @@ async def test_a_large_bind_is_read_only_when_a_host_needs_it(rig):
     os.truncate(make(rig.laptop, {"models/big": ""}) / "models/big", 2**31)
     with pytest.raises(FailedPreconditionError, match="yet to be read") as refusal:
         await rig.plan("./models")
-    assert rig.files.read_the_rest(refusal.value, has_begun=True)
+    assert not rig.files.read_the_rest(UnavailableError("The inventory is down."), has_begun=False)
+    assert rig.files.read_the_rest(UnavailableError(f"One host is silent. {refusal.value}"), has_begun=True)
     with pytest.raises(
         FailedPreconditionError, match=r"\./models cannot be sent.*1 GiB.*named volume"
     ) as refusal:

@@ -77,6 +77,19 @@ async def test_many_users_send_at_once_and_share_nothing(inventory, folder, tmp_
         }
 
 
+async def test_a_users_long_lists_take_turns_and_hold_up_nobody_else(tmp_path):
+    store, long = UploadStore(tmp_path), transfer.LONG_MANIFEST_BYTES + 1
+    uploads = [store.receive("alice", "0" * 64, long, None) for _ in range(3)]
+    others = [store.receive("alice", "0" * 64, 100, None), store.receive("bob", "0" * 64, long, None)]
+    *first, third = (asyncio.ensure_future(anext(upload)) for upload in uploads)
+    assert all(answer.wants_manifest for answer in await asyncio.gather(*first, *map(anext, others)))
+    assert not third.done()
+    await uploads[0].aclose()
+    assert (await third).wants_manifest
+    for upload in (*uploads, *others):
+        await upload.aclose()
+
+
 async def test_what_cannot_be_sent_gets_advice(inventory, tmp_path):
     admin, source = (
         admin_of(inventory),

@@ -66,13 +66,13 @@ class UploadCalls(Calls):
             try:
                 with contextlib.closing(call(files.project)) as replies:
                     for reply in replies:
-                        has_begun = True
+                        has_begun = has_begun or not reply.progress.note
                         yield reply
                         if sends and reply.progress.HasField("wanted_upload"):
                             wanted = reply.progress.wanted_upload
                             self._send(files.source_of(wanted.upload), wanted.instance, progress)
                 return
-            except (errors.FailedPreconditionError, errors.ResourceExhaustedError) as error:
+            except errors.GpufleetError as error:
                 if not files.read_the_rest(error, has_begun=has_begun):
                     raise
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from gpufleet.common.v1.project_pb2 import LocalBind
 from gpufleet.common.v1.upload_pb2 import Upload
+from gpufleet_files import mounts
 from gpufleet_files.manifest import Entry
 from gpufleet_files.writing import Owner
 from gpufleet_shim.uploads import nesting
@@ -25,10 +26,12 @@ class Goal:
     upload: Upload | None
     # The way down to it in that upload.
     way: str
+    # The ways down to what other mounts hide. The upload lacks that, so it stays as it is.
+    hidden: list[str]
     # The names of the binds that lie within it, by the way down to each.
     inner: dict[str, str]
-    # The name of the nearest bind that it lies within, and the way down from there.
-    outer: tuple[str, str] | None
+    # The name of each bind that it lies within and the way down from there, the nearest first.
+    outers: list[tuple[str, str]]
     is_written: bool
 
     def entries(
@@ -37,6 +40,7 @@ class Goal:
         found = nesting.part_of(uploaded, self.way.encode())
         if b"" in found and found[b""].is_file == self.copy.is_file and not found[b""].is_link:
             found = {path: self._for_containers(entry, account) for path, entry in found.items()}
+            found = nesting.with_parts_of(found, sent, [way.encode() for way in self.hidden])
         else:
             # Docker would make it root's. Anyone may write here, as only containers reach it.
             uid, gid = account or (os.geteuid(), os.getegid())
@@ -58,7 +62,11 @@ class Goal:
 
 
 def goals(
-    binds: Mapping[str, LocalBind], written: set[str], kept: Mapping[str, Copy], account_name: str
+    binds: Mapping[str, LocalBind],
+    written: set[str],
+    hidden: Mapping[str, set[str]],
+    kept: Mapping[str, Copy],
+    account_name: str,
 ) -> dict[str, Goal]:
     """By name, outer ones first. A copy that is no longer bound goes on as part of one that holds it."""
     copies = {**kept, **{name: _copy(bind, kept.get(name)) for name, bind in binds.items()}}
@@ -69,11 +77,14 @@ def goals(
         outers.sort(key=lambda outer: len(outer[1]))
         if bound := [(one, way) for one, way in [(name, ""), *outers] if one in binds]:
             bind, way = binds[bound[0][0]], bound[0][1]
-            upload = bind.upload if bind.HasField("upload") else None
+            is_seen = bind.HasField("upload") and not mounts.is_under(way, hidden.get(bind.source, ()))
+            upload = bind.upload if is_seen else None
+            ways = (nesting.within(f"/{way}", f"/{one}") for one in hidden.get(bind.source, ()))
+            unseen = sorted(filter(None, ways))
             is_written = any(one in written for one, _ in bound)
-            basis = _digest(repr((upload and upload.id, way, sorted(inner[name]), account_name, is_written)))
-            copy = replace(copies[name], basis=basis)
-            found[name] = Goal(copy, upload, way, inner[name], outers[0] if outers else None, is_written)
+            basis = upload and upload.id, way, unseen, sorted(inner[name]), account_name, is_written
+            copy = replace(copies[name], basis=_digest(repr(basis)))
+            found[name] = Goal(copy, upload, way, unseen, inner[name], outers, is_written)
     return found
 
 

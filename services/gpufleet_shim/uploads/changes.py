@@ -18,6 +18,7 @@ from gpufleet_files.manifest import BLOCK_BYTES, Entry, digest
 
 Entries = Mapping[bytes, Entry]
 
+_EMPTY = Entry(b"", stat.S_IFREG)
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # Beyond this many files, one sync of the file system is quicker than one for each.
 _MOST_SYNCED = 100
@@ -58,6 +59,10 @@ class Place:
         except OSError as error:
             return isinstance(error, FileNotFoundError)
         return False
+
+    def is_emptied(self) -> bool:
+        """A file that is bound by itself cannot be removed in a container, so this is how it is given up."""
+        return self.holds(_EMPTY)
 
     def holds(self, entry: Entry | None) -> bool:
         """Whether it has that content, whatever its mode and owner."""
@@ -108,13 +113,16 @@ class Change:
         # A container may have removed the folders on the way.
         for path in differing.union(*(above(path) for path in differing & wanted.keys())):
             old, new, found = sent.get(path), wanted.get(path), place.status(path)
+            if found and not path and place.is_emptied():
+                old = _as_found(_EMPTY, found)
             if found and old and place.holds(old):
                 if old != new:
                     before[path] = _as_found(old, found)
                 if old != new and new:
                     is_given_away = (old.uid, old.gid) != (found.st_uid, found.st_gid)
                     after[path] = new._replace(uid=found.st_uid, gid=found.st_gid) if is_given_away else new
-            elif found and not (new and new.is_folder and place.holds(new)):
+            # A sent file that a container changed is the sender's again once both have the same.
+            elif found and not (new and (old or new.is_folder) and place.holds(new)):
                 left.add(path)
             elif new and not found:
                 after[path] = new

@@ -84,7 +84,8 @@ class Copies:
         return ["."]
 
     def has_ended_conflict(self, copy: Copy) -> bool:
-        return any(self._place(copy).lacks(bytes.fromhex(path)) for path in copy.conflicts)
+        place = self._place(copy)
+        return any(place.lacks(bytes.fromhex(path)) or place.is_emptied() for path in copy.conflicts)
 
     def apply(self, updates: Mapping[str, Update], contents: Contents) -> dict[str, list[bytes]]:
         """Outer binds come first. Returns the paths that stay as a container has left them, by bind."""

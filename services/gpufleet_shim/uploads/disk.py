@@ -94,13 +94,14 @@ class UserUploads:
             self._drop_blocks(IN_USE_SECONDS)
 
     def _drop_blocks(self, unused_seconds: float) -> None:
-        needed = set[str]()
-        for found in _files(self._manifests):
+        unused = {found.name for found in _files(self._blocks, unused_seconds)}
+        # The newest uploads hold most blocks, so the older ones mostly need not be read.
+        for found in sorted(_files(self._manifests), key=lambda found: -found.stat().st_mtime):
             with contextlib.suppress(FileNotFoundError, InvalidArgumentError):
-                needed.update(name.hex() for name in Manifest.parse(Path(found).read_bytes()).blocks)
-        for found in _files(self._blocks, unused_seconds):
-            if found.name not in needed:
-                Path(found).unlink(missing_ok=True)
+                if unused:
+                    unused -= {name.hex() for name in Manifest.of_own(Path(found).read_bytes()).blocks}
+        for name in unused:
+            (self._blocks / name).unlink(missing_ok=True)
 
     def _left(self) -> int:
         kept = (found for folder in (self._manifests, self._blocks) for found in _files(folder))

@@ -35,6 +35,15 @@ def without(entries: Entries, ways: Collection[bytes]) -> dict[bytes, Entry]:
     return {path: entry for path, entry in entries.items() if not path.startswith(starts)}
 
 
+def with_parts_of(entries: Entries, others: Entries, ways: Collection[bytes]) -> dict[bytes, Entry]:
+    """With what the others have at and beneath these paths, where it has a folder for that."""
+    found, starts = dict(entries), tuple(way + b"/" for way in ways)
+    for path in sorted(path for path in others if (path + b"/").startswith(starts)):
+        if (parent := found.get(path.rpartition(b"/")[0])) and parent.is_folder:
+            found.setdefault(path, others[path])
+    return found
+
+
 def with_mount_points(entries: Entries, inner: Collection[tuple[bytes, bool]]) -> dict[bytes, Entry]:
     """For each way down and whether it leads to a file. Docker could make none in a read-only mount."""
     found, top = dict(entries), entries[b""]

@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import functools
-import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -119,7 +118,7 @@ class UploadStore:
     async def keep_expiring(self) -> None:
         while True:
             try:
-                await on_disk(self._storage.expire)
+                await self._storage.expire()
             except GpufleetError as error:
                 log.warning("cannot drop old uploads", reason=str(error))
             await asyncio.sleep(disk.IN_USE_SECONDS)
@@ -154,38 +153,35 @@ class _Storage:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        # So that nothing is dropped between being found and being marked as used.
-        self._lock = threading.Lock()
+        # By folder, so that nothing is dropped between being found and being marked as used.
+        self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     def of(self, user: str) -> UserUploads:
         return UserUploads(self._folder / folder_name(user))
 
-    def expire(self) -> None:
-        for folder in self._folder.glob("*"):
-            with self._lock:
-                UserUploads(folder).drop(disk.KEPT_SECONDS)
+    async def expire(self) -> None:
+        for folder in await on_disk(lambda: list(self._folder.glob("*"))):
+            async with self._locks[folder.name]:
+                await on_disk(functools.partial(UserUploads(folder).drop, disk.KEPT_SECONDS))
 
     async def manifest(self, user: str, upload_id: str) -> bytes | None:
-        return await self._locked(lambda: self.of(user).manifest(upload_id))
+        return await self._locked(user, lambda kept: kept.manifest(upload_id))
 
     async def lacking(self, user: str, digests: Sequence[bytes]) -> set[bytes]:
-        return await self._locked(lambda: self.of(user).lacking(digests))
+        return await self._locked(user, lambda kept: kept.lacking(digests))
 
     async def room(self, user: str, wanted_bytes: int) -> int:
-        return await self._locked(lambda: self.of(user).room(wanted_bytes))
+        return await self._locked(user, lambda kept: kept.room(wanted_bytes))
 
     async def put(self, user: str, blocks: Mapping[bytes, bytes]) -> None:
         await on_disk(lambda: self.of(user).put(blocks))
 
     async def keep(self, user: str, upload_id: str, manifest: bytes) -> None:
-        await self._locked(lambda: self.of(user).keep(upload_id, manifest))
+        await self._locked(user, lambda kept: kept.keep(upload_id, manifest))
 
     async def get(self, user: str, digests: Sequence[bytes]) -> list[bytes]:
         return await on_disk(lambda: list(map(self.of(user).block, digests)))
 
-    async def _locked(self, work: Callable[[], _Result]) -> _Result:
-        def locked() -> _Result:
-            with self._lock:
-                return work()
-
-        return await on_disk(locked)
+    async def _locked(self, user: str, work: Callable[[UserUploads], _Result]) -> _Result:
+        async with self._locks[folder_name(user)]:
+            return await on_disk(lambda: work(self.of(user)))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
@@ -11,18 +11,27 @@ from urllib.parse import unquote
 from gpufleet.common.v1.project_pb2 import LocalBind, Progress, Project
 from gpufleet.common.v1.upload_pb2 import Upload
 from gpufleet.common.v1.user_pb2 import Mount, User
-from gpufleet_files import sizes
-from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, InvalidArgumentError, quoted
+from gpufleet_files import mounts, sizes
+from gpufleet_rpc.errors import (
+    FailedPreconditionError,
+    GpufleetError,
+    InvalidArgumentError,
+    printable,
+    quoted,
+)
 from gpufleet_rpc.progress import ProgressStream
-from gpufleet_shim.runtimes.docker import bind_mounts, engine_view, host_paths
+from gpufleet_shim.runtimes.containers import ManagedContainer
+from gpufleet_shim.runtimes.docker import bind_mounts, engine_config, engine_view, host_paths
 from gpufleet_shim.runtimes.docker.bind_mounts import Kept
 from gpufleet_shim.runtimes.docker.host_paths import Account
 from gpufleet_shim.uploads import bind_plan, store
 from gpufleet_shim.uploads.bind_plan import Goal
 from gpufleet_shim.uploads.changes import Entries
-from gpufleet_shim.uploads.copies import Copies, Update
+from gpufleet_shim.uploads.copies import Copies, Copy, Update
 from gpufleet_shim.uploads.store import UploadStore, on_disk
 
+# The files and folders of all binds that one deploy changes, whose lists are in memory meanwhile.
+MAX_ENTRIES = 500_000
 _MOST_NAMED = 5
 
 
@@ -63,12 +72,10 @@ class SentBinds:
         """The project, the name of the user and the name of the bind, for each copy."""
         return self._kept
 
-    @staticmethod
-    def is_kept(path: str) -> bool:
-        return host_paths.is_sent(path)
-
-    async def plan(self, project: Project, user: User | None) -> BindPlan:
-        """It changes nothing, and refuses a bind that cannot be sent."""
+    async def plan(
+        self, project: Project, user: User | None, containers: Collection[ManagedContainer] = ()
+    ) -> BindPlan:
+        """It changes nothing, and refuses a bind that cannot be sent. `containers` are the project's."""
         if not (binds := _by_name(project)):
             return BindPlan(project, user)
         user_name = user.name if user else ""
@@ -76,15 +83,22 @@ class SentBinds:
         state_dir = self._folder.parent
         seen = await on_disk(lambda: engine_view.path_of(state_dir, self._engine_url))
         files, kept = seen / copies.files.relative_to(state_dir), await on_disk(copies.load)
-        mounts = [mount for service in project.services for mount in bind_mounts.binds_of(service)]
+        for name, bind in binds.items():
+            _check_sendable(bind, name in kept and name not in (".", "..", "~"))
+        services = [service for service in project.services if service.replicas]
+        mounted = [mount for service in services for mount in bind_mounts.binds_of(service)]
         names = {bind.source: name for name, bind in binds.items()}
-        for name in (names[mount.source] for mount in mounts if not mount.creates):
+        for name in (names[mount.source] for mount in mounted if not mount.creates):
             if not binds[name].HasField("upload") and name not in kept:
                 raise FailedPreconditionError(
                     f"{name} does not exist, and is not to be made. Create it first."
                 )
-        written = {names[mount.source] for mount in mounts if not mount.is_read_only}
-        goals = bind_plan.goals(binds, written, kept, user.account if user else "")
+        written = {names[mount.source] for mount in mounted if not mount.is_read_only}
+        hidden, account = mounts.hidden(map(engine_config.config_of, services)), user.account if user else ""
+        goals = await on_disk(lambda: bind_plan.goals(binds, written, hidden, kept, account))
+        _check_moves(
+            goals, kept, [one for one in containers if one.record.service in project.disabled_services]
+        )
 
         def changes(name: str) -> bool:
             old, new = kept.get(name), goals[name].copy
@@ -119,7 +133,7 @@ class SentBinds:
             plan.user.name if plan.user else "",
             (account.uid, account.gid) if account else None,
         )
-        updates, uploaded = {}, dict[str, Entries]()
+        updates, uploaded, count = {}, dict[str, Entries](), 0
         for name in plan.changing:
             goal = plan.goals[name]
             if goal.upload and goal.upload.id not in uploaded:
@@ -129,10 +143,12 @@ class SentBinds:
                     raise InvalidArgumentError(f"The upload for {name} is not what the request says.")
                 uploaded[goal.upload.id] = {entry.path: entry for entry in manifest.entries}
             entries = uploaded[goal.upload.id] if goal.upload else {}
+            if (count := count + len(entries) * (not goal.way)) > MAX_ENTRIES:
+                raise InvalidArgumentError(
+                    f"The binds to be sent have more than {MAX_ENTRIES:,} files and folders in all."
+                )
             wanted = functools.partial(goal.entries, entries, goals=plan.goals, account=owner)
-            updates[name] = Update(
-                goal.copy, wanted, goal.outer if goal.outer and goal.outer[0] in updates else None
-            )
+            updates[name] = Update(goal.copy, wanted, next(iter(goal.outers), None))
         copies = self._copies(plan.project.name, user_name)
         contents = functools.partial(self._uploads.contents, user_name)
         try:
@@ -142,7 +158,7 @@ class SentBinds:
             raise
         for name, paths in conflicts.items():
             if paths:
-                progress.send(Progress(note=_conflict_note(name, paths)))
+                progress.send(Progress(note=_conflict_note(name, paths, plan.goals[name].copy.is_file)))
 
     async def commit(self, project: str) -> list[str]:
         """Returns what has failed, as `undo` does."""
@@ -199,13 +215,34 @@ def _by_name(project: Project) -> dict[str, LocalBind]:
     if len(by_name) > host_paths.MAX_PATHS:
         raise InvalidArgumentError(f"A project binds at most {host_paths.MAX_PATHS} paths that are sent.")
     for bind in binds.values():
-        if by_name[bind.name] is not bind or not (bind.name and bind.name.isprintable()):
+        if by_name[bind.name] is not bind or not bind.name:
             raise InvalidArgumentError(f"{quoted(bind.name)} is not the name of one bound path.")
-        if not (bind.source.startswith("/") and bind.source.isprintable()):
+        if not bind.source.startswith("/"):
             raise InvalidArgumentError(f"{quoted(bind.source)} is no absolute path.")
+    return by_name
+
+
+def _check_sendable(bind: LocalBind, is_kept: bool) -> None:
+    try:
         if bind.HasField("upload"):
             store.check_sendable(bind.upload)
-    return by_name
+    except FailedPreconditionError as error:
+        # Results that were fetched into the bound folder may have made it too large.
+        advice = f" To go on with the host's copy as it is, move {printable(bind.name)} aside." * is_kept
+        raise FailedPreconditionError(f"{error}{advice}") from None
+
+
+def _check_moves(
+    goals: Mapping[str, Goal], kept: Mapping[str, Copy], staying: list[ManagedContainer]
+) -> None:
+    """A new copy takes its files out of the outer one, so a container that stays would lose them."""
+    for name, goal in goals.items():
+        for record in (container.record for container in staying if name not in kept):
+            if outer := next((one for one, _ in goal.outers if (record.binds or {}).get(one) == ""), None):
+                raise FailedPreconditionError(
+                    f"{quoted(name)} lies within {quoted(outer)}, which {record.name} mounts. Deploy "
+                    f"{record.service} too, so that both see the same files."
+                )
 
 
 def _redirected(
@@ -232,7 +269,7 @@ def _granted(user: User | None, files: Path) -> User | None:
 
 
 def _note(bind: LocalBind, path: str, is_kept: bool, changes: bool) -> str:
-    name = f"The folder {bind.name}" if bind.name in (".", "..", "~") else bind.name
+    name = f"The folder {bind.name}" if bind.name in (".", "..", "~") else printable(bind.name)
     if not bind.HasField("upload"):
         return (
             f"{name} is kept in {path}."
@@ -247,10 +284,10 @@ def _note(bind: LocalBind, path: str, is_kept: bool, changes: bool) -> str:
     )
 
 
-def _conflict_note(name: str, paths: list[bytes]) -> str:
+def _conflict_note(name: str, paths: list[bytes], is_file: bool) -> str:
     named = ", ".join(sizes.shown((name.encode() + b"/" + path).rstrip(b"/")) for path in paths[:_MOST_NAMED])
     more = f" and {len(paths) - _MOST_NAMED} more" if paths[_MOST_NAMED:] else ""
     return (
         f"What a container wrote stays in place of your version: {named}{more}. "
-        "To have yours, remove it on the host and deploy again."
+        f"To have yours, {'empty' if is_file else 'remove'} it on the host and deploy again."
     )
