@@ -5,7 +5,13 @@ import re
 
 import pytest
 
-from gpufleet.errors import NotFoundError, PermissionDeniedError, ResourceExhaustedError
+from gpufleet.common.v1.user_pb2 import User
+from gpufleet.errors import (
+    FailedPreconditionError,
+    NotFoundError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+)
 from tests.support.projects import compose
 from tests.support.registry import registry_for
 from tests.support.services import eventually
@@ -62,6 +68,37 @@ async def test_start_takes_no_gpu_that_has_gone_to_another(fleet):
     await fleet.run("deploy", "-y", "other")
     assert "has since gone to app-other-1" in (await fleet.run("start", "model", status=1)).stderr
     assert await states(fleet) == {"model": "exited", "other": "running"}
+
+    await fleet.call("stop_project", "app")
+    assert "has since gone to" in (await fleet.run("start", status=1)).stderr
+    await fleet.run("deploy", "-y", "model")
+    assert "has since gone to app-model-1" in (await fleet.run("start", "other", status=1)).stderr
+    assert await states(fleet) == {"model": "running", "other": "exited"}
+
+
+async def test_services_that_share_their_gpus_start_one_after_the_other(fleet):
+    await fleet.host("a", gpus=1)
+    fleet.file(compose(app="gpus: all", other="gpus: all"))
+    await fleet.run("deploy", "-y", "app")
+    await fleet.call("stop_project", "app")
+    await fleet.run("deploy", "-y", "other")
+    await fleet.call("start_project", "app")
+    assert await states(fleet) == {"app": "running", "other": "running"}
+    # The service goes before the project of its name.
+    await fleet.run("stop", "app")
+    assert await states(fleet) == {"app": "exited", "other": "running"}
+
+
+async def test_a_failed_deploy_leaves_a_stopped_project_stopped(fleet):
+    await fleet.host("a")
+    model = f"{GPU}, restart: always"
+    await fleet.deploy(compose(model=model))
+    await fleet.call("stop_project", "app")
+    with pytest.raises(FailedPreconditionError, match="cannot start"):
+        await fleet.deploy(compose(model=model, web="depends_on: [model], entrypoint: [/nothing]"))
+    assert (await fleet.held(), policy(fleet, "model")) == (set(), "no")
+    await fleet.call("start_project", "app")
+    assert policy(fleet, "model") == "always"
 
 
 async def test_a_start_and_allocations_at_once_never_share_a_gpu(fleet):
@@ -175,3 +212,18 @@ async def test_logs_take_a_time_and_show_times(fleet):
     assert (await fleet.run("logs", "web", "--since", stamps[1][:25] + "Z")).stdout == "hi\n"
     assert (await fleet.run("logs", "--since", "1h")).stdout == "hi\nhi\n"
     assert "Write it like" in (await fleet.run("logs", "--since", "noon", status=2)).stderr
+
+
+async def test_logs_take_a_service_of_the_folder_before_someone_elses_project(fleet):
+    await fleet.host("a")
+    await fleet.deploy(compose(web="init: false").replace("echo hi", "echo private"))
+    _, token = await fleet.call("create_user", User(name="bob"))
+    fleet.shell.environment["GPUFLEET_TOKEN"] = token
+    assert "belongs to" in (await fleet.run("logs", "app", status=1)).stderr
+    (fleet.shell.folder / "compose.yaml").write_text(f"name: bobs\n{compose(app='init: false')}")
+    await fleet.run("deploy", "-y")
+
+    async def prints_his_own():
+        return (await fleet.run("logs", "app")).stdout == "hi\n"
+
+    await eventually(prints_his_own)

@@ -74,11 +74,11 @@ def pull(client: Client, folder: ProjectFolder, names: tuple[str, ...], output: 
 
 
 def _named(folder: ProjectFolder, names: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
-    """A service of the folder's project goes before someone's project of the same name."""
+    """A service of the folder's project goes before any project of the same name, even its own."""
     if folder.project_name or not names:
         return folder.name(), names
     outline = folder.outline_if_sound()
-    if outline and names[0] != outline.name and (folder.files or names[0] in outline.services):
+    if outline and (names[0] in outline.services or (folder.files and names[0] != outline.name)):
         return outline.name, names
     return names[0], names[1:]
 

@@ -12,6 +12,7 @@ from gpufleet.common.v1.job_pb2 import Job
 from gpufleet.errors import (
     FailedPreconditionError,
     NotFoundError,
+    PermissionDeniedError,
     UnavailableError,
     UnimplementedError,
 )
@@ -60,9 +61,9 @@ def logs(
 ) -> None:
     """Print what a job, a project or a container printed.
 
-    NAME is a job's id, or a project's or a container's name. If none has that name, it is a service of this
-    folder's project, or a job's number or name. With no NAME it is this folder's project. The jobs of an
-    array are printed one after the other.
+    NAME is a job's id, or a project's or a container's name. If none of yours has that name, it is a service
+    of this folder's project, or a job's number or name. With no NAME it is this folder's project. The jobs
+    of an array are printed one after the other.
     """
     wanted: dict[str, Any] = {"follow": follow, "tail": tail, "since": since, "timestamps": timestamps}
     as_json, name = output == "json", ProjectFolder().name() if name is None else name
@@ -75,11 +76,11 @@ def logs(
             try:
                 _print_containers(client, name, services, wanted, as_json=as_json)
                 return
-            except NotFoundError as error:
+            except (NotFoundError, PermissionDeniedError) as error:
                 if project := _project_with(name):
                     _print_containers(client, project, (name, *services), wanted, as_json=as_json)
                     return
-                if services:
+                if services or not isinstance(error, NotFoundError):
                     raise
                 jobs = _jobs_instead(client, name, error)
         if since or timestamps:

@@ -107,7 +107,10 @@ class _Control:
                 self._tell(container)
         elif self._control.action == pb.ACTION_STOP:
             for _, level in itertools.groupby(reversed(chosen), lambda container: container.record.depth):
-                await asyncio.gather(*map(self._stop, level))
+                # The lock is held until every stop has ended, even if one fails.
+                for failure in await asyncio.gather(*map(self._stop, level), return_exceptions=True):
+                    if failure:
+                        raise failure
         else:
             await self._hold([container for container in chosen if not container.is_running])
             for _, group in itertools.groupby(chosen, lambda container: container.record.service):
@@ -155,29 +158,28 @@ class _Control:
 
     async def _hold(self, starting: list[ManagedContainer]) -> None:
         allocator, name, requester = self._allocator, self._control.project, self._request.requester
-        if not any(container.record.keys for container in starting):
+        if not any(container.record.keys or container.record.watched for container in starting):
             return
         await allocator.prepare_to_choose()
         present = allocator.accelerators
         for container in starting:
-            self._check_has_its_gpus(container)
+            self._check_has_its_gpus(container, starting)
         wanted = [gpu for container in starting for gpu in container.record.accelerators(present)]
         if requester.user.name:
             held = allocator.held_for(requester.user.name)
             check_as_planned([gpu.id for gpu in wanted], self._request.planned_accelerator_ids, held)
         await allocator.hold(name, starting[0].record.owner, [*allocator.held_by(name), *wanted], requester)
 
-    def _check_has_its_gpus(self, container: ManagedContainer) -> None:
+    def _check_has_its_gpus(self, container: ManagedContainer, starting: list[ManagedContainer]) -> None:
         present, record = self._allocator.accelerators, container.record
-        own = record.accelerators(present)
-        if len(own) < len(record.keys) or container.strays(present):
+        if len(record.accelerators(present)) < len(record.keys) or container.strays(present):
             raise FailedPreconditionError(
                 f"The GPUs of {container.name} have gone, or were renumbered. Deploy it again."
             )
         for other in self._containers:
-            # What was made while it was stopped was not meant to share with it.
-            is_successor = not container.holds_gpus and other.created > container.finished
-            if is_successor and any(gpu in own for gpu in other.record.accelerators(present)):
+            common = set(record.keys).intersection(other.record.keys)
+            is_rival = other is not container and (other.holds_gpus or other in starting)
+            if is_rival and common.intersection([*record.unshared, *other.record.unshared]):
                 raise FailedPreconditionError(
                     f"A GPU of {container.name} has since gone to {other.name}. Deploy it again."
                 )
