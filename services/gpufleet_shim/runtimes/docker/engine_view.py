@@ -38,10 +38,13 @@ def path_of(folder: Path, engine_url: str) -> Path:
 
 def pid_behind(socket_path: str) -> int | None:
     """0 if it is in another PID namespace, and None if it does not answer."""
+    from gpufleet_shim.runtimes.docker.host_paths_child import settled_thread
+
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as engine:
         engine.settimeout(1)
         engine.connect(socket_path)
-        return int(struct.unpack("iII", engine.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+        pid, _, _ = struct.unpack("iII", engine.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        return settled_thread(pid)
     return None
 
 

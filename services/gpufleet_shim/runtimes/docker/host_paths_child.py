@@ -110,6 +110,18 @@ def _entries(folder: str) -> Iterator[tuple[str, int]]:
 _ACTIONS: dict[str, Any] = {"check": _check, "pin": _pin, "unpin": _unpin, "owners": _owners, "give": _give}
 
 
+def settled_thread(pid: int) -> int:
+    """A thread of the engine that is sure to be in the engine's own namespaces.
+
+    Podman copies files on any thread, even its first, and leaves that in the container. Go runs none of a
+    program's code on the second.
+    """
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", "rb") as name:
+        if name.read() == b"podman\n":
+            return int(os.listdir(f"/proc/{pid}/task")[:2][-1])
+    return pid
+
+
 def _enter_namespace_of(socket_path: str) -> str:
     """Returns a path to the socket. /proc may be another there, so /proc/self becomes the working folder."""
     try:
@@ -119,7 +131,7 @@ def _enter_namespace_of(socket_path: str) -> str:
         if uid != 0:
             raise RefusalError("Docker does not run as root here, so a container cannot run as your account.")
         own, opened_socket = os.open("/proc/self", os.O_PATH), os.open(socket_path, os.O_PATH)
-        _call(_libc.setns(os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY), _CLONE_NEWNS))
+        _call(_libc.setns(os.open(f"/proc/{settled_thread(pid)}/ns/mnt", os.O_RDONLY), _CLONE_NEWNS))
         os.fchdir(own)
     except OSError as error:
         raise RefusalError(
