@@ -54,6 +54,14 @@ SOURCES = {
     "Attempts of a job whose logs can be read": "inventory.jobs.attempts:KEPT_ATTEMPTS",
     "Jobs that have ended, at the inventory": "inventory.store.job_rows:KEPT_SECONDS KEPT_JOBS",
     "Logs of jobs that have ended, on each host": "shim.jobs.retention:KEPT_SECONDS MAX_KEPT MAX_KEPT_BYTES",
+    "Ports of one `forward`": "inventory.access.forward_service:MAX_PORTS",
+    "Connections that one `forward` carries at once": "._forwarding:MAX_CONNECTIONS",
+    "A port that accepts nothing": "shim.access.ports:CONNECT_SECONDS",
+    "Copies at once, of one user on one host": "shim.access.copy_service:MAX_COPIES",
+    "Depth of folders in a copy": "files.copying.packing:MAX_DEPTH",
+    "Files with several names in one copy": "files.copying.packing:MAX_HARD_LINKS",
+    "The headers of one entry of an archive": "files.copying.reading:MAX_HEADER_BYTES",
+    "A copy through Docker's archive API that stalls": "shim.access.engine_copying:STALLED_SECONDS",
     "Devices of one vendor, on a host or a Kubernetes node": "accelerators.limits:MAX_ACCELERATORS",
     "Devices in a shim's report": "inventory.hosts.observations:MAX_ACCELERATORS",
     "A shim's report": "inventory.hosts.dialing:MAX_REPORT_BYTES",
@@ -98,7 +106,7 @@ def in_the_code(names):
     for name in names.split():
         named_module, _, attribute = name.rpartition(":")
         module = named_module or module
-        yield pkgutil.resolve_name(f"gpufleet_{module}:{attribute}")
+        yield pkgutil.resolve_name(f"gpufleet_{module}:{attribute}".replace("_.", "."))
 
 
 def on_the_page():
