@@ -10,12 +10,11 @@ import pytest
 
 from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.build_pb2 import BuildContext
-from tests.support.builds import server_beside, unconnected
+from tests.support.builds import on_every_docker, server_beside, unconnected, with_and_without_buildx
 from tests.support.services import refused
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("building")
-on_every_docker = pytest.mark.parametrize("tools", ["docker", "docker-26", "docker-26+buildx"])
 
 ODD = "$HOME ${X:-y} $$ %{z} \"'\\ \n\t\x7f\x85é\U0001f600 &t=x #: --pull"
 
@@ -142,7 +141,7 @@ async def test_it_is_pulled_built_or_left_by_composes_rules(builds, engine, monk
     engine.api("DELETE", "/images/public")
 
 
-@on_every_docker
+@with_and_without_buildx
 async def test_services_share_an_image_and_build_on_each_others(builds, engine):
     def services(word):
         base = builds.service(f"RUN echo {word} >/word", "base")
@@ -160,7 +159,7 @@ async def test_services_share_an_image_and_build_on_each_others(builds, engine):
     assert engine.inspect("demo-worker-1")["Image"] == builds.tags()["built-app:latest"]
 
 
-@on_every_docker
+@with_and_without_buildx
 async def test_a_failed_build_tells_its_step_and_changes_nothing(builds, engine):
     await builds.deploy(builds.service("ENV A=1", "a"), builds.service("ENV B=1", "b"))
     before = builds.tags(), [engine.inspect(name)["Id"] for name in engine.names()]
@@ -174,7 +173,7 @@ async def test_a_failed_build_tells_its_step_and_changes_nothing(builds, engine)
         await builds.deploy(builds.service("RNU true", "b"))
 
 
-@on_every_docker
+@with_and_without_buildx
 async def test_a_build_shows_no_value_to_the_host_and_ends_with_its_caller(builds, engine, monkeypatch):
     monkeypatch.setenv("OF_THE_SHIM", "hunter22")
     steps = "ARG KEY\nRUN echo begun-$((1 + 1)); exec sleep 6789"
@@ -247,7 +246,7 @@ async def test_services_that_build_on_each_other_in_a_ring_are_refused(builds):
         await builds.deploy(*ring, validate_only=True)
 
 
-@on_every_docker
+@with_and_without_buildx
 async def test_the_engine_fetches_a_url_and_signs_in_with_the_requests_login_alone(
     builds, engine, tools, tmp_path, monkeypatch
 ):

@@ -6,18 +6,17 @@ import re
 import pytest
 
 from gpufleet.common.v1 import project_pb2 as pb
-from tests.support.builds import ADMIN, ALICE, BOB, unconnected
+from tests.support.builds import ADMIN, ALICE, BOB, on_every_docker, unconnected, with_and_without_buildx
 from tests.support.docker import RUNC
 from tests.support.services import refused
 
 pytestmark = pytest.mark.xdist_group("building-users")
-on_every_docker = pytest.mark.parametrize("tools", ["docker", "docker-26", "docker-26+buildx"])
 
 
-@on_every_docker
+@with_and_without_buildx
 async def test_a_users_image_is_theirs_alone_under_the_name_that_they_wrote(builds, engine):
     shared = engine.api("GET", "/images/busybox/json")["Id"]
-    mine = builds.service("RUN echo alice >/who", image="busybox", tags=["team/base:v1"])
+    mine = builds.service("RUN echo alice >/who", image="busybox", tags=["127.0.0.1:9/base"])
     [step] = (await builds.deploy(mine, by=ALICE)).steps
     assert step.container.image == "busybox" and engine.api("GET", "/images/busybox/json")["Id"] == shared
     assert all(tag.startswith("gpufleet.invalid/") for tag in builds.tags())
@@ -27,9 +26,9 @@ async def test_a_users_image_is_theirs_alone_under_the_name_that_they_wrote(buil
         "alice\n",
         *["nobody\n"] * 2,
     ]
-    child = builds.service("FROM docker.io/team/base:v1\nRUN cat /who", "child")
+    child = builds.service("FROM 127.0.0.1:9/base:latest\nRUN cat /who", "child")
     assert "alice" in (await builds.deploy(child, by=ALICE, name="child")).build_output
-    async with refused("FAILED_PRECONDITION", "team/base:v1"):
+    async with refused("FAILED_PRECONDITION", "127.0.0.1:9/base"):
         await builds.deploy(child, by=BOB)
 
     tag, image_id = next(iter(builds.tags().items()))
@@ -56,7 +55,7 @@ async def test_no_cache_mount_and_no_cached_step_passes_between_users(builds):
     assert await seen(ALICE, b"y", "ENV CHANGED=1") == "ay"
 
 
-@on_every_docker
+@with_and_without_buildx
 async def test_a_dockerfile_cannot_take_what_the_request_may_not_have(builds, engine, tools):
     done = await builds.deploy(builds.service("RUN readlink /proc/self/ns/net"), by=ALICE)
     assert "net:[" in done.build_output and engine.network_namespace() not in done.build_output
@@ -107,10 +106,10 @@ async def test_a_users_oldest_unused_images_are_removed(builds, monkeypatch):
 
 
 async def test_a_cache_of_the_host_or_of_a_stranger_is_ignored(builds, tmp_path):
-    caches = {"cache_from": ["example.com/cache"], "cache_to": [f"type=local,dest={tmp_path}/cache"]}
+    caches = {"cache_from": ["127.0.0.1:9/cache"], "cache_to": [f"type=local,dest={tmp_path}/cache"]}
     done = await builds.deploy(builds.service("ENV A=b", **caches), by=ALICE)
     assert "ignores cache_from and cache_to" in done.notes and not (tmp_path / "cache").exists()
-    assert "example.com" not in done.build_output
+    assert "127.0.0.1" not in done.build_output
 
 
 @pytest.mark.parametrize("tools", ["docker", "docker-26"])

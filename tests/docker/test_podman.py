@@ -95,6 +95,23 @@ async def test_a_container_that_someone_removes_gives_its_gpu_back(shim, engine)
     await shim.until_holders({})
 
 
+async def test_what_a_power_cut_has_ended_did_not_succeed(shim, engine):
+    await shim.apply(project(service()))
+    await asyncio.to_thread(engine.stop)
+    await asyncio.to_thread(engine.start)
+    await shim.until_facts(lambda facts: [one.exit_code for one in facts.usage.containers] == [255])
+
+
+async def test_a_registry_that_is_out_of_reach_is_told_as_that(shim):
+    async with refused("FAILED_PRECONDITION", "its registry is out of reach"):
+        await shim.apply(project(service(image="127.0.0.1:9/absent")))
+
+
+async def test_a_container_may_ask_for_the_log_driver_that_jobs_have(shim):
+    log = {"Type": "local", "Config": {"max-size": "32m", "max-file": "2", "compress": "false"}}
+    assert (await shim.run(service(script="echo hi", host={"LogConfig": log}))).output() == b"hi\n"
+
+
 async def test_amds_nodes_and_a_users_confinement(start_shim, tree, engine):
     add_amd(tree, model="MI210", count=2, tool=False)
     make_nodes(tree)

@@ -6,6 +6,8 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
 from gpufleet._project_files import ProjectFiles
 from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.build_pb2 import Build, BuildContext
@@ -17,6 +19,10 @@ from gpufleet_files import sending
 from tests.support.containers import ProgressLog, project, service
 from tests.support.docker import UNPACKED
 from tests.support.waiting import until
+
+# As in the fixture `tools`. Docker 26 has an early buildx of its own.
+on_every_docker = pytest.mark.parametrize("tools", ["docker", "docker-26", "docker-26+buildx"])
+with_and_without_buildx = pytest.mark.parametrize("tools", ["docker", "docker-26+buildx"])
 
 ADMIN = Requester()
 ALICE, BOB = (Requester(user=User(name=name)) for name in ("alice", "bob"))

@@ -125,7 +125,9 @@ class Build(_message.Message):
     ADDITIONAL_CONTEXTS_FIELD_NUMBER: _builtins.int
     ENTITLEMENTS_FIELD_NUMBER: _builtins.int
     dockerfile: _builtins.str
-    """The Dockerfile's path, absolute or from the context. If empty, `Dockerfile`."""
+    """The Dockerfile's path, absolute or from the context. If empty, `Dockerfile`. A host reads it only within
+    a context that is a URL.
+    """
     dockerfile_inline: _builtins.str
     """The Dockerfile itself. A client fills this in, unless the context is a URL."""
     target: _builtins.str
@@ -135,7 +137,7 @@ class Build(_message.Message):
     pull: _builtins.bool
     """The images that it builds on are pulled, even if the host has them."""
     network: _builtins.str
-    """The network of its `RUN` steps, such as `none` or `host`. If empty, the engine's default."""
+    """The network of its `RUN` steps: `none` or, for an admin, `host`. If empty, the engine's default."""
     shm_size_bytes: _builtins.int
     """The size of `/dev/shm`. 0 is the engine's default."""
     @_builtins.property
@@ -156,11 +158,11 @@ class Build(_message.Message):
 
     @_builtins.property
     def cache_from(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Where a cache may come from, as `docker build --cache-from` takes it."""
+        """Where a cache may come from, as `docker build --cache-from` takes it. Only an admin's images are used."""
 
     @_builtins.property
     def cache_to(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Where the cache is written, as `docker build --cache-to` takes it."""
+        """Where the cache is written, as `docker build --cache-to` takes it. Only `type=inline` is used."""
 
     @_builtins.property
     def extra_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -180,7 +182,7 @@ class Build(_message.Message):
 
     @_builtins.property
     def entitlements(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Such as `network.host` or `security.insecure`."""
+        """`network.host` or `security.insecure`. Only an admin may have one."""
 
     def __init__(
         self,
@@ -225,7 +227,9 @@ class BuildContext(_message.Message):
     path: _builtins.str
     """An absolute path on the machine that read the Compose file."""
     url: _builtins.str
-    """What the engine fetches itself: a Git repository, an archive or `docker-image://NAME`."""
+    """What the engine fetches itself: a Git repository, an archive or `docker-image://NAME`. A user may name
+    only an image.
+    """
     service: _builtins.str
     """The image of this service of the project."""
     @_builtins.property

@@ -15,6 +15,7 @@ def listed_name(entry: Json) -> str:
 def managed_container(record: Record, inspected: Json) -> ManagedContainer:
     state, host_config = inspected["State"], inspected["HostConfig"]
     policy: Json = host_config.get("RestartPolicy") or {}
+    exit_code = _exit_code(state)
     return ManagedContainer(
         record=record,
         id=inspected["Id"],
@@ -25,12 +26,12 @@ def managed_container(record: Record, inspected: Json) -> ManagedContainer:
         finished=state.get("FinishedAt") or "",
         state=state["Status"],
         is_running=state["Running"],
-        exit_code=state["ExitCode"],
+        exit_code=exit_code,
         is_oom_killed=bool(state.get("OOMKilled")),
         error=state.get("Error") or "",
         health=(state.get("Health") or {}).get("Status"),
         restarts=inspected["RestartCount"],
-        holds_gpus=state["Running"] or _would_restart(policy, state["ExitCode"], inspected["RestartCount"]),
+        holds_gpus=state["Running"] or _would_restart(policy, exit_code, inspected["RestartCount"]),
         has_restart_policy=engine_config.has_restart_policy(host_config),
         restart_policy={"RestartPolicy": policy},
         limits=limits.of(host_config),
@@ -55,6 +56,12 @@ def managed_container(record: Record, inspected: Json) -> ManagedContainer:
             if mount["Type"] == "bind"
         },
     )
+
+
+def _exit_code(state: Json) -> int:
+    """After a power cut Docker gives 255. Podman gives 0, and no time for the container's end."""
+    started, finished = ((state.get(key) or "")[:4] for key in ("StartedAt", "FinishedAt"))
+    return 255 if state["Status"] == "exited" and finished == "0001" != started else int(state["ExitCode"])
 
 
 def _would_restart(policy: Json, exit_code: int, restarts: int) -> bool:

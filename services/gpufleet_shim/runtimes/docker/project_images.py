@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.project_pb2 import Progress, Project, Service
 from gpufleet_docker import images
-from gpufleet_docker.errors import EngineDownError
+from gpufleet_docker.errors import EngineDownError, EngineRefusalError
 from gpufleet_files.sizes import size
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError, quoted
 from gpufleet_rpc.progress import ProgressStream
@@ -190,7 +190,7 @@ class _Getting:
             )
 
     async def clean_up(self, *, is_alone: bool) -> None:
-        with contextlib.suppress(EngineDownError):
+        with contextlib.suppress(EngineDownError, EngineRefusalError):
             for name in self._built:
                 await self._own.remove(name)
             if self._built and is_alone:

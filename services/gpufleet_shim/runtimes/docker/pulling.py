@@ -15,7 +15,8 @@ from gpufleet_shim.runtimes.docker import reach
 _PROGRESS_SECONDS = 0.2
 # The engine tells these apart only in words. None of them can be part of an image's name.
 _UNAVAILABLE = re.compile(
-    r"(dial|read|write|proxyconnect) tcp|connection reset|(i/o|handshake) timeout|Timeout exceeded"
+    r"(dial|read|write|proxyconnect) (tcp|udp)|connection (reset|refused)|no such host|is unreachable"
+    r"|(i/o|handshake) timeout|Timeout exceeded"
     r"|deadline exceeded| EOF\b|toomanyrequests: |HTTP (429|5\d\d) | (429|5\d\d) [A-Z]|status: 5\d\d"
 )
 
