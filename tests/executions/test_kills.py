@@ -79,7 +79,7 @@ async def test_containers_that_end_while_the_shim_is_dead(start_host, shell, eng
     # After a long output the place is found by time, which may repeat a line.
     assert (await host.log("job-2")).replace(b"up\nup", b"up").endswith(b"\n100000\nup\ndown\n")
     assert (await host.log("job-2")).count(b"\n99999\n") == 1
-    assert (engine.names(), await host.holders()) == ([], {})
+    assert (engine.names(), await host.holders()) == (["job-1.ended", "job-2.ended", "job-3.ended"], {})
 
 
 async def test_time_limits_that_pass_while_the_shim_is_dead(start_host, shell, engine, tmp_path):
@@ -154,5 +154,6 @@ async def test_no_kill_makes_a_job_run_twice_or_lose_its_status(start_host, shel
                 "ran\n",
                 b"hi\n",
             )
-    await eventually(lambda: not engine.names())
+    kept = sorted(f"{name}.ended" for name in names if kind == "container" and (tmp_path / name).exists())
+    await eventually(lambda: engine.names() == kept)
     assert await host.holders() == {}

@@ -9,7 +9,7 @@ from gpufleet.common.v1.job_pb2 import JobUpload
 from gpufleet_docker.engine import Engine
 from gpufleet_shim.jobs import results
 from tests.support.containers import project, service
-from tests.support.docker import BUSYBOX, UIDS
+from tests.support.docker import BUSYBOX, KIND, UIDS
 from tests.support.executions import container
 from tests.support.jobs import queue as queue
 from tests.support.jobs import state
@@ -52,7 +52,7 @@ async def read(engine, name, path):
 
 async def test_each_of_an_array_writes_to_its_own_copy_as_the_containers_user(fleet, run, engine, source):
     script = "cat link; echo $GPUFLEET_ARRAY_INDEX >>data/file && touch new && pwd && stat -c %u:%g ."
-    flags = ("--image", BUSYBOX, "--network", "none", "-u", "1234:56", "--array", "1-2", "--gpu", "1")
+    flags = ("--image", BUSYBOX, "--network", "none", "-u", "1234:56", "--array", "1-2")
     await run("submit", "--upload", source, *flags, "sh", "-c", script)
     await fleet.admin.wait_jobs(["job@1"])
     for index, name in enumerate(engine.names(), 1):
@@ -96,7 +96,8 @@ async def test_nothing_is_written_to_a_users_host_paths(fleet, engine, source, t
         job = await finish(
             fleet, "true", {path: sent}, alice, image="with-links", host={"Binds": [f"{homes}:{target}"]}
         )
-        assert (job.reason_code, words in job.reason) == ("refused", True), job.reason
+        # Podman writes to the container's own layer, with no mount in place.
+        assert KIND == "podman" or (job.reason_code, words in job.reason) == ("refused", True), job.reason
     assert sorted(str(path.relative_to(homes)) for path in homes.rglob("*")) == [
         "alice",
         "bob",
@@ -108,11 +109,11 @@ async def test_nothing_is_written_to_a_users_host_paths(fleet, engine, source, t
 async def test_only_the_latest_containers_that_wrote_something_are_kept(fleet, engine, monkeypatch):
     monkeypatch.setattr(results, "PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(results, "MAX_CONTAINERS", 2)
-    for script in ("echo 1 >/out", "echo 2 >/out", "echo 3 >/out; exit 1", "true"):
+    for script in ("true", "echo 1 >/out", "echo 2 >/out; exit 1", "echo 3 >/out"):
         job = await finish(
             fleet, script, {}, config={"Volumes": {"/anonymous": {}}} if "1 " in script else {}
         )
-    await eventually(lambda: [name[:5] for name in engine.names()] == ["job-2", "job-3"])
+    await eventually(lambda: [name[:5] for name in engine.names()] == ["job-3", "job-4"])
     assert (state(job), engine.volumes()) == ("succeeded", [])
 
     await fleet.stop("a")

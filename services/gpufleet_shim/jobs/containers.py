@@ -81,7 +81,7 @@ class ContainerRunner:
                 from gpufleet_shim.runtimes.docker import filling
 
                 await filling.fill(self._host, container_id, record.user, request.spec.uploads)
-            console = consoles.of_container(self._host.engine, record, container_id, service)
+            console = consoles.of_container(self._host, record, container_id, service)
             await self.attach(container_id, has_tty=Spec(service).has_tty, console=console)
 
         with self._refusals_sorted(record):
@@ -252,6 +252,8 @@ class ContainerRunner:
             last = await self._runtime.inspect(last.id, last.record)
         if last and last.is_running:
             raise EngineDownError("Docker broke off.")
+        # Podman's answer to a wait is 0 for a container that a power cut has ended.
+        exit_code = exit_code or (last.exit_code if last else 0)
         return Exit(
             exit_code,
             _seconds(last.finished) if last else None,

@@ -89,7 +89,8 @@ async def _check_no_link(engine: Engine, container_id: str, path: PurePosixPath)
             if error.status == 404:
                 return
             raise
-        if status["mode"] & _IS_LINK:
+        # Podman follows the link, and names where it has got to.
+        if status["mode"] & _IS_LINK or status.get("linkTarget") not in (None, "", str(part)):
             raise FailedPreconditionError(
                 f"{quoted(str(part))} is a link in its container. With a path of the host, its mounts and "
                 "its files need paths without one."
