@@ -54,6 +54,11 @@ SOURCES = {
     "Attempts of a job whose logs can be read": "inventory.jobs.attempts:KEPT_ATTEMPTS",
     "Jobs that have ended, at the inventory": "inventory.store.job_rows:KEPT_SECONDS KEPT_JOBS",
     "Logs of jobs that have ended, on each host": "shim.jobs.retention:KEPT_SECONDS MAX_KEPT MAX_KEPT_BYTES",
+    "Uploads of a job": "files.job_paths:MAX_UPLOADS",
+    "An upload that no job needs, at the inventory": "inventory.uploads.keeping:UNUSED_SECONDS",
+    "Folders and containers of ended jobs, on each host": (
+        "shim.jobs.results:KEPT_SECONDS MAX_KEPT MAX_CONTAINERS"
+    ),
     "Ports of one `forward`": "inventory.access.forward_service:MAX_PORTS",
     "Connections that one `forward` carries at once": "._forwarding:MAX_CONNECTIONS",
     "A port that accepts nothing": "shim.access.ports:CONNECT_SECONDS",
