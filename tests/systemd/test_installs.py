@@ -135,6 +135,9 @@ def test_a_logins_shim_runs_only_admins_jobs_until_sudo_moves_it_to_root(host, a
     late = host.run(f"sleep 1d >{LOGIN_STATE}/executions/late 2>&1 & echo $!", user="alex")
     assert "which cannot move" in admin.apply(sudo=True, status=1)["message"]
     host.run(f"kill {late}")
+    host.run(f"mkdir -p {LOGIN_STATE}/binds/app", user="alex")
+    assert "keeps the bound files of app" in admin.apply(sudo=True, status=1)["message"]
+    host.run(f"rm -r {LOGIN_STATE}/binds")
     assert [account for account, _ in host.shims()] == ["alex"]
     assert host.systemctl("is-enabled gpufleet-shim", "alex") == "enabled"
     assert present(host, SYSTEM_BASE, SYSTEM_STATE) == []
