@@ -398,6 +398,9 @@ hand_over() {
     if runs_jobs; then
         fail "It runs jobs as plain processes, which cannot move to root's shim. Apply again when they have ended."
     fi
+    for kept in "$state"/binds/*/; do
+        [ ! -d "$kept" ] || fail "It keeps the bound files of $(basename "$kept"), which cannot move to root's shim. Fetch them with \`gpufleet cp\`, and run \`gpufleet down --volumes\`."
+    done
     cd "$state" || exit 1
     set --
     for name in $shim_state; do [ ! -e "$name" ] || set -- "$@" "$name"; done
