@@ -52,7 +52,8 @@ class _Fleet:
         for folder in (self._here, self._there):
             folder.mkdir()
         process = Process(command=[sys.executable, "-c", _SERVER], directory=str(self._there))
-        self.job = self.client.submit_job(JobSpec(process=process))[0].id
+        # A job outlives a benchmark that is killed.
+        self.job = self.client.submit_job(JobSpec(process=process, time_limit={"seconds": 1800}))[0].id
         bench.stack.callback(self.client.wait_jobs, [self.job])
         bench.stack.callback(self.client.cancel_jobs, [self.job])
         port = self._there / "port"

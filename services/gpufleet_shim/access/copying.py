@@ -19,7 +19,7 @@ from gpufleet_shim.access import engine_copying, transfer_child, transfer_childr
 from gpufleet_shim.access.targets import Work
 from gpufleet_shim.jobs.service import ExecutionService
 from gpufleet_shim.runtimes.containers import Record
-from gpufleet_shim.runtimes.docker import engine_kind, labels
+from gpufleet_shim.runtimes.docker import labels
 from gpufleet_shim.runtimes.docker.archives import Archives
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.insides import Inside
@@ -89,7 +89,7 @@ class Copier:
                 # Another start could change the links that were just followed.
                 if not work.record or inside.is_running:
                     raise _only_as_account(work, inside, "read")
-                if engine_kind.is_podmans(inside.inspected):
+                if archives.is_podmans:
                     raise FailedPreconditionError(
                         "Podman follows links as root, so only what is in this job's mounts can be copied."
                     )

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gpufleet_docker.errors import EngineRefusalError
 from gpufleet_files.copying import packing
 from gpufleet_rpc.errors import FailedPreconditionError, NotFoundError, quoted
+from gpufleet_shim.runtimes.docker import engine_kind
 from gpufleet_shim.runtimes.docker.insides import Inside
 
 # As in Go's `os.FileMode`.
@@ -34,6 +35,7 @@ class Archives:
     def __init__(self, inside: Inside) -> None:
         self._engine, self._id = inside.host.engine, inside.id
         self._config = inside.inspected["Config"]
+        self.is_podmans = engine_kind.is_podmans(inside.inspected)
         self.directory: str = self._config.get("WorkingDir") or "/"
         self.groups: list[str] = inside.inspected["HostConfig"].get("GroupAdd") or []
         # The engine's own path of what is mounted at each path.
@@ -83,7 +85,7 @@ class Archives:
                 if error.status != 404:
                     raise
                 raise NotFoundError(f"Cannot read {quoted(path)}: No such file or directory.") from None
-            yield response.chunks()
+            yield _with_top(response.chunks()) if path == "/" and self.is_podmans else response.chunks()
 
     async def write(self, folder: str, chunks: AsyncIterable[bytes]) -> None:
         await self._engine.put_archive(self._id, folder, chunks, noOverwriteDirNonDir=True)
@@ -124,6 +126,15 @@ class Archives:
             if name == row[2 if name.isdecimal() else 0]:
                 return row
         return [name, "", name, "0"]
+
+
+async def _with_top(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Podman's archive of `/` lacks that folder itself."""
+    top = tarfile.TarInfo(".")
+    top.type, top.mode = tarfile.DIRTYPE, 0o755
+    yield packing.header(top)
+    async for chunk in chunks:
+        yield chunk
 
 
 def _names(path: str) -> list[str]:
