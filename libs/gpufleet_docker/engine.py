@@ -18,6 +18,7 @@ Version = tuple[int, ...]
 NEWEST_API = (1, 51)
 # Device requests came with this one, in Docker 19.03.
 OLDEST_API = (1, 40)
+_CONSOLE_SIZE_API = (1, 42)
 _PING_SECONDS = 10
 _CALL_SECONDS = 120
 _TAR = "application/x-tar"
@@ -32,15 +33,21 @@ class Engine:
         self.url = url
         self.watchdog = Watchdog(url)
         self._version: Version | None = None
+        self._is_podman = False
 
     async def version(self) -> Version:
         """The version of the API that both sides speak."""
         return self._version or await self.negotiate()
 
+    async def sizes_commands_terminals(self) -> bool:
+        """Whether the terminal of an `exec` can have its size from the start."""
+        return await self.version() >= _CONSOLE_SIZE_API and not self._is_podman
+
     async def negotiate(self) -> Version:
         async with self._request("GET", "/_ping", b"", {}, _PING_SECONDS) as response:
             with transport.failures_explained(self.url):
                 theirs = tuple(map(int, response.headers.get(b"api-version", b"").split(b".")))
+        self._is_podman = b"libpod-api-version" in response.headers
         if theirs < OLDEST_API:
             raise EngineDownError(f"Docker at {self.url} is too old for GPUs. Upgrade it to 19.03 or newer.")
         self._version = min(theirs, NEWEST_API)

@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 from gpufleet.client import Client
-from gpufleet.common.v1.job_pb2 import JOB_STATE_PENDING
+from gpufleet.common.v1.job_pb2 import JOB_STATE_PENDING, JOB_STATE_RUNNING
 from gpufleet.inventory.v1.instance_pb2 import INSTANCE_STATUS_ONLINE, INSTANCE_STATUS_UNREACHABLE
 from tests.support.containers import make_nodes
-from tests.support.docker import BUSYBOX, private_engine
+from tests.support.docker import BUSYBOX, Podman, private_engine
 from tests.support.processes import Shell
 from tests.support.projects import simulated_root
 from tests.support.terminals import Terminal
-from tests.support.waiting import until
+from tests.support.waiting import PATIENCE, until
 
 
 class Lab:
@@ -28,6 +28,7 @@ class Lab:
         self.inventory, self._terminals = shell.inventory(), []
         self.client = Client(shell.environment["GPUFLEET_SERVER"], state_dir=shell.state_dir)
         make_nodes(self.tree)
+        Podman.describe_gpus(engine.url, self.tree)
         self._start_shim()
         shell.run("host", "add", f"unix:{shell.folder}/shim-gpu-1/shim.sock", "--name", "gpu-1")
         self._until_host_is(INSTANCE_STATUS_ONLINE)
@@ -53,6 +54,8 @@ class Lab:
     def start_job(self, kind, *flags, script="exec sleep 600", **variables):
         job_id = self.shell.run(*self.starter(kind, *flags), "sh", "-c", script, **variables).stdout.strip()
         until(lambda: self.client.get_job(job_id).state != JOB_STATE_PENDING)
+        job = self.client.get_job(job_id)
+        assert job.state == JOB_STATE_RUNNING, job.reason
         return job_id
 
     def last_job(self):
@@ -72,7 +75,10 @@ class Lab:
     def pipe(self, *arguments, input=b""):
         """Returns the exit status, the output and the errors."""
         with self.popen(*arguments) as process:
-            output, errors = process.communicate(input)
+            try:
+                output, errors = process.communicate(input, PATIENCE)
+            finally:
+                process.kill()
         return process.returncode, output, errors
 
     def is_idle(self):

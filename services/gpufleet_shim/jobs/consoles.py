@@ -9,12 +9,12 @@ from gpufleet.common.v1 import execution_pb2 as pb
 from gpufleet.common.v1.job_pb2 import JobSpec
 from gpufleet.common.v1.project_pb2 import Service
 from gpufleet.common.v1.terminal_pb2 import TerminalSize
-from gpufleet_docker.engine import Engine
 from gpufleet_rpc import lifecycle
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_shim.jobs.records import Record
 from gpufleet_shim.runtimes import programs
 from gpufleet_shim.runtimes.docker import terminals
+from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.runtime import Output
 
 # How long after its start an execution waits for its caller.
@@ -76,8 +76,11 @@ class Console:
 class _ContainerConsole(Console):
     """That of a container. The caller of a `run` gets its output in another way."""
 
-    def __init__(self, engine: Engine, record: Record, container_id: str, service: Service) -> None:
-        self._container, self._is_run = terminals.ContainerInput(engine, container_id, service), record.is_run
+    def __init__(self, host: Host, record: Record, container_id: str, service: Service) -> None:
+        self._container, self._is_run = (
+            terminals.ContainerInput(host.engine, container_id, service),
+            record.is_run,
+        )
         super().__init__(self._container, self._container.is_running)
 
     async def tee(self, output: AsyncIterator[Output]) -> AsyncIterator[Output]:
@@ -87,8 +90,8 @@ class _ContainerConsole(Console):
             yield piece
 
 
-def of_container(engine: Engine, record: Record, container_id: str, service: Service) -> Console | None:
-    return _ContainerConsole(engine, record, container_id, service) if record.is_interactive else None
+def of_container(host: Host, record: Record, container_id: str, service: Service) -> Console | None:
+    return _ContainerConsole(host, record, container_id, service) if record.is_interactive else None
 
 
 def size_of(spec: JobSpec) -> TerminalSize | None:

@@ -95,7 +95,7 @@ class _Keeper:
         self._execution = self._registry.add(record, runner)
         allocator.pinned[project] = record.id
         await self._execution.save()
-        console = consoles.of_container(self._projects.host.engine, record, container_id, service)
+        console = consoles.of_container(self._projects.host, record, container_id, service)
         await runner.attach(container_id, has_tty=Spec(service).has_tty, console=console)
 
     def knows(self, execution_id: str) -> bool:

@@ -34,7 +34,6 @@ done
 echo; exec >/dev/null 2>&1
 [ "${group:-0}" -gt 1 ] && sleep 2 && kill -KILL -$group
 """
-_CONSOLE_SIZE_API = (1, 42)
 _HANG_UP_SECONDS = 10.0
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 0.5
 
@@ -90,8 +89,9 @@ class _Input:
     async def _connect(self) -> Duplex | None:
         """None if the container has gone."""
         if not self.connection:
-            path = f"{self._path}/attach"
-            attaching = self._engine.hijack(path, stream=True, stdin=True, detachKeys=_DETACH_KEYS)
+            # Podman sends the output unless it is told not to.
+            wanted: Json = {"stream": True, "stdin": True, "stdout": False, "stderr": False}
+            attaching = self._engine.hijack(f"{self._path}/attach", detachKeys=_DETACH_KEYS, **wanted)
             with contextlib.suppress(EngineRefusalError):
                 self.connection = await self._connected.enter_async_context(attaching)
         return self.connection
@@ -178,7 +178,7 @@ class _Guest:
 
 async def _sizing(engine: Engine, container_id: str, command: Command) -> list[str]:
     """What comes before the command, on an engine that would size its terminal only after its start."""
-    if command.HasField("terminal") and await engine.version() < _CONSOLE_SIZE_API:
+    if command.HasField("terminal") and not await engine.sizes_commands_terminals():
         with contextlib.suppress(EngineRefusalError):
             async with engine.get_archive(container_id, "/bin/sh", method="HEAD"):
                 rows, columns = programs.sides(command.terminal)
