@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from gpufleet.common.v1.project_pb2 import EngineResource, Project
 from gpufleet.common.v1.user_pb2 import User
 from gpufleet_docker import user_settings
+from gpufleet_docker.allow_list import Setting
 from gpufleet_docker.engine import Json
 from gpufleet_docker.errors import EngineRefusalError
-from gpufleet_docker.user_settings import Setting
 from gpufleet_rpc.errors import (
     AlreadyExistsError,
     FailedPreconditionError,
@@ -65,7 +65,7 @@ def _of(project: Project) -> list[tuple[str, EngineResource]]:
 
 def check_may_use(kind: str, found: Json, user: User) -> None:
     name, maker = found["Name"], (found["Labels"] or {}).get(labels.USER)
-    if maker != user.name and not (setting := Setting(kind, name)).is_granted(user):
+    if maker != user.name and not user_settings.is_granted(setting := Setting(kind, name), user):
         raise PermissionDeniedError(
             f"The {kind} {name} belongs to {maker or 'an admin'}. Choose another name. "
             f"{user_settings.how_to_grant([setting], user)}"
