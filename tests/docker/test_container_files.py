@@ -108,6 +108,10 @@ async def test_a_users_file_is_their_accounts_and_never_lands_on_the_host(shim, 
             await shim.apply(refusable, requester=alice)
     assert (list(home.iterdir()), engine.names()) == ([], [APP])
 
+    nested = service(host=ALONE | {"Binds": ["rows:/rows", f"{home}:/rows/in"]}, inline_files=secret())
+    async with refused("PERMISSION_DENIED", "one mount within another, '/rows'"):
+        await shim.apply(project(nested), requester=alice)
+
 
 async def test_volumes_from_a_service_follow_it_and_keep_their_data(shim, engine):
     def wanted(version, mode=":ro"):
@@ -167,3 +171,44 @@ async def test_a_link_names_a_service_also_after_that_is_replaced(shim, engine):
     assert news.actions == {APP: "keep", DATA: "recreate"}
     address = engine.inspect(DATA)["NetworkSettings"]["Networks"]["net"]["IPAddress"]
     assert (address.encode() in inside(engine, APP, "nslookup -type=a db.")) == (KIND != "podman")
+
+
+@pytest.mark.parametrize(
+    "sharing",
+    [{"VolumesFrom": ["service:data"]}, {"Binds": ["rows:/rows"]}, {"IpcMode": "service:data"}],
+    ids=["volumes_from", "named", "namespace"],
+)
+async def test_a_service_deployed_alone_stays_the_accounts_beside_one_with_a_host_path(
+    shim, engine, home, alice, sharing
+):
+    own = ALONE | {"Binds": ["rows:/rows"], "IpcMode": "shareable"}
+    data = service("data", host=own, config={"Volumes": {"/store": {}}})
+    app = service(host=ALONE | sharing | {"Binds": [f"{home}:/home", *sharing.get("Binds", ())]})
+    await shim.apply(project(data, app), requester=alice)
+    alone = project(data, disabled_services=["app"])
+    assert (await shim.apply(alone, requester=alice)).actions == {DATA: "keep"}
+    alone.services[0].force_recreate = True
+    notes = (await shim.apply(alone, requester=alice)).notes
+    assert engine.inspect(DATA)["Config"]["User"].startswith(f"{UIDS['alice']}:")
+    assert (f"{APP} is left as it is" in notes) == ("Binds" not in sharing)
+
+
+async def test_a_host_path_is_refused_beside_a_root_container_that_borrows_a_volume(shim, home, alice):
+    def data(**host):
+        return service("data", host=ALONE | host, config={"Volumes": {"/store": {}}})
+
+    await shim.apply(
+        project(data(), service(host=ALONE | {"VolumesFrom": ["service:data"]})), requester=alice
+    )
+    async with refused("FAILED_PRECONDITION", f"with {APP}, as only one of them runs as your account"):
+        await shim.apply(project(data(Binds=[f"{home}:/home"]), disabled_services=["app"]), requester=alice)
+
+
+async def test_services_that_all_borrow_from_each_other_are_planned(shim, home, alice):
+    """Each of the 2**38 ways from the last to the first must not be walked."""
+    first = service("s0", host=ALONE | {"Binds": [f"{home}:/home"]})
+    rest = (
+        service(f"s{n}", host=ALONE | {"VolumesFrom": [f"service:s{m}" for m in range(n)]})
+        for n in range(1, 40)
+    )
+    assert len((await shim.apply(project(first, *rest), requester=alice, validate_only=True)).steps) == 40

@@ -74,8 +74,18 @@ class _Planner:
             if change.record.name in taken_names:
                 raise self._name_is_taken(change.record.name, taken_names[change.record.name])
             plan.changes.append(change)
-        plan.notes = list(dict.fromkeys(plan.notes))
+        plan.notes = list(dict.fromkeys([*plan.notes, *self._about_left_behind(untouched)]))
         return plan
+
+    def _about_left_behind(self, untouched: list[ManagedContainer]) -> list[str]:
+        outgoing = {container.id: container.name for container in self._plan.outgoing}
+        return [
+            f"{one.name} is left as it is, and keeps the namespace or the volumes of the old "
+            f"{outgoing[id_]}. Deploy {one.record.service} too."
+            for one in untouched
+            for id_ in one.record.joined
+            if id_ in outgoing
+        ]
 
     def _check_one_maker(self, untouched: list[ManagedContainer]) -> None:
         """A project has one hold, so a user's container in an admin's project would escape their limits."""
@@ -205,7 +215,8 @@ class _Planner:
             self._plan.notes.append(
                 f"{record.service} runs as your account, which has no capabilities, so cap_add has no effect."
             )
-        paths = spec.confine(self._part.project, user, account)
+        lenders = {name: self._plan.of(name)[0].spec for name in spec.volume_sources}
+        paths = spec.confine(user, account, lenders)
         if account and not paths["paths"]:
             self._plan.notes.append(
                 f"{record.service} runs as your account, as it shares a volume or a namespace with a service "

@@ -8,6 +8,7 @@ from gpufleet_rpc.progress import ProgressStream
 from gpufleet_shim.projects import availability, binds, planner, taking_over
 from gpufleet_shim.projects.plan import Observed, Part, Plan
 from gpufleet_shim.projects.tracking import Tracker
+from gpufleet_shim.runtimes.containers import ManagedContainer
 from gpufleet_shim.runtimes.docker import confinement, engine_config, resources
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.host_paths import Account
@@ -56,7 +57,7 @@ class Preparation:
             other_names={name: record for name, record in other_names.items() if name not in replaced},
             images=images or await self._images.local(project, self._user_name),
             missing=await resources.missing(host, project, asked.user, takeover.resources),
-            accounts=await self._accounts(),
+            accounts=await self._accounts(own),
             ports=self._tracker.survey.ports,
             takeover=takeover,
             bind_places=places.by_service,
@@ -94,10 +95,10 @@ class Preparation:
         plan.notes += self._notes
         return plan
 
-    async def _accounts(self) -> dict[str, Account]:
+    async def _accounts(self, own: list[ManagedContainer]) -> dict[str, Account]:
         """Checks a user's host paths, and returns the account of each service that is to run as theirs."""
         project, user = self._part.project, self._part.user
-        if not (user and (names := confinement.run_as_account(project))):
+        if not (user and (names := confinement.run_as_account(project, own))):
             return {}
         paths = dict.fromkeys(path for one in project.services for path in confinement.paths_of(one))
         return dict.fromkeys(names, await self._host.paths.check(user, list(paths)))

@@ -1,13 +1,13 @@
 """Keeps a user's container from being root on the host, beyond the settings that it may not have."""
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from gpufleet.common.v1.project_pb2 import Project, Service
 from gpufleet.common.v1.user_pb2 import User
 from gpufleet_docker.engine import Json
 from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError, PermissionDeniedError, quoted
-from gpufleet_shim.runtimes.containers import Record, Settings
+from gpufleet_shim.runtimes.containers import ManagedContainer, Record, Settings
 from gpufleet_shim.runtimes.docker import (
     access,
     engine_config,
@@ -25,12 +25,11 @@ def paths_of(service: Service) -> list[HostPath]:
     return list(_paths(engine_config.config_of(service)["HostConfig"], service.name))
 
 
-def _with_borrowed_paths(project: Project, service: Service) -> list[HostPath]:
+def with_borrowed_paths(service: Service, lent: Mapping[str, Sequence[HostPath]]) -> list[HostPath]:
     """What it has through `VolumesFrom` is checked and pinned for it too, as it may start alone."""
     config, borrowed = engine_config.config_of(service), {}
-    services = {one.name: one for one in project.services}
     for name, mode in engine_config.volume_sources(config).items():
-        for path in _with_borrowed_paths(project, services[name]):
+        for path in lent[name]:
             borrowed[path.target] = dataclasses.replace(path, read_only=path.read_only or mode == "ro")
     covered = access.mount_targets(config["HostConfig"])
     return [
@@ -39,26 +38,38 @@ def _with_borrowed_paths(project: Project, service: Service) -> list[HostPath]:
     ]
 
 
-def run_as_account(project: Project) -> set[str]:
+def run_as_account(project: Project, own: Sequence[ManagedContainer]) -> set[str]:
     """The services with host paths, and those that share a volume or a namespace with one of them.
 
-    Through either, one container can hand an open folder to another, which may be root.
+    Through either, one container can hand an open folder to another, which may be root. `own` are the
+    project's containers, as those of the services that a deploy leaves out count too.
     """
     shared = {}
     for service in project.services:
         config = engine_config.config_of(service)
-        volumes = (f"volume:{name}" for name in engine_config.named_volumes(config["HostConfig"]))
+        volumes = _members(engine_config.named_volumes(config["HostConfig"]))
         joined = *engine_config.joined_services(config).values(), *engine_config.volume_sources(config)
         shared[service.name] = {service.name, *joined, *volumes}
+    staying = [one for one in own if one.record.account and one.record.service in project.disabled_services]
+    theirs = {member for one in staying for member in (*one.record.joined, *_members(one.volumes.values()))}
+    for one in own:
+        if one.record.service in shared and not theirs.isdisjoint((one.id, *_members(one.volumes.values()))):
+            theirs.add(one.record.service)
     found = {service.name for service in project.services if paths_of(service)}
     while True:
-        reached = {member for name in found for member in shared[name]}
-        if not (more := {name for name, own in shared.items() if own & reached} - found):
+        reached = theirs.union(*(shared[name] for name in found))
+        if not (more := {name for name, members in shared.items() if members & reached} - found):
             return found
         found |= more
 
 
-def confine(project: Project, service: Service, body: Json, user: User, account: Account | None) -> Settings:
+def _members(volumes: Iterable[str]) -> list[str]:
+    return [f"volume:{name}" for name in volumes]
+
+
+def confine(
+    service: Service, body: Json, user: User, account: Account | None, paths: Sequence[HostPath]
+) -> Settings:
     """Changes the body of the call that creates the container. Returns `Record.host_paths`."""
     host_config = body["HostConfig"]
     _extend(host_config, "SecurityOpt", "no-new-privileges")
@@ -75,7 +86,7 @@ def confine(project: Project, service: Service, body: Json, user: User, account:
     usual = {"HOME": "/tmp", "LOGNAME": account.name, "USER": account.name}
     given = reach.variables(body)
     _extend(body, "Env", *(f"{name}={value}" for name, value in usual.items() if name not in given))
-    described = host_paths.describe(user, paths := _with_borrowed_paths(project, service))
+    described = host_paths.describe(user, paths)
     own_binds = [bind for bind in asked["HostConfig"].get("Binds") or () if _is_path(bind)]
     host_config["Binds"] = [bind for bind in host_config.get("Binds") or () if bind not in own_binds]
     host_config["Mounts"] = [
@@ -101,7 +112,7 @@ async def check_volumes(
         is_anonymous = labels.ANONYMOUS_VOLUME.fullmatch(name)
         if not is_anonymous:
             resources.check_may_use(resources.VOLUME, volume, user)
-            await _check_sharers(host, record, name, outgoing_ids)
+        await _check_sharers(host, record, name, outgoing_ids)
         is_own = is_anonymous or (volume["Labels"] or {}).get(labels.USER) == user.name
         if record.account and is_own and volume["Driver"] == "local" and not volume.get("Options"):
             folders.append(volume["Mountpoint"])

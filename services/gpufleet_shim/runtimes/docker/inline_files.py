@@ -69,13 +69,22 @@ async def _archive(file: InlineFile, account: Account | None) -> AsyncIterator[b
 async def _check_is_its_own(engine: Engine, service: Service, inspected: Json, target: str) -> None:
     """The engine writes as root, with the container's mounts in place, and follows links.
 
-    So a link is refused on the way to the file and to every mount. Nobody can make one before the start.
+    So a link is refused on the way to the file and to every mount. Nobody can make one before the start,
+    except in a mount, which is why no mount may lie in another.
     """
     file = PurePosixPath(target)
     mounts = [PurePosixPath(mount["Destination"]) for mount in inspected["Mounts"] or ()]
+    shared = [
+        PurePosixPath(one["Destination"]) for one in inspected["Mounts"] or () if one["Type"] != "tmpfs"
+    ]
     folders = {folder for path in (file, *mounts) for folder in path.parents[:-1]}.union(mounts)
     if obstacle := next((mount for mount in mounts if file.is_relative_to(mount)), None):
         why = f"{quoted(str(obstacle))} is a mount"
+    elif outer := next((mount for mount in shared if any(mount in one.parents for one in mounts)), None):
+        raise PermissionDeniedError(
+            f"{service.name} runs as your account and has one mount within another, {quoted(str(outer))}, so "
+            f"{quoted(target)} cannot be written safely. Put it in a file, and name that with `file`."
+        )
     elif links := [one for one in sorted(folders) if await _is_link(engine, inspected["Id"], str(one))]:
         why = f"{quoted(str(links[0]))} is a link"
     else:

@@ -1,11 +1,11 @@
 """Holds the settings of a container that is yet to be made, and answers a plan's questions about them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
-from gpufleet.common.v1.project_pb2 import Project, Service
+from gpufleet.common.v1.project_pb2 import Service
 from gpufleet.common.v1.user_pb2 import User
 from gpufleet_docker.engine import Json
 from gpufleet_drivers.platforms import NVIDIA
@@ -22,7 +22,7 @@ from gpufleet_shim.runtimes.docker import (
 )
 from gpufleet_shim.runtimes.docker.access import Access
 from gpufleet_shim.runtimes.docker.host import Host
-from gpufleet_shim.runtimes.docker.host_paths import Account
+from gpufleet_shim.runtimes.docker.host_paths import Account, HostPath
 from gpufleet_shim.runtimes.docker.pulling import Image
 from gpufleet_shim.runtimes.ports import Port
 
@@ -67,6 +67,7 @@ class Spec:
         # Set once it is confined.
         self.user: User | None = None
         self.account: Account | None = None
+        self.host_paths: list[HostPath] = []
         # Of the call that creates it. Only this folder reads it.
         self.body = engine_config.config_of(service)
         self._host_config: Json = self.body["HostConfig"]
@@ -156,10 +157,15 @@ class Spec:
         access.grant(self.service.gpus, granted)
         return access
 
-    def confine(self, project: Project, user: User, account: Account | None) -> Settings:
-        """Makes it a user's, and returns `Record.host_paths`. Call it after `grant`."""
+    def confine(self, user: User, account: Account | None, lenders: Mapping[str, "Spec"]) -> Settings:
+        """Makes it a user's, and returns `Record.host_paths`. Call it after `grant`.
+
+        `lenders` are those of its `volume_sources`, and are confined already.
+        """
         self.user, self.account = user, account
-        return confinement.confine(project, self.service, self.body, user, account)
+        lent = {name: lender.host_paths for name, lender in lenders.items()}
+        self.host_paths = confinement.with_borrowed_paths(self.service, lent)
+        return confinement.confine(self.service, self.body, user, account, self.host_paths)
 
 
 def words(setting: str) -> str:
