@@ -33,7 +33,7 @@ class HostPaths:
             self._warn_if_it_looks_local(node)
             return path
         source = str(self.context.path(node))
-        name = name_from(self.context.home, "~", source) if is_home else self._in_project(source)
+        name = _name_from(self.context.home, "~", source) if is_home else self._in_project(source)
         self.local[source] = LocalBind(source=source, name=self.names.setdefault(source, name))
         return source
 
@@ -45,7 +45,7 @@ class HostPaths:
         return path if path.startswith("/") else str(self.context.path(node))
 
     def _in_project(self, source: str) -> str:
-        return name_from(str(self.context.folder), ".", source)
+        return _name_from(str(self.context.folder), ".", source)
 
     def _warn_if_it_looks_local(self, node: Node) -> None:
         """A variable or `docker compose config` may have made it absolute. Whoever types one means it."""
@@ -62,13 +62,7 @@ class HostPaths:
                 return
 
 
-def local_bind(path: str) -> LocalBind:
-    """For a relative path of the command line."""
-    source = str(Path(path).resolve())
-    return LocalBind(source=source, name=name_from(".", ".", path))
-
-
-def name_from(folder: str, start: str, source: str) -> str:
+def _name_from(folder: str, start: str, source: str) -> str:
     """What `source` is called from `folder`, which is written as `start`."""
     rest = os.path.relpath(source, folder)
     if rest == ".":

@@ -2,7 +2,6 @@
 
 import pytest
 
-from gpufleet_compose.host_paths import local_bind
 from tests.support.compose_files import body, real_compose
 
 HOME = "/home/someone"
@@ -82,8 +81,3 @@ def test_composes_resolved_paths_are_the_hosts_and_it_says_so(folder, load):
     assert "start it with `./`" in loaded.warnings[0]
     folder.write(resolved, real_compose(folder.path, "config", "--no-path-resolution"))
     assert folder.load(files=[resolved], portable=True).project.services[0].local_binds[0].name == "./cache"
-
-
-def test_a_path_of_the_command_line(folder):
-    assert [local_bind(path).name for path in (".", "a/b", "../c")] == [".", "./a/b", "../c"]
-    assert local_bind("./a").source == str(folder.path / "a")

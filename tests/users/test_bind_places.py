@@ -58,13 +58,14 @@ async def test_in_place_stays_in_place(fleet, deploy, folders, portable):
     assert await deploy(own, here=True, volume="./data:/moved") == ("keep", "", "")
 
 
-async def test_on_the_host_a_bind_follows_an_edit_and_a_moved_folder(fleet, deploy, folders):
+async def test_on_the_host_a_bind_follows_an_edit_and_the_callers_folder(fleet, deploy, folders):
     own, other = folders
     await deploy(own, here=True, volume=f"{other}/data:/data")
     await deploy(own, here=True)
     assert bound(fleet) == f"{own}/data"
-    assert (await deploy(other, here=True))[0] == "keep"
-    moved = own.rename(own.with_name("moved"))
+    _, _, notes = await deploy(other, here=True)
+    assert (bound(fleet), f"./data is no longer bound to {own}/data" in notes) == (f"{other}/data", True)
+    moved = other.rename(other.with_name("moved"))
     await deploy(moved, here=True)
     assert bound(fleet) == f"{moved}/data"
 

@@ -1,6 +1,5 @@
 """Decides which of the caller's paths a project binds in place, and which are sent to this host."""
 
-import asyncio
 import dataclasses
 import posixpath
 import re
@@ -10,7 +9,7 @@ from dataclasses import dataclass, field
 from gpufleet.common.v1.project_pb2 import LocalBind, Project, Service
 from gpufleet_shim.projects.plan import Part
 from gpufleet_shim.runtimes.containers import ManagedContainer
-from gpufleet_shim.runtimes.docker import bind_mounts, confinement, engine_machine
+from gpufleet_shim.runtimes.docker import bind_mounts, confinement
 from gpufleet_shim.runtimes.docker.bind_mounts import Kept
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.host_paths import HostPathError
@@ -33,33 +32,47 @@ class Places:
 async def decide(
     host: Host, part: Part, own: list[ManagedContainer], of_compose: list[ManagedContainer]
 ) -> Places:
-    services = [service for service in part.project.services if service.replicas and service.local_binds]
-    if not services:
+    if not any(service.replicas and service.local_binds for service in part.project.services):
         return Places(part.project)
+    chooser, places = _Chooser(host, part), Places(Project())
     known = _known(host, part, own, of_compose)
-    places, chosen = Places(Project()), dict[str, str]()
-    for name, bind in {bind.name: bind for service in services for bind in service.local_binds}.items():
-        place = known.get(name)
-        if place and part.is_origin and await asyncio.to_thread(engine_machine.lacks, host, place):
-            # The project's folder has been moved.
-            place = None
-        if place is None:
-            place = bind.source if part.is_origin else _SENT
-            if place and (refusal := await _refusal(host, part, bind)):
-                place = _SENT
-                places.notes.append(f"{name} is copied, and not bound in place. {refusal}")
-        elif place and not (part.is_origin and place == bind.source):
-            places.notes.append(
-                f"{name} stays bound to {place} on its host, and your files are not sent. To change that, "
+    # After `deploy SERVICE` from another folder, services have different paths for one name.
+    recorded = {container.record.service: container.record.binds or {} for container in own}
+    places.project.CopyFrom(part.project)
+    for service in (one for one in places.project.services if one.replicas):
+        had = known | recorded.get(service.name, {})
+        chosen = {bind.name: await chooser.place(bind, had.get(bind.name)) for bind in service.local_binds}
+        places.by_service[service.name] = chosen
+        _bind_in_place(service, chosen)
+    places.notes = list(dict.fromkeys(chooser.notes))
+    return places
+
+
+class _Chooser:
+    def __init__(self, host: Host, part: Part) -> None:
+        self._host, self._part = host, part
+        self._refusals: dict[str, str] = {}
+        self.notes: list[str] = []
+
+    async def place(self, bind: LocalBind, had: str | None) -> str:
+        part = self._part
+        if had == _SENT or (had is None and not part.is_origin):
+            return _SENT
+        if had and not part.is_origin:
+            self.notes.append(
+                f"{bind.name} stays bound to {had} on its host, and your files are not sent. To change that, "
                 f"run `gpufleet down {part.project.name}` first."
             )
-        chosen[name] = place
-    places.project.CopyFrom(part.project)
-    for service in places.project.services:
-        if service.replicas:
-            places.by_service[service.name] = {bind.name: chosen[bind.name] for bind in service.local_binds}
-            _bind_in_place(service, chosen)
-    return places
+            return had
+        if had == bind.source:
+            return bind.source
+        if had:
+            self.notes.append(f"{bind.name} is no longer bound to {had}. The files there stay.")
+        if bind.source not in self._refusals:
+            self._refusals[bind.source] = await _refusal(self._host, part, bind)
+        if refusal := self._refusals[bind.source]:
+            self.notes.append(f"{bind.name} is copied, and not bound in place. {refusal}")
+        return _SENT if refusal else bind.source
 
 
 def _known(
