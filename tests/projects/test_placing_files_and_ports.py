@@ -4,7 +4,13 @@ import pytest
 
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.common.v1.container_pb2 import Container
-from gpufleet.common.v1.project_pb2 import PULL_POLICY_MISSING, PULL_POLICY_NEVER, Project
+from gpufleet.common.v1.project_pb2 import (
+    CONDITION_COMPLETED,
+    PULL_POLICY_MISSING,
+    PULL_POLICY_NEVER,
+    Project,
+    Service,
+)
 from gpufleet.common.v1.usage_pb2 import HOLDER_KIND_CONTAINER, HOLDER_KIND_PROJECT
 from gpufleet.common.v1.user_pb2 import Requester
 from gpufleet.inventory.v1.project_service_pb2 import Origin
@@ -201,6 +207,13 @@ def test_tied_replicas_that_publish_one_port_are_told_so_and_not_to_delete_their
     hosts = [with_data(host("a", running=[("db", [])]))]
     told = seats(hosts, binding("db", "./data"), publishing("web", 80, replicas=2, after=["db"]))
     assert ("replica 2 of web cannot have its port" in told, "--volumes" in told) == (True, False)
+
+
+def test_a_server_may_have_the_port_of_a_service_that_finishes_before_it():
+    after = [{"service": "migrate", "condition": CONDITION_COMPLETED}]
+    web = publishing("web", 80)
+    web.MergeFrom(Service(dependencies=after))
+    assert seats([host("a")], web, publishing("migrate", 80)) == {"a": "web migrate"}
 
 
 def test_hosts_that_refuse_alike_share_one_note():

@@ -59,7 +59,7 @@ def ports_of(service: Service) -> set[str]:
 
 
 def _ports(host: dict[str, Any]) -> set[str]:
-    bindings = {} if host.get("NetworkMode") == "host" else _part(host, "PortBindings", dict)
+    bindings = {} if host.get("NetworkMode") in ("host", "none") else _part(host, "PortBindings", dict)
     return {
         ports.written(_part(binding, "HostIp", str), number, target.partition("/")[2])
         for target in bindings

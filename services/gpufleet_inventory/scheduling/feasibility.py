@@ -133,12 +133,15 @@ class Feasibility:
                 f"so it cannot run on {host.name}. Copy the files to {host.name} and give their "
                 "absolute path there, or use a named volume."
             )
-        footprint = self.footprints.get(host.name, _NOTHING)
-        keys = itertools.chain(map(key_of, footprint.containers), footprint.anchored_replicas)
-        is_there = self.takes_over(host) or any(key.startswith(f"{service.name}/") for key in keys)
-        shipping.check(host, service, is_origin=self.is_origin(host), is_there=is_there)
+        if shipping.capabilities_of(service):
+            shipping.check(host, service, is_origin=self.is_origin(host), is_there=self._has(host, service))
         for claim in service.gpus if service.watch_only else ():
             choose(host, claim.request, own={accelerator.id for accelerator in host.info.accelerators})
+
+    def _has(self, host: Instance, service: Service) -> bool:
+        footprint = self.footprints.get(host.name, _NOTHING)
+        keys = itertools.chain(map(key_of, footprint.containers), footprint.anchored_replicas)
+        return self.takes_over(host) or any(key.startswith(f"{service.name}/") for key in keys)
 
     def _check_ports(self, host: Instance, planned: Sequence[Replica], more: Sequence[Replica]) -> None:
         project = self.request.project

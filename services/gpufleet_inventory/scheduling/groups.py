@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
-from gpufleet.common.v1.project_pb2 import Project, Service
+from gpufleet.common.v1.project_pb2 import CONDITION_COMPLETED, Project, Service
 from gpufleet_docker.images import split_tag
 from gpufleet_inventory.scheduling.engine_config import Ties, ties_of
 
@@ -63,6 +63,12 @@ def flat(units: Iterable[Unit]) -> list[Replica]:
     return [replica for unit in units for replica in unit]
 
 
+def one_offs(project: Project) -> set[str]:
+    """The services that another one waits for to finish."""
+    dependencies = (one for service in project.services for one in service.dependencies)
+    return {one.service for one in dependencies if one.condition == CONDITION_COMPLETED}
+
+
 def _ties_of_all(project: Project) -> dict[str, Ties]:
     """An image that is built exists only on the host of the service that builds it."""
     builders = {
@@ -71,11 +77,13 @@ def _ties_of_all(project: Project) -> dict[str, Ties]:
         if service.HasField("build")
         for image in (service.image, *service.build.tags)
     }
-    ties = {}
+    ties, finishing = {}, one_offs(project)
     for service in project.services:
-        own = ties[service.name] = ties_of(service)
+        own = ties_of(service)
         if not service.HasField("build") and (builder := builders.get(split_tag(service.image))):
-            ties[service.name] = replace(own, services=own.services | {builder})
+            own = replace(own, services=own.services | {builder})
+        # A server may follow it on its port. Whether that is free until then is left to the shim.
+        ties[service.name] = replace(own, ports=()) if service.name in finishing else own
     return ties
 
 
