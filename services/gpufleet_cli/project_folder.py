@@ -28,8 +28,8 @@ class ProjectFolder:
     profiles: tuple[str, ...] = ()
     env_files: tuple[Path, ...] = ()
 
-    def load(self, **more: Any) -> Project:
-        """`more` is for `gpufleet_compose.load`. The warnings are printed."""
+    def load(self, *, warns: bool = True, **more: Any) -> Project:
+        """`more` is for `gpufleet_compose.load`."""
         import gpufleet_compose
 
         loaded = gpufleet_compose.load(
@@ -39,7 +39,7 @@ class ProjectFolder:
             env_files=self.env_files,
             **more,
         )
-        for warning in loaded.warnings:
+        for warning in loaded.warnings if warns else ():
             remark(f"Warning: {warning}")
         return loaded.project
 

@@ -7,10 +7,11 @@ from tests.support.waiting import until
 
 def test_a_relative_bind_stays_in_place_through_an_upgrade(fleet, shell, old):
     (shell.folder / "site").mkdir()
-    (shell.folder / "compose.yaml").write_text("name: app\n" + compose(web="volumes: ['./site:/site']"))
+    web = "volumes: ['./site:/site:odd']"
+    (shell.folder / "compose.yaml").write_text("name: app\n" + compose(web=web))
     fleet.start_inventory(old)
     fleet.add_host("a", old, gpus=0)
-    fleet.run("deploy", "-y")
+    assert fleet.run("deploy", "-y").stderr.count("does nothing") == 1
     made = fleet.engines["a"].inspect("app-web-1")
     assert [mount["Source"] for mount in made["Mounts"]] == [str(shell.folder / "site")]
     assert "Upgrade gpufleet" in fleet.run("deploy", "-y", "--wait", status=1).stderr

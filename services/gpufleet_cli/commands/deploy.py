@@ -104,7 +104,7 @@ def deploy(
         if str(error) != UNKNOWN_FIELDS or not any(service.local_binds for service in project.services):
             raise
         # An older inventory is sent no files, and binds them on this machine alone.
-        plan = carry_out(folder.load(services=services, scale=scale))
+        plan = carry_out(folder.load(warns=False, services=services, scale=scale))
     if output == "json":
         print_json(plan=plan, containers=client.list_containers(project.name))
     elif not plan.instances:

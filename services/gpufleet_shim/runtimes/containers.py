@@ -159,7 +159,7 @@ class ManagedContainer:
         message.MergeFrom(
             Container(id=self.id, name=self.name, state=self.state, health=health, exit_code=exit_code)
         )
-        message.has_volumes = self.has_volumes
+        message.has_volumes, message.restart_count = self.has_volumes, self.restarts
         message.ports.extend(PublishedPort(**port._asdict()) for port in self.published)
         with contextlib.suppress(ValueError):
             message.create_time.FromJsonString(self.created)

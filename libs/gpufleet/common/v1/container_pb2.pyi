@@ -42,6 +42,7 @@ class Container(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     EXPIRE_TIME_FIELD_NUMBER: _builtins.int
     PORTS_FIELD_NUMBER: _builtins.int
+    RESTART_COUNT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The engine's id."""
     name: _builtins.str
@@ -68,6 +69,8 @@ class Container(_message.Message):
     """Whether it mounts a volume or a path of its host. Unset if its shim does not tell."""
     user: _builtins.str
     """The user whose token made it, and who may change it. Empty if an admin made it."""
+    restart_count: _builtins.int
+    """How often its restart policy has started it again, since it was last started otherwise."""
     @_builtins.property
     def accelerator_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The accelerators that it was given."""
@@ -104,10 +107,11 @@ class Container(_message.Message):
         user: _builtins.str = ...,
         expire_time: _timestamp_pb2.Timestamp | None = ...,
         ports: _abc.Iterable[Global___PublishedPort] | None = ...,
+        restart_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_has_volumes", b"_has_volumes", "_health", b"_health", "create_time", b"create_time", "exit_code", b"exit_code", "expire_time", b"expire_time", "has_volumes", b"has_volumes", "health", b"health"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_has_volumes", b"_has_volumes", "_health", b"_health", "accelerator_ids", b"accelerator_ids", "create_time", b"create_time", "exit_code", b"exit_code", "expire_time", b"expire_time", "has_volumes", b"has_volumes", "health", b"health", "id", b"id", "image", b"image", "instance", b"instance", "name", b"name", "owner", b"owner", "ports", b"ports", "project", b"project", "replica", b"replica", "service", b"service", "state", b"state", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_has_volumes", b"_has_volumes", "_health", b"_health", "accelerator_ids", b"accelerator_ids", "create_time", b"create_time", "exit_code", b"exit_code", "expire_time", b"expire_time", "has_volumes", b"has_volumes", "health", b"health", "id", b"id", "image", b"image", "instance", b"instance", "name", b"name", "owner", b"owner", "ports", b"ports", "project", b"project", "replica", b"replica", "restart_count", b"restart_count", "service", b"service", "state", b"state", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
