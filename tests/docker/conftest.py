@@ -12,6 +12,8 @@ NOT_ON_PODMAN = {
         *("a_missing_toolkit", "a_toolkit_that_refuses", "a_jetson", "wsl_gives", "in_their_group[nvidia]"),
         *("other_peoples_containers", "a_run_sees_its_gpus", "fails_to_restart", "a_restart_that_fails"),
     ),
+    "Podman ignores Compose's request for GPUs": ("puts_composes_containers_back",),
+    "Podman gives no container NET_RAW, which its ping needs": ("test_networks_and_volumes",),
     "Podman gets a new container for a new limit": ("an_update_and_a_recreate", "a_mig_slice"),
     "Podman runs health checks through systemd": ("dependencies_start_in_order",),
     "Podman drops lines of a log that is followed": ("logs_send_many_lines",),
