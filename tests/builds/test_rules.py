@@ -101,6 +101,7 @@ def test_nobody_may_name_the_hosts_files_or_add_an_option(settings):
                 'FROM a\nadd ["git@example.com:a.git", "/a"]',
                 "FROM a\nA\\\n# gap\nDD \\\r\n h'tt'p://example.com /a",
                 "FROM a\nARG U\nADD ${U} /a",
+                "FROM a\nARG REST\nADD h\\t$REST /a",
             )
         ),
     ],

@@ -133,11 +133,17 @@ def _for_admins(build: Build) -> Iterator[str]:
         yield f"choose the frontend, as {quoted(frontends[0])} does. Write `# syntax={_FRONTEND}:1`"
     for added in _ADD.findall(_CONTINUATION.sub("", dockerfile)):
         sources = re.sub(r"""["'\[\],]""", " ", added).split()[:-1]
-        if any(":" in source or "\\u" in source or source.startswith("$") for source in sources):
+        if any(map(_may_be_url, sources)):
             yield (
                 "ADD what is or may be a URL, which Docker fetches on the host's network. "
                 "Use COPY for a file, or fetch it in a RUN step"
             )
+
+
+def _may_be_url(source: str) -> bool:
+    start, variable, _ = re.sub(r"[\\`]", "", source).partition("$")
+    is_open = bool(variable) and any(scheme.startswith(start) for scheme in ("http", "https", "git@", "ssh"))
+    return is_open or ":" in source or "\\u" in source
 
 
 def _is_frontend(name: str) -> bool:
