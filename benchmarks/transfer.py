@@ -12,6 +12,7 @@ from typing import Any
 
 import grpc
 import psutil
+from google.protobuf.duration_pb2 import Duration
 
 from benchmarks import bare_relay
 from benchmarks.harness import ANY_PORT, GPUFLEET, IMPORT_GRPC, Bench, Result, median_ms, wait_until
@@ -53,7 +54,7 @@ class _Fleet:
             folder.mkdir()
         process = Process(command=[sys.executable, "-c", _SERVER], directory=str(self._there))
         # A job outlives a benchmark that is killed.
-        self.job = self.client.submit_job(JobSpec(process=process, time_limit={"seconds": 1800}))[0].id
+        self.job = self.client.submit_job(JobSpec(process=process, time_limit=Duration(seconds=1800)))[0].id
         bench.stack.callback(self.client.wait_jobs, [self.job])
         bench.stack.callback(self.client.cancel_jobs, [self.job])
         port = self._there / "port"
