@@ -89,11 +89,11 @@ class _Input:
     async def _connect(self) -> Duplex | None:
         """None if the container has gone."""
         if not self.connection:
-            # Podman sends the output unless it is told not to.
-            wanted: Json = {"stream": True, "stdin": True, "stdout": False, "stderr": False}
-            attaching = self._engine.hijack(f"{self._path}/attach", detachKeys=_DETACH_KEYS, **wanted)
+            path, enter = f"{self._path}/attach", self._connected.enter_async_context
+            attaching = self._engine.hijack(path, stream=True, stdin=True, detachKeys=_DETACH_KEYS)
             with contextlib.suppress(EngineRefusalError):
-                self.connection = await self._connected.enter_async_context(attaching)
+                self.connection = await enter(attaching)
+                await enter(lifecycle.in_background(_discard(self.connection)))
         return self.connection
 
 
@@ -174,6 +174,12 @@ class _Guest:
         if state := await self._engine.find(f"{self._path}/json"):
             return state
         raise FailedPreconditionError("The container has gone, so the command's exit status is unknown.")
+
+
+async def _discard(connection: Duplex) -> None:
+    """Podman sends the output too, and stalls if that is unread. Told not to, it ends a terminal's input."""
+    async for _ in connection.chunks():
+        pass
 
 
 async def _sizing(engine: Engine, container_id: str, command: Command) -> list[str]:
