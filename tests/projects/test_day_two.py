@@ -167,6 +167,7 @@ async def test_wrong_names_are_told(fleet):
     ):
         with pytest.raises(NotFoundError, match=words):
             await fleet.call("stop_project", arguments[0], arguments[1:])
+    assert "Name its container: app-web-1" in (await fleet.run("exec", "web", "true", status=1)).stderr
     (fleet.shell.folder / "compose.yaml").write_text("services: [")
     await fleet.run("stop", "app")
 

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from gpufleet.common.v1.terminal_pb2 import Command, ProgramInput, ProgramOutput
 from gpufleet.inventory.v1.ssh_pb2 import SshHost
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_ssh import tunnel
@@ -31,6 +32,13 @@ async def assert_copied_both_ways(person, job, folder):
     assert described(folder / "copy") == described(source)
 
 
+async def assert_piped_through(person, job):
+    sent = [ProgramInput(data=b"there and back"), ProgramInput(end=True)]
+    outputs = await person.exec_command(job, Command(arguments=["cat"], stdin_open=True), input=sent)
+    assert b"".join(output.stdout for output in outputs) == b"there and back"
+    assert outputs[-1] == ProgramOutput(exit_code=0)
+
+
 async def test_pages_and_files_pass_a_jump_host(queue, services, inventory, shell, tmp_path):
     shell.environment["GPUFLEET_SERVER"] = str(inventory.address)
     key, host = tunnel.ensure_key(inventory.state_dir / "keys/tunnel.key"), Host(services, "far")
@@ -47,6 +55,7 @@ async def test_pages_and_files_pass_a_jump_host(queue, services, inventory, shel
         assert pages == [f"page /{number}" for number in range(40)]
         assert logins and jump.log.count("Accepted publickey") - logins < 5
         await assert_copied_both_ways(queue.admin, job, tmp_path)
+        await assert_piped_through(queue.admin, job)
 
         jump.drop_connections()
         assert await asyncio.to_thread(process.popen.wait, 60) == 1
@@ -72,3 +81,4 @@ class TestReplicas:
             async with transfers.forwarded(queue.client(), job, port) as (local, _):
                 assert await page(local) == "page /"
         await assert_copied_both_ways(admin_of(second), job, tmp_path)
+        await assert_piped_through(admin_of(second), job)

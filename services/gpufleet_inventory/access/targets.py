@@ -61,8 +61,7 @@ class Targets:
     def _container(self, name: str, named: list[Container], principal: Principal, node: int) -> Found:
         if not named:
             raise NotFoundError(
-                f"There is no container or job named {quoted(name)}. "
-                "`gpufleet ps` and `gpufleet jobs` list them."
+                f"There is no container or job named {quoted(name)}. {self._hint(name, principal)}"
             )
         # Several people's containers may have one name, each on another host.
         own = [container for container in named if principal.may_touch(container.user)] or named
@@ -77,6 +76,13 @@ class Targets:
             raise InvalidArgumentError(f"{container.name} is one container, and has no node {node}.")
         host = self._store.cache.find(container.instance)
         return Found(host, Target(container=container.name), container.name, container.state == "running")
+
+    def _hint(self, name: str, principal: Principal) -> str:
+        """Under Compose one names a service."""
+        present = (container for host in self._store.cache for container in host.usage.containers)
+        if alike := [one.name for one in present if one.service == name and principal.may_touch(one.user)]:
+            return f"That is a service. Name its container: {', '.join(alike[:_MOST_NAMED])}."
+        return "`gpufleet ps` and `gpufleet jobs` list them."
 
     async def _job(self, name: str, principal: Principal, rank: int) -> Found:
         found = await self._store.run(lambda session: lookups.find(session, name, principal.user_name))
