@@ -132,10 +132,19 @@ def _bind(bind: LocalBind, hidden: Collection[str], is_hasty: bool) -> Source:
 
 
 def _context(path: str, dockerfile: str) -> Source:
-    with _refusing(path, _FOR_BUILDS):
+    name = _from_here(path)
+    with _refusing(name, _FOR_BUILDS):
         if os.path.isfile(path):
             raise InvalidArgumentError("A build's context must be a folder.")
-        return Source(path, Snapshot(path, scanning.listing(path, DockerIgnore.of(path, dockerfile))))
+        return Source(name, Snapshot(path, scanning.listing(path, DockerIgnore.of(path, dockerfile))))
+
+
+def _from_here(path: str) -> str:
+    """As a bind is named, if it lies below the working folder."""
+    with contextlib.suppress(OSError, ValueError):
+        if (way := Path(path).relative_to(Path.cwd())).parts:
+            return f"./{way}"
+    return path
 
 
 def _fill_build(build: Build, read_context: Callable[[str, str], Upload]) -> None:
@@ -184,4 +193,5 @@ def _refusing(name: str, if_too_large: str) -> Iterator[None]:
         yield
     except GpufleetError as error:
         advice = f" {if_too_large}" if isinstance(error, TooLargeError) else ""
-        raise InvalidArgumentError(f"{printable(name)} cannot be sent. {error}{advice}") from None
+        what = printable(name if name.strip("./") else f"The folder {name}")
+        raise InvalidArgumentError(f"{what} cannot be sent. {error}{advice}") from None

@@ -15,7 +15,13 @@ from gpufleet.common.v1.project_pb2 import Project, Service
 from gpufleet.common.v1.user_pb2 import User
 from gpufleet_docker import allow_list
 from gpufleet_docker.allow_list import LOWEST_PORT, MAX_STOP_SECONDS, Setting
-from gpufleet_rpc.errors import InvalidArgumentError, PermissionDeniedError, printable, quoted
+from gpufleet_rpc.errors import (
+    MAX_MESSAGE_LENGTH,
+    InvalidArgumentError,
+    PermissionDeniedError,
+    printable,
+    quoted,
+)
 
 _MAX_GRANT_LENGTH = 256
 _MOST_TOLD = 3
@@ -30,7 +36,7 @@ GRANTS = {
     "device_cgroup_rules": "",
     "devices": "Ask for GPUs with `gpus` or `--gpu`.",
     "driver": "",
-    "driver_opts": "To use a folder of the host, mount its path.",
+    "driver_opts": "",
     "external_links": "Link only to the project's own services.",
     "ipam": "",
     "ipc": "For more shared memory, set `shm_size` or `--shm-size`, such as 16g.",
@@ -41,19 +47,20 @@ GRANTS = {
     "oom_kill_disable": "",
     "oom_score_adj": "",
     "pid": "",
-    "ports": f"Publish it on a port from {LOWEST_PORT} up, as in 8080:80.",
-    "privileged": "GPUs work without it.",
+    "ports": f"Publish on a port from {LOWEST_PORT} up, as in 8080:80.",
+    "privileged": "GPUs work without `privileged`.",
     "runtime": "gpufleet chooses the runtime that its GPUs need.",
     "security_opt": "",
-    "stop_grace_period": f"Give it at most {MAX_STOP_SECONDS // 60}m.",
+    "stop_grace_period": f"Give it at most {MAX_STOP_SECONDS // 60}m to stop.",
     "storage_opt": "",
     "sysctls": "",
     "ulimits": "",
     "userns_mode": "",
     "uts": "",
     "volume": "",
-    "watch_only": "It could compute on other people's GPUs. Without it, the service holds its own.",
+    "watch_only": "A watcher could compute on other people's GPUs. Without `x-gpu-watch` it holds its own.",
 }
+_FOR_VOLUMES = {"driver_opts": "For a volume that is a folder of the host, mount its path instead."}
 _WITHOUT_VALUES = (
     *("cpu_rt_period", "cpu_rt_runtime", "driver_opts", "ipam", "oom_kill_disable", "oom_score_adj"),
     *("privileged", "stop_grace_period", "watch_only"),
@@ -65,23 +72,20 @@ def is_granted(setting: Setting, user: User) -> bool:
 
 
 def check(project: Project, user: User) -> None:
-    places = [
-        *((service.name, allow_list.CONTAINER, service.engine_config) for service in project.services),
-        *(
-            (f"the network {quoted(one.name)}", allow_list.NETWORK, one.engine_config)
-            for one in project.networks
-        ),
-        *(
-            (f"the volume {quoted(one.name)}", allow_list.VOLUME, one.engine_config)
-            for one in project.volumes
-        ),
-    ]
-    for place, rule, config in places:
-        if refused := [one for one in dict.fromkeys(rule(_plain(config))) if not is_granted(one, user)]:
-            raise _refusal(place, refused, user)
+    found: dict[str, list[Setting]] = {}
     for service in project.services:
-        if refused := [one for one in _beyond_project(project, service) if not is_granted(one, user)]:
-            raise _refusal(service.name, refused, user)
+        own = list(allow_list.CONTAINER(_plain(service.engine_config)))
+        found.setdefault(service.name, []).extend([*own, *_beyond_project(project, service)])
+    for kind, rule, resources in (
+        ("network", allow_list.NETWORK, project.networks),
+        ("volume", allow_list.VOLUME, project.volumes),
+    ):
+        for one in resources:
+            found.setdefault(f"the {kind} {quoted(one.name)}", []).extend(rule(_plain(one.engine_config)))
+    lacking = dict.fromkeys(one for own in found.values() for one in own if not is_granted(one, user))
+    for place, own in found.items():
+        if refused := [one for one in dict.fromkeys(own) if one in lacking]:
+            raise _refusal(place, refused, list(lacking), user)
 
 
 def _beyond_project(project: Project, service: Service) -> list[Setting]:
@@ -109,13 +113,19 @@ def how_to_grant(settings: Iterable[Setting], user: User) -> str:
     return flags and f"An admin can allow it: `gpufleet user set {user.name} --append {flags}`."
 
 
-def _refusal(place: str, refused: list[Setting], user: User) -> PermissionDeniedError:
+def _refusal(place: str, refused: list[Setting], lacking: list[Setting], user: User) -> PermissionDeniedError:
+    """The command grants all that the project is `lacking` if that fits, so that an admin is asked once."""
     refused, rest = refused[:_MOST_TOLD], refused[_MOST_TOLD:]
-    advice = dict.fromkeys(filter(None, (GRANTS.get(setting.name) for setting in refused)))
+    advices = GRANTS | ({} if place.startswith("the network ") else _FOR_VOLUMES)
+    advice = " ".join(dict.fromkeys(filter(None, (advices.get(one.name) for one in refused))))
     more = f", and {len(rest)} more" if rest else ""
     told = f"In {place}, a user may not have {', '.join(map(str, refused))}{more}."
+    whole = how_to_grant(lacking, user)
+    for text in (f"{told} {advice or 'Leave it out.'} {whole}", f"{told} {whole}"):
+        if len(text) <= MAX_MESSAGE_LENGTH:
+            return PermissionDeniedError(text.strip())
     return PermissionDeniedError(
-        " ".join([told, *(advice or ["Leave it out."]), how_to_grant(refused, user)]).strip()
+        f"{told} {how_to_grant(refused, user)} The project needs further grants too."
     )
 
 

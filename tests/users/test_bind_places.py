@@ -98,6 +98,9 @@ async def test_a_user_on_the_host_gets_a_copy_of_what_they_may_not_mount(
     _, _, notes = await deploy(folder, here=True, token=alice.token)
     assert "./data is copied, and not bound in place" in notes and "--mount" in notes
 
+    with pytest.raises(FailedPreconditionError, match=r"\(none\).*user set alice --append --mount /srv`"):
+        await deploy(folder, token=alice.token, volume="./data:/data', '/srv:/srv")
+
     await alice.remove_project("app")
     [host] = await fleet.call("list_instances")
     assert [(one.name, one.project, one.user) for one in host.usage.volumes] == [("./data", "app", "alice")]

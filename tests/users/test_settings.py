@@ -175,6 +175,15 @@ def test_the_grant_that_a_refusal_names_allows_that_and_no_more(tmp_path):
     assert granted == user_settings.GRANTS.keys() - {"network", "volume"}
 
 
+def test_one_command_grants_all_that_a_project_lacks():
+    many = {"Privileged": True, "IpcMode": "host", "PidMode": "host", "CapAdd": ["SYS_NICE", "NET_ADMIN"]}
+    wanted = project(service(host=many), service("other", watch_only=True))
+    with pytest.raises(errors.PermissionDeniedError, match="and 3 more") as refusal:
+        user_settings.check(wanted, User(name="alice"))
+    grants = str(refusal.value).removesuffix("`.").split(" --grant ")[1:]
+    assert user_settings.check(wanted, User(name="alice", grants=grants)) is None
+
+
 def test_everyday_settings_are_allowed(tmp_path):
     keys = (
         "shm_size: 16g, mem_limit: 1g, cpus: 2, init: true, read_only: true, restart: always, "

@@ -128,10 +128,11 @@ class Feasibility:
             raise FailedPreconditionError(f"What is taken over stays on {self.taken_over.name}.")
         if service.relative_binds and not self.is_origin(host):
             origin = self.request.origin.hostname or "the machine that you are on"
+            # The text names no host, so that it is told once for all of them.
             raise FailedPreconditionError(
-                f"{service.name} mounts {quoted(service.relative_binds[0])}, a path on {origin}, "
-                f"so it cannot run on {host.name}. Copy the files to {host.name} and give their "
-                "absolute path there, or use a named volume."
+                f"{service.name} mounts {quoted(service.relative_binds[0])}, a path on {origin}, so it "
+                "cannot run on another host. Give the absolute path of a copy there, or use a named volume. "
+                "`submit --upload` sends files, and so does `deploy` for a service's binds."
             )
         if shipping.capabilities_of(service):
             shipping.check(host, service, is_origin=self.is_origin(host), is_there=self._has(host, service))

@@ -47,7 +47,7 @@ class Comparison:
         sent = sorted(
             self._observed.sent.changed.intersection(one.name for one in change.service.local_binds)
         )
-        if changed := [*limits.names, *(f"the files of {name}" for name in sent)]:
+        if changed := [*limits.names, *([f"the files of {', '.join(sent)}"] if sent else [])]:
             change.action, change.reason = pb.ACTION_UPDATE, f"{', '.join(changed)} changed"
         elif change.restarts or not old.is_running:
             change.action = pb.ACTION_START

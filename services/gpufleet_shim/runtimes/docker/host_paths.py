@@ -31,7 +31,8 @@ _CHILD_SECONDS = 20.0
 # A volume may hold millions of files.
 _VOLUME_SECONDS = 600.0
 _CHILD = Path(__file__).with_name("host_paths_child.py")
-_SENT = re.compile(r"/.*/binds/[^/]+/(admin|user-[^/]+)/files/[^/]+-[0-9a-f]{12}")
+_COPIES = re.compile(r"/.*/binds/[^/]+/(admin|user-[^/]+)/files")
+_SENT = re.compile(_COPIES.pattern + r"/[^/]+-[0-9a-f]{12}")
 
 log = logs.logger("shim")
 
@@ -77,7 +78,11 @@ def describe(user: User, paths: Sequence[HostPath]) -> Settings:
     if len(paths) > MAX_PATHS:
         raise InvalidArgumentError(f"A user's project mounts at most {MAX_PATHS} paths of the host.")
     return {
-        "folders": [{"path": mount.path, "read_only": mount.read_only} for mount in user.mounts],
+        "folders": [
+            {"path": mount.path, "read_only": mount.read_only}
+            | ({"is_shims": True} if _COPIES.fullmatch(mount.path) else {})
+            for mount in user.mounts
+        ],
         "paths": [vars(path) | {"pin": f"{PINS}/{os.urandom(12).hex()}"} for path in paths],
     }
 
@@ -108,7 +113,8 @@ class HostPaths:
         paths = [
             one for one in paths if not (is_sent(one.source) and str(Path(one.source).parent) in granted)
         ]
-        return Account(**await self._ask("check", account=user.account or user.name, **describe(user, paths)))
+        account = user.account or user.name
+        return Account(**await self._ask("check", user=user.name, account=account, **describe(user, paths)))
 
     @contextlib.asynccontextmanager
     async def pinned(self, record: Record) -> AsyncIterator[None]:

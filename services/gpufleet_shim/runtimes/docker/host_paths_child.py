@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import pwd
+import shlex
 import socket
 import stat
 import struct
@@ -34,6 +35,10 @@ class RefusalError(Exception):
     """The text is for the user."""
 
 
+class _NotGrantedError(RefusalError):
+    """A grant would allow the path."""
+
+
 class _Folder(NamedTuple):
     """A folder that an admin has granted."""
 
@@ -53,10 +58,14 @@ def main(action: str, socket_path: str, arguments: str) -> None:
     print(json.dumps(answer))
 
 
-def _check(engine: str, account: str, folders: list[_Json], paths: list[_Json]) -> _Json:
+def _check(engine: str, user: str, account: str, folders: list[_Json], paths: list[_Json]) -> _Json:
     entry = _account(account, engine)
     for path in paths:
-        _open(path, folders, entry, may_create=False)
+        try:
+            _open(path, folders, entry, may_create=False)
+        except _NotGrantedError as refusal:
+            command = f"gpufleet user set {user} --append --mount {shlex.quote(path['source'])}"
+            raise RefusalError(f"{refusal} An admin can allow it: `{command}`.") from None
     ids = dict.fromkeys([entry.pw_gid, *os.getgrouplist(account, entry.pw_gid)])
     return {"name": account, "uid": entry.pw_uid, "groups": {_group_name(gid): gid for gid in ids}}
 
@@ -227,15 +236,14 @@ def _folder_above(real_path: str, path: _Json, folders: list[_Json]) -> tuple[_F
         return readable, False
     if readable:
         raise RefusalError(f"You may only read {source!r}. Mount it with `:ro`.")
-    is_link = any(_is_beneath(os.path.normpath(source), granted["path"]) for granted in folders)
-    named = ", ".join(granted["path"] for granted in folders[:_MOST_TOLD]) + (
-        ", ..." * bool(folders[_MOST_TOLD:])
-    )
-    raise RefusalError(
-        f"{source!r} {'has a link that leads out of' if is_link else 'is not beneath'} the folders that you "
-        f"may mount ({named or 'none'}). An admin can add one with "
-        "`gpufleet user set USER --append --mount PATH`."
-    )
+    shown = [granted["path"] for granted in folders if not granted.get("is_shims")]
+    named = ", ".join([*shown[:_MOST_TOLD], *["..."] * bool(shown[_MOST_TOLD:])]) or "none"
+    if any(_is_beneath(os.path.normpath(source), granted["path"]) for granted in folders):
+        raise RefusalError(
+            f"{source!r} has a link that leads out of the folders that you may mount ({named}). "
+            "An admin can grant the folder that it leads to, with `gpufleet user set --append --mount`."
+        )
+    raise _NotGrantedError(f"{source!r} is not beneath the folders that you may mount ({named}).")
 
 
 def _is_beneath(path: str, folder: str) -> bool:
