@@ -92,7 +92,9 @@ SOURCES = {
     "A project's containers on one host": "shim.runtimes.docker.engine_config:_MAX_CONTAINERS",
     "Ports of a service": "compose.ports:MAX_PORTS",
     "GPUs of a service": "compose.gpus:MAX_GPUS",
-    "A project as it is sent, with its inline files and its builds' secrets": "compose.loading:MAX_PROJECT_BYTES",
+    "A project as it is sent, with its inline files and its builds' secrets": (
+        "compose.loading:MAX_PROJECT_BYTES"
+    ),
     "A fleet file or a task file": "documents.loading:DEFAULT_MAX_BYTES",
     "A file of Kubernetes nodes": "kubernetes.node_files:MAX_BYTES MAX_NODES",
     "A request id, by the inventory": "inventory.store.receipts:RECEIPT_SECONDS",
