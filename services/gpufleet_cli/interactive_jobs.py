@@ -16,6 +16,7 @@ from gpufleet_rpc.errors import GpufleetError, printable
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
 # A job that starts sooner than this has not waited enough to say why.
 _PATIENCE_SECONDS = 1.0
+_NOT_STARTED = (126, 127)
 
 
 def prepare(spec: JobSpec, flags: dict[str, Any], *, as_json: bool) -> None:
@@ -54,16 +55,20 @@ def attend(client: Client, job: Job) -> int:
         raise click.ClickException(printable(f"{error} {_cancel(client, job)}")) from None
     if job.state == JOB_STATE_SUCCEEDED:
         return 0
-    for line in failures([job]):
-        remark(line)
+    # A shell exits with the status of its last command, which is no news.
+    if job.reason_code != "exit_code" or job.exit_code in _NOT_STARTED:
+        for line in failures([job]):
+            remark(line)
     return job.exit_code if 0 < job.exit_code < 256 else 1
 
 
 def _await_start(client: Client, job: Job) -> Job:
-    pause, told, quiet_until = _PAUSE_SECONDS, "", time.monotonic() + _PATIENCE_SECONDS
+    pause, told, quiet_until = _PAUSE_SECONDS, set[str](), time.monotonic() + _PATIENCE_SECONDS
     while (job := _now(client, job.id)).state == JOB_STATE_PENDING:
-        if job.reason and job.reason_code != told and time.monotonic() > quiet_until:
-            told = job.reason_code
+        # A job that a host keeps turning down goes back and forth between two reasons.
+        news = job.reason if job.reason_code == "unavailable" else job.reason_code
+        if job.reason and news not in told and time.monotonic() > quiet_until:
+            told.add(news)
             remark(job.reason)
         time.sleep(pause)
         pause = min(1.3 * pause, _LONGEST_PAUSE_SECONDS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,8 +45,12 @@ def queue(client: Client, spec: JobSpec, owner: str, files: Sequence[LocalFiles]
 
         check(client, spec, owner, files)
         with contextlib.closing(Reporter()) as reporter:
+
+            def tell(name: str, sent_bytes: int, total_bytes: int) -> None:
+                reporter.upload(os.path.normpath(name), sent_bytes, total_bytes)
+
             for source, path in files:
-                spec.uploads.add(upload=client.upload(source, progress=reporter.upload), path=path)
+                spec.uploads.add(upload=client.upload(source, progress=tell), path=path)
     try:
         return client.submit_job(spec, owner=owner)
     except DeadlineExceededError as error:

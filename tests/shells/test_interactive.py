@@ -29,7 +29,7 @@ def test_a_shell_in_a_terminal(lab, kind):
     terminal.expect("^C")
     terminal.type("echo interrupted-$?; exit 7\r")
     terminal.expect("interrupted-130")
-    assert terminal.status() == 7
+    assert (terminal.status(), "failed" in terminal.screen) == (7, False)
     job = lab.last_job()
     assert job.exit_code == 7
     assert "early-42" in lab.shell.run("logs", job.id).stdout

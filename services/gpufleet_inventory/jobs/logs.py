@@ -36,22 +36,28 @@ class JobLog:
 
     async def stream(self, stored: Stored, watch: JobWatch) -> AsyncIterator[StreamJobLogsResponse]:
         """The watch was begun before the job was read."""
-        job, attempt, told, node_count = stored.job, 0, None, 0
+        job, attempt, told, node_count = stored.job, 0, set[str](), 0
+        was_turned_down = False
         while True:
             if nodes := _attempt_after(job, attempt):
-                attempt, node_count, told = nodes[0].attempt, node_count + len(nodes), None
+                attempt, node_count, told = nodes[0].attempt, node_count + len(nodes), set()
                 if attempt > 1 and self._offsets.keys().isdisjoint(node.execution.id for node in nodes):
                     yield StreamJobLogsResponse(note=f"Attempt {attempt}, on {nodes[0].instance}:")
                 async with contextlib.aclosing(self._of_attempt(nodes)) as replies:
                     async for reply in replies:
                         yield reply
             elif is_active(job) and self._request.follow:
-                changed = await watch.changes(_LOOK_AGAIN_SECONDS if told else _PATIENCE_SECONDS)
+                is_explained = told and not was_turned_down
+                changed = await watch.changes(_LOOK_AGAIN_SECONDS if is_explained else _PATIENCE_SECONDS)
                 job = next((one for one in changed if one.id == job.id), job)
+                was_turned_down = bool(changed and job.placement_count and not job.nodes)
                 if not changed:
                     await self._waits.refresh()
                     wait = self._waits.of(job, self._waits.latest(stored.submission))
-                    if wait.code and told != (told := wait.code):
+                    # A job that a host keeps turning down goes back and forth between two reasons.
+                    news = wait.reason if wait.code == "unavailable" else wait.code
+                    if news and news not in told:
+                        told.add(news)
                         yield StreamJobLogsResponse(note=wait.reason)
             else:
                 break

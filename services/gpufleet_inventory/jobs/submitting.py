@@ -187,6 +187,7 @@ def _needs(snapshot: Snapshot, asked: _Asked) -> Needs:
         fits_a_pod=bool(queue.pod_fleets) and not why_no_pod,
         ports=sorted(port for one in spec.container.services for port in engine_config.ports_of(one)),
         features=_features(spec),
+        upload_class=_upload_class(spec, principal.user_name),
     )
     if why := misfits.why_never(queue, needs, principal.user_name, why_no_pod):
         raise errors.FailedPreconditionError(why)
@@ -196,6 +197,11 @@ def _needs(snapshot: Snapshot, asked: _Asked) -> Needs:
 def _features(spec: JobSpec) -> list[str]:
     is_needed = {capabilities.EXEC: spec.tty or spec.stdin_open, capabilities.UPLOADS: bool(spec.uploads)}
     return sorted(filter(is_needed.get, is_needed))
+
+
+def _upload_class(spec: JobSpec, user_name: str) -> str:
+    size_bytes = sum(one.upload.size_bytes for one in spec.uploads)
+    return f"{user_name}:{size_bytes.bit_length()}" if spec.uploads else ""
 
 
 def _instance_ids(snapshot: Snapshot, asked: _Asked) -> list[str]:

@@ -199,7 +199,7 @@ class ProposedFleet:
 
 def pause_name(site: str, needs: Needs) -> str:
     digest = f" {zlib.crc32(' '.join(needs.ports).encode()):x}" if needs.ports else ""
-    return " ".join([site, needs.capability, *needs.features]) + digest
+    return " ".join([site, needs.capability, *needs.features, *filter(None, [needs.upload_class])]) + digest
 
 
 def holder_of(assignment: Assignment) -> Holder:

@@ -31,8 +31,11 @@ def use(session: Session, user: str, upload_id: str, now: int) -> bytes | None:
 
 
 def add(session: Session, user: str, upload_id: str, sealed_parts: bytes, now: int) -> None:
+    """Replaces one that is there."""
     row = {"user": user, "id": upload_id, "used_unix_time": now, "sealed_parts": sealed_parts}
     _add_new(session, UploadRow, [row])
+    where: tuple[Any, ...] = (user == _USER, upload_id == _ID)
+    session.connection().execute(update(UploadRow).where(*where).values(row))
 
 
 def use_blocks(session: Session, names: Collection[bytes], now: int) -> set[bytes]:

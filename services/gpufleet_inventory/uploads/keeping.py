@@ -1,6 +1,7 @@
 """Keeps the uploads of queued jobs in the database, encrypted, so that every replica and backup has them."""
 
 import asyncio
+import contextlib
 import functools
 import hashlib
 import time
@@ -37,7 +38,10 @@ class KeptUploads:
 
     async def manifest(self, user: str, upload_id: str) -> bytes | None:
         sealed = await self._run(lambda session: upload_rows.use(session, user, upload_id, _now()))
-        return await self._joined(user, self._parts(user, upload_id, sealed)) if sealed else None
+        # One that cannot be decrypted is then sent again, which replaces it.
+        with contextlib.suppress(errors.NotFoundError):
+            return await self._joined(user, self._parts(user, upload_id, sealed)) if sealed else None
+        return None
 
     async def lacking(self, user: str, digests: Sequence[bytes]) -> set[bytes]:
         lacking = set[bytes]()

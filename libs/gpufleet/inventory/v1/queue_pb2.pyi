@@ -149,6 +149,7 @@ class Needs(_message.Message):
     FITS_A_POD_FIELD_NUMBER: _builtins.int
     PORTS_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
+    UPLOAD_CLASS_FIELD_NUMBER: _builtins.int
     cpus: _builtins.float
     """As in JobSpec."""
     memory_mib: _builtins.int
@@ -161,6 +162,8 @@ class Needs(_message.Message):
     """The capability that its shims must have."""
     fits_a_pod: _builtins.bool
     """A Kubernetes cluster could run it too."""
+    upload_class: _builtins.str
+    """Whose uploads it brings, and their size to a power of 2. A host that lacks room is paused only for like jobs."""
     @_builtins.property
     def gpu(self) -> _allocation_pb2.GpuRequest:
         """As in JobSpec."""
@@ -190,10 +193,11 @@ class Needs(_message.Message):
         fits_a_pod: _builtins.bool = ...,
         ports: _abc.Iterable[_builtins.str] | None = ...,
         features: _abc.Iterable[_builtins.str] | None = ...,
+        upload_class: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capability", b"capability", "cpus", b"cpus", "features", b"features", "fits_a_pod", b"fits_a_pod", "fleet", b"fleet", "gpu", b"gpu", "instance_ids", b"instance_ids", "memory_mib", b"memory_mib", "nodes", b"nodes", "ports", b"ports"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capability", b"capability", "cpus", b"cpus", "features", b"features", "fits_a_pod", b"fits_a_pod", "fleet", b"fleet", "gpu", b"gpu", "instance_ids", b"instance_ids", "memory_mib", b"memory_mib", "nodes", b"nodes", "ports", b"ports", "upload_class", b"upload_class"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
