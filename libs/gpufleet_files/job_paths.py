@@ -6,6 +6,8 @@ from pathlib import PurePosixPath
 from gpufleet_rpc.errors import InvalidArgumentError, quoted
 
 MAX_UPLOADS = 64
+# Where a container has the folder that it starts in, unless something names another place.
+WORKSPACE = "/workspace"
 _LONGEST_PATH = 1024
 
 

@@ -1,5 +1,6 @@
 """A job's container gets its uploads, and outlasts the job."""
 
+import asyncio
 import io
 import tarfile
 
@@ -8,13 +9,14 @@ import pytest
 from gpufleet.common.v1.job_pb2 import JobUpload
 from gpufleet_docker.engine import Engine
 from gpufleet_shim.jobs import results
+from gpufleet_shim.jobs.endings import Judge
 from tests.support.containers import project, service
 from tests.support.docker import BUSYBOX, KIND, UIDS
 from tests.support.executions import container
 from tests.support.jobs import queue as queue
 from tests.support.jobs import state
 from tests.support.users import add_user, make_homes
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.xdist_group("docker")
 
@@ -120,6 +122,40 @@ async def test_only_the_latest_containers_that_wrote_something_are_kept(fleet, e
     monkeypatch.setattr(results, "KEPT_SECONDS", -5)
     await fleet.services.shim(fleet.trees["a"], docker_host=engine.url)
     await eventually(lambda: not engine.names())
+
+
+async def test_a_caller_who_attaches_to_a_container_that_cannot_start_gets_its_status(fleet, monkeypatch):
+    verdict, attached = Judge.verdict, asyncio.Event()
+
+    async def slow_verdict(*arguments):
+        await attached.wait()
+        return await verdict(*arguments)
+
+    monkeypatch.setattr(Judge, "verdict", slow_verdict)
+    settings = {"host": {"NetworkMode": "none", "Init": False}, "config": {"Entrypoint": ["missing"]}}
+    [job] = await fleet.admin.submit_job(container("", settings, tty=True, gpu={"spec": "1"}))
+
+    async def has_started():
+        return (await fleet.admin.get_job(job.id)).HasField("start_time")
+
+    await eventually(has_started)
+    with fleet.client() as client:
+        outputs = client.attach(job.id)
+        try:
+            assert (await asyncio.to_thread(next, outputs)).connected
+        finally:
+            attached.set()
+        *_, last = await asyncio.wait_for(asyncio.to_thread(list, outputs), PATIENCE)
+    assert last.exit_code == 127
+
+
+async def test_a_folder_is_not_spread_over_the_root_of_an_image(fleet, engine, source):
+    await finish(fleet, "ln -s /etc /data; echo >/written", {})
+    engine.api("POST", "/commit", {}, container=engine.names()[0], repo="with-link")
+    job = await finish(fleet, "true", {".": source}, image="with-link", config={"WorkingDir": "/"})
+    assert KIND == "podman" or (job.reason_code, "cannot be put" in job.reason) == ("refused", True)
+    job = await finish(fleet, "pwd; cat data/file", {".": source}, image="with-link")
+    assert await fleet.log(job.id) == "/workspace\nas it was\n"
 
 
 async def test_a_kept_container_does_not_keep_a_projects_volume(start_host, engine):

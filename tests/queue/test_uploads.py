@@ -6,6 +6,7 @@ import filecmp
 import json
 import os
 import shutil
+import subprocess
 import sys
 import time
 
@@ -16,14 +17,16 @@ from gpufleet import errors
 from gpufleet.common.v1.job_pb2 import JobSpec, JobUpload
 from gpufleet.common.v1.upload_pb2 import Upload
 from gpufleet_files import manifest
+from gpufleet_inventory.jobs import attempts, logs
 from gpufleet_inventory.jobs import queue as queue_module
 from gpufleet_inventory.scheduling.clusters import why_no_pod
 from gpufleet_inventory.store import backups, upload_rows
 from gpufleet_inventory.uploads import keeping
 from gpufleet_shim.jobs import results
+from gpufleet_shim.uploads.disk import UserUploads
 from tests.support.jobs import state, until
 from tests.support.joining import Host
-from tests.support.plain_processes import fill, small_disk
+from tests.support.plain_processes import fill, small_disk, with_mounts
 from tests.support.ports import free_port
 from tests.support.services import online
 from tests.support.waiting import eventually
@@ -266,6 +269,56 @@ async def test_a_host_without_room_holds_back_only_the_job_that_needs_it(queue, 
         assert state(await queue.run("true", "")) == "succeeded"
         (queue.shims["a"].state_dir / "uploads").unlink()
         assert ((await queue.ended(job_id)).attempt_count, await queue.log(job_id)) == (1, "as it was\n")
+
+
+async def test_files_that_a_host_has_no_room_for_hold_back_no_others_and_the_follower_is_told(
+    queue, source, monkeypatch
+):
+    monkeypatch.setattr(attempts, "FIRST_PAUSE_SECONDS", 3600)
+    monkeypatch.setattr(attempts, "LONGEST_PAUSE_SECONDS", 3600)
+    monkeypatch.setattr(logs, "_LOOK_AGAIN_SECONDS", 3600)
+    await queue.host("a")
+    await queue.stop("a")
+    small, alice = await queue.admin.upload(source), await queue.user("alice")
+    (source / "large").write_bytes(os.urandom(2**21))
+    job_id = await submit(queue, "true", await queue.admin.upload(source))
+    monkeypatch.setattr(UserUploads, "_free", lambda kept: 2**20 if "admin" in str(kept._blocks) else 2**30)
+    with queue.client() as client:
+        notes = (reply.note for reply in client.stream_job_logs(job_id, follow=True))
+        assert "a is not online" in await asyncio.to_thread(next, notes)
+        await queue.start("a")
+        assert await asyncio.to_thread(any, ("disk is too full" in note for note in notes))
+    assert state(await queue.ended(await submit(queue, "true", small))) == "succeeded"
+    monkeypatch.setenv("TMPDIR", str(queue.folder))
+    alices = await submit(queue, "true", await alice.upload(source), by=alice)
+    assert state(await queue.ended(alices)) == "succeeded"
+
+
+async def test_what_a_job_has_left_mounted_in_its_folder_is_not_deleted(queue, source, monkeypatch):
+    # It skips the test without the right to mount.
+    with_mounts("true")
+    await queue.host("a")
+    kept, upload = queue.shims["a"].state_dir / "results", await queue.admin.upload(source)
+    monkeypatch.setattr(results, "KEPT_SECONDS", -5)
+    try:
+        job = await queue.ended(await submit(queue, f"mkdir 'a b' && mount --bind {source} 'a b'", upload))
+        assert state(job) == "succeeded"
+        await queue.ended(await submit(queue, "true", upload))
+        await eventually(lambda: not list(kept.glob("job-2-*")))
+        assert (source / "sub/data").exists()
+    finally:
+        for mount in kept.glob("*/work/a b"):
+            await asyncio.to_thread(subprocess.run, ["umount", mount], check=True)
+    await queue.ended(await submit(queue, "true", upload))
+    await eventually(lambda: not list(kept.iterdir()))
+
+
+async def test_files_can_be_sent_again_after_the_inventory_has_lost_its_key(queue, source, db):
+    await queue.host("a")
+    await queue.admin.upload(source)
+    await asyncio.to_thread(db.execute, "UPDATE upload SET sealed_parts = substr(sealed_parts, 2)")
+    job = await queue.ended(await submit(queue, "cat sub/data", await queue.admin.upload(source)))
+    assert await queue.log(job.id) == "as it was\n"
 
 
 async def test_many_send_the_same_files_at_once_while_other_jobs_run(queue, source, db):

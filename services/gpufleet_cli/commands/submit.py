@@ -15,8 +15,8 @@ from gpufleet.common.v1.job_pb2 import JobSpec, Process
 from gpufleet.common.v1.project_pb2 import Project
 from gpufleet_cli import job_variables, options, own_process, run_flags, submitting
 from gpufleet_cli.output import remark
+from gpufleet_files.job_paths import WORKSPACE
 
-_UPLOADED_TO = "/workspace"
 _MAX_MIB = 2**32 - 1
 _MIB_IN = {"m": 1, "g": 2**10, "t": 2**20}
 
@@ -147,8 +147,8 @@ def _refuse_empty_values() -> None:
 def _uploaded(spec: JobSpec, folder: Path, workdir: str) -> submitting.LocalFiles:
     """Has the job start in its copy of the folder."""
     for service in spec.container.services:
-        service.engine_config["WorkingDir"] = os.path.normpath(Path(_UPLOADED_TO, workdir))
-        return submitting.LocalFiles(folder, _UPLOADED_TO)
+        service.engine_config["WorkingDir"] = os.path.normpath(Path(WORKSPACE, workdir))
+        return submitting.LocalFiles(folder, WORKSPACE)
     spec.process.directory = workdir and os.path.normpath(workdir)
     if Path(spec.process.directory).parts[:1] in (("/",), ("..",)):
         raise click.BadParameter("With --upload it is a folder within DIR, such as src.", param_hint="-w")

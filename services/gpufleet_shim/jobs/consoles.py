@@ -41,8 +41,12 @@ class Console:
                     self._changed.notify()
                 yield piece
         finally:
-            self._has_ended = True
-            self._changed.notify()
+            self.end()
+
+    def end(self) -> None:
+        """No more output comes. A program that could not be started has had no `tee` to say so."""
+        self._has_ended = True
+        self._changed.notify()
 
     @contextlib.contextmanager
     def take(self) -> Iterator[AsyncIterator[Output]]:

@@ -75,11 +75,14 @@ class ContainerRunner:
         [service] = part.project.services
         if service.pull_policy == PULL_POLICY_ALWAYS:
             service.pull_policy = PULL_POLICY_MISSING
+        if request.spec.uploads:
+            from gpufleet_shim.runtimes.docker import filling
+
+            with self._refusals_sorted(record):
+                await filling.avoid_the_root(self._host, service, record.user, request.spec.uploads)
 
         async def attach(container_id: str) -> None:
             if request.spec.uploads:
-                from gpufleet_shim.runtimes.docker import filling
-
                 await filling.fill(self._host, container_id, record.user, request.spec.uploads)
             console = consoles.of_container(self._host, record, container_id, service)
             await self.attach(container_id, has_tty=Spec(service).has_tty, console=console)

@@ -147,6 +147,8 @@ class Execution:
         self.changed.notify()
         if self._port:
             self._port.close()
+        if self.console:
+            self.console.end()
         await self._runner.close()
 
     def _set(self, **changes: Any) -> None:

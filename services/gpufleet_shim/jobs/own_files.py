@@ -47,7 +47,7 @@ class OwnFiles:
             raise (BusyError(str(error)) if job_settings.passing_cause(str(error)) else error) from None
 
     def note_ending(self, record: Record) -> None:
-        if record.own_folder or record.image:
+        if record.own_folder or (record.image and not record.is_run):
             self._results.note_ending()
 
     async def _lay_out(self, record: Record, request: StartExecutionRequest) -> None:

@@ -7,6 +7,7 @@ stopped, and it holds no accelerator, no port and no name.
 import asyncio
 import contextlib
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -201,10 +202,21 @@ def _lacks_room(entry: Path) -> bool:
 
 
 def _delete(entry: Path) -> None:
+    if _has_mount(holder := _holder(entry)):
+        log.warning("a job's folder is kept, as something is mounted in it", path=str(holder))
+        return
     # A job may leave folders that are read-only, and too deep for `shutil.rmtree`.
     if os.geteuid():
-        _run("chmod", "-R", "u+rwX", entry)
-    _run("rm", "-rf", _holder(entry), entry)
+        _run("chmod", "-R", "u+rwX", holder)
+    _run("rm", "-rf", holder, entry)
+
+
+def _has_mount(folder: Path) -> bool:
+    """`rm` would delete a data set that a job has mounted there. A bind has the device of its source."""
+    written = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % found[0][0], bytes(folder.resolve()))
+    with contextlib.suppress(FileNotFoundError):
+        return b" %s/" % written in Path("/proc/self/mountinfo").read_bytes()
+    return False
 
 
 def _run(*command: str | Path) -> str:

@@ -18,12 +18,13 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from gpufleet.common.v1.job_pb2 import JobUpload
+from gpufleet.common.v1.project_pb2 import Service
 from gpufleet_docker.engine import Engine, Json
 from gpufleet_docker.errors import EngineRefusalError
-from gpufleet_files import sending, writing
+from gpufleet_files import job_paths, sending, writing
 from gpufleet_files.manifest import Entry, Manifest
 from gpufleet_rpc.errors import FailedPreconditionError, quoted
-from gpufleet_shim.runtimes.docker import host_paths, labels, reach
+from gpufleet_shim.runtimes.docker import engine_config, host_paths, labels, project_images, reach
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.uploads.store import on_disk
 
@@ -36,6 +37,15 @@ class _Owner(NamedTuple):
     uid: int
     gid: int
     home: str
+
+
+async def avoid_the_root(host: Host, service: Service, user: str, uploads: Iterable[JobUpload]) -> None:
+    """Gives it a working folder if a folder is to be put there, and that would be the image's root."""
+    is_put_there = any(posixpath.normpath(upload.path) == "." for upload in uploads)
+    if is_put_there and not engine_config.config_of(service).get("WorkingDir"):
+        image = await project_images.local_image(host, service, user)
+        if image and image.config.get("WorkingDir") in (None, "", "/"):
+            service.engine_config["WorkingDir"] = job_paths.WORKSPACE
 
 
 async def fill(host: Host, container_id: str, user: str, uploads: Iterable[JobUpload]) -> None:
