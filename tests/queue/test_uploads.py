@@ -121,7 +121,7 @@ async def test_later_uploads_are_put_over_earlier_ones_and_never_through_a_link(
     job = await queue.ended(await submit(queue, "cat data link/data new/deep/file", *places))
     assert await queue.log(job.id) == f"as it was\n{SECRET.decode() * 2}"
     job = await queue.ended(await submit(queue, "true", whole, (file, "link/file")))
-    assert (job.reason_code, "File exists" in job.reason) == ("refused", True), job.reason
+    assert (job.reason_code, "'link' is a file or a link" in job.reason) == ("refused", True), job.reason
 
 
 async def test_a_users_job_owns_its_copy_until_that_is_too_old(queue, source, monkeypatch):
@@ -146,6 +146,20 @@ async def test_the_oldest_folders_go_when_they_take_too_much_of_the_disk(queue, 
     monkeypatch.setattr(results, "MAX_SHARE", 2.5 * 2**20 / shutil.disk_usage(source).total)
     for number, (mib, left) in enumerate([(1, "1"), (1, "12"), (1, "23"), (3, "4")], 1):
         await queue.ended(await submit(queue, f"head -c {mib}M /dev/urandom >out; chmod 500 .", upload))
+        await eventually(lambda number=number: list(kept.glob(f"job-{number}-*/bytes")))
+        await eventually(lambda left=left: sorted(one.name[4] for one in kept.iterdir()) == list(left))
+
+
+async def test_one_users_results_do_not_evict_anothers(queue, source, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(queue.folder))
+    await queue.host("a")
+    kept, alice = queue.shims["a"].state_dir / "results", await queue.user("alice")
+    monkeypatch.setattr(results, "MAX_KEPT", 3)
+    monkeypatch.setattr(results, "MAX_SHARE", 2**20 / shutil.disk_usage(source).total)
+    await queue.ended(await submit(queue, "true", await alice.upload(source), by=alice))
+    upload = await queue.admin.upload(source)
+    for number, (mib, left) in enumerate([(0, "12"), (0, "123"), (0, "134"), (2, "15"), (0, "16")], 2):
+        await queue.ended(await submit(queue, f"head -c {mib}M /dev/urandom >out", upload))
         await eventually(lambda number=number: list(kept.glob(f"job-{number}-*/bytes")))
         await eventually(lambda left=left: sorted(one.name[4] for one in kept.iterdir()) == list(left))
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpufleet.shim.v1.execution_service_pb2 import StartExecutionRequest
-from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_rpc.errors import FailedPreconditionError, quoted
 from gpufleet_shim.jobs.records import Record
 from gpufleet_shim.jobs.results import Results
 from gpufleet_shim.jobs.runner import BusyError
@@ -84,6 +84,10 @@ def _make_folders(path: Path, names: Iterable[str], owner: _Owner) -> Path:
     """It follows no link, as one might lead out."""
     for name in names:
         if not _is_folder(path := path / name):
+            if os.path.lexists(path):
+                raise FailedPreconditionError(
+                    f"Among its files, {quoted(name)} is a file or a link, where a folder is needed."
+                )
             path.mkdir()
             if owner:
                 os.chown(path, *owner)

@@ -10,7 +10,8 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ _CHECK_SECONDS = 600.0
 _SIZE_SECONDS = 10.0
 _TOOL_SECONDS = 3600.0
 # What an entry may hold. The last is written once its job has ended, and its time is the entry's.
-_WORK, _OUTSIDE, _CONTAINER, _BYTES = "work", "outside", "container", "bytes"
+_WORK, _OUTSIDE, _CONTAINER, _USER, _BYTES = "work", "outside", "container", "user", "bytes"
 _NO_LONGER = f"A host keeps that for {KEPT_SECONDS // 86400} days, or less if it runs short of room."
 
 log = logs.logger("shim")
@@ -47,6 +48,7 @@ class _Kept(NamedTuple):
     size_bytes: int
     is_container: bool
     entry: Path
+    user: str
 
 
 class Results:
@@ -131,19 +133,29 @@ class Results:
             if not is_supervised(entry.name):
                 with contextlib.suppress(GpufleetError, OSError):
                     if (record := record_of(entry.name)) and record.start_time:
-                        await self._measure(entry)
+                        await self._measure(entry, record.user)
                     else:
                         await self._drop(entry)
-        kept = await asyncio.to_thread(self._oldest_first)
-        total, containers = sum(one.size_bytes for one in kept), sum(one.is_container for one in kept)
-        most_bytes, count = shutil.disk_usage(self._root).total * MAX_SHARE, len(kept)
-        for one in kept:
-            is_surplus = count > MAX_KEPT or (one.is_container and containers > MAX_CONTAINERS)
-            is_in_the_way = one is not kept[-1] and (total > most_bytes or _lacks_room(one.entry))
-            if is_surplus or is_in_the_way or one.time < time.time() - KEPT_SECONDS:
+        kept, earliest = await asyncio.to_thread(self._oldest_first), time.time() - KEPT_SECONDS
+
+        async def drop(ones: Iterable[_Kept]) -> None:
+            for one in ones:
                 with contextlib.suppress(GpufleetError):
                     await self._drop(one.entry)
-                total, containers, count = total - one.size_bytes, containers - one.is_container, count - 1
+                kept.remove(one)
+
+        await drop([one for one in kept if one.time < earliest])
+        containers = [one for one in kept if one.is_container]
+        await drop(_first_to_go(containers, lambda _: 1)[:-MAX_CONTAINERS])
+        await drop(_first_to_go(kept, lambda _: 1)[:-MAX_KEPT])
+        excess = sum(one.size_bytes for one in kept) - shutil.disk_usage(self._root).total * MAX_SHARE
+        for one in _first_to_go(kept, lambda one: one.size_bytes):
+            if one is kept[-1]:
+                # Nobody else's goes in its place.
+                excess -= one.size_bytes
+            elif excess > 0 or _lacks_room(one.entry):
+                await drop([one])
+                excess -= one.size_bytes
 
     def _unmeasured(self) -> list[Path]:
         return [entry for entry in self._root.iterdir() if not _read(entry / _BYTES)]
@@ -151,12 +163,19 @@ class Results:
     def _oldest_first(self) -> list[_Kept]:
         sizes = ((entry, _read(entry / _BYTES)) for entry in self._root.iterdir())
         return sorted(
-            _Kept((entry / _BYTES).stat().st_mtime, int(size), (entry / _CONTAINER).exists(), entry)
+            _Kept(
+                (entry / _BYTES).stat().st_mtime,
+                int(size),
+                (entry / _CONTAINER).exists(),
+                entry,
+                _read(entry / _USER),
+            )
             for entry, size in sizes
             if size.isdecimal()
         )
 
-    async def _measure(self, entry: Path) -> None:
+    async def _measure(self, entry: Path, user: str) -> None:
+        await asyncio.to_thread((entry / _USER).write_text, user)
         if container_id := _read(entry / _CONTAINER):
             size_bytes = await self._container_bytes(container_id)
         else:
@@ -179,6 +198,15 @@ class Results:
         for folder in (self._root, entry := self._root / execution_id):
             folder.mkdir(mode=0o700, exist_ok=True)
         return entry
+
+
+def _first_to_go(oldest_first: Sequence[_Kept], weight: Callable[[_Kept], int]) -> list[_Kept]:
+    """At each step the oldest of the user who has most, so that one's array evicts nobody else's results."""
+    totals, ranked = Counter[str](), []
+    for one in reversed(oldest_first):
+        totals[one.user] += weight(one)
+        ranked.append((-totals[one.user], one))
+    return [one for _, one in sorted(ranked)]
 
 
 def _read(path: Path) -> str:
