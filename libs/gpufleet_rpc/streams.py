@@ -27,9 +27,7 @@ async def first(requests: AsyncIterator[_Item]) -> _Item:
         raise errors.InvalidArgumentError("The stream's first message did not come.") from None
 
 
-async def conversation(
-    call: "grpc.aio.StreamStreamCall[Any, _Item]", requests: AsyncIterable[Any]
-) -> AsyncGenerator[_Item, None]:
+async def conversation(call: Any, requests: AsyncIterable[Any]) -> AsyncGenerator[Any, None]:
     """The call's replies, while the requests are written to it. An error of theirs cancels it."""
     failures: list[Exception] = []
 

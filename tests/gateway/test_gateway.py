@@ -217,11 +217,11 @@ async def test_stopping_ends_a_watch_cleanly(gateway):
         await gateway.http.get("/healthz")
 
 
-async def test_openapi_is_valid_and_describes_every_method_and_real_replies(services, http, inventory, tree):
+async def test_openapi_is_valid_and_describes_every_route_and_real_replies(services, http, inventory, tree):
     document = (await http.get("/openapi.json")).json()
     validate(document)
     operations = [operation for path in document["paths"].values() for operation in path.values()]
-    methods = [method.name for service in routes.inventory_services() for method in service.methods]
+    methods = [route.method.name for route in routes.declared_by(routes.inventory_services())]
     assert sorted(operation["operationId"] for operation in operations) == sorted(methods)
     assert all(operation["description"] for operation in operations)
     schemas = document["components"]["schemas"]

@@ -41,7 +41,7 @@ def stop(
 
 @_command
 def start(client: Client, folder: ProjectFolder, names: tuple[str, ...], output: str) -> None:
-    """Start a project's stopped containers, on the GPUs that they had."""
+    """Start a project's stopped containers, on the same GPUs."""
     project, services = _named(folder, names)
     _follow(client, project, client.start_project(project, services), output)
 

@@ -43,7 +43,7 @@ class _Ports(click.ParamType[tuple[int, int]]):
 @options.output
 @options.client
 def forward(client: Client, target: str, ports: tuple[tuple[int, int], ...], node: int, output: str) -> None:
-    """Open a port of a job or a container on this machine's loopback.
+    """Open a job's or a container's port on this machine.
 
     TARGET is a job's id, a container's name, or a project that has one container. The port need not be
     published. LOCAL is the same as PORT unless you give it, and 0 picks a free one. It goes on until the
