@@ -4,6 +4,7 @@ protobuf copies a message's bytes five times between parsing it and sending it o
 relay. Such a stream's messages have their `data` as field 1, and most have nothing else.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ class Data:
 
     def __init__(self, wire: bytes, start: int) -> None:
         self._wire, self._start = wire, start
+        _keep_freed_memory()
 
     @classmethod
     def of(cls, data: bytes | memoryview) -> "Data":
@@ -57,6 +59,15 @@ def takes_data(method: _Method) -> _Method:
     """Marks a server's method whose requests after the first may be given to it as `Data`."""
     vars(method)["takes_data"] = True
     return method
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """glibc gives freed memory back beyond twice the largest block that it has freed.
+
+    With no block larger than a message, each message would be paged in anew.
+    """
+    bytes(2**22)
 
 
 def _head(size: int) -> bytes:

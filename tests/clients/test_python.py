@@ -11,6 +11,7 @@ import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
 from gpufleet import errors
+from gpufleet._forwarding import Forwarding
 from gpufleet.client import Client
 from gpufleet.common.v1.project_pb2 import Project
 from gpufleet_rpc import errors as rpc_errors
@@ -68,8 +69,8 @@ def test_the_client_can_make_every_call_of_the_inventory():
     files = FileDescriptorSet.FromString((PROJECT / "libs/gpufleet/descriptors.binpb").read_bytes()).file
     services = [each for file in files if file.package == "gpufleet.inventory.v1" for each in file.service]
     methods = {method.name for service in services for method in service.method}
-    source = "".join(inspect.getsource(part) for part in Client.__bases__)
-    assert set(re.findall(r"\.(\w+)Request\(", source)) == methods
+    source = "".join(inspect.getsource(part) for part in (*Client.__mro__[1:-1], Forwarding))
+    assert set(re.findall(r"\b(\w+)Request\(", source)) - {"Gpu"} == methods
 
 
 def test_an_error_names_its_public_module():

@@ -17,8 +17,10 @@ class Terminal:
         os.set_blocking(self._keyboard, False)
         self.resize(*size)
         self._first_modes, self._screen, self._seen = termios.tcgetattr(self._tty), b"", 0
+        # Tests that run in the background inherit ignored signals.
+        leader = [needs.program("env"), "--default-signal", needs.program("setsid"), "--ctty"]
         self.popen = subprocess.Popen(
-            [needs.program("setsid"), "--ctty", shell.program, *map(str, arguments)],
+            [*leader, shell.program, *map(str, arguments)],
             env=shell.environment | {"TERM": "vt220"} | variables,
             cwd=shell.folder,
             **dict.fromkeys(("stdin", "stdout", "stderr"), self._tty),
