@@ -18,7 +18,7 @@ async def test_a_command_is_behind_its_jobs_fence(jobs):
     if not (await jobs.runtime.support()).fenced:
         needs.missing("cgroups that can forbid a device")
     job = await jobs.start(script("exec sleep 600", forbidden_devices=["/dev/full"], account="nobody"))
-    output, _ = await visit(job, "id -un; head -c1 /dev/full")
+    output, _ = await visit(job, "id -un; head -c1 /dev/full 2>&1")
     assert output.startswith("nobody\n") and "not permitted" in output
 
 

@@ -87,7 +87,7 @@ async def test_an_array_runs_on_a_joined_host_after_its_folder_and_the_inventory
     shutil.rmtree(source)
     await queue.inventory.stop()
     stored = b"".join(path.read_bytes() for path in queue.inventory.state_dir.glob("inventory.db*"))
-    assert SECRET not in stored and b"train.sh\0" not in stored and large[:64] not in stored
+    assert SECRET not in stored and b".gitignore" not in stored and large[:64] not in stored
     await services.shim(host.tree, host.address, refresh=60, tls=True, processes=True)
     queue.use(await services.inventory())
     assert list(map(state, await queue.admin.wait_jobs(["job@1"]))) == ["succeeded"] * 4
