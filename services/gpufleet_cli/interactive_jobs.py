@@ -10,7 +10,7 @@ from gpufleet._following import reconnecting
 from gpufleet.client import Client
 from gpufleet.common.v1.job_pb2 import JOB_STATE_PENDING, JOB_STATE_SUCCEEDED, Job, JobSpec
 from gpufleet_cli import run_flags, terminal
-from gpufleet_cli.output import remark
+from gpufleet_cli.output import INTERRUPTED, remark
 from gpufleet_rpc.errors import GpufleetError, printable
 
 _PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
@@ -50,7 +50,7 @@ def attend(client: Client, job: Job) -> int:
         # The terminal may be gone.
         with contextlib.suppress(OSError):
             remark(_cancel(client, job))
-        return terminal.INTERRUPTED if isinstance(error, KeyboardInterrupt) else terminal.BROKEN_PIPE
+        return INTERRUPTED if isinstance(error, KeyboardInterrupt) else terminal.BROKEN_PIPE
     except GpufleetError as error:
         raise click.ClickException(printable(f"{error} {_cancel(client, job)}")) from None
     if job.state == JOB_STATE_SUCCEEDED:

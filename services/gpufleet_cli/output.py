@@ -10,6 +10,9 @@ from gpufleet_rpc.errors import printable
 if TYPE_CHECKING:
     from google.protobuf.message import Message
 
+# The exit status after Ctrl-C, as a shell gives it.
+INTERRUPTED = 130
+
 
 def print_lines(lines: Iterable[str]) -> None:
     click.echo("\n".join(lines))

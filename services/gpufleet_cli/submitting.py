@@ -14,10 +14,9 @@ from gpufleet._following import reconnecting
 from gpufleet.client import Client
 from gpufleet.common.v1.job_pb2 import JOB_STATE_SUCCEEDED, Job, JobSpec, JobUpload
 from gpufleet.common.v1.upload_pb2 import Upload
-from gpufleet_cli.output import print_json, remark
+from gpufleet_cli.output import INTERRUPTED, print_json, remark
 from gpufleet_rpc.errors import DeadlineExceededError, GpufleetError, printable
 
-_INTERRUPTED = 130
 _BROKEN_PIPE = 141
 
 
@@ -87,7 +86,7 @@ def follow_to_end(client: Client, jobs: Sequence[Job], *, as_json: bool) -> int:
         # The terminal may be gone.
         with contextlib.suppress(OSError):
             remark(goes_on)
-        return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else _BROKEN_PIPE
+        return INTERRUPTED if isinstance(error, KeyboardInterrupt) else _BROKEN_PIPE
     except GpufleetError as error:
         raise click.ClickException(printable(f"{error} {goes_on}")) from None
     finally:

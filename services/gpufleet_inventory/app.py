@@ -159,7 +159,7 @@ async def _start(config: Config, stack: AsyncExitStack) -> tuple[Address, StateS
         user_service_pb2: Users(store, access, scheduling.scheduler.holdings_of),
         event_service_pb2: Events(cache, history),
         upload_service_pb2: UploadService(cache, dialer, queue.uploads),
-        exec_service_pb2: ExecService(store, dialer),
+        exec_service_pb2: ExecService(cache, targets, dialer),
         forward_service_pb2: ForwardService(targets, dialer),
         copy_service_pb2: CopyService(targets, dialer),
     }

@@ -321,7 +321,7 @@ async def test_what_a_job_has_left_mounted_in_its_folder_is_not_deleted(queue, s
         await eventually(lambda: not list(kept.glob("job-2-*")))
         assert (source / "sub/data").exists()
     finally:
-        for mount in kept.glob("*/work/a b"):
+        for mount in kept.glob("*/*/a b"):
             await asyncio.to_thread(subprocess.run, ["umount", mount], check=True)
     await queue.ended(await submit(queue, "true", upload))
     await eventually(lambda: not list(kept.iterdir()))

@@ -81,22 +81,23 @@ def route(request, monkeypatch):
 
 
 async def test_files_go_in_as_the_containers_user_and_come_out_the_same(fleet, admin, route, tmp_path):
-    await fleet.deploy(services(x=(IDLE, "user: '1234:99', working_dir: /work, volumes: [/data]")))
+    await fleet.deploy(services(x=(IDLE, "user: '1234:99', working_dir: /project, volumes: [/data]")))
     source = make_folder(tmp_path / "results")
     (tmp_path / "note").write_text("new\n")
-    await sh(fleet, "echo old >/work/note; ln -s /data /work/link")
+    await sh(fleet, "echo old >/project/note; ln -s /data /project/link")
     await admin.copy_to(source, "app", "")
     await admin.copy_to(f"{source}/.", "app-x-1", "link")
     await admin.copy_to(tmp_path / "note", "app", "note")
     said = await sh(
-        fleet, "ls -A /work; cat /work/note; stat -c %u:%g /work/note /work/results /data/sub/latest"
+        fleet,
+        "ls -A /project; cat /project/note; stat -c %u:%g /project/note /project/results /data/sub/latest",
     )
     assert said.split() == ["link", "note", "results", "new", *["1234:99"] * 3]
     await admin.copy_from("app", "results", tmp_path / "back")
     await admin.copy_from("app", "link/sub/weights", tmp_path)
     assert described(tmp_path / "back") == described(source)
     assert (tmp_path / "weights").read_bytes() == (source / "same").read_bytes()
-    await admin.copy_from("app", "/work/link", tmp_path / "followed", follow_link=True)
+    await admin.copy_from("app", "/project/link", tmp_path / "followed", follow_link=True)
     assert names(tmp_path / "followed") == names(source)
     # Podman always follows it.
     if KIND != "podman" or route == "entered":
@@ -111,7 +112,7 @@ async def test_files_go_in_as_the_containers_user_and_come_out_the_same(fleet, a
     ):
         with pytest.raises(errors.GpufleetError, match=words):
             await call()
-    assert ".gpufleet" not in await sh(fleet, "ls -A /work /etc /data")
+    assert ".gpufleet" not in await sh(fleet, "ls -A /project /etc /data")
 
 
 async def test_a_user_by_name_is_looked_up_in_the_container(fleet, admin, route, tmp_path):
@@ -147,7 +148,7 @@ async def test_a_failed_copy_leaves_the_old_file_whole(fleet, admin, route, tmp_
 
 
 async def test_a_stopped_container_and_an_ended_job_are_copied_from(fleet, admin, tmp_path):
-    job = await ended_job(fleet, admin, "mkdir out; echo 0.93 >out/score", "working_dir: /work")
+    job = await ended_job(fleet, admin, "mkdir out; echo 0.93 >out/score", "working_dir: /project")
     await admin.copy_from(job, "out", tmp_path)
     assert (tmp_path / "out/score").read_text() == "0.93\n"
     await fleet.deploy(services(x=(IDLE, "")))

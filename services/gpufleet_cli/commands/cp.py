@@ -11,10 +11,9 @@ import click
 
 from gpufleet.client import Client
 from gpufleet_cli import options
-from gpufleet_cli.output import remark
+from gpufleet_cli.output import INTERRUPTED, remark
 from gpufleet_files.sizes import size
 
-_INTERRUPTED = 130
 _REDRAW_SECONDS = 0.2
 _CLEAR_LINE = "\r\x1b[K"
 
@@ -86,7 +85,7 @@ def cp(
         with contextlib.closing(_Progress()) as progress:
             skipped = copy(node=node, follow_link=follow_link, skip_unsafe=skip_unsafe, on_progress=progress)
     except KeyboardInterrupt:
-        raise click.exceptions.Exit(_INTERRUPTED) from None
+        raise click.exceptions.Exit(INTERRUPTED) from None
     for sentence in skipped:
         remark(f"Warning: {sentence}")
     if sys.stderr.isatty():

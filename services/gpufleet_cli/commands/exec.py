@@ -7,6 +7,7 @@ import click
 from gpufleet.client import Client
 from gpufleet.common.v1.terminal_pb2 import Command
 from gpufleet_cli import options, run_flags, terminal
+from gpufleet_cli.output import INTERRUPTED
 from gpufleet_rpc.errors import UnavailableError
 
 
@@ -48,7 +49,7 @@ def exec(
         with terminal.Session(stdin_open=interactive, has_tty=tty) as session:
             status = session.follow(client.exec_command(target, asked, session.inputs(), node=flags["node"]))
     except KeyboardInterrupt:
-        status = terminal.INTERRUPTED
+        status = INTERRUPTED
     except BrokenPipeError:
         status = terminal.BROKEN_PIPE
     if status is None:

@@ -8,10 +8,9 @@ import click
 from gpufleet.client import Client
 from gpufleet_cli import options
 from gpufleet_cli.forwarding import Warnings, address_lines
-from gpufleet_cli.output import print_lines, print_plain, remark
+from gpufleet_cli.output import INTERRUPTED, print_lines, print_plain, remark
 from gpufleet_rpc.errors import printable
 
-_INTERRUPTED = 130
 # The last answers of work that has ended may still be on their way.
 _GRACE_SECONDS = 5
 
@@ -71,4 +70,4 @@ def forward(client: Client, target: str, ports: tuple[tuple[int, int], ...], nod
                 for warning in reply.warnings:
                     warn(f"{warning} Each new connection tries it again.")
     except KeyboardInterrupt:
-        raise click.exceptions.Exit(_INTERRUPTED) from None
+        raise click.exceptions.Exit(INTERRUPTED) from None

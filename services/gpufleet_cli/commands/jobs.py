@@ -8,10 +8,8 @@ from gpufleet import _job_ids
 from gpufleet.client import Client
 from gpufleet.common.v1.job_pb2 import JOB_STATE_SUCCEEDED
 from gpufleet_cli import options
-from gpufleet_cli.output import print_json, print_lines, print_message, remark
+from gpufleet_cli.output import INTERRUPTED, print_json, print_lines, print_message, remark
 from gpufleet_cli.text import jobs as text
-
-_INTERRUPTED = 130
 
 
 @click.command()
@@ -72,7 +70,7 @@ def wait(client: Client, ids: tuple[str, ...], output: str) -> None:
     try:
         ended = client.wait_jobs(ids)
     except KeyboardInterrupt:
-        raise click.exceptions.Exit(_INTERRUPTED) from None
+        raise click.exceptions.Exit(INTERRUPTED) from None
     if output == "json":
         print_json(jobs=ended)
     else:

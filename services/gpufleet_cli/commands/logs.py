@@ -18,11 +18,9 @@ from gpufleet.errors import (
 )
 from gpufleet_cli import options
 from gpufleet_cli.job_output import JobPrinter
-from gpufleet_cli.output import print_json, remark
+from gpufleet_cli.output import INTERRUPTED, print_json, remark
 from gpufleet_cli.project_folder import ProjectFolder
 from gpufleet_cli.text.container_output import Printer
-
-_INTERRUPTED = 130
 
 
 def _moment(_context: click.Context, parameter: click.Parameter, text: str | None) -> datetime | None:
@@ -89,7 +87,7 @@ def logs(
             )
         _print_jobs(client, jobs, follow, tail, as_json=as_json)
     except KeyboardInterrupt:
-        raise click.exceptions.Exit(_INTERRUPTED) from None
+        raise click.exceptions.Exit(INTERRUPTED) from None
 
 
 def _project_with(service: str) -> str:

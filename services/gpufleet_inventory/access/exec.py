@@ -14,7 +14,7 @@ from gpufleet_inventory.auth.principals import Principal
 from gpufleet_inventory.hosts import capabilities
 from gpufleet_inventory.hosts.dialing import Dialer, Route
 from gpufleet_inventory.scheduling.shim_calls import naming
-from gpufleet_inventory.store.state_store import StateStore
+from gpufleet_inventory.store.instance_cache import InstanceCache
 from gpufleet_rpc import streams
 from gpufleet_rpc.errors import FailedPreconditionError
 
@@ -22,8 +22,8 @@ from gpufleet_rpc.errors import FailedPreconditionError
 class ExecService:
     """Finds a caller's work, and passes input and output on."""
 
-    def __init__(self, store: StateStore, dialer: Dialer) -> None:
-        self._cache, self._targets, self._dialer = store.cache, Targets(store), dialer
+    def __init__(self, cache: InstanceCache, targets: Targets, dialer: Dialer) -> None:
+        self._cache, self._targets, self._dialer = cache, targets, dialer
 
     async def Exec(
         self, requests: AsyncIterator[api.ExecRequest], principal: Principal

@@ -54,7 +54,13 @@ class Targets:
         return found
 
     def _containers(self, name: str) -> list[Container]:
-        present = [container for host in self._store.cache for container in containers_on(host)]
+        # Each forwarded connection asks, so only those of the hosts that have the name are copied.
+        hosts = (
+            host
+            for host in self._store.cache
+            if any(name in (one.name, one.project) for one in host.usage.containers)
+        )
+        present = [container for host in hosts for container in containers_on(host)]
         named = [container for container in present if container.name == name]
         return named or [container for container in present if container.project == name]
 
@@ -86,8 +92,7 @@ class Targets:
 
     async def _job(self, name: str, principal: Principal, rank: int) -> Found:
         found = await self._store.run(lambda session: lookups.find(session, name, principal.user_name))
-        submission = found.first.submission
-        ownership.check(str(found.id), [Maker(submission.user, submission.owner)], principal.user_name)
+        found.check_may_touch(principal.user_name)
         job = found.single().job
         last = [one for one in (*job.past_nodes, *job.nodes) if 0 < one.attempt == job.attempt_count]
         if not last:

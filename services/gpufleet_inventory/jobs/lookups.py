@@ -15,6 +15,8 @@ from gpufleet_inventory.scheduling.job_ids import JobId
 from gpufleet_inventory.store import job_rows
 from gpufleet_inventory.store.job_cache import JobCache
 from gpufleet_inventory.store.job_rows import Stored
+from gpufleet_offers import ownership
+from gpufleet_offers.ownership import Maker
 from gpufleet_rpc.errors import InvalidArgumentError, NotFoundError, quoted
 
 
@@ -28,6 +30,10 @@ class Found(NamedTuple):
     @property
     def is_array(self) -> bool:
         return self.id.array_index is None and self.first.job.HasField("array_index")
+
+    def check_may_touch(self, user_name: str) -> None:
+        submission = self.first.submission
+        ownership.check(str(self.id), [Maker(submission.user, submission.owner)], user_name)
 
     def single(self) -> Stored:
         if self.is_array:

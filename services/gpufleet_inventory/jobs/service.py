@@ -27,8 +27,6 @@ from gpufleet_inventory.store.job_cache import is_active
 from gpufleet_inventory.store.job_rows import Stored
 from gpufleet_inventory.store.receipts import Receipt
 from gpufleet_inventory.store.state_store import StateStore
-from gpufleet_offers import ownership
-from gpufleet_offers.ownership import Maker
 from gpufleet_rpc import errors, logs, paging, request_ids
 from gpufleet_rpc.handlers import Reply
 
@@ -111,7 +109,7 @@ class Jobs:
         request_ids.check(request.request_id)
         found = await self._find(request.ids, principal) if request.ids else []
         for text, one in zip(request.ids, found, strict=True):
-            _check_may_touch(one, principal)
+            one.check_may_touch(principal.user_name)
             if (user := one.first.submission.user) != principal.user_name and not job_ids.parse(text):
                 raise errors.InvalidArgumentError(
                     f"The latest job named {errors.quoted(text)} is {user}'s. To cancel it, name {one.id}."
@@ -134,7 +132,7 @@ class Jobs:
         self, request: api.StreamJobLogsRequest, principal: Principal
     ) -> AsyncIterator[Reply]:
         [found] = await self._find([request.id], principal)
-        _check_may_touch(found, principal)
+        found.check_may_touch(principal.user_name)
         job_log = JobLog(self._queue.sites, self._waits, request, principal.requester)
         with self._watches.watching([found.id.number]) as watch:
             [found] = await self._find([found.single().job.id], principal)
@@ -201,11 +199,6 @@ class Jobs:
                 while active():
                     await watch.changes()
         return active()
-
-
-def _check_may_touch(found: Found, principal: Principal) -> None:
-    submission = found.first.submission
-    ownership.check(str(found.id), [Maker(submission.user, submission.owner)], principal.user_name)
 
 
 def _position(request: api.ListJobsRequest) -> tuple[int, int]:

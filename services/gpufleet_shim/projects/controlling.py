@@ -17,12 +17,11 @@ from gpufleet_shim.devices.allocator import check_as_planned
 from gpufleet_shim.projects import awaiting
 from gpufleet_shim.projects.plan import Part
 from gpufleet_shim.projects.rollout import DEPENDENCY_SECONDS
-from gpufleet_shim.projects.service import ProjectService
+from gpufleet_shim.projects.service import BROKEN_OFF, ProjectService
 from gpufleet_shim.runtimes.containers import ManagedContainer
 from gpufleet_shim.runtimes.docker import engine_config, project_images
 
 _REMEMBERED_RESTARTS = 2000
-_BROKEN_OFF = "It was broken off: the project was removed, or the shim is stopping."
 
 
 class ControlService:
@@ -45,7 +44,7 @@ class ControlService:
             async with self._projects.deployer.lock(part, progress, is_preview=request.validate_only):
                 await _Control(self._projects, request, progress, self._restarted).carry_out()
 
-        async for progress in self._projects.tasks.stream(control, _BROKEN_OFF):
+        async for progress in self._projects.tasks.stream(control, BROKEN_OFF):
             yield api.ControlProjectResponse(progress=progress)
 
     async def PullImages(self, request: api.PullImagesRequest) -> AsyncIterator[api.PullImagesResponse]:
@@ -63,7 +62,7 @@ class ControlService:
             if failures:
                 raise FailedPreconditionError(" ".join(failures))
 
-        async for progress in self._projects.tasks.stream(pull, _BROKEN_OFF):
+        async for progress in self._projects.tasks.stream(pull, BROKEN_OFF):
             yield api.PullImagesResponse(progress=progress)
 
     async def _pull(

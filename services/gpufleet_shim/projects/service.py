@@ -22,7 +22,7 @@ from gpufleet_shim.runtimes.docker import engine_config
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.runtime import DockerRuntime
 
-_BROKEN_OFF = "It was broken off: the project was removed, or the shim is stopping."
+BROKEN_OFF = "It was broken off: the project was removed, or the shim is stopping."
 
 
 class ProjectService:
@@ -75,7 +75,7 @@ class ProjectService:
             async with deployer.lock(part, progress, is_preview=work != deployer.deploy):
                 await work(part, progress)
 
-        async for progress in self.tasks.stream(apply, _BROKEN_OFF):
+        async for progress in self.tasks.stream(apply, BROKEN_OFF):
             yield api.ApplyProjectResponse(progress=progress)
 
     async def run(
@@ -87,13 +87,13 @@ class ProjectService:
             one = running.Run(self.host, self.runtime, self.tracker, self.deployer, part, progress, keeper)
             await (one.detached() if request.detach else one.attached())
 
-        async for progress in self.tasks.stream(run, _BROKEN_OFF):
+        async for progress in self.tasks.stream(run, BROKEN_OFF):
             yield api.RunContainerResponse(progress=progress)
 
     async def remove(self, request: api.RemoveProjectRequest) -> AsyncIterator[api.RemoveProjectResponse]:
         engine_config.check_name(request.project)
         remove = functools.partial(self.deployer.remove, request.project, request.volumes, request.requester)
-        async for progress in self.tasks.stream(remove, _BROKEN_OFF):
+        async for progress in self.tasks.stream(remove, BROKEN_OFF):
             yield api.RemoveProjectResponse(progress=progress)
 
     async def Adopt(self, request: api.AdoptRequest) -> api.AdoptResponse:
