@@ -1,9 +1,10 @@
 """Wraps the calls of the Docker Engine API that gpufleet uses."""
 
+import asyncio
 import base64
 import json
-from collections.abc import AsyncIterable, AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Mapping
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -157,6 +158,18 @@ class Engine:
     async def inspect(self, container: str) -> Json | None:
         return await self.find(f"/containers/{container}/json")
 
+    async def has_event(self, container: str, event: str, since: float | None, until: float) -> bool:
+        """Waits for one if `until` is ahead. Docker remembers its last 256 events."""
+        filters = {"container": [container], "event": [event]}
+        with suppress(TimeoutError, EngineRefusalError):
+            async with (
+                self.open("GET", "/events", filters=filters, since=since, until=until) as response,
+                asyncio.timeout(READ_SECONDS),
+                aclosing(self.lines(response)) as events,
+            ):
+                return await anext(events, None) is not None
+        return False
+
     async def start(self, container: str) -> None:
         await self.call("POST", f"/containers/{container}/start")
 
@@ -176,6 +189,13 @@ class Engine:
 
     async def remove(self, container: str, *, volumes: bool = False) -> None:
         """Returns when it is gone, also if the engine was removing it already."""
+        try:
+            await self._remove(container, volumes)
+        except EngineRefusalError:
+            # Docker may write into the folder that it is deleting, if the container was just restarting.
+            await self._remove(container, volumes)
+
+    async def _remove(self, container: str, volumes: bool) -> None:
         try:
             await self.call("DELETE", f"/containers/{container}", force=True, v=volumes)
         except EngineRefusalError as error:
@@ -223,7 +243,7 @@ class Engine:
             async for piece in output(response, has_tty):
                 yield piece
 
-    async def lines(self, response: transport.Response) -> AsyncIterator[Json]:
+    async def lines(self, response: transport.Response) -> AsyncGenerator[Json, None]:
         parser = JsonLines()
         async for chunk in response.chunks():
             with transport.failures_explained(self.url):

@@ -6,6 +6,7 @@ ways takes an iterator, which reads each request on demand, so a slow method hol
 """
 
 import asyncio
+import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import AbstractContextManager, ExitStack, aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
@@ -66,6 +67,20 @@ def cancelled_with_caller(method: _Method) -> _Method:
     return method
 
 
+class Deferred:
+    """Implementations that are made at the first call, so that their code takes no memory until then."""
+
+    def __init__(self, make: Callable[[], tuple[object, ...]]) -> None:
+        self._made = functools.cache(make)
+
+    def __getattr__(self, name: str) -> Any:
+        return _function(self._made(), name)
+
+
+def _function(parts: tuple[object, ...], name: str) -> Any:
+    return next((function for part in parts if (function := getattr(part, name, None))), None)
+
+
 class Handlers:
     """The methods of one server."""
 
@@ -78,16 +93,19 @@ class Handlers:
         self._writes: set[asyncio.Future[Reply]] = set()
 
     def of(self, service: ServiceDescriptor, implementation: object) -> grpc.GenericRpcHandler:
-        """The implementation may be a tuple of objects, each with some of the methods."""
+        """The implementation may be a tuple of objects, each with some of the methods, a `Deferred` last."""
         parts = implementation if isinstance(implementation, tuple) else (implementation,)
-        handlers = {
-            method.name: (self._stream if method.server_streaming else self._unary)(method, function)
+        finders = {
+            method: functools.cache(functools.partial(_function, parts, method.name))
             for method in service.methods
-            for part in parts
-            if (function := getattr(part, method.name, None))
         }
-        if missing := [method.name for method in service.methods if method.name not in handlers]:
+        is_deferred = isinstance(parts[-1], Deferred)
+        if missing := [method.name for method, find in finders.items() if not (is_deferred or find())]:
             raise NotImplementedError(f"Nothing implements {', '.join(missing)} of {service.full_name}.")
+        handlers = {
+            method.name: (self._stream if method.server_streaming else self._unary)(method, find)
+            for method, find in finders.items()
+        }
         return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
     @asynccontextmanager
@@ -107,29 +125,28 @@ class Handlers:
             await asyncio.wait(self._writes, timeout=seconds)
 
     def _unary(
-        self, method: MethodDescriptor, function: Callable[..., Awaitable[Reply]]
+        self, method: MethodDescriptor, find: Callable[[], Callable[..., Awaitable[Reply]]]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         parse, writes = _parser(method), is_write(method)
-        is_cancellable = getattr(function, "is_cancellable", False)
 
         async def handle(data: bytes, context: Context) -> Reply:
             try:
                 with self._counts.counting(method.name):
                     call = _call(context, method.name, method)
                     self._admit(call)
+                    function = find()
                     work = function(*call.arguments(parse(data)))
-                    return await (self._write(work, is_cancellable) if writes else work)
+                    return await (self._write(work, hasattr(function, "is_cancellable")) if writes else work)
             except Exception as error:
                 await self._abort(method, context, error)
 
         return grpc.unary_unary_rpc_method_handler(handle, response_serializer=_serialize)
 
     def _stream(
-        self, method: MethodDescriptor, function: Callable[..., AsyncIterator[Reply]]
+        self, method: MethodDescriptor, find: Callable[[], Callable[..., AsyncIterator[Reply]]]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         parse = _parser(method)
         can_resume = "resume_token" in method.input_type.fields_by_name
-        takes_data = getattr(function, "takes_data", False)
 
         # Not a generator: gRPC would leave one to the garbage collector, still counted as open.
         async def handle(data: Any, context: Context) -> None:
@@ -139,6 +156,8 @@ class Handlers:
                     with self._counts.counting(method.name):
                         call = _call(context, method.name, method)
                         self._admit(call)
+                        function = find()
+                        takes_data = hasattr(function, "takes_data")
                         request = (
                             _requests(context, parse, takes_data) if method.client_streaming else parse(data)
                         )

@@ -18,13 +18,12 @@ from gpufleet_accelerators.detection import Detector
 from gpufleet_accelerators.settings import Settings
 from gpufleet_rpc import defaults, lifecycle, server, state_files
 from gpufleet_rpc.addresses import Address, TcpAddress, UnixAddress
+from gpufleet_rpc.handlers import Deferred
 from gpufleet_rpc.listening import Listen
 from gpufleet_rpc.request_counts import RequestCounts
 from gpufleet_rpc.shim_identity import ShimIdentity
 from gpufleet_rpc.tls import ServerTls
-from gpufleet_shim.access.copy_service import CopyService
 from gpufleet_shim.access.exec import ExecService
-from gpufleet_shim.access.forward_service import ForwardService
 from gpufleet_shim.access.targets import Targets
 from gpufleet_shim.api import services
 from gpufleet_shim.api.reporter import Reporter
@@ -32,9 +31,7 @@ from gpufleet_shim.devices.allocations import AllocationService
 from gpufleet_shim.devices.allocator import Allocator
 from gpufleet_shim.facts.monitor import Monitor, Source
 from gpufleet_shim.facts.readings import Meter, Sampler
-from gpufleet_shim.jobs.runs import RunService
 from gpufleet_shim.jobs.service import ExecutionService
-from gpufleet_shim.projects.controlling import ControlService
 from gpufleet_shim.projects.service import ProjectService
 from gpufleet_shim.uploads.service import UploadService
 
@@ -75,19 +72,19 @@ async def running(
         executions = ExecutionService(allocator, monitor, projects, settings)
         if config.processes:
             await executions.allow_processes(about)
-        runs = RunService(executions.registry, projects)
         reporter = Reporter(monitor, allocator, projects.tracker, executions.registry, changed)
         sampler, counts = Sampler(reporter.state, settings, meter), RequestCounts()
         targets = Targets(executions.registry, projects.tracker)
         programs = ExecService(targets, executions.registry, projects.host)
+        deferred = Deferred(functools.partial(_for_work, executions, projects, targets))
         served = server.by_descriptor(
             services.of_facts(reporter, monitor, allocator, identity, sampler)
             | {
-                workload_service_pb2: (allocations, projects, runs, ControlService(projects)),
+                workload_service_pb2: (allocations, projects, deferred),
                 execution_service_pb2: executions,
                 exec_service_pb2: programs,
-                forward_service_pb2: ForwardService(targets, executions.registry, projects),
-                copy_service_pb2: CopyService(targets, executions, projects),
+                forward_service_pb2: deferred,
+                copy_service_pb2: deferred,
                 upload_service_pb2: UploadService(projects.host.uploads),
             }
         )
@@ -107,6 +104,23 @@ async def running(
             lifecycle.in_background(reporter.keep_current()),
         ):
             yield bound[-1]
+
+
+def _for_work(executions: ExecutionService, projects: ProjectService, targets: Targets) -> tuple[object, ...]:
+    """The services that do nothing between calls."""
+    from gpufleet_shim.access.copy_service import CopyService
+    from gpufleet_shim.access.forward_service import ForwardService
+    from gpufleet_shim.jobs.runs import RunService
+    from gpufleet_shim.projects.controlling import ControlService
+    from gpufleet_shim.projects.deploy_service import DeployService
+
+    return (
+        DeployService(projects),
+        RunService(executions.registry, projects),
+        ControlService(projects),
+        CopyService(targets, executions, projects),
+        ForwardService(targets, executions.registry, projects),
+    )
 
 
 def _metrics(

@@ -7,6 +7,8 @@ import pytest
 from gpufleet.common.v1 import project_pb2 as pb
 from gpufleet.common.v1.allocation_pb2 import GpuRequest
 from gpufleet.shim.v1.workload_service_pb2 import AllocateRequest, ReleaseRequest
+from gpufleet_docker.engine import Engine
+from gpufleet_docker.errors import EngineRefusalError
 from gpufleet_sim.nvidia import add_nvidia
 from gpufleet_sim.tree import Tree
 from tests.support.containers import FOREVER, make_nodes, project, service
@@ -106,6 +108,24 @@ async def test_a_recreate_that_fails_brings_the_old_container_back(shim, engine,
     now = engine.inspect(APP)
     assert (now["Id"], now["State"]["Running"], engine.names()) == (old["Id"], True, [APP])
     assert (now["HostConfig"]["RestartPolicy"]["Name"], await shim.holders()) == ("always", held)
+
+
+async def test_a_removal_that_docker_fails_once_is_tried_again(shim, engine, monkeypatch):
+    await shim.apply(project(service()))
+    truly, refusals = (
+        Engine.call,
+        [EngineRefusalError(500, "unable to remove filesystem: directory not empty")],
+    )
+
+    async def call(self, method, *rest, **query):
+        if method == "DELETE" and refusals:
+            raise refusals.pop()
+        return await truly(self, method, *rest, **query)
+
+    monkeypatch.setattr(Engine, "call", call)
+    async with refused("FAILED_PRECONDITION", "cannot start"):
+        await shim.apply(project(service(config={"Cmd": ["nothing"]})))
+    assert (refusals, engine.names()) == ([], [APP])
 
 
 async def test_dependencies_start_in_order(shim, engine, tmp_path):

@@ -1,13 +1,15 @@
 """Jobs in containers, and attached runs, on a real engine."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
 from gpufleet.common.v1 import project_pb2 as pb
+from gpufleet_shim.runtimes.docker import inspecting
 from tests.support.containers import collect, project, read_until, service
-from tests.support.docker import BUSYBOX
-from tests.support.executions import ENDED, READY, RUNNING, STARTING, container, outcome, until_file
+from tests.support.docker import BUSYBOX, KIND
+from tests.support.executions import ENDED, GREEDY, READY, RUNNING, STARTING, container, outcome, until_file
 from tests.support.services import refused
 from tests.support.waiting import eventually
 
@@ -84,15 +86,34 @@ async def test_what_cannot_run_leaves_nothing(host, engine, settings, fields, ex
     assert (engine.names(), await host.holders()) == ([], {})
 
 
-async def test_a_job_is_killed_at_its_memory_limit_unless_it_may_exceed(host, engine):
+@pytest.mark.parametrize("is_told_late", [False, True])
+async def test_a_job_is_killed_at_its_memory_limit_unless_it_may_exceed(
+    host, engine, data, tmp_path, monkeypatch, is_told_late
+):
     if not engine.api("GET", "/info")["MemoryLimit"]:
         pytest.skip("This kernel limits no memory.")
-    greedy = "exec dd if=/dev/zero of=/dev/null bs=64M count=1"
-    assert outcome(await host.finish("job-1", container(greedy, memory_mib=16))) == ("out_of_memory", 137)
-    assert outcome(await host.finish("job-2", container(greedy, memory_mib=16, may_exceed=True))) == (
-        "exited",
-        0,
-    )
+    if is_told_late and KIND == "podman":
+        pytest.skip("Podman learns of the kill with the exit, and has no event for it.")
+    if is_told_late:
+        truly = inspecting.managed_container
+        monkeypatch.setattr(
+            inspecting, "managed_container", lambda *given: replace(truly(*given), is_oom_killed=False)
+        )
+    # Docker looks out for the kill only once the container runs.
+    greedy = f"{until_file('/data/go')}; {GREEDY}"
+    await host.start("job-1", container(greedy, data, memory_mib=16))
+    await host.until("job-1", RUNNING)
+    (tmp_path / "go").touch()
+    assert outcome(await host.until("job-1", ENDED)) == ("out_of_memory", 137)
+    spared = await host.finish("job-2", container(greedy, data, memory_mib=16, may_exceed=True))
+    assert outcome(spared) == ("exited", 0)
+
+
+@pytest.mark.parametrize(("memory_mib", "is_suspected"), [(64, True), (0, False)])
+async def test_another_kill_is_not_called_out_of_memory(host, memory_mib, is_suspected):
+    ended = await host.finish("job-1", container("kill -9 $$", memory_mib=memory_mib))
+    assert outcome(ended) == ("exited", 137)
+    assert ("may have been killed at its memory limit" in ended.message) == is_suspected
 
 
 async def test_a_stop_a_removal_and_a_time_limit(host, engine):

@@ -12,7 +12,7 @@ import pytest
 
 from gpufleet_shim.jobs.records import RecordStore
 from tests.support.containers import read_until, service
-from tests.support.executions import ENDED, RUNNING, container, outcome, process, until_file
+from tests.support.executions import ENDED, GREEDY, RUNNING, container, outcome, process, until_file
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("docker")
@@ -51,9 +51,7 @@ async def test_containers_that_end_while_the_shim_is_dead(start_host, shell, eng
     await host.start(
         "job-2", container(f"seq 100000; sleep 1; echo up; {until_file('/data/end')}; echo down", data)
     )
-    await host.start(
-        "job-3", container(script + "exec dd if=/dev/zero of=/dev/null bs=64M", data, memory_mib=16)
-    )
+    await host.start("job-3", container(script + GREEDY, data, memory_mib=16))
     await read_until(
         host.start_run(service(script=script + "exit 4", gpus=1, **data), execution_id="run-1"), b"half"
     )

@@ -113,11 +113,13 @@ async def test_a_stuck_vendor_is_asked_once_and_hides_no_other(services, tree, m
         released.set()
 
 
-def test_a_shim_at_rest_holds_neither_readers_nor_prometheus():
+def test_a_shim_at_rest_holds_no_code_to_read_deploy_or_copy():
     script = "import sys, gpufleet_shim.app; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout.split()
     assert "gpufleet_shim.facts.readings" in modules
-    assert not {"prometheus_client", "gpufleet_accelerators.readings"} & set(modules)
+    unused = {"prometheus_client", "gpufleet_accelerators.readings"}
+    unused |= {"gpufleet_shim.projects.plan", "gpufleet_shim.access.copying"}
+    assert not unused & set(modules)
 
 
 def test_the_shim_serves_prometheus(shell, tree):

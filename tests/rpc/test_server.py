@@ -1,6 +1,7 @@
 import asyncio
 import socket
 import stat
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -16,6 +17,7 @@ from gpufleet_rpc.errors import (
     UnavailableError,
     UnimplementedError,
 )
+from gpufleet_rpc.handlers import Deferred
 from gpufleet_rpc.listening import Listen
 from gpufleet_rpc.server import serving
 from tests.support.services import ANY_PORT, completed, refused
@@ -50,6 +52,26 @@ async def test_a_servicer_that_lacks_a_method_does_not_start():
     ):
         async with serving("test", {SERVICE: object()}, lambda _call: None, {ANY_PORT: None}):
             pass
+
+
+async def test_a_deferred_servicer_is_made_once_and_at_its_first_call():
+    made = []
+
+    async def answer(_request):
+        return api.GetInstanceInfoResponse()
+
+    def make():
+        made.append(SimpleNamespace(GetInstanceInfo=answer))
+        return (object(), *made)
+
+    async with (
+        serving("test", {SERVICE: Deferred(make)}, lambda _call: None, {ANY_PORT: None}) as [address],
+        channels.connect(address) as channel,
+    ):
+        assert (await is_serving(address, SERVICE.full_name), made) == (True, [])
+        ask = InstanceInfoServiceStub(channel).GetInstanceInfo
+        await asyncio.gather(*(ask(api.GetInstanceInfoRequest()) for _ in range(5)))
+    assert len(made) == 1
 
 
 async def test_a_port_that_allows_sharing_is_not_shared():

@@ -22,6 +22,9 @@ from tests.support.waiting import eventually
 STARTING, READY = pb.EXECUTION_STATE_STARTING, pb.EXECUTION_STATE_READY
 RUNNING, ENDED = pb.EXECUTION_STATE_RUNNING, pb.EXECUTION_STATE_ENDED
 
+# Passes a memory limit of 16 MiB, and stays a moment so that containerd is sure to notice.
+GREEDY = "dd if=/dev/zero of=/dev/null bs=64M count=1; status=$?; sleep 1; exit $status"
+
 
 def until_file(path):
     """A script that waits for a file. It gives up, so that a failed test leaves no process."""

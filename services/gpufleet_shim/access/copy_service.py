@@ -2,21 +2,17 @@
 
 import asyncio
 import contextlib
-import functools
 import os
 import weakref
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 
 from gpufleet.common.v1.user_pb2 import Requester
 from gpufleet.shim.v1 import copy_service_pb2 as api
 from gpufleet_rpc import bulk, streams
+from gpufleet_shim.access.copying import Copier
 from gpufleet_shim.access.targets import Targets
 from gpufleet_shim.jobs.service import ExecutionService
 from gpufleet_shim.projects.service import ProjectService
-
-if TYPE_CHECKING:
-    from gpufleet_shim.access.copying import Copier
 
 # Of one user. Each has a process, and further ones wait.
 MAX_COPIES = 32
@@ -26,7 +22,7 @@ class CopyService:
     """Reads and writes the files of the requester's work."""
 
     def __init__(self, targets: Targets, executions: ExecutionService, projects: ProjectService) -> None:
-        self._targets, self._executions, self._projects = targets, executions, projects
+        self._targets, self._copier = targets, Copier(executions, projects.host)
         self._slots = weakref.WeakValueDictionary[str, asyncio.Semaphore]()
 
     async def ReadArchive(self, request: api.ReadArchiveRequest) -> AsyncIterator[bytes]:
@@ -51,9 +47,3 @@ class CopyService:
 
     def _slot_of(self, requester: Requester) -> asyncio.Semaphore:
         return self._slots.setdefault(requester.user.name, asyncio.Semaphore(MAX_COPIES))
-
-    @functools.cached_property
-    def _copier(self) -> "Copier":
-        from gpufleet_shim.access.copying import Copier
-
-        return Copier(self._executions, self._projects.host)

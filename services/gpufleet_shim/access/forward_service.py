@@ -5,17 +5,14 @@ import contextlib
 import socket
 import struct
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 
 from gpufleet.shim.v1 import forward_service_pb2 as api
 from gpufleet_rpc import bulk, lifecycle, streams
 from gpufleet_rpc.errors import FailedPreconditionError
+from gpufleet_shim.access import ports
 from gpufleet_shim.access.targets import Targets, Work
 from gpufleet_shim.jobs.registry import Registry
 from gpufleet_shim.projects.service import ProjectService
-
-if TYPE_CHECKING:
-    from gpufleet_shim.access.ports import Network
 
 _LOOK_SECONDS = 0.25
 
@@ -62,9 +59,7 @@ class ForwardService:
                 sending.cancel()
                 await lifecycle.uninterrupted(asyncio.gather(sending, return_exceptions=True))
 
-    def _network_of(self, work: Work) -> "contextlib.AbstractAsyncContextManager[Network]":
-        from gpufleet_shim.access import ports
-
+    def _network_of(self, work: Work) -> contextlib.AbstractAsyncContextManager[ports.Network]:
         folder = self._registry.store.folder(work.record.id) if work.record else None
         return ports.network_of(work, self._projects.host, folder)
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import datetime
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from pathlib import Path
@@ -23,14 +22,14 @@ from gpufleet_rpc.errors import (
 )
 from gpufleet_rpc.progress import ProgressStream
 from gpufleet_shim.devices import expiry
-from gpufleet_shim.jobs import consoles, container_logs, requests
+from gpufleet_shim.jobs import consoles, container_logs, requests, sweeping
 from gpufleet_shim.jobs.records import Record
 from gpufleet_shim.jobs.results import Results
 from gpufleet_shim.jobs.runner import AttemptFailedError, BusyError, Exit
 from gpufleet_shim.projects.plan import Part
 from gpufleet_shim.projects.service import ProjectService
 from gpufleet_shim.runtimes.containers import ManagedContainer
-from gpufleet_shim.runtimes.docker import engine_config, job_settings, project_images, pulling, resources
+from gpufleet_shim.runtimes.docker import engine_config, job_settings, project_images, pulling
 from gpufleet_shim.runtimes.docker.spec import Spec
 from gpufleet_shim.runtimes.runtime import Output
 
@@ -38,6 +37,7 @@ _RETRY_SECONDS = 1.0
 # For how long a registry that is unavailable is tried. A host may have no route to any, so it must end.
 PULL_PATIENCE_SECONDS = 15.0
 _NO_DOCKER = "Docker is not installed, and a job with an image needs it."
+_PERHAPS_OUT_OF_MEMORY = "It may have been killed at its memory limit, which Docker does not always notice."
 
 _Result = TypeVar("_Result")
 
@@ -125,7 +125,7 @@ class ContainerRunner:
         if (not container or container.state == "created") and self._host.has_docker:
             await self._insist(settle)
         container = self._find(record)
-        return (_seconds(container.started) or record.launch_time) if container else None
+        return (container.start_time or record.launch_time) if container else None
 
     async def wait(self, record: Record) -> Exit:
         return self._failure or await self._insist(lambda: self._follow(record))
@@ -152,7 +152,7 @@ class ContainerRunner:
                 with contextlib.suppress(GpufleetError):
                     if record.launch_time:
                         await locked.enter_async_context(self._tracker.lock(project))
-                        await _put_away(self._projects, self._results, project, record.id)
+                        await sweeping.put_away(self._projects, self._results, project, record.id)
                 # A deploy has replaced the container of a `run`, and the hold is now that of its own.
                 is_replaced = any(
                     other.record.execution != record.id for other in self._tracker.containers(project)
@@ -255,14 +255,15 @@ class ContainerRunner:
             last = await self._runtime.inspect(last.id, last.record)
         if last and last.is_running:
             raise EngineDownError("Docker broke off.")
+        loss = "Docker stopped while it ran." if self._was_cut_off else ""
+        if not last:
+            return Exit(exit_code, loss=loss)
         # Podman's answer to a wait is 0 for a container that a power cut has ended.
-        exit_code = exit_code or (last.exit_code if last else 0)
-        return Exit(
-            exit_code,
-            _seconds(last.finished) if last else None,
-            pb.ENDING_OUT_OF_MEMORY if exit_code and last and last.is_oom_killed else pb.ENDING_EXITED,
-            loss="Docker stopped while it ran." if self._was_cut_off else "",
-        )
+        exit_code = exit_code or last.exit_code
+        if exit_code and await self._runtime.ran_out_of_memory(last):
+            return Exit(exit_code, last.end_time, pb.ENDING_OUT_OF_MEMORY, loss=loss)
+        message = _PERHAPS_OUT_OF_MEMORY if last.may_have_run_out_of_memory else ""
+        return Exit(exit_code, last.end_time, message=message, loss=loss)
 
     async def _copy_output(self, container: ManagedContainer | None) -> int | None:
         """Returns its exit status, or None if it has been removed unseen."""
@@ -281,44 +282,7 @@ class ContainerRunner:
         return await exit_code()
 
 
-async def keep_sweeping(
-    projects: ProjectService, results: Results, is_supervised: Callable[[str], bool]
-) -> None:
-    """Puts away the containers that executions have left, as when the shim or Docker died at their end."""
-    tracker = projects.tracker
-    while True:
-        await tracker.refreshed.wait()
-        for container in tracker.containers():
-            project, execution_id = container.record.project, container.record.execution
-            is_left = execution_id and not (container.is_running or is_supervised(execution_id))
-            if is_left and not tracker.is_locked(project):
-                try:
-                    async with tracker.lock(project):
-                        await _put_away(projects, results, project, execution_id)
-                except GpufleetError:
-                    break
-
-
-async def _put_away(
-    projects: ProjectService, results: Results | None, project: str, execution_id: str
-) -> None:
-    """Keeps or removes the execution's container. Call it with the project lock."""
-    for container in projects.tracker.containers(project):
-        if container.record.execution == execution_id:
-            if not (results and await results.keep_container(container)):
-                await projects.runtime.remove(container.id, volumes=True)
-            if set(container.networks).difference(engine_config.BUILT_IN_NETWORKS):
-                await resources.remove(projects.host, project, resources.NETWORK)
-
-
 def _unheard() -> ProgressStream[Progress]:
     progress = ProgressStream[Progress]()
     progress.hang_up()
     return progress
-
-
-def _seconds(docker_time: str) -> float | None:
-    """Docker gives the year 1 for what has not happened."""
-    with contextlib.suppress(ValueError):
-        return max(datetime.datetime.fromisoformat(docker_time).timestamp(), 0) or None
-    return None

@@ -1,21 +1,25 @@
 """Serves the methods of `WorkloadService` that can start or end an execution: a `run`, and a removal."""
 
 import contextlib
+import functools
 import time
 from collections.abc import AsyncIterator
 
 from gpufleet.common.v1 import execution_pb2 as pb
+from gpufleet.common.v1.project_pb2 import Progress
 from gpufleet.shim.v1 import workload_service_pb2 as api
 from gpufleet_docker.errors import EngineDownError
 from gpufleet_offers import ownership
 from gpufleet_rpc.errors import AlreadyExistsError, GpufleetError
+from gpufleet_rpc.progress import ProgressStream
 from gpufleet_shim.jobs import consoles, requests
 from gpufleet_shim.jobs.containers import ContainerRunner
 from gpufleet_shim.jobs.execution import Execution
 from gpufleet_shim.jobs.records import Record
 from gpufleet_shim.jobs.registry import Registry
-from gpufleet_shim.projects.service import ProjectService
-from gpufleet_shim.runtimes.docker import terminals
+from gpufleet_shim.projects import running
+from gpufleet_shim.projects.service import BROKEN_OFF, ProjectService
+from gpufleet_shim.runtimes.docker import engine_config, terminals
 from gpufleet_shim.runtimes.docker.spec import Spec
 
 
@@ -25,10 +29,20 @@ class RunService:
     def __init__(self, registry: Registry, projects: ProjectService) -> None:
         self._registry, self._projects = registry, projects
 
-    def RunContainer(self, request: api.RunContainerRequest) -> AsyncIterator[api.RunContainerResponse]:
+    async def RunContainer(self, request: api.RunContainerRequest) -> AsyncIterator[api.RunContainerResponse]:
         if request.execution_id:
             requests.check_names(request.execution_id)
-        return self._projects.run(request, _Keeper(self._registry, self._projects, request))
+        projects = self._projects
+        part, keeper = running.part_of(projects.host, request), _Keeper(self._registry, projects, request)
+
+        async def run(progress: ProgressStream[Progress]) -> None:
+            one = running.Run(
+                projects.host, projects.runtime, projects.tracker, projects.deployer, part, progress, keeper
+            )
+            await (one.detached() if request.detach else one.attached())
+
+        async for progress in projects.tasks.stream(run, BROKEN_OFF):
+            yield api.RunContainerResponse(progress=progress)
 
     async def RemoveProject(
         self, request: api.RemoveProjectRequest
@@ -39,8 +53,12 @@ class RunService:
         ownership.check(request.project, makers, request.requester.user.name)
         for execution in executions:
             execution.stop(pb.ENDING_STOPPED, by=request.requester)
-        async for reply in self._projects.remove(request):
-            yield reply
+        engine_config.check_name(request.project)
+        remove = functools.partial(
+            self._projects.deployer.remove, request.project, request.volumes, request.requester
+        )
+        async for progress in self._projects.tasks.stream(remove, BROKEN_OFF):
+            yield api.RemoveProjectResponse(progress=progress)
         for execution in executions:
             await execution.over.wait()
 

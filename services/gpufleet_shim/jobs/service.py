@@ -16,7 +16,7 @@ from gpufleet_rpc import lifecycle
 from gpufleet_rpc.errors import FailedPreconditionError, GpufleetError, NotFoundError, UnavailableError
 from gpufleet_shim.devices.allocator import Allocator
 from gpufleet_shim.facts.monitor import Monitor
-from gpufleet_shim.jobs import containers, requests
+from gpufleet_shim.jobs import requests, sweeping
 from gpufleet_shim.jobs.own_files import OwnFiles
 from gpufleet_shim.jobs.records import Record, RecordStore
 from gpufleet_shim.jobs.registry import Registry
@@ -58,8 +58,8 @@ class ExecutionService:
             pruning = self.results.keep_pruning(self.registry.record, self.registry.is_supervised)
             await stack.enter_async_context(lifecycle.in_background(pruning))
             if self._projects.host.engine_url:
-                sweeping = containers.keep_sweeping(self._projects, self.results, self.registry.is_supervised)
-                await stack.enter_async_context(lifecycle.in_background(sweeping))
+                sweeps = sweeping.keep_sweeping(self._projects, self.results, self.registry.is_supervised)
+                await stack.enter_async_context(lifecycle.in_background(sweeps))
             yield
 
     async def StartExecution(self, request: api.StartExecutionRequest) -> api.StartExecutionResponse:
@@ -132,7 +132,9 @@ class ExecutionService:
         folder = self.registry.store.folder(record.id)
         # Without a launch, a container's runner does nothing, and spares this shim the other's imports.
         if record.image or not (self._allows_processes or (record.launch_time and not record.has_ended)):
-            return containers.ContainerRunner(self._projects, folder, self.results)
+            from gpufleet_shim.jobs.containers import ContainerRunner
+
+            return ContainerRunner(self._projects, folder, self.results)
         from gpufleet_shim.jobs.processes import ProcessRunner
 
         return ProcessRunner(self._process_runtime, self._allocator, self._root, folder)

@@ -1,47 +1,50 @@
-"""Serves the container methods of `WorkloadService`."""
+"""Keeps the host's projects in step with its engine, and serves the methods that only read or adopt them."""
 
 import asyncio
 import functools
 from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
 
-from gpufleet.common.v1.project_pb2 import Progress
 from gpufleet.shim.v1 import workload_service_pb2 as api
 from gpufleet_accelerators.settings import Settings
 from gpufleet_offers import ownership
 from gpufleet_rpc import lifecycle
 from gpufleet_rpc.errors import NotFoundError, quoted
-from gpufleet_rpc.progress import BackgroundTasks, ProgressStream
+from gpufleet_rpc.progress import BackgroundTasks
 from gpufleet_shim.devices import expiry
 from gpufleet_shim.devices.allocator import Allocator
-from gpufleet_shim.projects import output, requirements, restarting, running
-from gpufleet_shim.projects.deploying import Deployer
-from gpufleet_shim.projects.plan import Part
+from gpufleet_shim.projects import output, restarting
 from gpufleet_shim.projects.tracking import Tracker
 from gpufleet_shim.runtimes import shim_ids
-from gpufleet_shim.runtimes.docker import engine_config
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.runtime import DockerRuntime
+
+if TYPE_CHECKING:
+    from gpufleet_shim.projects.deploying import Deployer
 
 BROKEN_OFF = "It was broken off: the project was removed, or the shim is stopping."
 
 
 class ProjectService:
-    """Serves the methods of `WorkloadService` that deploy and read projects, and runs and removes them."""
+    """Has the engine, the projects on it, and the tasks that change them."""
 
     def __init__(self, allocator: Allocator, settings: Settings, shim_id: str) -> None:
         self.host, self.tasks = Host(allocator, settings, shim_id), BackgroundTasks("shim")
         self.runtime = DockerRuntime(self.host)
         self.tracker = Tracker(self.host, self.runtime, self.tasks)
-        self.deployer = Deployer(self.host, self.runtime, self.tracker)
         if self.host.engine_url:
             allocator.expect_foreign()
+
+    @functools.cached_property
+    def deployer(self) -> "Deployer":
+        from gpufleet_shim.projects.deploying import Deployer
+
+        return Deployer(self.host, self.runtime, self.tracker)
 
     async def keep_in_step(self) -> None:
         """Runs until it is cancelled, and then undoes the deploys that are under way."""
         allocator = self.host.allocator
-        expiring = expiry.keep_ending(
-            lambda: allocator.checkpoint.projects, self.deployer.expire, allocator.changed
-        )
+        expiring = expiry.keep_ending(lambda: allocator.checkpoint.projects, self._expire, allocator.changed)
         try:
             async with (
                 lifecycle.in_background(restarting.keep_restarting(self.runtime, self.tracker)),
@@ -51,60 +54,13 @@ class ProjectService:
         finally:
             await self.tasks.cancel_all()
 
-    async def ApplyProject(self, request: api.ApplyProjectRequest) -> AsyncIterator[api.ApplyProjectResponse]:
-        engine_config.check(request.project, request.requester.user)
-        part = Part(
-            request.project,
-            request.owner,
-            request.requester,
-            request.blocks,
-            frozenset(request.planned_accelerator_ids),
-            is_origin=request.is_origin,
-            take_over=request.take_over,
-        )
-        deployer = self.deployer
-        work = (
-            deployer.preview
-            if request.validate_only
-            else deployer.prepare
-            if request.prepare_only
-            else deployer.deploy
-        )
-
-        async def apply(progress: ProgressStream[Progress]) -> None:
-            async with deployer.lock(part, progress, is_preview=work != deployer.deploy):
-                await work(part, progress)
-
-        async for progress in self.tasks.stream(apply, BROKEN_OFF):
-            yield api.ApplyProjectResponse(progress=progress)
-
-    async def run(
-        self, request: api.RunContainerRequest, keeper: running.Keeper
-    ) -> AsyncIterator[api.RunContainerResponse]:
-        part = running.part_of(self.host, request)
-
-        async def run(progress: ProgressStream[Progress]) -> None:
-            one = running.Run(self.host, self.runtime, self.tracker, self.deployer, part, progress, keeper)
-            await (one.detached() if request.detach else one.attached())
-
-        async for progress in self.tasks.stream(run, BROKEN_OFF):
-            yield api.RunContainerResponse(progress=progress)
-
-    async def remove(self, request: api.RemoveProjectRequest) -> AsyncIterator[api.RemoveProjectResponse]:
-        engine_config.check_name(request.project)
-        remove = functools.partial(self.deployer.remove, request.project, request.volumes, request.requester)
-        async for progress in self.tasks.stream(remove, BROKEN_OFF):
-            yield api.RemoveProjectResponse(progress=progress)
+    async def _expire(self, project: str) -> None:
+        await self.deployer.expire(project)
 
     async def Adopt(self, request: api.AdoptRequest) -> api.AdoptResponse:
         shim_ids.check(request.shim_ids)
         await self.tracker.adopt(set(request.shim_ids))
         return api.AdoptResponse()
-
-    async def GetImageRequirements(
-        self, request: api.GetImageRequirementsRequest
-    ) -> api.GetImageRequirementsResponse:
-        return await requirements.of_image(self.host, request)
 
     async def StreamLogs(self, request: api.StreamLogsRequest) -> AsyncIterator[api.StreamLogsResponse]:
         await self.tracker.refresh()

@@ -1,6 +1,8 @@
 """Describes containers in the shim's own terms, whichever runtime has them."""
 
 import contextlib
+import datetime
+import signal
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -139,6 +141,19 @@ class ManagedContainer:
         return self.state == "exited" and self.holds_gpus
 
     @property
+    def start_time(self) -> float | None:
+        return _seconds(self.started)
+
+    @property
+    def end_time(self) -> float | None:
+        return _seconds(self.finished)
+
+    @property
+    def may_have_run_out_of_memory(self) -> bool:
+        """It has a memory limit, and has ended as the kernel ends one that passes it."""
+        return self.exit_code == 128 + signal.SIGKILL and "Memory" in self.limits
+
+    @property
     def can_expire(self) -> bool:
         """It is a user's and has accelerators, so their longest hold applies."""
         return bool(self.record.user and self.record.keys)
@@ -164,6 +179,13 @@ class ManagedContainer:
         with contextlib.suppress(ValueError):
             message.create_time.FromJsonString(self.created)
         return message
+
+
+def _seconds(moment: str) -> float | None:
+    """Docker gives the year 1 for what has not happened."""
+    with contextlib.suppress(ValueError):
+        return max(datetime.datetime.fromisoformat(moment).timestamp(), 0) or None
+    return None
 
 
 def deepest_first(containers: Iterable[ManagedContainer]) -> list[ManagedContainer]:

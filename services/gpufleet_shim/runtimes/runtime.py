@@ -32,6 +32,9 @@ class Runtime(Protocol):
     async def inspect(self, container_id: str, record: Record) -> ManagedContainer | None:
         """Returns the container as it is now, or None if it is gone."""
 
+    async def ran_out_of_memory(self, container: ManagedContainer) -> bool:
+        """Whether the runtime saw the kernel kill a process of this container, which has exited."""
+
     async def start(self, container_id: str) -> None:
         """Starts a container that is new or has stopped."""
 

@@ -16,6 +16,8 @@ from gpufleet_shim.runtimes.docker.suspensions import Suspensions
 from gpufleet_shim.runtimes.docker.watching import Watcher
 from gpufleet_shim.runtimes.runtime import Output, Until
 
+_LATE_EVENT_SECONDS = 1.0
+
 
 class DockerRuntime:
     """Controls the containers of the host's engine. `Runtime` says what each method does."""
@@ -42,6 +44,14 @@ class DockerRuntime:
     async def inspect(self, container_id: str, record: Record) -> ManagedContainer | None:
         inspected = await self._host.engine.inspect(container_id)
         return inspecting.managed_container(record, inspected) if inspected else None
+
+    async def ran_out_of_memory(self, container: ManagedContainer) -> bool:
+        if container.is_oom_killed or not (container.may_have_run_out_of_memory and container.end_time):
+            return container.is_oom_killed
+        # containerd may tell Docker of the kill after the exit, and then only an event has it.
+        return await self._host.engine.has_event(
+            container.id, "oom", container.start_time, container.end_time + _LATE_EVENT_SECONDS
+        )
 
     async def start(self, container_id: str) -> None:
         await self._pin(container_id)
