@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(config, items):
 
 def takes_either_database(test):
     has_its_own = "postgres" in test.fixturenames or test.get_closest_marker("own_database")
-    return "database_url" in test.fixturenames and not has_its_own
+    return "database_url" in test.fixturenames and not (has_its_own or test.get_closest_marker("shim_only"))
 
 
 @pytest.fixture

@@ -14,6 +14,8 @@ from tests.support.services import refused
 from tests.support.shims import Shim, get
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.shim_only
+
 
 @pytest.fixture
 def start(services, tree, monkeypatch):

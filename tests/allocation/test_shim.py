@@ -15,6 +15,8 @@ from tests.support.services import refused
 from tests.support.shims import Shim, get
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.shim_only
+
 
 @pytest.fixture
 async def shim(services, tree):

@@ -14,7 +14,7 @@ from tests.support.builds import on_every_docker, server_beside, unconnected, wi
 from tests.support.services import refused
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.xdist_group("building")
+pytestmark = [pytest.mark.xdist_group("building"), pytest.mark.shim_only]
 
 ODD = "$HOME ${X:-y} $$ %{z} \"'\\ \n\t\x7f\x85é\U0001f600 &t=x #: --pull"
 

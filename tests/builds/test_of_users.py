@@ -10,7 +10,7 @@ from tests.support.builds import ADMIN, ALICE, BOB, on_every_docker, unconnected
 from tests.support.docker import RUNC
 from tests.support.services import refused
 
-pytestmark = pytest.mark.xdist_group("building-users")
+pytestmark = [pytest.mark.xdist_group("building-users"), pytest.mark.shim_only]
 
 
 @with_and_without_buildx

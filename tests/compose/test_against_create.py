@@ -22,7 +22,7 @@ from tests.support.compose_files import STACK_NAMES, STACKS, real_compose
 from tests.support.containers import make_nodes
 from tests.support.docker import BUSYBOX, private_engine
 
-pytestmark = pytest.mark.xdist_group("compose")
+pytestmark = [pytest.mark.xdist_group("compose"), pytest.mark.shim_only]
 
 VENDORS = {"rocm": add_amd, "llama-rocm": add_amd, "tenstorrent": add_tenstorrent, "gaudi": add_gaudi}
 WITH_OWN_SUBNET = {"localai"}

@@ -12,7 +12,7 @@ from gpufleet.shim.v1.workload_service_pb2 import StreamLogsRequest
 from tests.support.containers import FOREVER, project, service
 from tests.support.services import refused
 
-pytestmark = pytest.mark.xdist_group("docker")
+pytestmark = [pytest.mark.xdist_group("docker"), pytest.mark.shim_only]
 
 APP = "demo-app-1"
 DATA = Volume(name="demo_data", project="demo")

@@ -15,7 +15,7 @@ from tests.support.docker import KIND, UIDS
 from tests.support.services import refused
 from tests.support.users import make_homes
 
-pytestmark = pytest.mark.xdist_group("docker")
+pytestmark = [pytest.mark.xdist_group("docker"), pytest.mark.shim_only]
 
 APP, DATA = "demo-app-1", "demo-data-1"
 SECRET = b"hunter2-\xff-hunter2"

@@ -15,7 +15,7 @@ from tests.support.containers import FOREVER, make_nodes, project, service
 from tests.support.services import refused
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.xdist_group("docker")
+pytestmark = [pytest.mark.xdist_group("docker"), pytest.mark.shim_only]
 
 APP = "demo-app-1"
 MIB = 2**20

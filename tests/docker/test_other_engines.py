@@ -23,6 +23,8 @@ from tests.support.hosts import detect
 from tests.support.services import refused
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.shim_only
+
 
 class MockEngine:
     """Keeps containers in a dict, and runs nothing."""

@@ -18,7 +18,7 @@ from tests.support.docker import BUSYBOX
 from tests.support.services import refused
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.xdist_group("docker")
+pytestmark = [pytest.mark.xdist_group("docker"), pytest.mark.shim_only]
 
 APP = "demo-app-1"
 ALWAYS = {"RestartPolicy": {"Name": "always"}}

@@ -9,7 +9,7 @@ from tests.support.docker import private_engine
 from tests.support.services import refused
 from tests.support.waiting import eventually, patiently
 
-pytestmark = pytest.mark.xdist_group("docker")
+pytestmark = [pytest.mark.xdist_group("docker"), pytest.mark.shim_only]
 
 
 async def test_a_run_sees_its_gpus_and_gives_them_back(shim, engine):

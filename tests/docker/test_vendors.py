@@ -9,7 +9,7 @@ from gpufleet_sim.tenstorrent import add_tenstorrent
 from tests.support.containers import make_nodes, project, service
 from tests.support.services import refused
 
-pytestmark = pytest.mark.xdist_group("docker")
+pytestmark = [pytest.mark.xdist_group("docker"), pytest.mark.shim_only]
 
 LOOK = "find /dev -type c -group 109; ls -d /dev/huge* /usr/lib/wsl; env | grep _VISIBLE_; id -G"
 NO_NVIDIA = "NVIDIA_VISIBLE_DEVICES=void"

@@ -9,7 +9,7 @@ from gpufleet_sim.nvidia import add_nvidia
 from tests.support.containers import project, service
 from tests.support.services import refused
 
-pytestmark = pytest.mark.xdist_group("docker")
+pytestmark = [pytest.mark.xdist_group("docker"), pytest.mark.shim_only]
 
 APP = "demo-app-1"
 MONITOR = project(service(gpus="all", watch_only=True))

@@ -13,7 +13,7 @@ from tests.support.executions import ENDED, GREEDY, READY, RUNNING, STARTING, co
 from tests.support.services import refused
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.xdist_group("docker")
+pytestmark = [pytest.mark.xdist_group("docker"), pytest.mark.shim_only]
 
 ALICE = {"user": {"name": "alice"}}
 POLITE = "trap 'echo bye; sleep 0.3; exit 5' TERM; echo up; while :; do sleep 0.05; done"

@@ -10,6 +10,8 @@ from tests.support.plain_processes import fill, small_disk
 from tests.support.services import refused
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.shim_only
+
 
 @pytest.fixture
 def disk(tmp_path):

@@ -15,7 +15,7 @@ from tests.support.containers import read_until, service
 from tests.support.executions import ENDED, GREEDY, RUNNING, container, outcome, process, until_file
 from tests.support.waiting import eventually
 
-pytestmark = pytest.mark.xdist_group("docker")
+pytestmark = [pytest.mark.xdist_group("docker"), pytest.mark.shim_only]
 
 
 async def test_processes_outlive_the_shim(start_host, shell, tmp_path):

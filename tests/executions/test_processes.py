@@ -20,6 +20,8 @@ from tests.support.nvidia_smi import record_calls
 from tests.support.services import refused
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.shim_only
+
 LONG = "exec sleep 120"
 
 

@@ -17,6 +17,8 @@ from tests.support.services import refused, unknown_field
 from tests.support.shims import get
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.shim_only
+
 
 @pytest.fixture
 def host(tree):
