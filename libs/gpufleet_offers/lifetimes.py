@@ -8,6 +8,7 @@ from gpufleet_rpc.errors import FailedPreconditionError, InvalidArgumentError
 MAX_SECONDS = 10 * 365 * 24 * 3600
 # How long work has between SIGTERM and SIGKILL, unless a job asks for another time.
 GRACE_SECONDS = 30
+MAX_GRACE_SECONDS = 600
 _UNITS = {"d": 24 * 3600, "h": 3600, "m": 60}
 
 

@@ -22,7 +22,6 @@ MAX_NODES = 256
 MAX_RETRIES = 100
 MAX_PRIORITY = 1000
 MAX_AFTER = 1000
-MAX_GRACE_SECONDS = 600
 LEAST_CPUS = 0.01
 LEAST_MEMORY_MIB = 8
 _SHOWN_CHARACTERS = 1000
@@ -93,7 +92,7 @@ def _check_numbers(spec: JobSpec) -> None:
         f"has at most {MAX_RETRIES} retries": spec.retries <= MAX_RETRIES,
         f"has a priority from -{MAX_PRIORITY} to {MAX_PRIORITY}": abs(spec.priority) <= MAX_PRIORITY,
         f"waits for at most {MAX_AFTER} others": len(spec.after) <= MAX_AFTER,
-        "has a grace period of up to ten minutes": 0 <= grace_seconds <= MAX_GRACE_SECONDS,
+        "has a grace period of up to ten minutes": 0 <= grace_seconds <= lifetimes.MAX_GRACE_SECONDS,
         f"that asks for CPUs needs at least {LEAST_CPUS}": not spec.cpus
         or LEAST_CPUS <= spec.cpus < math.inf,
         f"that asks for memory needs at least {LEAST_MEMORY_MIB} MiB": not 0

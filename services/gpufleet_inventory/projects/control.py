@@ -15,11 +15,10 @@ from gpufleet_inventory.scheduling.delivery import Delivery
 from gpufleet_inventory.scheduling.footprints import Footprint, makers_of
 from gpufleet_inventory.scheduling.requests import Refusals, StartRequest
 from gpufleet_inventory.scheduling.shim_calls import OnProgress, naming, progress_on
-from gpufleet_offers import ownership
+from gpufleet_offers import lifetimes, ownership
 from gpufleet_rpc import errors, logs, request_ids
 from gpufleet_rpc.errors import quoted
 
-MAX_GRACE_SECONDS = 600
 _MOST_TOLD = 2
 
 log = logs.logger("inventory")
@@ -32,8 +31,10 @@ def check(control: Control) -> None:
     request_ids.check(control.request_id)
     if control.action not in (ACTION_STOP, ACTION_START, ACTION_RESTART):
         raise errors.InvalidArgumentError("The action must be to stop, to start or to restart.")
-    if control.grace_seconds > MAX_GRACE_SECONDS:
-        raise errors.InvalidArgumentError(f"A container gets at most {MAX_GRACE_SECONDS} seconds to stop.")
+    if control.grace_seconds > lifetimes.MAX_GRACE_SECONDS:
+        raise errors.InvalidArgumentError(
+            f"A container gets at most {lifetimes.MAX_GRACE_SECONDS} seconds to stop."
+        )
 
 
 def deployed(context: Context, name: str, services: list[str], principal: Principal) -> list[Footprint]:

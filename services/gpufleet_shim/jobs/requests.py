@@ -11,7 +11,6 @@ from gpufleet_offers import choosing, lifetimes
 from gpufleet_rpc.errors import InvalidArgumentError, quoted
 from gpufleet_shim.jobs.records import Record
 
-MAX_GRACE_SECONDS = 600
 _MAX_NAME_LENGTH = 128
 _ID = re.compile(r"[a-z0-9][a-z0-9_-]{1,127}")
 
@@ -51,7 +50,7 @@ def record_of(request: StartExecutionRequest) -> Record:
         cpus=spec.cpus if math.isfinite(spec.cpus) else 0,
         memory_mib=spec.memory_mib,
         time_limit=spec.time_limit.ToNanoseconds() / 1e9 or None,
-        grace=min(max(grace, 0), MAX_GRACE_SECONDS),
+        grace=min(max(grace, 0), lifetimes.MAX_GRACE_SECONDS),
     )
 
 
