@@ -154,6 +154,29 @@ def test_input_that_is_cut_is_not_taken_for_all(lab, kind, tmp_path):
     assert printed(lab, job, f"test -e {file}; echo $?") == "1\n"
 
 
+def test_no_fork_of_a_plain_command_slips_through_a_hang_up(lab, tmp_path):
+    job, (sleep, find) = lab.start_job("process"), sleeper()
+    # A reader finds the pipe's end only if it outlives the shell, which kills each after starting ten more.
+    reader = "(read line <&4; : > went-on) 3>&- & pids[++n % 10]=$!"
+    script = f"cd {tmp_path}; mkfifo pipe; exec 3<>pipe 4<pipe; {sleep} 3>&- & "
+    script += f"while :; do kill ${{pids[(n + 1) % 10]}} 2>/dev/null; {reader}; done"
+    with lab.popen("exec", job, "bash", "-c", script) as process:
+        until(find)
+        process.kill()
+    until(lambda: not find())
+    assert printed(lab, job, f"ls {tmp_path}/went-on") == ""
+
+
+def test_input_stays_open_for_a_plain_command_that_ignores_the_hang_up(lab, tmp_path):
+    job, (sleep, find) = lab.start_job("process"), sleeper()
+    script = f"trap '' HUP; {sleep} & cat > /dev/null; touch {tmp_path}/whole"
+    with lab.popen("exec", "-i", job, "sh", "-c", script) as process:
+        until(find)
+        process.kill()
+    until(lambda: not find())
+    assert not (tmp_path / "whole").exists()
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT])
 def test_a_signal_gives_the_terminal_back(lab, number):
     sleep, find = sleeper()

@@ -78,16 +78,21 @@ class Guests:
 
 
 def _signal_group(leader: int, *numbers: int) -> None:
-    """Only descendants, as the number may be another group's by now."""
-    group = set()
+    """In one step, or a shell could see its child end and go on, and a fork could slip through."""
+    targets = set()
+    # Only if it has a descendant, as the number may be another group's by now.
     for pid in members.descendants(os.getpid()):
         try:
-            if leader in (pid, os.getpgid(pid)):
-                group.add(pid)
+            if os.getpgid(pid) == leader:
+                targets = {-leader}
+                break
+            if pid == leader:
+                # It has yet to make its group.
+                targets = {leader}
         except OSError:
             pass
     for number in numbers:
-        members.send(group, number)
+        members.send(targets, number)
 
 
 def _run(request: Request, connection: int, stdio: list[int]) -> int:

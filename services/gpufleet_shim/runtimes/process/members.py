@@ -53,7 +53,8 @@ def in_cgroups(cgroups: list[str]) -> set[int]:
 
 
 def send(pids: set[int], signal: int) -> None:
-    for pid in pids:
+    # Parents first, unless pids have wrapped, or a shell could see its child end and go on.
+    for pid in sorted(pids):
         try:
             os.kill(pid, signal)
         except OSError:

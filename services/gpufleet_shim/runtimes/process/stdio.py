@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import select
 import termios
 from collections.abc import AsyncIterator, Collection
 from typing import Any
@@ -61,6 +62,13 @@ class Stdio:
     async def hang_up(self) -> None:
         if self._has_tty:
             self.close()
+
+    async def until_unread(self) -> None:
+        """Waits until no process is left that could read the input."""
+        watch = select.poll()
+        watch.register(self._input, 0)
+        while self._input in self._files and not watch.poll(0):
+            await self._until_ready([self._input])
 
     async def aclose(self) -> None:
         await self.end()

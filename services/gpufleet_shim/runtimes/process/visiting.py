@@ -12,12 +12,15 @@ from gpufleet_rpc import lifecycle
 from gpufleet_rpc.errors import FailedPreconditionError
 from gpufleet_shim.runtimes import programs
 from gpufleet_shim.runtimes.process import records
+from gpufleet_shim.runtimes.process.guests import HANG_UP_SECONDS
 from gpufleet_shim.runtimes.process.stdio import Stdio
 from gpufleet_shim.runtimes.runtime import Output
 
 _ENDING = "The job is ending, or can start no more processes."
-# A program that is hung up on needs a moment to go, and would take the end of its input for all of it.
+# A program that is hung up on may still print as it goes.
 _LINGER_SECONDS = 1.0
+# What reads the input even after SIGKILL was due has left the command's group.
+_READER_SECONDS = 2 * HANG_UP_SECONDS
 
 
 @contextlib.asynccontextmanager
@@ -54,6 +57,9 @@ async def guest(folder: Path, command: Command) -> AsyncIterator[programs.Guest]
                 await stdio.hang_up()
                 await asyncio.wait([started.status])
                 await asyncio.sleep(_LINGER_SECONDS)
+                # It would take the end of its input for all of it.
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(stdio.until_unread(), _READER_SECONDS)
 
 
 class _Guest:
