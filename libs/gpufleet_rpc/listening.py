@@ -14,7 +14,8 @@ from gpufleet_rpc.errors import FailedPreconditionError
 def bind(address: TcpAddress) -> list[socket.socket]:
     """One socket for each IP address that the host name stands for, all on one port."""
     try:
-        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+        # As bytes, which is how gRPC asks too. For text, Python would load its tables of Unicode.
+        found = socket.getaddrinfo(address.host.encode(), address.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         raise _refusal(address, "the host name is unknown") from None
     bound: list[socket.socket] = []

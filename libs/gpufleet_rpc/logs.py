@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from gpufleet_rpc import request_ids
 
-# structlog imports rich wherever it finds it, which would cost the shim 5 MB and is never used.
-_rich_is_hidden = sys.modules.setdefault("rich", None) is None  # type: ignore[arg-type]
+# structlog imports these wherever it finds them, which would cost the shim 5 MB, and neither is used.
+_hidden = [name for name in ("rich", "greenlet") if sys.modules.setdefault(name, None) is None]  # type: ignore[arg-type]
 import structlog  # noqa: E402
 
-if _rich_is_hidden:
-    del sys.modules["rich"]
+for _name in _hidden:
+    del sys.modules[_name]
 
 if TYPE_CHECKING:
     from structlog.typing import EventDict, FilteringBoundLogger, Processor

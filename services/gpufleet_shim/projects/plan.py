@@ -8,11 +8,11 @@ from gpufleet.common.v1.project_pb2 import Project, Service
 from gpufleet.common.v1.user_pb2 import Requester, User
 from gpufleet_shim.runtimes.containers import ManagedContainer, Record
 from gpufleet_shim.runtimes.docker.creating import WantedContainer
+from gpufleet_shim.runtimes.docker.engine_kind import EngineInfo
 from gpufleet_shim.runtimes.docker.host_paths import Account
 from gpufleet_shim.runtimes.docker.pulling import Image
 from gpufleet_shim.runtimes.docker.resources import Resource
 from gpufleet_shim.runtimes.docker.sent_binds import BindPlan
-from gpufleet_shim.runtimes.docker.spec import EngineInfo
 from gpufleet_shim.runtimes.ports import Port
 
 

@@ -10,11 +10,12 @@ from gpufleet_shim.projects.plan import Observed, Part, Plan
 from gpufleet_shim.projects.tracking import Tracker
 from gpufleet_shim.runtimes.containers import ManagedContainer
 from gpufleet_shim.runtimes.docker import confinement, engine_config, resources
+from gpufleet_shim.runtimes.docker.engine_kind import EngineInfo
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.host_paths import Account
 from gpufleet_shim.runtimes.docker.project_images import Found, ProjectImages
 from gpufleet_shim.runtimes.docker.runtime import DockerRuntime
-from gpufleet_shim.runtimes.docker.spec import EngineInfo, Spec
+from gpufleet_shim.runtimes.docker.spec import Spec
 from gpufleet_shim.uploads import store
 
 

@@ -1,8 +1,20 @@
 """Tells Podman from Docker, whose API it imitates."""
 
 import re
+from dataclasses import dataclass, field
 
 from gpufleet_docker.engine import Json, Version
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What the engine can do. It is empty if the engine was not asked."""
+
+    reported: Json = field(default_factory=dict)
+
+    @property
+    def is_podman(self) -> bool:
+        return bool(podman_version(self.reported))
 
 
 def podman_version(info: Json) -> Version:

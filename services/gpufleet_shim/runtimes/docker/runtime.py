@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from gpufleet_docker import engine, transport
 from gpufleet_shim.runtimes.containers import ManagedContainer, Record, Settings, Survey
 from gpufleet_shim.runtimes.docker import inspecting
+from gpufleet_shim.runtimes.docker.engine_kind import EngineInfo
 from gpufleet_shim.runtimes.docker.host import Host
-from gpufleet_shim.runtimes.docker.spec import EngineInfo
 from gpufleet_shim.runtimes.docker.suspensions import Suspensions
 from gpufleet_shim.runtimes.docker.watching import Watcher
 from gpufleet_shim.runtimes.runtime import Output, Until

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from gpufleet.common.v1.accelerator_pb2 import Accelerator
 from gpufleet.common.v1.project_pb2 import Service
@@ -13,7 +13,6 @@ from gpufleet_shim.runtimes.containers import ManagedContainer, Settings
 from gpufleet_shim.runtimes.docker import (
     confinement,
     engine_config,
-    engine_kind,
     inline_files,
     isolation,
     limits,
@@ -21,6 +20,7 @@ from gpufleet_shim.runtimes.docker import (
     reach,
 )
 from gpufleet_shim.runtimes.docker.access import Access
+from gpufleet_shim.runtimes.docker.engine_kind import EngineInfo
 from gpufleet_shim.runtimes.docker.host import Host
 from gpufleet_shim.runtimes.docker.host_paths import Account, HostPath
 from gpufleet_shim.runtimes.docker.pulling import Image
@@ -37,17 +37,6 @@ _WORDS = {
     "NanoCpus": "cpus",
     "InlineFiles": "a config or a secret",
 }
-
-
-@dataclass(frozen=True)
-class EngineInfo:
-    """What the engine can do. It is empty if the engine was not asked."""
-
-    reported: Json = field(default_factory=dict)
-
-    @property
-    def is_podman(self) -> bool:
-        return bool(engine_kind.podman_version(self.reported))
 
 
 @dataclass(frozen=True)
